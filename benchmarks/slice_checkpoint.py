@@ -1,8 +1,8 @@
-"""python benchmarks/slice_checkpoint.py FOLDER: writes the model that serving is measured on, about 11 GB.
+"""python benchmarks/slice_checkpoint.py FOLDER: writes weights for models/deepseek-v3.2-rank, about 41 GB.
 
-It is what one rank of DeepSeek-V3.2 holds at tp 8, cut to 8 layers: 16 heads, and all 256 experts at an eighth of their
-width. It has the published FP8 layout, so any engine loads the same weights. They are random but of realistic size,
-since weights near zero send every token to the same experts and flatter a server.
+That is what one rank of DeepSeek-V3.2 holds at tp 8 x pp 2: 30 layers, 16 heads, and all 256 experts at an eighth of
+their width. It has the published FP8 layout, so any engine loads the same weights. They are random but of realistic
+size, since weights near zero send every token to the same experts and flatter a server.
 """
 
 import json
@@ -27,47 +27,7 @@ from muster.workers.vitals import Vitals
 from muster.workers.weights.loader import Loader
 from muster.workers.weights.sources import Seeded
 
-_ATTENTION = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
-_YARN = {"factor": 40, "original_max_position_embeddings": 4096, "beta_fast": 32, "beta_slow": 1}
-_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "scale_fmt": "ue8m0"}
-SLICE = _ATTENTION | {
-    "architectures": ["DeepseekV32ForCausalLM"],
-    "model_type": "deepseek_v32",
-    "torch_dtype": "bfloat16",
-    "quantization_config": _FP8 | {"weight_block_size": [128, 128]},
-    "num_hidden_layers": 8,
-    "vocab_size": 16160,
-    "hidden_size": 7168,
-    "hidden_act": "silu",
-    "rms_norm_eps": 1e-6,
-    "tie_word_embeddings": False,
-    "attention_bias": False,
-    "num_nextn_predict_layers": 1,
-    "bos_token_id": 0,
-    "eos_token_id": 1,
-    "max_position_embeddings": 163840,
-    "rope_theta": 10000,
-    "rope_scaling": _YARN | {"type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0},
-    "num_attention_heads": 16,
-    "num_key_value_heads": 16,
-    "v_head_dim": 128,
-    "index_n_heads": 64,
-    "index_head_dim": 128,
-    "index_topk": 2048,
-    "first_k_dense_replace": 1,
-    "intermediate_size": 2304,
-    "moe_layer_freq": 1,
-    "moe_intermediate_size": 256,
-    "n_routed_experts": 256,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 8,
-    "n_group": 8,
-    "topk_group": 4,
-    "topk_method": "noaux_tc",
-    "scoring_func": "sigmoid",
-    "norm_topk_prob": True,
-    "routed_scaling_factor": 2.5,
-}
+SLICE = json.loads((Path(__file__).parent / "models" / "deepseek-v3.2-rank" / "config.json").read_text())
 
 
 class _Listing(Seeded):

@@ -21,7 +21,7 @@ from rich.text import Text
 
 from muster.errors import ConfigError, DeploymentError
 from muster.launcher.bench.compare_client import Client
-from muster.launcher.bench.shapes import chosen_shapes, first_token_label, shape_options
+from muster.launcher.bench.shapes import chosen_shapes, first_token_label, parse_load, shape_options
 from muster.launcher.cli.terminal import err, out
 from muster.launcher.network import LOOPBACK, Address
 from muster.launcher.processes import ProcessId, end_processes
@@ -36,6 +36,13 @@ _PROBE_TOKENS = 16
 @click.option("--port", type=click.IntRange(1, 65535), default=30000, show_default=True, help="Where each one listens.")
 @click.option("--vocab", type=click.IntRange(1), default=16000, show_default=True, help="Prompts use ids below this.")
 @shape_options
+@click.option(
+    "--load",
+    "loads",
+    metavar="CLIENTSxPROMPT+REPLY",
+    multiple=True,
+    help="Time clients that send one request after another, with about these many tokens.",
+)
 @click.option("--new-tokens", type=click.IntRange(16), default=512, show_default=True, help="For each decode.")
 @click.option("--repeats", type=click.IntRange(1, 100), default=3, show_default=True, help="The median is reported.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
@@ -45,16 +52,18 @@ def compare(
     vocab: int,
     prompts: tuple[int, ...],
     decodes: tuple[str, ...],
+    loads: tuple[str, ...],
     new_tokens: int,
     repeats: int,
     as_json: bool,
 ) -> None:
-    """Time servers that have SGLang's /generate: start-up, first token and decode.
+    """Time servers that have SGLang's /generate: start-up, first token, decode and mixed loads.
 
     Each COMMAND is started, measured, stopped, and started once more for its warm start. No shell sees it.
     """
     commands = dict(map(_named_command, servers))
-    lengths, shapes = chosen_shapes(prompts, decodes)
+    lengths, shapes = chosen_shapes(prompts, decodes, loads)
+    mixes = list(map(parse_load, loads))
     if len(commands) < len(servers):
         raise ConfigError("two servers have the same name")
     address = Address(LOOPBACK, port)
@@ -75,6 +84,10 @@ def compare(
             for shape in shapes:
                 runs = [client.step_ms(*shape, new_tokens) for _ in range(repeats)]
                 record(name, shape.label, statistics.median(runs))
+            for load in mixes:
+                rates, gaps = zip(*(client.throughput(load) for _ in range(repeats)), strict=True)
+                record(name, f"{load.label}, tokens/s", statistics.median(rates))
+                record(name, f"{load.label}, p99 gap, ms", statistics.median(gaps))
         with _running(name, command, address, client) as start_s:
             record(name, "second start, s", start_s)
 

@@ -1,6 +1,7 @@
 """Timing a server's /generate from outside. Prompts are fresh random ids, so a prefix cache cannot help."""
 
 import http.client
+import itertools
 import json
 import random
 import statistics
@@ -9,10 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from muster.errors import DeploymentError
+from muster.launcher.bench.shapes import Load
 from muster.launcher.network import Address
 
 _REPLY_S = 300
 _SETTLE_TOKENS = 8
+_TURNS = 6  # requests for each client of a load
 
 
 class Arrival(NamedTuple):
@@ -20,29 +23,51 @@ class Arrival(NamedTuple):
     tokens: int  # generated so far
 
 
+class Throughput(NamedTuple):
+    tokens_per_s: float
+    p99_gap_ms: float  # between two events of a stream
+
+
 class Client:
     def __init__(self, address: Address, vocab: int) -> None:
         self._address, self._vocab = address, vocab
 
     def first_token_ms(self, prompt_tokens: int) -> float:
-        began, (stream,) = self._generate(1, prompt_tokens, 1)
+        began, (stream,) = self._generate(1, [(prompt_tokens, 1)])
         return (stream[0].time - began) * 1e3
 
     def step_ms(self, batch: int, prompt_tokens: int, new_tokens: int) -> float:
-        return full_batch_step_ms(self._generate(batch, prompt_tokens, new_tokens)[1])
+        return full_batch_step_ms(self._generate(batch, [(prompt_tokens, new_tokens)] * batch)[1])
 
-    def _generate(self, batch: int, prompt_tokens: int, new_tokens: int) -> tuple[float, list[list[Arrival]]]:
+    def throughput(self, load: Load) -> Throughput:
+        """Sizes run from half of the load's to one and a half times them, and are the same for every server."""
+        dice = random.Random(7)
+
+        def near(mean: int) -> int:
+            return max(2, round(mean * dice.uniform(0.5, 1.5)))
+
+        sizes = [(near(load.prompt), near(load.reply)) for _ in range(_TURNS * load.clients)]
+        began, streams = self._generate(load.clients, sizes)
+        seconds = max(stream[-1].time for stream in streams) - began
+        gaps = sorted(b.time - a.time for stream in streams for a, b in itertools.pairwise(stream)) or [0.0]
+        return Throughput(sum(reply for _, reply in sizes) / seconds, gaps[len(gaps) * 99 // 100] * 1e3)
+
+    def _generate(self, clients: int, sizes: list[tuple[int, int]]) -> tuple[float, list[list[Arrival]]]:
         """Bodies are made before the clock starts and events parsed after it stops, to keep this process out of it."""
-        sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
-        prompts = [random.choices(range(self._vocab), k=prompt_tokens) for _ in range(batch)]
-        bodies = [json.dumps({"input_ids": ids, "sampling_params": sampling, "stream": True}) for ids in prompts]
+        bodies = [self._body(*size) for size in sizes]
         began = time.perf_counter()
-        with ThreadPoolExecutor(batch) as threads:
+        with ThreadPoolExecutor(clients) as threads:
             replies = list(threads.map(self._post, bodies))
         streams = [[Arrival(at, _tokens_in(event)) for at, event in reply] for reply in replies]
-        if any(not stream or stream[-1].tokens != new_tokens for stream in streams):
-            raise DeploymentError(f"a reply ended before its {new_tokens} tokens")
+        for stream, (_, new_tokens) in zip(streams, sizes, strict=True):
+            if not stream or stream[-1].tokens != new_tokens:
+                raise DeploymentError(f"a reply ended before its {new_tokens} tokens")
         return began, streams
+
+    def _body(self, prompt_tokens: int, new_tokens: int) -> str:
+        ids = random.choices(range(self._vocab), k=prompt_tokens)
+        sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+        return json.dumps({"input_ids": ids, "sampling_params": sampling, "stream": True})
 
     def _post(self, body: str) -> list[tuple[float, bytes]]:
         connection = http.client.HTTPConnection(*self._address, timeout=_REPLY_S)

@@ -1,11 +1,14 @@
 """What the kernel benchmark runs: its shapes, and seeded caches and queries for them."""
 
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from muster.configs.engine import PAGE_TOKENS, pages_for
+from muster.errors import ConfigError
 from muster.kernels.attention import formats
 from muster.kernels.attention.interface import Batch, IndexerShape, LatentShape, Limits, Span
 
@@ -60,6 +63,15 @@ def cases() -> list[Case]:
             for size in (8, 32)
         ),
     ]
+
+
+def matching_cases(patterns: Sequence[str]) -> list[Case]:
+    """Those whose 'group: name' fits one of the shell-style patterns; all of them if there is none."""
+    titled = {f"{case.group}: {case.name}": case for case in cases()}
+    for pattern in patterns:
+        if not any(fnmatchcase(title, pattern) for title in titled):
+            raise ConfigError(f"--case {pattern!r} matches none of the cases:\n  " + "\n  ".join(titled))
+    return [case for title, case in titled.items() if any(fnmatchcase(title, each) for each in patterns or ["*"])]
 
 
 def _ragged(batch: int, mean: int) -> tuple[int, ...]:

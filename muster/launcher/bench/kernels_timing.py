@@ -22,7 +22,7 @@ from muster.kernels.attention.reference import attend_chosen
 from muster.kernels.attention.registry import backend_support, open_backend
 from muster.kernels.attention.support import PACKAGES
 from muster.kernels.card import Card
-from muster.launcher.bench.kernels_cases import LAYERS, TOPK, Caches, Step, cases
+from muster.launcher.bench.kernels_cases import LAYERS, TOPK, Caches, Case, Step
 from muster.launcher.bench.kernels_report import Report, Row
 
 Stages = dict[str, Callable[[int], Any]]  # each takes the number of a layer
@@ -30,7 +30,7 @@ Stages = dict[str, Callable[[int], Any]]  # each takes the number of a layer
 _NEEDED_GIB = 28
 
 
-def measure() -> Report:
+def measure(cases: list[Case]) -> Report:
     device = torch.device("cuda", torch.cuda.current_device())
     if (free_gib := torch.cuda.mem_get_info()[0] / 2**30) < _NEEDED_GIB:
         raise MusterError(f"the kernel benchmark needs {_NEEDED_GIB} GiB of GPU memory, and {free_gib:.0f} are free")
@@ -47,7 +47,7 @@ def measure() -> Report:
         copy_tb_s=copy_tb_s,
         versions={name: importlib.metadata.version(name) for name in ("torch", *packages)},
         skipped=skipped,
-        rows=[_row(Step(case, caches), skipped, copy_tb_s) for case in cases()],
+        rows=[_row(Step(case, caches), skipped, copy_tb_s) for case in cases],
     )
 
 

@@ -18,6 +18,18 @@ class Decode(NamedTuple):
         return f"decode step at {self.batch} x {self.context}, ms"
 
 
+class Load(NamedTuple):
+    """Clients that each send a request as soon as their last one ends. The sizes are means, in tokens."""
+
+    clients: int
+    prompt: int
+    reply: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.clients} clients at {self.prompt} + {self.reply}"
+
+
 def first_token_label(prompt_tokens: int) -> str:
     return f"first token at {prompt_tokens}, ms"
 
@@ -42,11 +54,19 @@ def shape_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return prompt(decode(command))
 
 
-def chosen_shapes(prompts: tuple[int, ...], decodes: tuple[str, ...]) -> tuple[list[int], list[Decode]]:
-    """The defaults apply only where neither flag is given."""
-    if not prompts and not decodes:
+def chosen_shapes(
+    prompts: tuple[int, ...], decodes: tuple[str, ...], loads: tuple[str, ...] = ()
+) -> tuple[list[int], list[Decode]]:
+    """The defaults apply only where no flag names a case."""
+    if not prompts and not decodes and not loads:
         return [8192, 32768], [Decode(1, 8192), Decode(1, 65536), Decode(32, 8192)]
     return list(prompts), [_decode(text) for text in decodes]
+
+
+def parse_load(text: str) -> Load:
+    if not (match := re.fullmatch(r"([1-9]\d{0,3})x([1-9]\d{0,7})\+([1-9]\d{0,5})", text)):
+        raise ConfigError(f"--load {text!r} is not CLIENTSxPROMPT+REPLY, such as 16x200+64")
+    return Load(*map(int, match.groups()))
 
 
 def _decode(text: str) -> Decode:

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 from muster.errors import ConfigError
 from muster.kernels.attention import registry
 from muster.launcher.bench.kernels import kernels
-from muster.launcher.bench.kernels_cases import TOPK, cases
+from muster.launcher.bench.kernels_cases import TOPK, cases, matching_cases
 from muster.launcher.bench.kernels_report import print_tables
 
 
@@ -18,6 +18,14 @@ def test_it_refuses_before_measuring(flags, message, monkeypatch):
     monkeypatch.setattr(registry, "backend_support", lambda: {"triton": "no card"})
     with pytest.raises(ConfigError, match=message):
         CliRunner().invoke(kernels, flags, catch_exceptions=False)
+
+
+def test_patterns_pick_cases():
+    assert matching_cases([]) == cases()
+    picked = matching_cases(["Decode, 16 heads: 1 x *", "Prefill*: 128 heads, 8k*"])
+    assert [case.name for case in picked] == ["1 x 8k", "1 x 128k", "128 heads, 8k context"]
+    with pytest.raises(ConfigError, match=r"(?s)'1 x 9k' matches none.*Decode, 128 heads: 32 x 8k"):
+        matching_cases(["*", "1 x 9k"])
 
 
 def test_a_ragged_case_has_the_work_of_its_uniform_twin():

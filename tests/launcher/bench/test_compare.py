@@ -5,6 +5,7 @@ import pytest
 from benchmarks.slice_checkpoint import SLICE, write_checkpoint
 from muster.errors import DeploymentError
 from muster.launcher.bench.compare_client import Arrival, Client, full_batch_step_ms
+from muster.launcher.bench.shapes import Load
 from muster.launcher.network import parse_address
 from tests.support.commands import muster
 from tests.support.deployments import deploy
@@ -33,6 +34,8 @@ def test_the_client_drives_a_deployment_of_the_written_checkpoint(tmp_path):
         client = Client(parse_address(deployment.url.removeprefix("http://"), "url"), 512)
         assert client.first_token_ms(40) > 0 and client.step_ms(2, 40, 32) > 0
         assert deployment.status().generated_tokens == 1 + 2 * 32
+        assert client.throughput(Load(2, 10, 4)).tokens_per_s > 0
+        assert 12 * 2 <= deployment.status().generated_tokens - (1 + 2 * 32) <= 12 * 6
         with pytest.raises(DeploymentError, match=r"400.*context"):
             client.first_token_ms(600)
 
@@ -42,6 +45,7 @@ def test_the_client_drives_a_deployment_of_the_written_checkpoint(tmp_path):
     [
         (["muster launch demo"], 2, "NAME=COMMAND"),
         (["a=true", "--decode", "8"], 2, "BATCHxCONTEXT"),
+        (["a=true", "--load", "16x200"], 2, "CLIENTSxPROMPT+REPLY"),
         (["a=no-such-program"], 2, "cannot start no-such-program"),
         (["a=sh -c 'echo no GPU; exit 3'"], 1, "no GPU"),
     ],
