@@ -3,6 +3,7 @@
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 
 class Rope(msgspec.Struct, frozen=True, kw_only=True):
@@ -78,6 +79,13 @@ class Geometry(msgspec.Struct, frozen=True, kw_only=True):
     experts: Experts | None = None
     tied_embeddings: bool = False
     mlp_bias: bool = False
+    has_nextn: bool = False  # one more layer follows the model's own, and predicts the token after the next
     eos_ids: tuple[int, ...] = ()  # from config.json and generation_config.json together
     fp8_block: int | None = None  # the side of a quantised weight block, if the checkpoint is FP8
     weight_prefix: str = ""  # before every tensor name, such as "language_model." in a multimodal checkpoint
+
+    def with_nextn(self) -> "Geometry":
+        """With the NextN layer described as layer number `layers`. It has experts, and an indexer of its own."""
+        indexer = self.indexer and replace(self.indexer, full_layers=(*self.indexer.full_layers, True))
+        experts = self.experts and replace(self.experts, moe_layers=(*self.experts.moe_layers, True))
+        return replace(self, indexer=indexer, experts=experts)

@@ -96,6 +96,7 @@ def parse_geometry(config: Mapping[str, Any], source: str) -> Geometry:
         experts=experts,
         tied_embeddings=keys.tie_word_embeddings,
         mlp_bias=keys.mlp_bias and family == "llama",
+        has_nextn=isinstance(keys, LatentKeys) and bool(keys.num_nextn_predict_layers),
         eos_ids=_ids(keys.eos_token_id),
         fp8_block=_fp8_block(text.get("quantization_config"), source),
         weight_prefix="" if text is config else "language_model.",

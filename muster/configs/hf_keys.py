@@ -75,6 +75,7 @@ class LatentKeys(Keys, kw_only=True):
     norm_topk_prob: bool | None = True
     first_k_dense_replace: SizeOrZero = 3
     mlp_layer_types: list[str] | None = None
+    num_nextn_predict_layers: SizeOrZero | None = 1
     index_n_heads: Size = 64
     index_head_dim: Size = 128
     index_topk: Size = 2048

@@ -131,7 +131,7 @@ class Runner:
         if feeds_itself:
             tokens = torch.where(tokens == LAST_SAMPLED, self._last_sampled.index_select(0, inputs.rows), tokens)
         hidden = stage.forward(tokens, inputs.positions)
-        if not stage.is_last or not len(inputs.sample_at):
+        if hidden is None or not len(inputs.sample_at):
             return None
 
         logits = stage.logits(hidden.index_select(0, inputs.sample_at))

@@ -26,6 +26,8 @@ from muster.workers.weights.loader import Loader, cut
 
 
 class _Layer:
+    cache: LayerCache
+
     def __init__(self, parts: Parts, index: int, attention: GroupedQuery | Latent) -> None:
         geometry, name = parts.geometry, f"model.layers.{index}"
         self.attention = attention
@@ -56,10 +58,9 @@ class Stage:
         self.geometry, self.limits, self.device = geometry, limits, loader.device
         self.kernels, self.peers = kernels, peers
         self.is_first, self.is_last = layers.start == 0, layers.stop == geometry.layers
-        self._dtype = loader.dtype
+        self.dtype = loader.dtype
         self._vocabs = [shard(geometry, peers.tp, tp_rank).vocab for tp_rank in range(peers.tp)]
         self._takes_selection, self._passes_selection = (_shares(geometry, i) for i in (layers.start, layers.stop))
-        self._caches: list[LayerCache] = []
 
         parts = Parts(geometry, shard(geometry, peers.tp, peers.tp_rank), loader, kernels, peers.tp_rank == 0)
         self.backend, rope_width, self._layers = _open_layers(parts, layers, limits, engine, fp8_cache)
@@ -79,46 +80,51 @@ class Stage:
         return sum(self.backend.page_bytes(indexed=layer.attention.indexed) for layer in self._layers)
 
     def allocate_cache(self, pages: int) -> None:
-        self._caches = [self.backend.new_cache(pages, indexed=layer.attention.indexed) for layer in self._layers]
+        for layer in self._layers:
+            layer.cache = self.backend.new_cache(pages, indexed=layer.attention.indexed)
 
-    def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        """Runs the batch that the backend has planned. Hidden states go on to the next stage, and are returned."""
-        kernels, peers, eps = self.kernels, self.peers, self.geometry.norm_eps
-        flow = Flow(positions, self._rope_table)
+    def forward(self, tokens: Tensor, positions: Tensor) -> Tensor | None:
+        """Runs the batch that the backend has planned. Hidden states go on to the next stage; the last returns them."""
+        peers, flow = self.peers, Flow(positions, self._rope_table)
         if self.is_first:
             hidden = self._embed(tokens)
         else:
-            hidden = peers.receive(tokens.new_empty(len(tokens), self.geometry.hidden, dtype=self._dtype))
+            hidden = peers.receive(tokens.new_empty(len(tokens), self.geometry.hidden, dtype=self.dtype))
         if self._takes_selection:
             assert self.geometry.indexer is not None
             flow.chosen = peers.receive(tokens.new_empty(len(tokens), self.geometry.indexer.topk, dtype=torch.int32))
 
-        update = None
-        for layer, cache in zip(self._layers, self._caches, strict=True):
-            if update is None:
-                x = kernels.rms_norm(hidden, layer.attention_norm, eps)
-            else:
-                x = kernels.add_rms_norm(hidden, update, layer.attention_norm, eps)
-            update = peers.all_reduce(layer.attention(x, flow, cache))
-            update = peers.all_reduce(layer.mlp(kernels.add_rms_norm(hidden, update, layer.mlp_norm, eps)))
-        assert update is not None
-        hidden += update
-
-        if not self.is_last:
-            peers.send_on(hidden)
+        update = self._run(self._layers, hidden, flow)
+        if self.is_last:
+            return self.kernels.add_rms_norm(hidden, update, self._norm, self.geometry.norm_eps)
+        peers.send_on(hidden.add_(update))
         if self._passes_selection:
             assert flow.chosen is not None
             peers.send_on(flow.chosen.contiguous())
-        return hidden
+        return None
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [tokens, vocab], on the last stage."""
-        own = self.kernels.scores(self.kernels.rms_norm(hidden, self._norm, self.geometry.norm_eps), self._head)
+        own = self.kernels.scores(hidden, self._head)
         if self.peers.tp == 1:
             return own
         widest = max(map(len, self._vocabs))
         gathered = self.peers.all_gather(functional.pad(own, (0, widest - own.shape[1])))
         return torch.cat([part[:, : len(vocab)] for part, vocab in zip(gathered, self._vocabs, strict=True)], 1)
+
+    def _run(self, layers: list[_Layer], hidden: Tensor, flow: Flow) -> Tensor:
+        """Adds the layers' updates to `hidden`, but for the last, which it returns."""
+        kernels, peers, eps = self.kernels, self.peers, self.geometry.norm_eps
+        update = None
+        for layer in layers:
+            if update is None:
+                x = kernels.rms_norm(hidden, layer.attention_norm, eps)
+            else:
+                x = kernels.add_rms_norm(hidden, update, layer.attention_norm, eps)
+            update = peers.all_reduce(layer.attention(x, flow, layer.cache))
+            update = peers.all_reduce(layer.mlp(kernels.add_rms_norm(hidden, update, layer.mlp_norm, eps)))
+        assert update is not None
+        return update
 
     def _embed(self, tokens: Tensor) -> Tensor:
         if self.peers.tp == 1:
