@@ -1,6 +1,7 @@
 """Addresses, and the interfaces that carry them."""
 
 import ipaddress
+import os
 import socket
 from typing import NamedTuple
 
@@ -44,6 +45,12 @@ def parse_address(text: str, flag: str) -> Address:
     if not (port.isascii() and port.isdigit() and len(port) <= 5 and 1 <= int(port) <= 65535):
         raise ConfigError(f"{flag} {text!r}: the port must be a number from 1 to 65535")
     return Address(host, int(port))
+
+
+def address_source(address: str) -> str:
+    """The variable that a cluster's address came from, or else the flag, for an error to name."""
+    variables = ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")
+    return next((name for name in variables if os.environ.get(name) == address), "--address")
 
 
 def local_interfaces() -> list[Interface]:
@@ -91,6 +98,12 @@ def resolve_host(host: str) -> str:
         return str(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
     except (OSError, UnicodeError):
         return host
+
+
+def without_proxy() -> dict[str, str]:
+    """Variables that keep gRPC off the user's proxy for loopback, where every Ray process sends its metrics."""
+    listed = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy"))  # noqa: SIM112  gRPC reads only lower case
+    return {"no_grpc_proxy": ",".join(filter(None, [listed, LOOPBACK, "::1", "localhost"]))}
 
 
 def _same_address(one: str, other: str) -> bool:

@@ -1,11 +1,14 @@
 """Where each tensor of a safetensors checkpoint lies, read from headers and sizes alone. Loads without torch."""
 
 import math
+import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import msgspec
 
+from muster.configs.geometry import Geometry
 from muster.errors import ModelError
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -14,6 +17,7 @@ ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1}  # the form
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _LFS_POINTER = b"version https://git-lfs"
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -22,6 +26,27 @@ class StoredTensor(NamedTuple):
     offset: int  # of its first byte in the file
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
+
+
+class Stages(NamedTuple):
+    """Some pipeline stages of a model. They need only the files that hold their tensors."""
+
+    layers: frozenset[int]
+    embedding: bool
+    head: bool
+
+    @classmethod
+    def of(cls, geometry: Geometry, layers: Collection[int] | None) -> "Stages | None":
+        """None stands for the whole model, in both."""
+        if layers is None or len(set(layers)) == geometry.layers:
+            return None
+        head = geometry.layers - 1 in layers
+        return cls(frozenset(layers), 0 in layers or (head and geometry.tied_embeddings), head)
+
+    def need(self, tensor: str) -> bool:
+        if layer := _LAYER.search(tensor):
+            return int(layer[1]) in self.layers
+        return self.embedding if "embed_tokens" in tensor else self.head
 
 
 class _Entry(msgspec.Struct):
@@ -34,22 +59,41 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-def check_checkpoint(folder: Path) -> list[str]:
+def check_checkpoint(folder: Path, stages: Stages | None = None) -> list[str]:
     """What is wrong with the weight files in `folder`, one sentence for each. Empty if nothing is."""
-    return _survey(folder)[1]
+    return _survey(folder, stages)[1]
 
 
-def locate_tensors(folder: Path) -> dict[str, StoredTensor]:
-    """Every tensor by name. Raises ModelError if `check_checkpoint` would find a problem."""
-    tensors, problems = _survey(folder)
+def locate_tensors(folder: Path, stages: Stages | None = None) -> dict[str, StoredTensor]:
+    """Every tensor in the files that `stages` need. Raises ModelError if `check_checkpoint` would find a problem."""
+    tensors, problems = _survey(folder, stages)
     if problems:
         raise ModelError(problems[0] + (f" (and {len(problems) - 1} more problems)" if problems[1:] else ""))
     return tensors
 
 
-def _survey(folder: Path) -> tuple[dict[str, StoredTensor], list[str]]:
+def read_index(index: Path, stages: Stages | None) -> dict[str, list[str]]:
+    """The files that `stages` need, in order, each with the tensors that the index places in it."""
+    text = index.read_bytes().removeprefix(b"\xef\xbb\xbf")
+    if text.startswith(_LFS_POINTER):
+        raise ModelError(f"{index} is a Git LFS pointer; run `git lfs pull` in its folder")
     try:
-        shards = _shards(folder)
+        weight_map = msgspec.json.decode(text, type=_Index).weight_map
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise ModelError(f"{index} is damaged ({error}); download it again") from None
+    shards: dict[str, list[str]] = {}
+    for name, file in weight_map.items():
+        shards.setdefault(file, []).append(name)
+    if not shards:
+        raise ModelError(f"{index} lists no tensors; download it again")
+    if outside := [file for file in shards if Path(file).is_absolute() or ".." in Path(file).parts]:
+        raise ModelError(f"{index} names {outside[0]}, which is outside the model folder")
+    return {file: shards[file] for file in sorted(shards) if stages is None or any(map(stages.need, shards[file]))}
+
+
+def _survey(folder: Path, stages: Stages | None) -> tuple[dict[str, StoredTensor], list[str]]:
+    try:
+        shards = _shards(folder, stages)
     except ModelError as error:
         return {}, [str(error)]
     except OSError as error:
@@ -70,7 +114,7 @@ def _survey(folder: Path) -> tuple[dict[str, StoredTensor], list[str]]:
     return tensors, problems
 
 
-def _shards(folder: Path) -> dict[Path, list[str]]:
+def _shards(folder: Path, stages: Stages | None) -> dict[Path, list[str]]:
     """The weight files, each with the tensors that an index places in it."""
     if not folder.is_dir():
         raise ModelError(f"the model folder {folder} does not exist")
@@ -78,21 +122,7 @@ def _shards(folder: Path) -> dict[Path, list[str]]:
         return {folder / SINGLE_FILE: []}
     index = folder / INDEX_FILE
     if index.exists():
-        text = index.read_bytes().removeprefix(b"\xef\xbb\xbf")
-        if text.startswith(_LFS_POINTER):
-            raise ModelError(f"{index} is a Git LFS pointer; run `git lfs pull` in its folder")
-        try:
-            weight_map = msgspec.json.decode(text, type=_Index).weight_map
-        except (ValueError, RecursionError, msgspec.DecodeError) as error:
-            raise ModelError(f"{index} is damaged ({error}); download it again") from None
-        shards: dict[str, list[str]] = {}
-        for name, file in weight_map.items():
-            shards.setdefault(file, []).append(name)
-        if not shards:
-            raise ModelError(f"{index} lists no tensors; download it again")
-        if outside := [file for file in shards if Path(file).is_absolute() or ".." in Path(file).parts]:
-            raise ModelError(f"{index} names {outside[0]}, which is outside the model folder")
-        return {folder / file: shards[file] for file in sorted(shards)}
+        return {folder / file: names for file, names in read_index(index, stages).items()}
     if files := sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith(".")):
         return {path: [] for path in files}
     raise ModelError(

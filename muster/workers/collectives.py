@@ -1,6 +1,7 @@
 """The exchanges between the ranks of one replica, which is a torch.distributed world of its own."""
 
 import ctypes
+import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -15,6 +16,7 @@ from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 from muster.configs.health import HealthSettings
 from muster.errors import DeploymentError
 from muster.topology.mesh import Mesh
+from muster.workers.nccl import FIRST_ALL_REDUCE, NVLS_ADVICE, nccl_transports, open_log, read_log
 from muster.workers.vitals import Vitals
 
 # A peer may load for as long as it makes progress. The controller judges that, and ends the replica if it stalls.
@@ -41,6 +43,17 @@ def join_store(host: str, port: int) -> TCPStore:
     address = str(socket.getaddrinfo(host, port)[0][4][0])
     with _without_dns():
         return TCPStore(address, port, timeout=START_TIMEOUT)
+
+
+def join_world(store: Store, rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
+    """From torch 2.15, NCCL groups ignore `set_device` and take the GPU that LOCAL_RANK names, inherited or not.
+
+    `device_id` would name it too, but makes the older backend put all sends and receives on one communicator.
+    """
+    if device.type == "cuda":
+        os.environ["LOCAL_RANK"] = str(device.index)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
 @contextmanager
@@ -73,6 +86,7 @@ class Peers:
         self._mesh = Mesh(pp=mesh.pp, tp=mesh.tp)
         self._rank = self._mesh.rank(0, at.pp_rank, at.tp_rank)
         self._vitals = vitals
+        self.transports: tuple[str, ...] = ()  # as NCCL names them, once connected
         self._store: Store | None = None
         self._stage: dist.ProcessGroup | None = None
 
@@ -82,30 +96,38 @@ class Peers:
         self._store = store
         if mesh.size == 1:
             return
+        log = open_log() if device.type == "cuda" else None
         with self._vitals.in_collective("rendezvous"):
-            backend = "nccl" if device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, store=store, rank=self._rank, world_size=mesh.size, timeout=timeout)
+            join_world(store, self._rank, mesh.size, device, timeout)
             if mesh.tp > 1:
                 stages = [list(mesh.peers(mesh.rank(0, stage, 0), "tp")) for stage in range(mesh.pp)]
                 self._stage, _ = dist.new_subgroups_by_enumeration(stages, timeout=timeout)
         store.set_timeout(START_TIMEOUT)
         self._try_exchanges(device)
         self.least("first exchanges")
+        self.transports = ("gloo",) if log is None else nccl_transports(read_log(log))
 
     def _try_exchanges(self, device: torch.device) -> None:
         """NCCL connects at its first use, which would otherwise come only after the weights have loaded."""
 
         def exchange(name: str, call: Callable[[Tensor], object], value: int, expected: int) -> None:
-            with self._vitals.in_collective(name):
-                call(tensor := torch.tensor([value], device=device))
-                found = tensor.item()
+            advice = "run `muster check-env --network`"
+            if name == FIRST_ALL_REDUCE and dist.get_backend() == "nccl":
+                advice += f"; {NVLS_ADVICE}"
+            try:
+                with self._vitals.in_collective(name):
+                    call(tensor := torch.tensor([value], device=device))
+                    found = tensor.item()
+            except dist.DistBackendError as error:
+                cause = str(error).strip().splitlines()[-1]  # torch ends with NCCL's own last words
+                raise DeploymentError(f"{name} failed ({cause}); {advice}") from error
             if found != expected:
-                raise DeploymentError(f"{name} gave {found} instead of {expected}; run `muster check-env --network`")
+                raise DeploymentError(f"{name} gave {found} instead of {expected}; {advice}")
 
         rank, mesh, tp = self._rank, self._mesh, self.tp
         if tp > 1:
             total = tp * (tp + 1) // 2
-            exchange("its first all-reduce", partial(dist.all_reduce, group=self._stage), self.tp_rank + 1, total)
+            exchange(FIRST_ALL_REDUCE, partial(dist.all_reduce, group=self._stage), self.tp_rank + 1, total)
         self._vitals.done += 1
         if self.pp_rank > 0:
             source = mesh.rank(0, self.pp_rank - 1, self.tp_rank)

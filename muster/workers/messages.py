@@ -95,6 +95,7 @@ class Ready(Message, frozen=True):
     kv_bytes: int  # as allocated
     attention_backend: str
     graph_batch_sizes: tuple[int, ...]  # empty where decode is eager
+    transports: tuple[str, ...] = ()  # to its peers, such as P2P, NET/IB/GDRDMA, NET/Socket or gloo
 
 
 class Tokens(Message, frozen=True):

@@ -13,6 +13,7 @@ from muster.errors import ConfigError, MusterError
 from muster.topology.numa import bind_to_numa
 from muster.workers.heartbeat import Heart
 from muster.workers.messages import WorkerSpec
+from muster.workers.nccl import implied
 from muster.workers.vitals import Vitals
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ _SUMMARY_CHARS = 500
 def run_rank(spec: WorkerSpec, environment: Mapping[str, str], log_path: Path) -> None:
     """Takes over this process and never returns: the controller kills it, or it exits once the controller is gone."""
     os.environ.update(environment)
+    os.environ.update(implied(os.environ))
     _print_to(log_path)
     log.info("Start %d of rank %d, as process %d", spec.attempt + 1, spec.rank, os.getpid())
     if (numa_node := spec.plan.ranks[spec.rank].numa_node) is not None:

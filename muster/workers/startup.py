@@ -1,7 +1,6 @@
 """From a rank's spec to a runner that is loaded, sized and warm."""
 
 import logging
-from pathlib import Path
 
 import msgspec
 import torch
@@ -11,6 +10,7 @@ from muster.kernels.attention.interface import Limits
 from muster.kernels.layers.registry import layer_kernels
 from muster.workers.cache_size import cache_tokens
 from muster.workers.collectives import Peers
+from muster.workers.first_kernel import run_first_kernel
 from muster.workers.graphs import Recorder, graph_batch_sizes
 from muster.workers.messages import Ready, WorkerSpec
 from muster.workers.models.stage import Stage
@@ -19,7 +19,7 @@ from muster.workers.scheduling.scheduler import Capacity
 from muster.workers.scheduling.steps import Step
 from muster.workers.vitals import Vitals
 from muster.workers.weights.loader import Loader
-from muster.workers.weights.sources import Checkpoint, Seeded
+from muster.workers.weights.sources import open_source
 
 _MIB = 1 << 20
 _FP8_CAPABILITY = (8, 9)
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 def start(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) -> tuple[Runner, Capacity, Ready]:
     """Every rank of the replica calls this, and they return together."""
+    run_first_kernel(layer_kernels(device), device)
     stage, weight_bytes = _load(spec, device, peers, vitals)
     runner, limits = Runner(stage), stage.limits
     peers.least("weights")  # ranks that share memory measure it at the same point
@@ -49,7 +50,8 @@ def start(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) 
     _warm_up(runner, min(kv_tokens, limits.max_context), sizes, vitals)
     peers.least("warm-up")
     kv_bytes = pages_for(kv_tokens) * stage.page_bytes
-    return runner, capacity, Ready(kv_tokens, weight_bytes, kv_bytes, stage.backend.name, tuple(runner.graph_sizes))
+    ready = Ready(kv_tokens, weight_bytes, kv_bytes, stage.backend.name, tuple(runner.graph_sizes), peers.transports)
+    return runner, capacity, ready
 
 
 def _load(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) -> tuple[Stage, int]:
@@ -64,7 +66,7 @@ def _load(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) 
     if precision.fp8_weights and device.type == "cuda" and torch.cuda.get_device_capability(device) < _FP8_CAPABILITY:
         log.warning("this GPU has no FP8 matmul: the weights are dequantised, and take twice the planned memory")
         precision = msgspec.structs.replace(precision, fp8_weights=False)
-    source = Seeded(geometry, device) if spec.checkpoint is None else Checkpoint(Path(spec.checkpoint), geometry)
+    source = open_source(spec.checkpoint, geometry, range(*own.layers), device)
     loader = Loader(source, precision, geometry.fp8_block, device, on_progress)
     context = spec.plan.context_length or geometry.max_positions
     limits = Limits(

@@ -53,6 +53,17 @@ class Session:
             return f"{type(error).__name__}: {error}"
         return [f"{place.node}:{place.gpu_id}" for place in self._plan.ranks]
 
+    def await_gpus(self, **flags):
+        """What was announced, and then the error if there was one."""
+        from muster.launcher.cluster.scale_up import await_gpus
+
+        said = []
+        try:
+            await_gpus(self._cluster, load_settings(flags), said.append)
+        except MusterError as error:
+            said.append(str(error))
+        return said
+
     def release(self):
         self._reservation.close()
 

@@ -38,6 +38,7 @@ def drivers(pair):
 
 
 def test_more_gpus_than_exist_are_refused_at_once(drivers):
+    assert drivers[0].await_gpus(tp=8, pp=2, device="cuda", cluster_timeout=3600) == []  # no autoscaler made its nodes
     refusal = drivers[0].acquire(tp=8, pp=2, timeout_s=3600)
     assert refusal.startswith("PlanError") and "needs 16 GPUs, but the cluster has 6" in refusal
     assert drivers[0].use() == IDLE

@@ -86,9 +86,9 @@ class ClusterAccess:
     def begin(self) -> None:
         if self._roster is not None:
             self._roll_call = RollCall(self._roster, self._token, self._settings.cluster.cluster_timeout)
-            self._own = OwnNode(self._token)
+            self._own = OwnNode(self._token, self._settings.cluster.cluster_timeout)
         elif self.on_this_machine:
-            self._own = PrivateRay(len(self._node.gpus))
+            self._own = PrivateRay(len(self._node.gpus), self._settings.cluster.cluster_timeout)
 
     @contextlib.contextmanager
     def reserve(self, announce: Callable[[str], None]) -> Iterator[Grant]:
@@ -98,11 +98,13 @@ class ClusterAccess:
             announce("starting a private Ray" if self._own else f"joining Ray at {self._address}")
         from muster.launcher.cluster.nodes import open_cluster
         from muster.launcher.cluster.reservation import Reservation, gpu_keys
+        from muster.launcher.cluster.scale_up import await_gpus
 
         target, settings = self._own or self._address, self._settings
         assert target is not None
         with open_cluster(target) as cluster:
             self._joined = True
+            await_gpus(cluster, settings, announce)
             with contextlib.closing(Reservation(cluster, real_gpus_only=self._geometry is not None)) as reservation:
                 announce("planning and reserving")
                 plan = reservation.acquire(settings, self._geometry, timeout_s=settings.cluster.cluster_timeout)

@@ -6,6 +6,7 @@ removes FOLDER.
 """
 
 import contextlib
+import functools
 import os
 import queue
 import shutil
@@ -13,11 +14,14 @@ import signal
 import sys
 import threading
 import time
-from typing import TextIO
+from collections.abc import Callable
+from typing import TextIO, TypeVar
 
 import msgspec
 
 from muster.launcher.processes import ProcessId, end_processes, own_id
+
+T = TypeVar("T")
 
 NODE_RANK_LABEL = "muster-node-rank"
 _OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum; no tensor passes through it
@@ -58,7 +62,8 @@ def _run_node(folder: str, specs: "queue.SimpleQueue[bytes]", report: TextIO) ->
             """Even with the dashboard off, this process asks the cloud metadata addresses and posts a usage report."""
 
     spec = msgspec.json.decode(specs.get(), type=NodeSpec)
-    params = RayParams(
+    params = functools.partial(
+        RayParams,
         gcs_address=spec.head,
         node_ip_address=spec.host,
         num_cpus=0,  # Ray would start an idle worker for each
@@ -72,16 +77,34 @@ def _run_node(folder: str, specs: "queue.SimpleQueue[bytes]", report: TextIO) ->
         no_monitor=True,
         resource_isolation_config=ResourceIsolationConfig(),
     )
-    node = QuietNode(params, head=spec.head is None, shutdown_at_exit=False)
+    node = _until_started(lambda: QuietNode(params(), head=spec.head is None, shutdown_at_exit=False))
     print(node.address, file=report, flush=True)
     while not (dead := node.dead_processes()):
         time.sleep(_WATCH_S)
     print(", ".join(f"Ray's {name} ended with status {process.returncode}" for name, process in dead), flush=True)
 
 
+def _until_started(start: Callable[[], T]) -> T:
+    """Ray gives each of its parts a fixed time to start, which a busy machine misses. The parent keeps the deadline."""
+    while True:
+        try:
+            return start()
+        except Exception as error:
+            if not isinstance(error, TimeoutError) and "timed out" not in str(error).lower():
+                raise
+            print(f"Starting Ray again: {error}", file=sys.stderr, flush=True)
+            _end_children()
+
+
 def _leave_with_parent(folder: str, specs: "queue.SimpleQueue[bytes]") -> None:
     for line in sys.stdin.buffer:
         specs.put(line)
+    _end_children()
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)  # its own session: itself, and whatever was orphaned on the way
+
+
+def _end_children() -> None:
     for _ in range(3):  # Ray may be in the middle of starting a process
         children = []
         for child in process.children() if (process := own_id().find()) else ():
@@ -91,8 +114,6 @@ def _leave_with_parent(folder: str, specs: "queue.SimpleQueue[bytes]") -> None:
             break
         end_processes(children, timeout_s=10)
         time.sleep(0.02)
-    shutil.rmtree(folder, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)  # its own session: itself, and whatever was orphaned on the way
 
 
 if __name__ == "__main__":

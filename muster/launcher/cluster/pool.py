@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from muster.launcher.cluster.session import is_borrowed
 from muster.launcher.cluster.sites import Sites
 from muster.launcher.control.pool import Site
 from muster.launcher.processes import ProcessState, end_processes, own_id, process_state, take_log
+from muster.launcher.weights import layers_by_node
 from muster.topology.plan import Plan
 from muster.workers.messages import WorkerSpec
 
@@ -29,8 +30,8 @@ _EXIT_S = 30  # a process that holds much GPU memory takes a while to go
 _RAYS_TURN_S = 3
 _MOVE_S = 5  # requests are waiting, so a move takes what is free now
 
-# Makes sure that these nodes have the checkpoint, and gives its folder on each.
-Provision = Callable[[Sequence[Member]], Mapping[str, str | None]]
+# Makes sure that these nodes have the files of these layers, and gives the checkpoint's folder on each.
+Provision = Callable[[Mapping[Member, Collection[int]]], Mapping[str, str | None]]
 
 _RankActor: Any = ray.remote(Rank)  # made once, since Ray stores each such class in the cluster for good
 
@@ -74,6 +75,7 @@ class RayPool:
         self._cluster, self._reservation, self._survey = cluster, reservation, reservation.survey
         self._settings, self._geometry, self._provision = settings, geometry, provision
         self._checkpoints: dict[str, str | None] = {}
+        self._layers: dict[str, set[int]] = {}
         self._running: dict[int, _Running] = {}
         self._moving = asyncio.Lock()
         self._adopt(plan)
@@ -186,9 +188,10 @@ class RayPool:
 
     def _adopt(self, plan: Plan) -> None:
         sites = Sites(self._cluster, plan, self._survey.facts, self._settings.cluster.nic)
-        new = [self._survey.members[node] for node in sites.interfaces if node not in self._checkpoints]
+        layers = layers_by_node(plan.ranks)
+        new = {self._survey.members[node]: own for node, own in layers.items() if own != self._layers.get(node)}
         self._checkpoints |= self._provision(new)
-        self.plan, self._sites = plan, sites
+        self.plan, self._sites, self._layers = plan, sites, layers
 
 
 def _with_replica(plan: Plan, dp_rank: int, replica: Plan) -> Plan:

@@ -17,10 +17,10 @@ import msgspec
 from muster.errors import ClusterError
 from muster.launcher.cluster.environment import child_environment
 from muster.launcher.cluster.keeper import NodeSpec
-from muster.launcher.network import LOOPBACK
+from muster.launcher.network import LOOPBACK, without_proxy
 from muster.launcher.processes import ProcessId, end_processes
 
-_START_S = 120
+_START_S = 120  # the least that a node gets to start, however short --cluster-timeout is
 _STOP_S = 20
 _MAX_FOLDER_CHARS = 38  # Ray adds about 68 for its sockets, whose paths stop at 107
 _QUIET = {
@@ -49,20 +49,22 @@ def short_temp_folder() -> Path:
 class OwnNode:
     """Making one loads Ray in another process, `start` sets it going, and `address` waits until it is up."""
 
-    def __init__(self, token: str) -> None:
+    def __init__(self, token: str, timeout_s: float = _START_S) -> None:
+        self._timeout_s = max(_START_S, timeout_s)
         self.folder = short_temp_folder()
         self.credentials = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
         self.on_loopback = False
         inherited = {name: value for name, value in child_environment().items() if name not in _OTHER_CLUSTER}
         self._log = self.folder / "keeper.log"
         self._address: str | None = None
+        self._late = False
         with self._log.open("wb") as log:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-P", "-m", "muster.launcher.cluster.keeper", str(self.folder)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env=_DEFAULTS | inherited | _QUIET | self.credentials,
+                env=_DEFAULTS | inherited | _QUIET | without_proxy() | self.credentials,
                 start_new_session=True,  # Ctrl-C is for the controller, which takes things down in order
             )
         assert self._keeper.stdin is not None and self._keeper.stdout is not None
@@ -77,10 +79,12 @@ class OwnNode:
     def address(self) -> str:
         """The address of the node's cluster."""
         if self._address is None:
-            answered, _, _ = select.select([self], [], [], _START_S)
+            answered, _, _ = select.select([self], [], [], self._timeout_s)
             self._address = self._reports.readline().decode().strip() if answered else ""
+            self._late = not answered
         if not self._address:
-            raise ClusterError(f"Ray did not start: {self.last_words() or f'silent for {_START_S} s'}")
+            within = f" within {self._timeout_s:g} s (--cluster-timeout)" * self._late
+            raise ClusterError(f"Ray did not start{within}: {self.last_words() or 'it printed nothing'}")
         return self._address
 
     def fileno(self) -> int:
@@ -106,6 +110,6 @@ class OwnNode:
 class PrivateRay(OwnNode):
     """A whole cluster, for one deployment on one machine. It starts when made, and listens on loopback alone."""
 
-    def __init__(self, gpus: int) -> None:
-        super().__init__(secrets.token_hex(32))
+    def __init__(self, gpus: int, timeout_s: float = _START_S) -> None:
+        super().__init__(secrets.token_hex(32), timeout_s)
         self.start(NodeSpec(gpus=gpus, host=LOOPBACK))

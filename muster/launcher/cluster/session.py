@@ -8,12 +8,12 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from muster.configs.cluster import ClusterSettings
 from muster.errors import ClusterError, ConfigError
 from muster.launcher.cluster.private import OwnNode, PrivateRay
-from muster.launcher.network import Address, is_loopback, parse_address, resolve_host
+from muster.launcher.network import Address, address_source, is_loopback, parse_address, resolve_host, without_proxy
 
 _REACH_S = 5
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -53,6 +53,8 @@ def ray_session(address: str | OwnNode) -> Iterator[PrivateRay | None]:
             _check_same_cluster(address)
         else:
             with contextlib.ExitStack() as closers:
+                closers.callback(_set_variables, {name: os.environ.get(name) for name in without_proxy()})
+                _set_variables(without_proxy())
                 if isinstance(address, OwnNode):
                     _join_own(address, closers)
                 else:
@@ -88,7 +90,7 @@ def _join_own(head: OwnNode, closers: contextlib.ExitStack) -> None:
     previous = {name: os.environ.get(name) for name in head.credentials}
     closers.callback(_set_credentials, previous)  # last of all: a Ray thread that finds its token gone aborts
     closers.callback(head.close)
-    _set_credentials(dict(head.credentials))
+    _set_credentials(head.credentials)
     from ray._private import ray_constants
 
     # Otherwise Ray swaps 127.0.0.1 for an outward address, which it finds by aiming a socket at a public resolver.
@@ -106,49 +108,56 @@ def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
         setattr(owner, name, original)
 
 
-def _set_credentials(values: dict[str, str | None]) -> None:
+def _set_variables(values: Mapping[str, str | None]) -> None:
     for name, value in values.items():
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+
+
+def _set_credentials(values: Mapping[str, str | None]) -> None:
+    _set_variables(values)
     raylet = importlib.import_module("ray._raylet")  # whose stubs lack these two
     raylet.Config.initialize("")  # Ray reads both once and keeps them
     raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _join_shared(address: str, closers: contextlib.ExitStack) -> None:
+    source = address_source(address)
     if address.startswith(("http://", "https://", "ray://")):
         raise ConfigError(
-            "--address is a URL, and not the head's own address, such as 10.0.0.1:6379. "
+            f"{source} is a URL, and not the head's own address, such as 10.0.0.1:6379. "
             "From outside the cluster, use `muster submit --address http://HOST:8265 ...`"
         )
     if address != "auto":
-        _check_head(target := parse_address(address, "--address"))
+        _check_head(target := parse_address(address, source), source)
         address = str(target)
     from ray._private.services import find_node_ids
 
     if not find_node_ids():  # Ray would look for a minute
         raise ClusterError(
-            f"no Ray node runs on this machine, so --address {address} cannot be joined from here. "
+            f"no Ray node runs on this machine, so {source} {address} cannot be joined from here. "
             "Run this on one of the cluster's nodes, or use `muster submit --address http://HOST:8265 ...`"
         )
     _init(address, closers)
 
 
-def _check_head(target: Address) -> None:
+def _check_head(target: Address, source: str) -> None:
     """Ray itself would retry for minutes, both where nothing listens and where something else does."""
     try:
         connection = socket.create_connection(target, timeout=_REACH_S)
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise ClusterError(f"no Ray cluster answers at {target}: {reason}. Is the head started there?") from None
+        raise ClusterError(
+            f"no Ray cluster answers at {target} ({source}): {reason}. Is the head started there?"
+        ) from None
     with connection, contextlib.suppress(OSError):  # silence proves nothing: the head may be busy, or speak TLS
         connection.sendall(_HTTP2_GREETING)
         reply = connection.recv(4)
         if len(reply) == 4 and reply[3:] != _SETTINGS_FRAME and not os.environ.get("RAY_USE_TLS"):
             raise ClusterError(
-                f"what answers at {target} is not a Ray head. --address takes the port that `ray start --head` "
+                f"what answers at {target} is not a Ray head. {source} takes the port that `ray start --head` "
                 "printed, 6379 by default, and not the dashboard's"
             )
 

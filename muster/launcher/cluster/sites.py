@@ -5,7 +5,12 @@ from collections import Counter
 from collections.abc import Mapping
 
 from muster.errors import ConfigError
-from muster.launcher.cluster.environment import device_environment, forwarded, network_environment
+from muster.launcher.cluster.environment import (
+    NodeEnvironment,
+    device_environment,
+    launcher_variables,
+    node_environment,
+)
 from muster.launcher.cluster.nodes import Cluster
 from muster.launcher.cluster.survey import NodeFacts
 from muster.launcher.network import LOOPBACK, Interface, choose_interface, local_interfaces, resolve_host
@@ -35,20 +40,20 @@ class Sites:
         except ConfigError:
             return address
 
+    def on_node(self, node: str) -> NodeEnvironment:
+        facts, pinned = self._facts[node], self._nic is not None or self._cluster.private is not None
+        return node_environment(
+            launcher_variables(), facts.variables, facts.interfaces, self.interfaces[node], pinned=pinned
+        )
+
     def environment(self, place: RankPlan, devices: list[str]) -> dict[str, str]:
         """`devices` are the GPUs that the rank may see."""
         facts = self._facts[place.node]
-        network = network_environment(*self.interfaces[place.node])
-        if self._nic is None and not self._cluster.private:
-            if "NCCL_SOCKET_IFNAME" in facts.variables:  # the node's own choice, whose family is not ours to guess
-                del network["NCCL_SOCKET_FAMILY"]
-            network |= facts.variables
         threads = max(1, (facts.node.cpus or 1) // self._ranks_on[place.node])
         if place.gpu_device is not None:
             threads = min(threads, _THREADS_BESIDE_A_GPU)
         return {
-            **forwarded(),
-            **network,
+            **self.on_node(place.node).variables,
             **device_environment(self._plan, place, devices),
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads),
         }

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import time
 from collections.abc import Callable, Collection, Mapping
 
@@ -15,8 +14,10 @@ from muster.configs.geometry import Geometry
 from muster.configs.settings import Settings
 from muster.configs.wording import listed
 from muster.errors import ClusterError, MusterError, PlanError
+from muster.launcher.cluster.environment import own_variables
 from muster.launcher.cluster.holdings import GpuKey, Holdings, turn
 from muster.launcher.cluster.nodes import AGENT_START_S, Cluster, Member, collect, open_cluster
+from muster.launcher.cluster.scale_up import NO_GPU, is_shared
 from muster.launcher.network import Interface, local_interfaces, resolve_host
 from muster.topology.inventory import Gpu, Inventory, Node
 from muster.topology.plan import Plan
@@ -28,14 +29,13 @@ log = logging.getLogger(__name__)
 _LEAST_PATIENCE_S = 20  # a busy node may need this long to start a Python
 _AGAIN_S = 10  # for a node whose agent is running; requests may be waiting for a recovery
 _LULL_S = 5  # with no answer for this long, the nodes that are still silent are waited for only if they are needed
-_OWN_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY")
 
 
 class NodeFacts(msgspec.Struct, frozen=True):
     node: Node  # with all of the GPUs that Ray has there, free or not
     address: str  # numeric
     interfaces: list[Interface]
-    variables: dict[str, str]  # those of its own settings that muster would otherwise choose
+    variables: dict[str, str]  # its own values for the settings that differ from node to node
     logical: tuple[str, ...] = ()  # the devices that Ray counts but NVML cannot see, as in a test cluster
 
 
@@ -53,7 +53,7 @@ def probe_node(member: Member) -> NodeFacts:
         node=replace(node, name=member.name, gpus=gpus),
         address=resolve_host(member.address),
         interfaces=local_interfaces(),
-        variables={name: os.environ[name] for name in _OWN_VARIABLES if name in os.environ},
+        variables=own_variables(),
         logical=tuple(gpu.device for gpu in gpus if gpu.id not in seen),
     )
 
@@ -131,11 +131,14 @@ class Survey:
     def plan(self, settings: Settings, hardware: Inventory, geometry: Geometry | None) -> Plan:
         """A refusal names the nodes that were left out, since they may be its cause."""
         try:
-            return make_plan(settings, hardware, geometry)
+            plan = make_plan(settings, hardware, geometry)
         except PlanError as error:
             if not self.left_out:
                 raise
             raise ClusterError("\n".join([str(error), *map(str, self.left_out.values())])) from None
+        if plan.device == "cpu" and settings.layout.device == "auto" and is_shared(self._cluster):
+            return replace(plan, warnings=(*plan.warnings, NO_GPU))
+        return plan
 
     def free_counts(self) -> dict[str, int]:
         """By node name. Ray's view, which may be a moment old, and in which parts of GPUs add up to whole ones."""

@@ -11,7 +11,7 @@ import msgspec
 
 from muster.configs.cluster import ClusterSettings
 from muster.errors import MusterError
-from muster.launcher.cluster.environment import forwarded
+from muster.launcher.cluster.environment import launcher_variables
 from muster.launcher.cluster.session import shared_address
 from muster.launcher.diagnostics.agreement import check_agreement
 from muster.launcher.diagnostics.examine import examine
@@ -43,7 +43,7 @@ def check_env(
     try:
         with _open(cluster) as (reach, targets, findings):
             began = time.monotonic()
-            environments = dict.fromkeys(targets, forwarded())
+            environments = dict.fromkeys(targets, launcher_variables())
             addresses = {name: target.address for name, target in targets.items()}
             testing = network or all_pairs
             with Session(reach, addresses, cluster.nic, environments) if testing else contextlib.nullcontext() as test:

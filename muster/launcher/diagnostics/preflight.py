@@ -8,16 +8,16 @@ muster cannot see into, so there the collective is made here.
 import contextlib
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from muster.configs.settings import Settings
-from muster.configs.wording import in_units
+from muster.configs.wording import in_units, listed
 from muster.errors import ClusterError, MusterError
-from muster.launcher.cluster.environment import forwarded
+from muster.launcher.cluster.environment import launcher_variables
 from muster.launcher.diagnostics.agreement import check_agreement
 from muster.launcher.diagnostics.check import TIMEOUT_S, node_or_gap
 from muster.launcher.diagnostics.examine import glance
@@ -70,20 +70,22 @@ def _findings(grant: "Grant", settings: Settings, announce: Callable[[str], None
     from muster.launcher.cluster.sites import Sites  # imports Ray
 
     cluster, reservation, plan = grant
-    host = Sites(cluster, plan, reservation.survey.facts, settings.cluster.nic).driver_host  # refuses a wrong --nic
+    sites = Sites(cluster, plan, reservation.survey.facts, settings.cluster.nic)  # refuses a wrong --nic
+    host = sites.driver_host
     members = [reservation.survey.members[node] for node in dict.fromkeys(place.node for place in plan.ranks)]
     reach = OverRay(cluster, members)
     parts = ("software", "limits", *["nvidia"] * (plan.device == "cuda"))
     answers = ask(reach, {each.name: partial(glance, each.name, parts) for each in members}, TIMEOUT_S)
     nodes = [node_or_gap(name, answer) for name, answer in answers.items()]
     findings = list(judge_plan(plan, nodes, serving=serving))
+    findings += check_unused({node: sites.on_node(node).unused for node in sites.interfaces})
     devices = {} if serving else collective_ranks(plan, nodes)
     across_machines = not cluster.private and (serving or len(members) > 1)
     if any("node" in node.gaps for node in nodes) or not (devices or across_machines):
         return findings
 
     addresses = {each.name: None if cluster.private else each.address for each in members}
-    environments = dict.fromkeys(devices, forwarded())
+    environments = dict.fromkeys(devices, launcher_variables())
     with Session(reach, addresses, settings.cluster.nic, environments) as session, contextlib.ExitStack() as closers:
         session.await_stations(TIMEOUT_S)
         targets = {
@@ -134,6 +136,17 @@ def judge_plan(plan: Plan, nodes: Sequence[NodeReport], *, serving: bool) -> Ite
         yield from if_serving(
             each for each in differences if each.node != _DRIVER and not each.message.startswith(MUSTER)
         )
+
+
+def check_unused(unused: Mapping[str, Mapping[str, str]]) -> Iterator[Finding]:
+    """`unused` has, for each node, the launcher's variables that do not hold there, and why."""
+    alike: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for node, reasons in unused.items():
+        for name, reason in reasons.items():
+            alike[name, reason].append(node)
+    for (name, reason), nodes in alike.items():
+        message = f"this command's {name} is not used on {listed(nodes)}: {reason}"
+        yield warning(None, "variables", message, "set it where Ray is started on each node, or unset it here")
 
 
 def _check_room(node: NodeReport, places: Sequence[RankPlan]) -> Iterator[Finding]:

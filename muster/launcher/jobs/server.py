@@ -15,6 +15,7 @@ import aiohttp
 import msgspec
 
 from muster.errors import ClusterError, ConfigError
+from muster.launcher.network import address_source
 from muster.launcher.printable import printable
 
 T = TypeVar("T")
@@ -68,16 +69,17 @@ class _Logs(msgspec.Struct):
 
 
 def checked_url(text: str) -> str:
+    source = address_source(text)
     example = "the URL of Ray's dashboard, such as http://10.0.0.1:8265"
     if "@" in text or "?" in text:
-        raise ConfigError(f"--address must hold no password or query: give {example}, and its token in RAY_AUTH_TOKEN")
+        raise ConfigError(f"{source} must hold no password or query: give {example}, and its token in RAY_AUTH_TOKEN")
     try:
         parts = urlsplit(text.strip())
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return parts.geturl().rstrip("/")
     except ValueError:
         pass
-    raise ConfigError(f"--address {text!r} must be {example}")
+    raise ConfigError(f"{source} {text!r} must be {example}")
 
 
 def find_token(environ: Mapping[str, str] = os.environ) -> str | None:

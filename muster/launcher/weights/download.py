@@ -32,7 +32,7 @@ from muster.configs.wording import in_units, quoted
 from muster.errors import ModelError
 from muster.launcher.weights.fetch import Order, Progress
 from muster.launcher.weights.hub import explain, status_of
-from muster.workers.checkpoint_files import INDEX_FILE, SINGLE_FILE
+from muster.workers.checkpoint_files import INDEX_FILE, SINGLE_FILE, read_index
 
 T = TypeVar("T")
 
@@ -48,10 +48,6 @@ class File(NamedTuple):
     name: str
     etag: str  # for a large file, its SHA-256
     size: int
-
-
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
 
 
 class Download:
@@ -92,13 +88,7 @@ class Download:
             raise ModelError(f"it has neither {SINGLE_FILE} nor {INDEX_FILE}, and muster reads only safetensors")
         while not self._fetch(index):
             time.sleep(_REPORT_S)
-        try:
-            listing = msgspec.json.decode((self._snapshot / INDEX_FILE).read_bytes(), type=_Index)
-        except (ValueError, RecursionError, msgspec.DecodeError) as error:
-            raise ModelError(f"its {INDEX_FILE} is damaged ({error})") from None
-        names = sorted(set(listing.weight_map.values()))
-        if outside := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
-            raise ModelError(f"its index names {quoted(outside[0])}, which is outside the model folder")
+        names = list(read_index(self._snapshot / INDEX_FILE, self._order.stages))
         files = []
         for name, file in zip(names, pool.map(self._look_up, names), strict=True):
             if file is None:

@@ -1,10 +1,10 @@
-"""Making sure that every node with a rank has the whole checkpoint, before any of them loads."""
+"""Making sure that every node with a rank has the files of its stages, before any of them loads."""
 
 import contextlib
 import socket
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from muster.configs.health import HealthSettings
@@ -15,6 +15,7 @@ from muster.configs.wording import counted, in_units, listed
 from muster.errors import ClusterError, ModelError, MusterError
 from muster.launcher.cluster.environment import forwarded
 from muster.launcher.weights.fetch import Fetch, Progress
+from muster.topology.plan import RankPlan
 
 if TYPE_CHECKING:
     from muster.launcher.cluster.nodes import Cluster, Member
@@ -56,19 +57,34 @@ def local_checkpoint(
         return _see_through(source, lambda nodes: {node: fetch.progress}, [node], announce, stall_s)[node]
 
 
+def layers_by_node(places: Iterable[RankPlan]) -> dict[str, set[int]]:
+    layers: dict[str, set[int]] = {}
+    for place in places:
+        layers.setdefault(place.node, set()).update(range(*place.layers or (0,)))
+    return layers
+
+
 def provision(
-    cluster: "Cluster", source: ModelSource, settings: Settings, announce: Announce, members: Sequence["Member"]
+    cluster: "Cluster",
+    source: ModelSource,
+    settings: Settings,
+    announce: Announce,
+    layers: Mapping["Member", Collection[int]],
 ) -> dict[str, str | None]:
-    """Each node's checkpoint folder. However this ends, no download goes on."""
+    """Each node's checkpoint folder, with the files of its `layers`. However this ends, no download goes on."""
+    members = list(layers)
     if is_random(source, settings.model):
         return {member.name: None for member in members}
+    from muster.launcher.cluster.nodes import collect  # imports Ray
+
     by_name, key, stall_s = {member.name: member for member in members}, uuid.uuid4().hex, settings.health.load_timeout
     hub_settings = _hub_settings(source)
 
     def poll(nodes: Sequence[str]) -> dict[str, Progress]:
-        answers = cluster.ask([by_name[node] for node in nodes], _poll, key, source, hub_settings, timeout_s=stall_s)
+        asked = (by_name[node] for node in nodes)
+        calls = {each: cluster.submit(each, _poll, key, source, hub_settings, layers[each]) for each in asked}
         reports = {}
-        for member, answer in answers.items():
+        for member, answer in collect(calls, stall_s).items():
             if isinstance(answer, MusterError):
                 raise answer
             reports[member.name] = answer
@@ -80,10 +96,10 @@ def provision(
         cluster.ask(members, _cancel, key, timeout_s=_CANCEL_S)
 
 
-def _poll(key: str, source: ModelSource, hub_settings: dict[str, str]) -> Progress:
+def _poll(key: str, source: ModelSource, hub_settings: dict[str, str], layers: Collection[int]) -> Progress:
     if key not in _fetches:
         try:
-            _fetches[key] = Fetch(source, hub_settings)
+            _fetches[key] = Fetch(source, hub_settings, layers)
         except ModelError as error:
             return Progress(failure=str(error))
     return _fetches[key].progress

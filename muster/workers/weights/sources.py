@@ -11,7 +11,7 @@ from torch import Tensor
 
 from muster.configs.geometry import Geometry
 from muster.errors import ModelError
-from muster.workers.checkpoint_files import ITEM_BYTES, locate_tensors
+from muster.workers.checkpoint_files import ITEM_BYTES, Stages, locate_tensors
 
 SCALE_SUFFIX = "_scale_inv"
 
@@ -32,14 +32,18 @@ class Source(Protocol):
         """That part, as stored, of a tensor that must have `shape`. A vector counts as one column."""
 
 
+def open_source(checkpoint: str | None, geometry: Geometry, layers: range, device: torch.device) -> Source:
+    return Seeded(geometry, device) if checkpoint is None else Checkpoint(Path(checkpoint), geometry, layers)
+
+
 class Checkpoint:
     """No mapping outlives a read, so host memory holds one part at a time, whatever the checkpoint's size."""
 
-    def __init__(self, folder: Path, geometry: Geometry) -> None:
+    def __init__(self, folder: Path, geometry: Geometry, layers: range | None = None) -> None:
         self._folder = folder
         self._prefix = geometry.weight_prefix
         self._block = geometry.fp8_block
-        self._tensors = locate_tensors(folder)
+        self._tensors = locate_tensors(folder, Stages.of(geometry, layers))
 
     def is_quantized(self, name: str) -> bool:
         stored = self._tensors.get(self._prefix + name)

@@ -4,6 +4,7 @@ import ipaddress
 import json
 import os
 import re
+import select
 import shutil
 import signal
 import socket
@@ -25,7 +26,11 @@ def test_a_private_launch_serves_stays_on_loopback_and_leaves_nothing(tmp_path):
     arguments = ["launch", tiny_checkpoint(model), "--tp", 2, "--pp", 2, "--device", "cpu", "--port", 0]
     arguments += ["--gpu-id-step", 2]  # for its warning
 
-    with Background(*arguments, env={"HOME": str(home)}, wrapper=tracer) as launch:
+    proxy = socket.create_server(("127.0.0.1", 0))
+    env = dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{proxy.getsockname()[1]}")
+    env |= {"HOME": str(home), "no_proxy": ""}
+
+    with proxy, Background(*arguments, env=env, wrapper=tracer) as launch:
         launch.serving()
         assert launch.url.startswith("http://127.0.0.1:")
         for prompt, tokens in golden(model):
@@ -61,6 +66,7 @@ def test_a_private_launch_serves_stays_on_loopback_and_leaves_nothing(tmp_path):
         assert launch.process.wait(60) == 0
         assert launch.processes() == []
         assert "Traceback" not in launch.output
+        assert not select.select([proxy], [], [], 0)[0], proxy.accept()[0].recv(100)
 
     addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace.read_text()))
     assert "127.0.0.1" in addresses and all(map(is_loopback, addresses)), addresses

@@ -9,10 +9,10 @@ from ray._private import services
 from muster.configs.options import load_settings
 from muster.errors import ClusterError, ConfigError
 from muster.launcher.cluster.access import ClusterAccess
-from muster.launcher.cluster.environment import forwarded
 from muster.launcher.cluster.nodes import Member
 from muster.launcher.cluster.session import ray_session
 from muster.launcher.cluster.survey import each_gpu_once
+from muster.launcher.jobs.server import checked_url
 from muster.topology.inventory import Gpu, Node
 
 
@@ -38,16 +38,23 @@ def test_an_address_that_is_no_ray_head_is_refused_at_once(monkeypatch):
     assert "no Ray node runs on this machine" in refusal("auto")
 
 
+@pytest.mark.parametrize("address", ["http://head:8265", "ray://head:10001", "head", "127.0.0.1:1"])
+def test_a_bad_address_is_blamed_on_where_it_came_from(monkeypatch, address):
+    assert "RAY_ADDRESS" not in (message := refusal(address)) and "--address" in message
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    assert refusal(address) == message.replace("--address", "RAY_ADDRESS", 1)
+
+
+@pytest.mark.parametrize("variable", ["RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"])
+def test_submit_names_the_variable_that_holds_no_url(monkeypatch, variable):
+    monkeypatch.setenv(variable, "10.0.0.1:6379")
+    with pytest.raises(ConfigError, match=f"^{variable} '10.0.0.1:6379' must be the URL"):
+        checked_url("10.0.0.1:6379")
+
+
 def test_several_nodes_need_a_cluster():
     with pytest.raises(ConfigError, match=r"--nnodes 2 needs a cluster.*--address.*--dist-init-addr"):
         ClusterAccess(load_settings({"nnodes": 2, "tp": 2}), None)
-
-
-def test_settings_are_forwarded_unless_they_belong_to_one_node():
-    shared = ["NCCL_DEBUG", "NCCL_IB_DISABLE", "TORCH_NCCL_BLOCKING_WAIT", "PYTORCH_CUDA_ALLOC_CONF", "HF_ENDPOINT"]
-    own = ["NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY", "NCCL_IB_HCA", "NCCL_TOPO_FILE", "GLOO_SOCKET_IFNAME"]
-    own += ["CUDA_VISIBLE_DEVICES", "HF_HOME", "TRITON_CACHE_DIR", "PYTORCH_VERSION", "PATH", "MUSTER_API_KEY"]
-    assert list(forwarded(dict.fromkeys(shared + own, "1"))) == shared
 
 
 def test_two_ray_nodes_on_one_machine_do_not_both_offer_a_gpu():

@@ -8,11 +8,12 @@ import torch
 from muster.launcher.diagnostics.fabric import tcp, tester
 from muster.launcher.diagnostics.fabric.collectives import AllReduce
 from muster.launcher.diagnostics.fabric.session import Session
-from muster.launcher.diagnostics.fabric.trial import DONE, GPU_STAGES, RankResult, nccl_complaint, nccl_transports
+from muster.launcher.diagnostics.fabric.trial import DONE, GPU_STAGES, RankResult
 from muster.launcher.diagnostics.fabric.whole import survey_network
 from muster.launcher.diagnostics.reach import InThreads
 from muster.launcher.diagnostics.report import InfinibandPort, Nvidia
 from muster.launcher.network import LOOPBACK, Address
+from muster.workers.nccl import nccl_complaint, nccl_transports
 from tests.launcher.diagnostics.machines import GIB, h100, machine, problems
 
 # Loaded by a tester at its start. What it does to the node's all-reduce is read from a file before each.

@@ -70,7 +70,7 @@ class RollCall:
         """Has every node start Ray and join `head`."""
         self._tell_all(Join(head))
         remedy = f"Check that no firewall stands between the nodes: Ray uses many ports, {head} among them"
-        self._wait(lambda follower: follower.joined, "start Ray", _RAY_START_S, remedy, announce)
+        self._wait(lambda follower: follower.joined, "start Ray", max(_RAY_START_S, self._timeout_s), remedy, announce)
 
     def dismiss(self, status: int, reason: str) -> None:
         """Gives the followers their exit status, and waits a little for them to take their nodes down."""

@@ -9,12 +9,13 @@ from typing import Any
 import msgspec
 
 from muster.errors import ClusterError
-from muster.launcher.cluster.environment import network_environment
+from muster.launcher.cluster.environment import node_environment, own_variables
 from muster.launcher.diagnostics.children import Child, NoAnswer
 from muster.launcher.diagnostics.fabric.tcp import Responder
 from muster.launcher.diagnostics.fabric.trial import RankResult, Trial
 from muster.launcher.diagnostics.masking import Masker
 from muster.launcher.network import LOOPBACK, Address, choose_interface, local_interfaces, resolve_host
+from muster.workers.nccl import implied
 
 REPORT_S = 8  # beyond a trial's own limit, to end its ranks and tell of them
 
@@ -35,17 +36,15 @@ _stations: dict[Key, _Station] = {}
 
 
 def open_station(key: Key, ray_address: str | None, nic: str | None, environment: Mapping[str, str] | None) -> Address:
-    """Listens where a rank would. With an `environment` for collectives, it also sets torch loading."""
+    """Listens where a rank would. With the launcher's `environment` for collectives, it also sets torch loading."""
     token, node = key
-    interface = choose_interface(node, local_interfaces(), resolve_host(ray_address or LOOPBACK), nic)
+    interfaces = local_interfaces()
+    interface = choose_interface(node, interfaces, resolve_host(ray_address or LOOPBACK), nic)
     station = _stations[key] = _Station(Responder(interface.address, token), None)
     if environment is not None:
-        chosen = network_environment(*interface)
-        if nic is None and ray_address is not None:  # as for a rank, the node's own choice stands
-            if "NCCL_SOCKET_IFNAME" in os.environ:
-                del chosen["NCCL_SOCKET_FAMILY"]
-            chosen = {name: value for name, value in chosen.items() if name not in os.environ}
-        environment = {**environment, **chosen}
+        pinned = nic is not None or ray_address is None
+        environment = node_environment(environment, own_variables(), interfaces, interface, pinned=pinned).variables
+        environment |= implied({**os.environ, **environment})
         station.tester = Child(_TESTER, interface.address, lifetime_s=_LONGEST_IMPORT_S, environment=environment)
     return station.responder.address
 

@@ -21,15 +21,9 @@ import torch
 import torch.distributed as dist
 
 from muster.launcher.diagnostics.children import brief, describe, how_it_ended
-from muster.launcher.diagnostics.fabric.trial import (
-    DONE,
-    GPU_STAGES,
-    RankResult,
-    Trial,
-    nccl_complaint,
-    nccl_transports,
-)
-from muster.workers.collectives import host_store, join_store
+from muster.launcher.diagnostics.fabric.trial import DONE, GPU_STAGES, RankResult, Trial
+from muster.workers.collectives import host_store, join_store, join_world
+from muster.workers.nccl import log_to, nccl_complaint, nccl_transports, read_log
 
 _FORKS = multiprocessing.get_context("fork")
 _CHECKED_VALUES = 1 << 16
@@ -84,18 +78,14 @@ def _run(trial: Trial, folder: Path) -> list[RankResult]:
         process.kill()
     for local, (process, result) in enumerate(zip(processes, results, strict=True)):
         process.join(_GRACE_S / len(processes))
-        log = _text(folder / f"{local}.nccl")
+        log = read_log(folder / f"{local}.nccl")
         result.transports = nccl_transports(log)
         if result.stage != DONE and result.error is None:
-            ended = how_it_ended(process.exitcode, _text(folder / str(local)))
+            ended = how_it_ended(process.exitcode, read_log(folder / str(local)))
             result.error = f"no end after {trial.timeout_s:g} s" if local in pipes.values() else ended
             if complaint := nccl_complaint(log):
                 result.error += f"; NCCL said: {brief(complaint)}"
     return results
-
-
-def _text(path: Path) -> str:
-    return path.read_text(errors="replace") if path.exists() else ""
 
 
 def _rank(trial: Trial, local: int, log: Path, pipe: Connection) -> None:
@@ -106,9 +96,7 @@ def _rank(trial: Trial, local: int, log: Path, pipe: Connection) -> None:
     os.environ.update(
         CUDA_VISIBLE_DEVICES=",".join(dict.fromkeys(filter(None, trial.devices))),
         CUDA_DEVICE_ORDER="PCI_BUS_ID",
-        NCCL_DEBUG="INFO",
-        NCCL_DEBUG_SUBSYS="INIT,NET",
-        NCCL_DEBUG_FILE=f"{log}.nccl",
+        **log_to(f"{log}.nccl"),
     )
     result = RankResult()
 
@@ -138,8 +126,7 @@ def _take_part(trial: Trial, local: int, result: RankResult, enter: Callable[[st
     enter("meeting its peers")
     timeout = timedelta(seconds=trial.timeout_s + _GRACE_S)  # so that the parent's deadline comes first
     store = join_store(*trial.store)
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=trial.world, timeout=timeout)
+    join_world(store, rank, trial.world, device, timeout)
 
     enter("summing")
     pattern = torch.arange(_CHECKED_VALUES, dtype=torch.int64) % 251 + 1

@@ -1,7 +1,5 @@
 """What one node is asked to do in a trial of a collective, and what its ranks answer."""
 
-import re
-
 import msgspec
 
 from muster.launcher.network import Address
@@ -26,18 +24,3 @@ class RankResult(msgspec.Struct, kw_only=True):
 
 GPU_STAGES = ("opening its GPU", "multiplying matrices")  # these involve no peer
 DONE = "done"
-
-_CHANNEL = re.compile(r" via (P2P|SHM|NET/[^/\n]+)(\S*GDRDMA)?")
-_NETWORK = re.compile(r"NCCL INFO (?:Using network (.+)|Assigned NET plugin (.+) to comm)")
-_WARNING = re.compile(r"NCCL WARN (.+)")
-
-
-def nccl_transports(log: str) -> tuple[str, ...]:
-    """Those of its channels. A lone rank has none, and gets the network that NCCL would use."""
-    used = {kind.strip() + ("/GDRDMA" if direct else "") for kind, direct in _CHANNEL.findall(log)}
-    return tuple(sorted(used or {"NET/" + "".join(names).strip() for names in _NETWORK.findall(log)}))
-
-
-def nccl_complaint(log: str) -> str | None:
-    warnings = _WARNING.findall(log)
-    return warnings[-1] if warnings else None

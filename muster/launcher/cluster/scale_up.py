@@ -1,0 +1,57 @@
+"""A cluster whose autoscaler has not added the GPUs yet."""
+
+import time
+from collections.abc import Callable
+
+import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+
+from muster.configs.settings import Settings
+from muster.configs.wording import counted
+from muster.errors import ClusterError
+from muster.launcher.cluster.nodes import Cluster
+
+NO_GPU = (
+    "the cluster has no GPU, so the ranks run on its CPUs. "
+    "With --device cuda, muster asks Ray's autoscaler for GPUs and waits for them"
+)
+
+_NODE_GROUP_LABEL = "ray.io/node-group"  # on the nodes that KubeRay or Ray's cluster launcher started
+
+
+def is_shared(cluster: Cluster) -> bool:
+    """Whether someone else started it. One that muster started never grows."""
+    return cluster.private is None and all(member.node_rank is None for member in cluster.members())
+
+
+def await_gpus(cluster: Cluster, settings: Settings, announce: Callable[[str], None]) -> None:
+    """With --device cuda on a cluster that may grow, waits until it has as many free GPUs as the layout needs.
+
+    A size of `auto` counts as 1. The request is a pending placement group, which holds nothing and ends with this
+    process. `request_resources` would outlive it, and replace what other users have asked for.
+    """
+    layout, timeout_s = settings.layout, settings.cluster.cluster_timeout
+    if layout.device != "cuda" or not is_shared(cluster):
+        return
+    if _gpus(cluster) and not any(_NODE_GROUP_LABEL in row["Labels"] for row in ray.nodes()):
+        return
+    tp, pp, dp = (size if isinstance(size, int) else 1 for size in (layout.tp, layout.pp, layout.dp))
+    wanted = -(-tp * pp * dp // layout.ranks_per_gpu)
+    request, deadline, seen = placement_group([{"GPU": 1}] * wanted), time.monotonic() + timeout_s, None
+    try:
+        while not request.wait(1):  # short waits, so that Ctrl-C is heard
+            count = _gpus(cluster)
+            state = f"{counted(wanted, 'free GPU')}; the cluster has {counted(count, 'GPU') if count else 'no GPU'}"
+            if count != seen:
+                announce(f"asking Ray's autoscaler for {state}")
+                seen = count
+            if time.monotonic() > deadline:
+                raise ClusterError(
+                    f"waited {timeout_s:g} s (--cluster-timeout) for {state}. See `ray status` for its autoscaler"
+                )
+    finally:
+        remove_placement_group(request)
+
+
+def _gpus(cluster: Cluster) -> int:
+    return sum(member.gpus for member in cluster.members())

@@ -1,0 +1,88 @@
+"""NCCL's settings and its log. Loads without torch, which reads some of the settings when it is imported."""
+
+import contextlib
+import os
+import pwd
+import re
+import socket
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+FIRST_ALL_REDUCE = "its first all-reduce"
+NVLS_ADVICE = "on a machine with NVSwitches, check nvidia-fabricmanager, and try NCCL_NVLS_ENABLE=0"
+SYSTEM_FILE = Path("/etc/nccl.conf")
+
+_CHANNEL = re.compile(r" via (P2P|SHM|NET/[^/\n]+)(\S*GDRDMA)?")
+_NETWORK = re.compile(r"NCCL INFO (?:Using network (.+)|Assigned NET plugin (.+) to comm)")
+_WARNING = re.compile(r"NCCL WARN (.+)")
+_RELAY_S = 0.5
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+
+
+def with_files(environ: Mapping[str, str]) -> dict[str, str]:
+    """The environment as NCCL sees it: what it lacks comes from the user's file, and then from the system's."""
+    paths, settings = [SYSTEM_FILE], dict(environ)
+    with contextlib.suppress(KeyError):  # a container may run under an id that has no name
+        paths.insert(0, Path(environ.get("NCCL_CONF_FILE") or f"{pwd.getpwuid(os.getuid()).pw_dir}/.nccl.conf"))
+    for path in paths:
+        with contextlib.suppress(OSError):
+            for name, value in re.findall(r"^(\w+)=(.*)$", path.read_text(errors="replace"), re.MULTILINE):
+                settings.setdefault(name, value)
+    return settings
+
+
+def implied(environ: Mapping[str, str]) -> dict[str, str]:
+    """What muster's own ranks set before they import torch, where the user has set nothing."""
+    defaults = {"TORCH_DIST_USE_NCCL2": "0"}  # torch 2.15 rewrote its NCCL backend, and muster has not run on that
+    if any("expandable_segments:True" in environ.get(name, "").replace(" ", "") for name in _ALLOCATOR_VARIABLES):
+        # NCCL registers a captured collective's buffer as one allocation, which such a segment is not. Replays hang.
+        defaults["NCCL_GRAPH_REGISTER"] = "0"
+    given = with_files(environ)
+    return {name: value for name, value in defaults.items() if name not in given}
+
+
+def log_to(path: str) -> dict[str, str]:
+    """The variables that make NCCL write how it connects to `path`."""
+    return {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET", "NCCL_DEBUG_FILE": path}
+
+
+def open_log() -> Path:
+    """The file in which NCCL will tell how it connects, which it tells nowhere else. Call it before NCCL's first use.
+
+    A user's own choice of detail or file stands. Otherwise the file is in memory, and only its warnings are printed.
+    """
+    given = with_files(os.environ)
+    if name := given.get("NCCL_DEBUG_FILE"):
+        return Path(name.replace("%h", socket.gethostname().partition(".")[0]).replace("%p", str(os.getpid())))
+    if given.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE"):
+        return Path("/proc/self/fd/1")
+    path = Path(f"/proc/self/fd/{os.memfd_create('nccl')}")
+    os.environ.update(log_to(str(path)))
+    threading.Thread(target=_print_warnings, args=(path,), name="nccl warnings", daemon=True).start()
+    return path
+
+
+def read_log(path: Path) -> str:
+    """Empty where NCCL wrote nothing, or wrote to a pipe or a terminal."""
+    return path.read_text(errors="replace") if path.is_file() else ""
+
+
+def nccl_transports(log: str) -> tuple[str, ...]:
+    """Those of its channels. A lone rank has none, and gets the network that NCCL would use."""
+    used = {kind.strip() + ("/GDRDMA" if direct else "") for kind, direct in _CHANNEL.findall(log)}
+    return tuple(sorted(used or {"NET/" + "".join(names).strip() for names in _NETWORK.findall(log)}))
+
+
+def nccl_complaint(log: str) -> str | None:
+    warnings = _WARNING.findall(log)
+    return warnings[-1] if warnings else None
+
+
+def _print_warnings(path: Path) -> None:
+    with path.open(errors="replace") as log:
+        while True:
+            sys.stderr.writelines(line for line in log if _WARNING.search(line))
+            time.sleep(_RELAY_S)
