@@ -211,7 +211,7 @@ class Generator:
     def _check(self, params: Params) -> None:
         params.check(self._vocab)
         if params.stops and self.text.tokenizer is None:
-            raise RequestError("this model has no tokenizer, so use stop_token_ids instead of stop", param="stop")
+            raise RequestError(f"this model {self.text.why_no_tokenizer}, so use stop_token_ids for stop", param="stop")
 
     def _hidden_ids(self, params: Params) -> Collection[int]:
         if self.text.tokenizer is None or not params.skip_special_tokens:
@@ -232,7 +232,8 @@ class Generator:
     def _tokenize(self, prompt: str, params: Params, limit: int, param: str) -> list[int]:
         tokenizer = self.text.tokenizer
         if tokenizer is None:
-            raise RequestError("this model has no tokenizer, so the prompt must be a list of token ids", param=param)
+            message = f"this model {self.text.why_no_tokenizer}, so the prompt must be a list of token ids"
+            raise RequestError(message, param=param)
         try:
             prompt.encode()
         except UnicodeEncodeError as error:

@@ -7,9 +7,13 @@ from pathlib import Path
 from muster.configs.geometry import Geometry
 from muster.configs.server import ServerSettings
 from muster.errors import ConfigError
+from muster.launcher.front import probes
 from muster.launcher.front.chat_template import ChatTemplate, find_templates
 from muster.launcher.front.replies.forms import FORMS, ToolForm, form_of_template
-from muster.launcher.front.tokenizer import Tokenizer, load_tokenizer
+from muster.launcher.front.replies.reader import ReplyReader
+from muster.launcher.front.tokenizer import Tokenizer, load_tokenizer, unsupported_tokenizer
+
+_KIMI_CALLS = "<|tool_calls_section_begin|>"
 
 logger = logging.getLogger(__name__)
 
@@ -21,22 +25,43 @@ class Text:
     tool_template: ChatTemplate | None = None  # for requests with tools; few checkpoints have a separate one
     tool_form: ToolForm = FORMS["pythonic"]
     reasons: bool = False  # whether text in <think> tags is returned apart
+    why_no_tokenizer: str = "has no tokenizer"  # follows the model's name
+    why_no_tools: str | None = None  # set if the model's calls cannot be read
 
 
 def load_text(folder: Path | None, geometry: Geometry, settings: ServerSettings, name: str) -> Text:
     """`name` is the model as the user gave it, which tells apart versions that share a model type."""
     tokenizer = load_tokenizer(folder) if folder else None
     if folder is None or tokenizer is None:
+        found = unsupported_tokenizer(folder) if folder else None
+        text = Text(why_no_tokenizer=f"has a tokenizer that is not supported ({found})") if found else Text()
         if settings.chat_template is not None:
-            raise ConfigError(f"--chat-template needs a tokenizer, and {name} has none")
-        logger.info("%s has no tokenizer, so prompts and results are token ids", name)
-        return Text()
+            raise ConfigError(f"--chat-template needs a tokenizer, and {name} {text.why_no_tokenizer}")
+        level = logging.WARNING if found else logging.INFO
+        logger.log(level, "%s %s, so prompts and results are token ids", name, text.why_no_tokenizer)
+        return text
     templates = find_templates(folder, tokenizer, settings.chat_template, geometry.model_type, name)
     if templates is None:
         logger.info("%s has no chat template; pass --chat-template to serve chat", name)
         return Text(tokenizer)
     template, tool_template = templates
-    form = form_of_template(tool_template.source) if settings.tool_call_parser == "auto" else settings.tool_call_parser
+    form = _form_of(tool_template) if settings.tool_call_parser == "auto" else settings.tool_call_parser
     reasons = {"auto": "think>" in template.source, "think": True, "none": False}[settings.reasoning_parser]
-    logger.info("chat template: %s; tool calls: %s%s", template.origin, form, "; reasoning apart" if reasons else "")
+    calls = form or "not supported"
+    logger.info("chat template: %s; tool calls: %s%s", template.origin, calls, "; reasoning apart" if reasons else "")
+    if form is None:
+        why = (
+            "tools are not supported with this model: its chat template writes calls in a form that muster cannot "
+            f"read. It reads {', '.join(FORMS)}; see --tool-call-parser"
+        )
+        return Text(tokenizer, template, tool_template, reasons=reasons, why_no_tools=why)
     return Text(tokenizer, template, tool_template, FORMS[form], reasons)
+
+
+def _form_of(template: ChatTemplate) -> str | None:
+    """None if it has a form of its own, such as Kimi's. A model that was trained on none is taught `pythonic`."""
+    if form := form_of_template(template.source):
+        return form
+    if (sample := probes.sample_call(template)) is None:
+        return None if _KIMI_CALLS in template.source else "pythonic"
+    return "pythonic" if ReplyReader(FORMS["pythonic"], {"f": {}}).read(sample, final=True).calls else None

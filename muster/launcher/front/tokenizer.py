@@ -12,6 +12,7 @@ import tokenizers
 from muster.errors import ModelError
 
 _OLDER_FORMS = ("tokenizer.model", "vocab.json")
+_UNSUPPORTED_FORMS = ("tiktoken.model", "*.tiktoken", "tekken.json", "tokenizer.model.v*")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SLICE_CHARS = 1 << 15
 _TOKENS_ADDED_BY_A_CUT = 64  # far more than cutting a text in the middle of a word really adds
@@ -123,6 +124,13 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
         return Tokenizer(backend, config)
     except Exception as error:  # tokenizers raises nothing narrower
         raise ModelError(f"the tokenizer in {folder} cannot be loaded ({error}); download it again") from error
+
+
+def unsupported_tokenizer(folder: Path) -> str | None:
+    """Where `load_tokenizer` finds none: the file or class of the one that the checkpoint has, if it has one."""
+    files = (file.name for pattern in _UNSUPPORTED_FORMS for file in folder.glob(pattern))
+    config = _read_object(folder / "tokenizer_config.json")  # of a hub model, only this is fetched
+    return next(files, config.get("tokenizer_class") if "auto_map" in config else None)
 
 
 def _convert(folder: Path, config: dict[str, Any]) -> Tokenizer:

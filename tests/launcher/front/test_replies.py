@@ -93,7 +93,7 @@ def test_damaged_replies_read_the_same_however_cut_and_lose_no_text(form):
         for _ in range(draw.randint(1, 5)):
             at = draw.randint(0, len(text))
             text = text[:at] + draw.choice(scraps) + text[at + draw.choice([0, 0, 3]) :]
-        read(form, text, reasons=True, prompt=draw.choice(["", "<think>"]))
+        read(form, text, reasons=True, begun=draw.choice(["", "<think>", "<think>a <", written[:30]]))
         _, content, calls = read(form, text)
         assert calls or content == text
         with_calls += bool(calls)
@@ -138,18 +138,72 @@ def test_prose_with_brackets_is_not_held_back():
 
 
 @pytest.mark.parametrize(
-    ("prompt", "text", "reasoning", "content"),
+    ("begun", "text", "reasoning", "content"),
     [
         ("<think>\n", "Hm. \n</think>\n\nYes. ", "Hm.", "Yes. "),
         ("<think>", "<think>Hm.</think>Yes.", "Hm.", "Yes."),
         ("<think>", "Out of tokens </th", "Out of tokens </th", ""),
         ("", "\n<think>\n\n</think>\n\nYes.", "", "Yes."),
-        ("</think>", " Tags like <think> and </think>.", "", " Tags like <think> and </think>."),
+        ("<think>3 x 4", " = 12.</think>\n12", " = 12.", "12"),
+        ("<think>3 x ", "4</think>12", "4", "12"),
+        ("<think>3 <", " 4</think>Yes.", " 4", "Yes."),
+        ("<think>Hm.</th", "ink>Yes.", "", "Yes."),
+        ("<think>Hm.</think>It is", " <think>", "", " <think>"),
+        ("It is ", "<think>a</think>", "", "<think>a</think>"),
+        ("<", "b>", "", "b>"),
+        ("", " Tags like <think> and </think>.", "", " Tags like <think> and </think>."),
         ("", " <thi", "", " <thi"),
     ],
 )
-def test_reasoning(prompt, text, reasoning, content):
-    assert read("qwen", text, reasons=True, prompt=prompt) == (reasoning, content, [])
+def test_reasoning(begun, text, reasoning, content):
+    assert read("qwen", text, reasons=True, begun=begun) == (reasoning, content, [])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_call_that_the_prompt_begins_is_read_whole_and_never_repeated_as_text(form):
+    written = f"Wait. {AS_MODELS_WRITE[form]}"
+    end = written.index("[1, 2]")
+    for cut in range(len("Wait. "), end):
+        assert read_pieces(form, [written[cut:]], begun=written[:cut]) == ("", "", TWO_CALLS)
+        assert read_pieces(form, [written[cut:end]], True, begun=written[:cut]) == ("", written[cut:end], [])
+
+
+STRING, VERSIONS = {"type": "string"}, {"enum": ["3.9", "3.10"]}
+
+
+def argument(schema, **beside):
+    return {"properties": {"v": schema}, **beside}
+
+
+@pytest.mark.parametrize("form", ["glm", "qwen3_coder", "deepseekv32"])
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        (argument({"$ref": "#/$defs/V"}, **{"$defs": {"V": VERSIONS | STRING}}), "3.10", "3.10"),
+        (argument({"allOf": [{"$ref": "#/definitions/a~1b%20c"}]}, definitions={"a/b c": STRING}), "3.10", "3.10"),
+        (argument({"$ref": "#/x/anyOf/1"}, x={"anyOf": [{}, STRING]}), "true", "true"),
+        (argument({"anyOf": [{"$ref": "#/properties/v"}, {"$ref": "#"}, STRING]}), "7", "7"),
+        (argument({"const": "3.10"}), "3.10", "3.10"),
+        (argument(VERSIONS), "3.20", "3.20"),
+        (argument({"pattern": r"^\d+$"}), "10115", "10115"),
+        ({"$ref": "#/$defs/P", "$defs": {"P": argument(STRING)}}, "3.10", "3.10"),
+        ({"oneOf": [{"properties": {}}, argument(STRING)]}, "3.10", "3.10"),
+        ({"additionalProperties": STRING}, "3.10", "3.10"),
+        ({"patternProperties": {"^v": STRING}}, "3.10", "3.10"),
+        (argument({"type": "number"}, additionalProperties=STRING), "3.10", 3.1),
+        (argument({"$ref": "#/$defs/N"}, **{"$defs": {"N": {"type": "integer"}}}), "3", 3),
+        (argument({"anyOf": [{"const": "auto"}, {"type": "integer"}]}), "3", 3),
+        (argument({"enum": ["auto", 3, None]}), "3", 3),
+        (argument({"type": ["string", "array"]}), '["a"]', ["a"]),
+        (argument(STRING | {"nullable": True}), "null", None),
+        (argument(STRING), "null", "null"),
+        (argument({"$ref": "#/nowhere/3", "type": [{}], "anyOf": 1, "allOf": [{"$ref": 1}]}), "3", 3),
+    ],
+)
+def test_an_unquoted_value_takes_the_type_that_the_schema_states_however_indirectly(form, schema, written, value):
+    text = FORMS[form].write([Call.of("f", {"v": 4711})]).replace("4711", written)
+    (call,) = ReplyReader(FORMS[form], {"f": schema}).read(text, final=True).calls
+    assert call.arguments == json.dumps({"v": value})
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -205,3 +259,18 @@ def test_tool_options(deepseek):
     (choice,) = deepseek.chat(tools=TOOLS, max_tokens=30).choices
     assert (choice.finish_reason, choice.message.tool_calls) == ("length", None)
     assert choice.message.content and written.startswith(choice.message.content)
+
+
+def test_every_choice_goes_on_from_the_continued_message(deepseek):
+    deepseek.say(" = 12</think>It is 12.")
+    messages = [*HELLO, {"role": "assistant", "content": "<think>3 x 4"}]
+    choices = deepseek.chat(messages, n=2, extra_body={"continue_final_message": True}).choices
+    assert [(one.message.reasoning_content, one.message.content) for one in choices] == [(" = 12", "It is 12.")] * 2
+
+
+def test_a_broken_call_in_the_history_does_not_end_the_conversation(deepseek):
+    deepseek.say("Sorry.")
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"text": "cut of'}}
+    history = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": None}]
+    assert deepseek.chat([*HELLO, *history], tools=TOOLS).choices[0].message.content == "Sorry."
+    assert '{"text": "cut of' in deepseek.last_prompt

@@ -208,7 +208,6 @@ BAD_CHATS = [
     ("messages", [{"role": "king", "content": "a"}]),
     ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]),
     ("messages", [{"role": "user", "content": [{"type": "text"}]}]),
-    ("messages", [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]),
     ("messages", [{"role": "user", "content": "word " * 5000}]),
     ("messages", HELLO * 5000),
     *[

@@ -13,7 +13,8 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from muster.configs.server import ServerSettings
 from muster.errors import ConfigError, ModelError, RequestError
-from muster.launcher.front.conversation import Conversation, Message
+from muster.launcher.front.conversation import Conversation
+from muster.launcher.front.history import Message
 from muster.launcher.front.replies.forms import FORMS
 from muster.launcher.front.text import load_text
 from muster.launcher.front.tokenizer import Detokenizer, load_tokenizer
@@ -122,10 +123,10 @@ def test_a_template_renders_as_in_transformers(tmp_path):
 
     source = (
         "{{ bos_token }}\n  {% for tool in tools %}\n{{ tool | tojson(indent=1) }}{{ tool | tojson }}\n {% endfor %}\n"
-        "{% for m in messages %}{% if m.role == 'tool' %}{% break %}{% endif %}"
+        "{% for m in messages %}{% if m.content == 'T' %}{% break %}{% endif %}"
         "{% generation %}{{ m.content }}{% endgeneration %}\n{% endfor %}{{ strftime_now('%%') }}{{ extra }}\n"
     )
-    messages = [*HELLO, {"role": "tool", "content": "T"}]
+    messages = [*HELLO, {"role": "user", "content": "T"}]
     (expected,), _ = render_jinja_template([messages], TOOLS, chat_template=source, bos_token="<s>", extra=1)
     text = load(checkpoint(tmp_path, chat_template=source))
     assert render(text, messages, tools=TOOLS, variables={"extra": 1}) == expected

@@ -10,11 +10,20 @@ from typing import Any
 
 from muster.launcher.front.replies import pythonic
 from muster.launcher.front.replies.calls import Call, Schemas
+from muster.launcher.front.replies.schemas import allowed_for
 
 _CALLS_BEGIN, _CALLS_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 _CALL_BEGIN, _SEPARATOR, _CALL_END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
 _DSML = "｜DSML｜"
 _JSON_STRINGS = {'"': '"'}
+_JSON_TYPES: dict[type, set[str]] = {
+    type(None): {"null"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    list: {"array"},
+    dict: {"object"},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,32 +70,20 @@ def _spell(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _types(schema: Any) -> set[str]:
-    """The JSON types that a schema names; a client's schema may be of any shape."""
-    if not isinstance(schema, dict):
-        return set()
-    named = schema.get("type")
-    types = {one for one in (named if isinstance(named, list) else [named]) if isinstance(one, str)}
-    if isinstance(options := schema.get("enum"), list) and any(isinstance(option, str) for option in options):
-        types.add("string")
-    for key in ("anyOf", "oneOf"):
-        if isinstance(schema.get(key), list):
-            types.update(*map(_types, schema[key]))
-    return types
-
-
 def _typed(text: str, schema: dict[str, Any] | None, key: str) -> Any:
     """Where strings go unquoted, only the schema tells the postcode "10115" from a number."""
-    properties = (schema or {}).get("properties")
-    types = _types(properties.get(key)) if isinstance(properties, dict) else set()
-    if "string" in types:
-        return None if "null" in types and text == "null" else text
+    types, options = allowed_for(key, schema or {})
     try:
         value = _loads({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))
         json.dumps(value, allow_nan=False)
     except ValueError:
         return text
-    return value
+    is_allowed = value in options or not types.isdisjoint(_JSON_TYPES.get(type(value), ()))
+    if text in options:
+        return text
+    if "string" in types:  # any text would do, so it gives way only to what no one means as text
+        return value if is_allowed and (text == "null" or isinstance(value, list | dict)) else text
+    return value if is_allowed or not any(isinstance(option, str) for option in options) else text
 
 
 def _read_json(text: str, _: Schemas) -> list[Call]:
@@ -128,7 +125,7 @@ def _deepseek(write_call: Callable[[Call], str], between: str) -> ToolForm:
     )
 
 
-def _read_dsml(text: str, _: Schemas) -> list[Call]:
+def _read_dsml(text: str, schemas: Schemas) -> list[Call]:
     calls = []
     for invoke in _elements(text, f'<{_DSML}invoke name="', f"</{_DSML}invoke>"):
         name, inside = _cut(invoke, '">')
@@ -139,7 +136,7 @@ def _read_dsml(text: str, _: Schemas) -> list[Call]:
         for parameter in _elements(inside, f'<{_DSML}parameter name="', f"</{_DSML}parameter>"):
             attributes, value = _cut(parameter, '">')
             key, is_string = _cut(attributes, '" string="')
-            arguments[key] = value if is_string == "true" else _typed(value, None, key)
+            arguments[key] = value if is_string == "true" else _typed(value, schemas.get(name), key)
         calls.append(Call.of(name, arguments))
     return calls
 
@@ -172,7 +169,7 @@ def _write_glm(call: Call) -> str:
 def _read_qwen_coder(text: str, schemas: Schemas) -> list[Call]:
     calls = []
     for function in _elements(text, "<function=", "</function>"):
-        name, inside = _cut(function, ">")
+        name, inside = map(str.strip, _cut(function, ">"))
         pairs = (_cut(parameter, ">") for parameter in _elements(inside, "<parameter=", "</parameter>"))
         values = {key: value.removeprefix("\n").removesuffix("\n") for key, value in pairs}
         calls.append(Call.of(name, {key: _typed(value, schemas.get(name), key) for key, value in values.items()}))
@@ -249,7 +246,7 @@ FORMS = {
 
 # A template shows the form that its model was trained on. The first row whose signs are all in it decides.
 _SIGNS = (
-    ("deepseekv32", [_DSML]),
+    ("deepseekv32", [_DSML, "function_calls"]),
     ("deepseekv3", [_SEPARATOR, "```json"]),
     ("deepseekv31", [_SEPARATOR]),
     ("glm", ["<arg_key>"]),
@@ -259,5 +256,5 @@ _SIGNS = (
 )
 
 
-def form_of_template(source: str) -> str:
-    return next((name for name, signs in _SIGNS if all(sign in source for sign in signs)), "pythonic")
+def form_of_template(source: str) -> str | None:
+    return next((name for name, signs in _SIGNS if all(sign in source for sign in signs)), None)

@@ -3,8 +3,10 @@
 A block of calls is held until it closes, so one that turns out malformed can still be returned as text.
 """
 
+import copy
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Self
 
 from muster.launcher.front.markers import Markers
 from muster.launcher.front.replies.calls import Call, Schemas
@@ -20,6 +22,12 @@ class Parts:
     calls: list[Call] = field(default_factory=list)
 
 
+def open_reasoning(text: str) -> str:
+    """The end of `text` from a tag that opens reasoning and is not closed; else nothing."""
+    start = text.rfind(_THINK)
+    return text[start:] if start > text.rfind(_END_THINK) else ""
+
+
 @cache
 def _markers(*markers: str) -> Markers:
     return Markers(markers)
@@ -32,8 +40,10 @@ class _Spacing:
         self._held: list[str] = []
         self._begun = False
         self._skipped = ""  # the characters to drop, from a piece of markup until the next text
+        self._known = 0  # how many of the next characters are the prompt's
 
     def add(self, text: str) -> str:
+        text, self._known = text[self._known :], max(0, self._known - len(text))
         text = text.lstrip(self._skipped)
         if text:
             self._skipped = ""
@@ -49,22 +59,28 @@ class _Spacing:
         return "" if self._skipped else "".join(held)
 
     def markup(self, separators: str = "") -> None:
-        self._skipped = " \t\r\n" + separators
+        self._skipped, self._known = " \t\r\n" + separators, 0
         if not self._begun:
             self._held = []
+
+    def end_prompt(self, withheld: str) -> None:
+        """The client has all that came so far, with what the reader has `withheld` of it."""
+        self._held, self._known = [], len(withheld)
 
 
 class _ReasoningReader:
     """Reasoning counts only at the start of a reply, where the prompt or the model opens it."""
 
-    def __init__(self, opened: bool) -> None:
-        self._inside = opened
+    def __init__(self) -> None:
+        self._inside = False
         self._undecided = True  # whether the reply begins with the opening tag
         self._trimming = False  # the white space after the closing tag
         self._pending = ""
         self._spacing = _Spacing()
-        if opened:
-            self._spacing.markup()
+
+    def end_prompt(self, begun: str) -> None:
+        self._undecided |= begun.strip() == _THINK  # models do repeat the tag
+        self._spacing.end_prompt(self._pending)
 
     def read(self, text: str, final: bool) -> tuple[str, str]:
         """Its reasoning, and the rest."""
@@ -80,7 +96,7 @@ class _ReasoningReader:
                 self._inside, words = True, words.removeprefix(_THINK)
                 self._spacing.markup()
             elif not self._inside:
-                return "", self._spacing.flush() + words
+                return "", self._spacing.add(words) + self._spacing.flush()
             text = words
         reasoning = ""
         if self._inside:
@@ -138,6 +154,10 @@ class _CallReader:
             content.append(self._spacing.flush())
         return "".join(content), calls
 
+    def end_prompt(self) -> None:
+        self._block = ["".join(self._block)]
+        self._spacing.end_prompt((self._form.opener if self._depth else "") + self._block[0] + self._pending)
+
     def _expected(self) -> Markers:
         form, end = self._form, self._quote_end
         if not self._depth:
@@ -184,11 +204,24 @@ class _CallReader:
 
 
 class ReplyReader:
-    """Looks for calls if there are `schemas`, and for reasoning if the model `reasons`."""
+    """Looks for calls if there are `schemas`, and for reasoning if the model `reasons`.
 
-    def __init__(self, form: ToolForm, schemas: Schemas, *, reasons: bool = False, prompt: str = "") -> None:
-        self._reasoning = _ReasoningReader(opened=prompt[-64:].rstrip().endswith(_THINK)) if reasons else None
+    `begun` is the start of the reply, if the prompt holds one. It is read first, and none of it is returned as text.
+    """
+
+    def __init__(self, form: ToolForm, schemas: Schemas, *, reasons: bool = False, begun: str = "") -> None:
+        self._shared = form, schemas
+        self._reasoning = _ReasoningReader() if reasons else None
         self._calls = _CallReader(form, schemas) if schemas else None
+        self.read(begun)
+        if self._reasoning:
+            self._reasoning.end_prompt(begun)
+        if self._calls:
+            self._calls.end_prompt()
+
+    def copy(self) -> Self:
+        """For another reply to the same prompt."""
+        return copy.deepcopy(self, {id(part): part for part in self._shared})
 
     def read(self, text: str, *, final: bool = False, cut_off: bool = False) -> Parts:
         """What `text` adds to the reply. `final` marks its last piece, and `cut_off` that it ran out of tokens."""

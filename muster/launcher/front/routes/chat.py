@@ -5,9 +5,10 @@ import uuid
 from typing import Any
 
 from muster.errors import RequestError
-from muster.launcher.front.conversation import Conversation, Message, Tool, check_tools
+from muster.launcher.front.conversation import Conversation, Tool, check_tools
 from muster.launcher.front.exchange import Exchange, Json
 from muster.launcher.front.generation import Delta, Generator, too_long
+from muster.launcher.front.history import Message
 from muster.launcher.front.replies.reader import ReplyReader
 from muster.launcher.front.routes.bodies import Neutral, finite, read_fields, read_object, unsupported
 from muster.launcher.front.routes.openai import NEUTRAL_OPENAI, Envelope, OpenAIBody, check_model, token_text
@@ -119,7 +120,8 @@ async def chat(generator: Generator, model: str, exchange: Exchange) -> None:
     )
 
     with await generator.start([prompt], params, param="messages") as generation:
-        replies = [_Reply(conversation.reader(prompt), body, generator.text.tokenizer) for _ in range(body.n)]
+        reader = conversation.reader(prompt) if small else await asyncio.to_thread(conversation.reader, prompt)
+        replies = [_Reply(reader.copy(), body, generator.text.tokenizer) for _ in range(body.n)]
 
         def choice_of(delta: Delta) -> Json:
             return replies[delta.index].choice(delta)

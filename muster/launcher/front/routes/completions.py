@@ -29,7 +29,7 @@ async def complete(generator: Generator, model: str, exchange: Exchange) -> None
     if body.echo and body.logprobs is not None:
         raise unsupported("echo", "with logprobs it asks for those of the prompt, which muster does not compute")
     if body.echo and tokenizer is None:
-        raise unsupported("echo", "this model has no tokenizer")
+        raise unsupported("echo", f"this model {generator.text.why_no_tokenizer}")
     prompts = read_prompts(body.prompt, "prompt")
     params = body.params(max_tokens=body.max_tokens, logprobs=body.logprobs, add_special_tokens=body.add_special_tokens)
 

@@ -1,0 +1,142 @@
+"""From OpenAI's messages to those that a chat template is given, in a shape of which it leaves nothing out."""
+
+from collections.abc import Sequence
+from itertools import count, groupby
+from typing import Any, Literal
+
+import msgspec
+
+from muster.errors import RequestError
+from muster.launcher.front import probes
+from muster.launcher.front.chat_template import ChatTemplate
+from muster.launcher.front.replies.calls import Call
+from muster.launcher.front.replies.forms import ToolForm
+
+Plain = dict[str, Any]
+
+_REFUSED_IN_A_MESSAGE = {
+    "function_call": "send tool_calls",
+    "audio": "this model reads only text",
+    "prefix": "send continue_final_message: true with the request",
+    "partial": "send continue_final_message: true with the request",
+    "tools": "send tools with the request",
+}
+
+
+class CalledFunction(msgspec.Struct):
+    name: str
+    arguments: Any = None
+
+
+class ToolCall(msgspec.Struct):
+    function: CalledFunction
+    id: str | None = None
+
+
+class Part(msgspec.Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class Message(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part] | None = None
+    name: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    refusal: str | None = None
+    # Clients add keys of their own to a message, so unknown ones pass. These would change the prompt, and are refused.
+    function_call: Any = None
+    audio: Any = None
+    prefix: Any = None
+    partial: Any = None
+    tools: Any = None
+
+
+def plain_messages(messages: Sequence[Message], template: ChatTemplate, form: ToolForm) -> list[Plain]:
+    plain: list[Plain] = []
+    calls: list[ToolCall] = []
+    for are_results, numbered in groupby(enumerate(messages), key=lambda item: item[1].role == "tool"):
+        run = []
+        for index, message in numbered:
+            run.append(_plain(message, f"messages[{index}]", template, form))
+            if message.role == "assistant":
+                calls = message.tool_calls or []
+        if are_results:
+            run = _in_order_of(calls, run)
+            run = run if probes.shows_results(template) else [_joined("user", run)]
+        plain += run
+    system = [message for message in plain if message["role"] == "system"]
+    if any(message["role"] == "system" for message in plain[1:]) and probes.drops_system_messages(template):
+        return [_joined("system", system), *(message for message in plain if message["role"] != "system")]
+    return plain
+
+
+def _joined(role: str, messages: list[Plain]) -> Plain:
+    return {"role": role, "content": "\n\n".join(message["content"] for message in messages)}
+
+
+def _in_order_of(calls: list[ToolCall], results: list[Plain]) -> list[Plain]:
+    """Few templates write ids, so a model pairs by position. A result that names no call takes the next one free."""
+    places = {call.id: place for place, call in enumerate(calls) if call.id}
+    if len(places) < len(calls):
+        return results
+    claimed = {places.get(result.get("tool_call_id", "")) for result in results}
+    free = (place for place in count() if place not in claimed)
+    return sorted(results, key=lambda one: places[key] if (key := one.get("tool_call_id")) in places else next(free))
+
+
+def _plain(message: Message, where: str, template: ChatTemplate, form: ToolForm) -> Plain:
+    """A message as templates expect it: its content one string, and no key that has no value."""
+    for key, remedy in _REFUSED_IN_A_MESSAGE.items():
+        if getattr(message, key):
+            text = f"{where}.{key} is not supported; {remedy}"
+            raise RequestError(text, param="messages", code="unsupported_parameter")
+    if message.content is None and message.role not in ("assistant", "tool"):
+        raise RequestError(f"{where} has no content", param="messages")
+    role = "system" if message.role == "developer" and "developer" not in template.source else message.role
+    plain: Plain = {"role": role, "content": _content(message.content or message.refusal, where)}
+    optional = {
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "reasoning_content": message.reasoning_content or message.reasoning,
+    }
+    plain |= {key: value for key, value in optional.items() if value}
+    calls = [(call, _arguments(call.function.arguments)) for call in message.tool_calls or ()]
+    if not calls:
+        return plain
+    content = probes.content_beside_calls(template, text=bool(plain["content"]), several=len(calls) > 1)
+    if content is None:
+        plain["content"] += form.write([Call(call.function.name, str(arguments)) for call, arguments in calls])
+        return plain
+    plain["tool_calls"] = [
+        {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
+        for call, arguments in calls
+    ]
+    return plain | ({"content": None} if content == "none" else {})
+
+
+def _arguments(given: Any) -> probes.Arguments:
+    """A model wrote them, and the client cannot mend its history: what is no object is shown, never refused."""
+    try:
+        value = msgspec.json.decode(given.strip() or "null") if isinstance(given, str) else given
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        value = given
+    return probes.Arguments(value if isinstance(value, dict) else {} if value is None else {"unparsed": given})
+
+
+def _content(content: str | list[Part] | None, where: str) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    texts = []
+    for part in content:
+        if part.type not in ("text", "refusal"):
+            message = f"{where} has a part of type {part.type[:50]!r}, but this model reads only text"
+            raise RequestError(message, param="messages", code="unsupported_parameter")
+        if (text := getattr(part, part.type)) is None:
+            raise RequestError(f"{where} has a {part.type} part without its {part.type}", param="messages")
+        texts.append(text)
+    return "\n".join(texts)
