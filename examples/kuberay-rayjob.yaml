@@ -23,7 +23,7 @@ spec:
         spec:
           containers:
             - name: ray-head
-              image: &image YOUR_REGISTRY/muster:TAG  # with CUDA's torch and muster installed
+              image: &image YOUR_REGISTRY/muster:TAG  # with CUDA's torch, muster, gcc, Python's headers and rdma-core
               env:
                 - name: MUSTER_API_KEY
                   valueFrom:
@@ -47,10 +47,16 @@ spec:
             containers:
               - name: ray-worker
                 image: *image
+                # RDMA locks memory. KubeRay runs this before `ray start`; it needs a root user.
+                command: ["ulimit -l unlimited"]
+                securityContext:
+                  capabilities:
+                    add: [IPC_LOCK, SYS_RESOURCE]
                 env:
                   - {name: HF_HOME, value: /models}
                 resources:
-                  limits: {cpu: "64", memory: 512Gi, nvidia.com/gpu: "8"}
+                  # Without the RDMA resource, NCCL uses TCP. `kubectl describe node` shows its name on your cluster.
+                  limits: {cpu: "64", memory: 512Gi, nvidia.com/gpu: "8", rdma/rdma_shared_device_a: "1"}
                 volumeMounts:
                   - {name: models, mountPath: /models}
                   - {name: shm, mountPath: /dev/shm}

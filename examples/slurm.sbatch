@@ -7,6 +7,7 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
 #SBATCH --mem=0
+#SBATCH --propagate=NONE
 #SBATCH --time=12:00:00
 set -euo pipefail
 
@@ -19,4 +20,6 @@ export HF_HOME=${HF_HOME:?set it to a folder with 700 GB free}
 export MUSTER_API_KEY=${MUSTER_API_KEY:?set it to the key that clients must send}
 
 # --nnodes, --node-rank and --dist-init-addr come from Slurm. The first node serves.
-srun --label --cpu-bind=none muster launch deepseek-ai/DeepSeek-V3.2 --tp 8 --pp 2 --host 0.0.0.0 --port 8000
+# RDMA locks memory. Without --propagate=NONE, Slurm would copy the login node's small limit to the ranks.
+srun --label --cpu-bind=none --propagate=NONE \
+    muster launch deepseek-ai/DeepSeek-V3.2 --tp 8 --pp 2 --host 0.0.0.0 --port 8000

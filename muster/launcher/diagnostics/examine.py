@@ -15,12 +15,14 @@ from muster.launcher.diagnostics.probes import main as probes
 from muster.launcher.diagnostics.reach import InThreads, ask
 from muster.launcher.diagnostics.report import Gap, NodeReport
 from muster.launcher.diagnostics.requirements import KERNELS, conflicts
+from muster.workers.nccl import with_files
 
 _PREFIXES = (
     *("CUDA_", "NVIDIA_VISIBLE", "NVIDIA_DRIVER", "NCCL_", "GLOO_", "UCX_", "FI_", "TORCH_", "PYTORCH_", "TRITON_"),
     *("FLASHINFER_", "HF_", "HUGGING_FACE_", "MUSTER_", "RAY_AUTH_", "RAY_EXPERIMENTAL_"),
 )
 _NAMES = {"LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH", "OMP_NUM_THREADS", "RAY_TMPDIR", "HTTP_PROXY", "HTTPS_PROXY"}
+_NAMES |= {"CC"}
 _GRACE_S = 5
 
 
@@ -62,7 +64,9 @@ def _read_in_child(parts: Sequence[str], timeout_s: float) -> dict[str, Any]:
 def _assemble(name: str, found: dict[str, Any]) -> NodeReport:
     gaps = {part: value for part, value in found.items() if isinstance(value, Gap)}
     parts = {part: value for part, value in found.items() if part not in gaps}
-    document = msgspec.to_builtins({"name": name, "variables": variables(), "gaps": gaps, **parts})
+    document = msgspec.to_builtins(
+        {"name": name, "variables": variables(with_files(os.environ)), "gaps": gaps, **parts}
+    )
     node = msgspec.convert(document, NodeReport)
     if backends := node.backends:
         for package, needed, specifier in conflicts(node.packages):

@@ -19,7 +19,9 @@ _SECTION_OF_PART = {
     "disks": "System",
     "nics": "Network",
     "infiniband": "Network",
+    "verbs": "Network",
     "nvidia": "GPUs",
+    "toolchain": "CUDA",
     "toolkit": "CUDA",
     "torch": "CUDA",
     "software": "Packages",
@@ -46,6 +48,8 @@ def facts(node: NodeReport) -> Facts:
 def absent(node: NodeReport, section: str) -> str:
     """What to show for a label that another node has in this section, and this one has not."""
     if any(_SECTION_OF_PART.get(part) in (section, None) for part in node.gaps):
+        return UNKNOWN
+    if section == "CUDA" and node.toolchain is None:  # a report from before that was probed
         return UNKNOWN
     return {"Packages": _NOT_INSTALLED, "Variables": "not set"}.get(section, "none")
 
@@ -125,6 +129,9 @@ def _cuda(node: NodeReport) -> Iterator[tuple[str, str]]:
     if node.toolkit:
         yield "nvcc", node.toolkit.nvcc or "none"
         yield "CUDA_HOME", node.toolkit.cuda_home or "none"
+    if node.toolchain:
+        yield "C compiler", node.toolchain.compiler or "none"
+        yield "Python.h", "found" if node.toolchain.has_python_h else "none"
     if node.software:
         yield "torch's CUDA", node.software.torch_cuda or "none"
     if node.torch:

@@ -17,7 +17,7 @@ import msgspec
 from muster.configs.settings import Settings
 from muster.configs.wording import in_units, listed
 from muster.errors import ClusterError, MusterError
-from muster.launcher.cluster.environment import launcher_variables
+from muster.launcher.cluster.environment import forwarded, launcher_variables
 from muster.launcher.diagnostics.agreement import check_agreement
 from muster.launcher.diagnostics.check import TIMEOUT_S, node_or_gap
 from muster.launcher.diagnostics.examine import glance
@@ -26,10 +26,11 @@ from muster.launcher.diagnostics.fabric.links import check_links, check_lost
 from muster.launcher.diagnostics.fabric.session import Devices, Session
 from muster.launcher.diagnostics.fabric.tcp import Responder
 from muster.launcher.diagnostics.masking import Masker
+from muster.launcher.diagnostics.rdma import check_locked_memory, check_ports
 from muster.launcher.diagnostics.reach import OverRay, ask
 from muster.launcher.diagnostics.report import Finding, NodeReport, error, warning
 from muster.launcher.diagnostics.requirements import MUSTER
-from muster.launcher.diagnostics.rules import check_driver, check_gaps, check_gpus, check_shm
+from muster.launcher.diagnostics.rules import check_driver, check_gaps, check_gpus, check_shm, check_toolchain
 from muster.topology.plan import Plan, RankPlan
 from muster.version import __version__
 
@@ -41,6 +42,7 @@ log = logging.getLogger(__name__)
 ACTIVITY = "checking the planned nodes"
 
 _DRIVER = "the machine that runs muster"
+_GPU_PARTS = ("nvidia", "toolchain", "infiniband", "verbs")
 _MOST_ERRORS = 8
 _TORCH_IMPORT_S = 60
 
@@ -74,9 +76,10 @@ def _findings(grant: "Grant", settings: Settings, announce: Callable[[str], None
     host = sites.driver_host
     members = [reservation.survey.members[node] for node in dict.fromkeys(place.node for place in plan.ranks)]
     reach = OverRay(cluster, members)
-    parts = ("software", "limits", *["nvidia"] * (plan.device == "cuda"))
+    parts = ("software", "limits", *_GPU_PARTS * (plan.device == "cuda"))
     answers = ask(reach, {each.name: partial(glance, each.name, parts) for each in members}, TIMEOUT_S)
     nodes = [node_or_gap(name, answer) for name, answer in answers.items()]
+    nodes = [msgspec.structs.replace(node, variables=(node.variables or {}) | forwarded()) for node in nodes]
     findings = list(judge_plan(plan, nodes, serving=serving))
     findings += check_unused({node: sites.on_node(node).unused for node in sites.interfaces})
     devices = {} if serving else collective_ranks(plan, nodes)
@@ -115,6 +118,7 @@ def judge_plan(plan: Plan, nodes: Sequence[NodeReport], *, serving: bool) -> Ite
     def if_serving(findings: Iterator[Finding]) -> Iterator[Finding]:
         return findings if serving else (msgspec.structs.replace(each, level="warning") for each in findings)
 
+    peers = planned_peers(plan, serving=serving)
     for node in nodes:
         places = [place for place in plan.ranks if place.node == node.name]
         devices = {place.gpu_device for place in places if place.gpu_device}
@@ -130,7 +134,11 @@ def judge_plan(plan: Plan, nodes: Sequence[NodeReport], *, serving: bool) -> Ite
         if gpus := [gpu for gpu in node.gpus if {gpu.device, *(part.device for part in gpu.mig or ())} & devices]:
             yield from check_gpus(node, gpus)
             yield from if_serving(check_driver(node))
+            yield from if_serving(check_toolchain(node))
             yield from _check_room(node, places)
+        if devices and peers[node.name]:
+            yield from check_ports(node)
+            yield from check_locked_memory(node)
     if any(check_agreement(nodes)):  # of two nodes that differ, the odd one is the one unlike this machine
         differences = check_agreement([*nodes, glance(_DRIVER, ["software"])])
         yield from if_serving(

@@ -55,6 +55,13 @@ class InfinibandPort(Record, frozen=True, kw_only=True):
     link_layer: str | None  # Ethernet means RoCE
 
 
+class Verbs(Record, frozen=True, kw_only=True):
+    """What a process needs to use those ports. A container shows its host's ports even where it lacks both."""
+
+    devices: bool  # a /dev/infiniband/uverbs* can be opened
+    library: bool  # libibverbs loads
+
+
 class Package(Record, frozen=True, kw_only=True):
     version: str
     path: str  # the folder that it is installed in
@@ -72,6 +79,14 @@ class Toolkit(Record, frozen=True, kw_only=True):
     cuda_home: str | None
     nvcc: str | None
     nvcc_path: str | None
+
+
+class Toolchain(Record, frozen=True, kw_only=True):
+    """What Triton builds its launchers with."""
+
+    compiler: str | None  # None where there is none
+    python_headers: str  # the folder
+    has_python_h: bool
 
 
 class GpuUser(Record, frozen=True, kw_only=True):
@@ -145,8 +160,10 @@ class NodeReport(Record, frozen=True, kw_only=True):
     disks: tuple[Disk, ...] | None = None
     nics: tuple[Nic, ...] | None = None
     infiniband: tuple[InfinibandPort, ...] | None = None
+    verbs: Verbs | None = None
     software: Software | None = None
     toolkit: Toolkit | None = None
+    toolchain: Toolchain | None = None
     nvidia: Nvidia | None = None
     torch: Torch | None = None
     backends: dict[str, str | None] | None = None  # None for one that can run, else the reason

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from muster.configs.wording import GIB, counted, in_units, listed
+from muster.launcher.diagnostics.rdma import check_locked_memory, check_ports
 from muster.launcher.diagnostics.report import Finding, Gap, Gpu, NodeReport, error, passed, warning
 from muster.launcher.diagnostics.requirements import check_packages, satisfies
 
@@ -35,6 +36,8 @@ def judge(node: NodeReport) -> Iterator[Finding]:
         if node.software and node.torch:
             found = [*check_driver(node), *_check_torch_on_gpus(node), *_check_nvcc(node)]
             yield from or_passed(found, name, "cuda", "the driver, torch and the GPUs fit each other")
+        if node.toolchain:
+            yield from or_passed(check_toolchain(node), name, "compiler", "Triton has a C compiler and Python.h")
     yield from _check_visibility(node)
     if node.limits:
         shm = check_shm(node, gpu_ranks=max(len(node.visible_gpus), node.ray_gpus or 0))
@@ -44,7 +47,7 @@ def judge(node: NodeReport) -> Iterator[Finding]:
         yield from or_passed(_check_disks(node), name, "disk", "there is room for models and temporary files")
     if node.infiniband:
         ports = f"{counted(len(node.active_ports), 'port')} active"
-        yield from or_passed(_check_infiniband(node), name, "infiniband", ports)
+        yield from or_passed(check_ports(node), name, "infiniband", ports)
 
 
 def or_passed(findings: Iterable[Finding], node: str | None, check: str, message: str) -> list[Finding]:
@@ -64,7 +67,7 @@ def check_gaps(node: NodeReport) -> Iterator[Finding]:
             fix = "the node is loaded or its disk is slow; try again with a longer --timeout"
             yield warning(node.name, "probe", f"no reading of {', '.join(parts)}: {gap.reason}", fix)
         else:
-            needless = set(parts) <= {"toolkit", "limits", "disks", "nics", "infiniband"}
+            needless = set(parts) <= {"toolkit", "toolchain", "limits", "disks", "nics", "infiniband", "verbs"}
             fix = _GAP_FIXES.get(parts[0], _OTHER_GAP_FIX)
             message = f"no reading of {', '.join(parts)}: {gap.reason}"
             yield (warning if needless else error)(node.name, "probe", message, fix)
@@ -167,6 +170,19 @@ def check_driver(node: NodeReport) -> Iterator[Finding]:
         yield error(node.name, "cuda", f"torch cannot use the GPUs: {node.torch.cuda_error}", fix)
 
 
+def check_toolchain(node: NodeReport) -> Iterator[Finding]:
+    if node.toolchain is None:
+        return
+    if node.toolchain.compiler is None:
+        named = (node.variables or {}).get("CC")
+        lack = f"CC={named} is no program" if named else "neither gcc nor clang is on the PATH"
+        fix = "install gcc (apt install gcc libc6-dev), or point CC at a compiler where Ray is started"
+        yield error(node.name, "compiler", f"Triton needs a C compiler, and {lack}", fix)
+    if not node.toolchain.has_python_h:
+        message = f"Triton needs Python.h, which is not in {node.toolchain.python_headers}"
+        yield error(node.name, "compiler", message, "install this Python's headers (apt install python3-dev)")
+
+
 def _cuda_works(node: NodeReport) -> bool:
     return bool(node.torch and node.torch.architectures and not node.torch.cuda_error)
 
@@ -205,13 +221,11 @@ def _major(version: str) -> str:
 
 def _check_limits(node: NodeReport) -> Iterator[Finding]:
     assert node.limits is not None
-    files, locked = node.limits.open_files, node.limits.locked_bytes
+    files = node.limits.open_files
     if files is not None and files < _FEW_FILES:
         fix = "raise it before Ray starts: ulimit -n 65536, or --ulimit nofile=65536 for a container"
         yield warning(node.name, "limits", f"a process may open only {files:,} files", fix)
-    if locked is not None and node.active_ports:
-        fix = "lift the limit before Ray starts: ulimit -l unlimited, or --ulimit memlock=-1 for a container"
-        yield warning(node.name, "limits", f"InfiniBand locks memory, and the limit is {in_units(locked)}", fix)
+    yield from check_locked_memory(node)
 
 
 def _check_disks(node: NodeReport) -> Iterator[Finding]:
@@ -219,11 +233,3 @@ def _check_disks(node: NodeReport) -> Iterator[Finding]:
         if disk.free_bytes < _LITTLE_DISK_BYTES:
             fix = f"free some, or point {'HF_HOME' if disk.use == 'models' else 'RAY_TMPDIR'} at a larger disk"
             yield warning(node.name, "disk", f"{disk.path} has {in_units(disk.free_bytes)} free for {disk.use}", fix)
-
-
-def _check_infiniband(node: NodeReport) -> Iterator[Finding]:
-    if waiting := [port.name for port in node.infiniband or () if port.state == "INIT"]:
-        message = f"{listed(waiting)}: the cable is up, but no subnet manager has set the port up"
-        yield warning(node.name, "infiniband", message, "start a subnet manager, on the switch or with opensm")
-    if node.active_ports and (node.variables or {}).get("NCCL_IB_DISABLE") == "1":
-        yield warning(node.name, "infiniband", "InfiniBand is up, but NCCL_IB_DISABLE=1 turns it off", "unset it")

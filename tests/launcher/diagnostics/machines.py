@@ -5,6 +5,7 @@ import msgspec
 from muster.launcher.diagnostics.report import (
     Disk,
     Gpu,
+    InfinibandPort,
     Limits,
     Nic,
     NodeReport,
@@ -12,8 +13,10 @@ from muster.launcher.diagnostics.report import (
     Package,
     Software,
     System,
+    Toolchain,
     Toolkit,
     Torch,
+    Verbs,
 )
 from muster.launcher.diagnostics.requirements import MUSTER, REQUIRED
 from muster.version import __version__
@@ -26,6 +29,10 @@ def h100(index, **changes):
     fields = {"name": "NVIDIA H100", "uuid": f"GPU-{index}", "capability": (9, 0), "ecc": True, "nvlinks": 18}
     fields |= {"device": str(index), "local_index": index, "memory_bytes": 80 * GIB, "free_bytes": 79 * GIB}
     return Gpu(index=index, **fields | changes)
+
+
+def port(state):
+    return (InfinibandPort(name="mlx5_0:1", state=state, rate="400 Gb/sec", link_layer="InfiniBand"),)
 
 
 def machine(name="a", packages=(), **changes):
@@ -53,6 +60,8 @@ def machine(name="a", packages=(), **changes):
         disks=(Disk(use="models", path="/models", total_bytes=900 * GIB, free_bytes=800 * GIB),),
         nics=(Nic(name="eth0", up=True, speed_mbps=100_000, mtu=9000, addresses=("10.0.0.1",)),),
         infiniband=(),
+        verbs=Verbs(devices=True, library=True),
+        toolchain=Toolchain(compiler="/usr/bin/gcc", python_headers="/usr/include/python3.12", has_python_h=True),
         software=Software(
             python="3.12.3",
             executable="/opt/venv/bin/python",

@@ -3,11 +3,12 @@
 import pytest
 
 from muster.launcher.diagnostics.preflight import collective_ranks, judge_plan, planned_peers
+from muster.launcher.diagnostics.rdma import socket_fallback
 from muster.launcher.diagnostics.report import Gap, NodeReport, Nvidia
 from muster.launcher.diagnostics.requirements import MUSTER
 from muster.topology.mesh import Mesh
 from muster.topology.plan import Plan, RankPlan
-from tests.launcher.diagnostics.machines import GIB, h100, machine, problems
+from tests.launcher.diagnostics.machines import GIB, h100, machine, port, problems
 
 DOCKERS_SHM = {"shm_bytes": 64 << 20, "shm_free_bytes": 64 << 20}
 
@@ -40,6 +41,8 @@ def glanced(name, **changes):
         ({"packages": {"torch": "2.12.0"}}, "versions", "warning"),
         ({"packages": {MUSTER: "9.9"}}, "versions", "error"),
         ({"limits": DOCKERS_SHM}, "shm", "warning"),
+        ({"toolchain": {"compiler": None}}, "compiler", "warning"),
+        ({"toolchain": {"has_python_h": False}}, "compiler", "warning"),
         ({"software": {"torch_cuda": "14.0"}}, "cuda", "warning"),
         ({"nvidia": {"gpus": (h100(0), h100(1, uncorrected_ecc_errors=1))}}, "gpus", "error"),
     ],
@@ -48,6 +51,28 @@ def test_what_stops_a_launch_and_what_of_it_stops_any_program(changes, check, fo
     nodes = [glanced("a"), glanced("b", **changes)]
     assert problems(judge_plan(plan(), nodes, serving=True)) == [("error", "b", check)]
     assert problems(judge_plan(plan(), nodes, serving=False)) == [(for_a_program, "b", check)]
+
+
+@pytest.mark.parametrize(
+    ("changes", "check"),
+    [
+        ({"limits": {"locked_bytes": 8 << 20}}, "limits"),
+        ({"verbs": {"devices": False}}, "infiniband"),
+        ({"verbs": {"library": False}}, "infiniband"),
+        ({"variables": {"NCCL_IB_DISABLE": "1"}}, "infiniband"),
+        ({"infiniband": port("INIT")}, "infiniband"),
+    ],
+)
+def test_what_keeps_nccl_off_infiniband_is_found_where_a_replica_crosses_nodes(changes, check):
+    nodes = [glanced("a", infiniband=port("ACTIVE")), glanced("b", **{"infiniband": port("ACTIVE")} | changes)]
+    assert problems(judge_plan(plan(), nodes, serving=True)) == [("warning", "b", check)]
+    assert problems(judge_plan(plan(tp=2, dp=2), nodes, serving=True)) == []
+
+
+def test_sockets_between_nodes_are_named():
+    assert "TCP sockets on b," in socket_fallback({"a": {"P2P", "NET/IB"}, "b": {"P2P", "NET/Socket"}})
+    assert socket_fallback({"a": {"NET/IB/GDRDMA"}, "b": {"NET/IB/GDRDMA"}}) is None
+    assert socket_fallback({"a": {"NET/Socket"}}) is None  # ranks that share a GPU
 
 
 def test_nccl_is_compared_by_the_wheel_that_torch_uses():

@@ -9,7 +9,7 @@ import pytest
 
 from muster.launcher.diagnostics.examine import glance
 from muster.launcher.diagnostics.probes import host, installed, nvml, runtime
-from muster.launcher.diagnostics.report import GpuUser
+from muster.launcher.diagnostics.report import GpuUser, Toolchain
 from muster.launcher.diagnostics.rules import judge
 from tests.support.fake_nvml import GIB, SWITCH_LINKS, gpu_uuid, mig_uuid
 from tests.support.needs import need_program
@@ -161,3 +161,21 @@ def test_the_nccl_that_is_loaded_is_asked_for_its_version(tmp_path):
     maps += f"7f00-7f01 r-xp 00000000 08:01 12    {library}\n7f01-7f02 r-xp 00000000 08:01 13    /lib/libnccl-net.so\n"
     assert runtime.loaded_libraries(maps) == {"nccl": str(library)}
     assert runtime._nccl_version(str(library)) == "2.27.3"
+
+
+def test_the_toolchain_is_the_one_that_triton_would_use(tmp_path, monkeypatch):
+    (clang := tmp_path / "clang").touch(0o755)
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("sysconfig.get_path", lambda *_: str(tmp_path))
+    assert installed.toolchain() == Toolchain(compiler=str(clang), python_headers=str(tmp_path), has_python_h=False)
+    (tmp_path / "Python.h").touch()
+    monkeypatch.setenv("CC", "absent")
+    assert installed.toolchain() == Toolchain(compiler=None, python_headers=str(tmp_path), has_python_h=True)
+
+
+def test_a_container_sees_ports_that_it_has_no_device_for(tmp_path):
+    (tmp_path / "dev/infiniband").mkdir(parents=True)
+    assert not host.verbs(tmp_path).devices
+    (tmp_path / "dev/infiniband/uverbs0").touch()
+    assert host.verbs(tmp_path).devices

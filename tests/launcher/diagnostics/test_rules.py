@@ -8,18 +8,14 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from muster.launcher.diagnostics.check import build_report
-from muster.launcher.diagnostics.report import Disk, Gap, InfinibandPort, Nic, Nvidia, Package
+from muster.launcher.diagnostics.report import Disk, Gap, Nic, Nvidia, Package
 from muster.launcher.diagnostics.requirements import MUSTER, REQUIRED
-from tests.launcher.diagnostics.machines import GIB, SITE, h100, machine, problems
+from tests.launcher.diagnostics.machines import GIB, SITE, h100, machine, port, problems
 
 MIB = 2**20
 DOCKERS_SHM = {"shm_bytes": 64 * MIB, "shm_free_bytes": 64 * MIB}
 NO_CUDA = {"cuda_error": "Error 802: system not yet initialized", "architectures": ()}
 OLD_DRIVER = {"driver": "550.54.15", "cuda": "12.4"}
-
-
-def port(state):
-    return (InfinibandPort(name="mlx5_0:1", state=state, rate="400 Gb/sec", link_layer="InfiniBand"),)
 
 
 def test_the_oldest_versions_are_the_ones_that_muster_declares():
@@ -72,6 +68,11 @@ def test_a_sound_node_has_only_ok_findings(node):
         ({"limits": {"shm_free_bytes": MIB}}, "error", "1.0 MiB free of 16.0 GiB", "remove what fills it"),
         ({"limits": {"open_files": 1024}}, "warning", "only 1,024 files", "ulimit -n"),
         ({"limits": {"locked_bytes": 65536}, "infiniband": port("ACTIVE")}, "warning", "64.0 KiB", "memlock=-1"),
+        ({"toolchain": {"compiler": None}}, "error", "neither gcc nor clang is on the PATH", "install gcc"),
+        ({"toolchain": {"compiler": None}, "variables": {"CC": "icc"}}, "error", "CC=icc is no program", "point CC"),
+        ({"toolchain": {"has_python_h": False}}, "error", "Python.h, which is not in /usr/include", "python3-dev"),
+        ({"infiniband": port("ACTIVE"), "verbs": {"devices": False}}, "warning", "will use sockets", "--device"),
+        ({"infiniband": port("ACTIVE"), "verbs": {"library": False}}, "warning", "will use sockets", "rdma-core"),
         ({"infiniband": port("INIT")}, "warning", "no subnet manager", "opensm"),
         ({"infiniband": port("ACTIVE"), "variables": {"NCCL_IB_DISABLE": "1"}}, "warning", "is up", "unset"),
         ({"disks": (Disk(use="models", path="/m", total_bytes=GIB, free_bytes=GIB),)}, "warning", "/m has", "HF_HOME"),

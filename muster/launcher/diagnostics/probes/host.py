@@ -1,6 +1,7 @@
 """The operating system, its limits, disks and adapters."""
 
 import contextlib
+import ctypes
 import os
 import platform
 import re
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from muster.launcher.diagnostics.report import Disk, InfinibandPort, Limits, Nic, System
+from muster.launcher.diagnostics.report import Disk, InfinibandPort, Limits, Nic, System, Verbs
 
 _ROOT = Path("/")
 _CONTAINER_ENDS = ("veth", "cali", "lxc")  # a Kubernetes host has hundreds
@@ -81,6 +82,14 @@ def infiniband(root: Path = _ROOT) -> tuple[InfinibandPort, ...]:
         )
         for port in sorted(root.glob("sys/class/infiniband/*/ports/*"))
     )
+
+
+def verbs(root: Path = _ROOT) -> Verbs:
+    library = False
+    with contextlib.suppress(OSError):
+        library = bool(ctypes.CDLL("libibverbs.so.1"))
+    devices = any(os.access(path, os.R_OK | os.W_OK) for path in root.glob("dev/infiniband/uverbs*"))
+    return Verbs(devices=devices, library=library)
 
 
 def disks() -> tuple[Disk, ...]:

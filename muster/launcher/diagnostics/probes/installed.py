@@ -1,4 +1,4 @@
-"""Packages, read from their metadata without importing them, and the CUDA toolkit."""
+"""Packages, read from their metadata without importing them, and the compilers."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,7 +17,7 @@ from packaging.utils import canonicalize_name
 
 import muster
 from muster.launcher.diagnostics.children import search_path
-from muster.launcher.diagnostics.report import Package, Software, Toolkit
+from muster.launcher.diagnostics.report import Package, Software, Toolchain, Toolkit
 from muster.launcher.diagnostics.requirements import FOUNDATIONS, KERNELS, MUSTER, OPTIONAL, REQUIRED
 from muster.version import __version__
 
@@ -40,6 +41,17 @@ def software() -> Software:
         executable=sys.executable,
         torch_cuda=_torch_cuda(),
         packages=packages,
+    )
+
+
+def toolchain() -> Toolchain:
+    """Looks where Triton does."""
+    names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    headers = sysconfig.get_path("include", "posix_prefix")  # Debian's default scheme points into /usr/local
+    return Toolchain(
+        compiler=next(filter(None, map(shutil.which, names)), None),
+        python_headers=headers,
+        has_python_h=Path(headers, "Python.h").is_file(),
     )
 
 

@@ -8,8 +8,8 @@ from muster.launcher.diagnostics.report import Gap
 
 # By module, which has a function named after each part. In a module, the likeliest to hang comes last.
 PROBES = {
-    "host": ("system", "limits", "nics", "infiniband", "disks"),
-    "installed": ("software", "toolkit"),
+    "host": ("system", "limits", "nics", "infiniband", "verbs", "disks"),
+    "installed": ("software", "toolchain", "toolkit"),
     "nvml": ("nvidia",),
     "runtime": ("torch", "backends"),
 }
