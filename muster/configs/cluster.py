@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+from muster.configs.gpus import GpuName
 from muster.configs.section import Count, GpuGib, Index, Seconds, Section, about
 
 
@@ -9,6 +10,7 @@ class InventorySettings(Section, frozen=True):
     """Hardware that is described instead of probed, for planning alone."""
 
     cluster: Annotated[str | None, about("A YAML or JSON file that lists the nodes.")] = None
+    gpu: Annotated[GpuName | None, about("Plan for this kind of GPU, 8 to a node by default.")] = None
     gpus_per_node: Annotated[Count | None, about("With --nnodes: plan for equal nodes of this many GPUs.")] = None
     gpu_memory_gib: Annotated[GpuGib | None, about("With --gpus-per-node: each GPU's memory, to check the fit.")] = None
 

@@ -156,7 +156,8 @@ def _described(kind: inspect.Type) -> str:
         case inspect.BoolType():
             return "true or false"
         case inspect.LiteralType(values=choices):
-            return " or ".join(map(repr, choices))
+            *others, last = map(repr, choices)
+            return f"{', '.join(others)} or {last}" if others else last
         case inspect.VarTupleType(item_type=item):
             return f"a list in which each item is {_described(item)}"
     assert isinstance(kind, inspect.StrType), f"no way to read a {kind}"

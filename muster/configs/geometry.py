@@ -10,7 +10,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     theta: float
     kind: Literal["default", "linear", "llama3", "yarn"] = "default"
     factor: float = 1.0
-    original_positions: int = 0  # llama3 and yarn
+    original_positions: int = 0  # the context that `factor` stretches
     low_freq_factor: float = 1.0  # llama3
     high_freq_factor: float = 4.0
     beta_fast: float = 32.0  # yarn
@@ -83,6 +83,14 @@ class Geometry(msgspec.Struct, frozen=True, kw_only=True):
     eos_ids: tuple[int, ...] = ()  # from config.json and generation_config.json together
     fp8_block: int | None = None  # the side of a quantised weight block, if the checkpoint is FP8
     weight_prefix: str = ""  # before every tensor name, such as "language_model." in a multimodal checkpoint
+
+    @property
+    def longest_context(self) -> int:
+        """`max_positions`, or more where a config adds rope scaling and leaves that key as it was."""
+        rope = self.rope
+        if rope.kind == "llama3" and self.max_positions > rope.original_positions:
+            return self.max_positions  # Llama 3.2's factor reaches past what it was trained on
+        return max(self.max_positions, int(rope.factor * rope.original_positions))
 
     def with_nextn(self) -> "Geometry":
         """With the NextN layer described as layer number `layers`. It has experts, and an indexer of its own."""

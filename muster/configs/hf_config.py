@@ -179,7 +179,7 @@ def _rope(keys: Keys, source: str) -> tuple[Rope, float]:
     factor = rope.factor or positions / original
     softmax_gain = _mscale(factor, rope.mscale_all_dim) ** 2 if rope.mscale_all_dim else 1.0
     if kind == "linear":
-        return Rope(theta=theta, kind="linear", factor=factor), softmax_gain
+        return Rope(theta=theta, kind="linear", factor=factor, original_positions=original), softmax_gain
     if kind == "llama3":
         return Rope(
             theta=theta,

@@ -12,7 +12,10 @@ MAX_RANKS = 131_072  # also the most GPUs that a described cluster may have
 class Layout(Section, frozen=True):
     tp: Annotated[Count | Literal["auto"], about("Ranks that share each layer.", "tp-size", "tensor-parallel-size")] = 1
     pp: Annotated[Count | Literal["auto"], about("Pipeline stages.", "pp-size", "pipeline-parallel-size")] = 1
-    dp: Annotated[Count, about("Replicas of the whole model.", "dp-size", "data-parallel-size")] = 1
+    dp: Annotated[
+        Count | Literal["auto"],
+        about("Replicas of the whole model; auto fills the cluster.", "dp-size", "data-parallel-size"),
+    ] = 1
     pp_layers: Annotated[tuple[Count, ...], about("Layers in each stage, such as 20,21,20.")] = ()
     nnodes: Annotated[Count | None, about("Use exactly this many nodes.")] = None
     base_gpu_id: Annotated[Index, about("The first GPU to use on each node.")] = 0

@@ -12,8 +12,8 @@ from muster.configs.layout import MAX_RANKS
 from muster.configs.settings import Settings
 from muster.errors import ConfigError
 
-_SECTIONS = {field.name: field.type for field in msgspec.structs.fields(Settings)}
-OPTIONS: tuple[Field, ...] = tuple(field for section in _SECTIONS.values() for field in fields_of(section))
+SECTIONS = {field.name: field.type for field in msgspec.structs.fields(Settings)}
+OPTIONS: tuple[Field, ...] = tuple(field for section in SECTIONS.values() for field in fields_of(section))
 _BY_SPELLING = by_spelling(OPTIONS)
 
 _EXPERT = "expert parallelism is not supported; --tp already spreads the experts over its ranks"
@@ -38,7 +38,7 @@ REFUSED = dict.fromkeys(
 REFUSED["nproc-per-node"] = "give the number of ranks on all nodes together as --dp, and the plan deals them out"
 REFUSED["trust-remote-code"] = "muster never runs a checkpoint's own code; leave this out"
 
-_HARDWARE_SOURCES = {"cluster", "gpus_per_node", "address"}
+_HARDWARE_SOURCES = ({"cluster"}, {"address"}, {"gpu", "gpus_per_node", "gpu_memory_gib"})
 
 
 def load_settings(options: Mapping[str, object], config: Path | str | None = None) -> Settings:
@@ -56,8 +56,10 @@ def read_options(options: Mapping[str, object], config: Path | str | None = None
     if not isinstance(document, dict | None):
         raise ConfigError(f"{path}: expected settings as keys and values, such as 'tp: 2'")
     from_file = _read(document or {}, f"{path}: ")
-    if _HARDWARE_SOURCES & flags.keys():  # these are rivals, so a flag for one overrides the file's choice of another
-        from_file = {name: value for name, value in from_file.items() if name not in _HARDWARE_SOURCES}
+    # These are rivals, so a flag for one overrides the file's choice of another.
+    rivals = [names for names in _HARDWARE_SOURCES if names.isdisjoint(flags)]
+    if len(rivals) < len(_HARDWARE_SOURCES):
+        from_file = {name: value for name, value in from_file.items() if not any(name in names for names in rivals)}
     return from_file | flags
 
 
@@ -73,7 +75,7 @@ def build_settings(values: Mapping[str, Any]) -> Settings:
     return Settings(
         **{
             name: section(**{field: values[field] for field in section.__struct_fields__ if field in values})
-            for name, section in _SECTIONS.items()
+            for name, section in SECTIONS.items()
         }
     )
 

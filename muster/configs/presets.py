@@ -15,12 +15,14 @@ _DEEPSEEK_V32: dict[str, Any] = {
         "mscale_all_dim": 1.0,
     },
 }
+_GLM_5: dict[str, Any] = {"model_type": "glm_moe_dsa", "rope_theta": 1e6, "eos_token_id": [154820, 154827, 154829]}
 _FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 
 # Only the keys in which a model departs from its family's defaults.
 _CONFIGS: dict[str, dict[str, Any]] = {
     "deepseek-v3.2": _DEEPSEEK_V32 | _FP8,
-    "glm-5": {"model_type": "glm_moe_dsa", "rope_theta": 1e6, "eos_token_id": [154820, 154827, 154829]},
+    "glm-5": _GLM_5,
+    "glm-5-fp8": _GLM_5 | _FP8,
     # Small enough for CPU ranks, but with the real cache widths, so that the GPU kernels take it.
     "demo": _DEEPSEEK_V32
     | {

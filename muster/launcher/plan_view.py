@@ -25,8 +25,11 @@ STAGE_COLUMN = -1  # sorts before every GPU
 def plan_json(plan: Plan) -> dict[str, Any]:
     """What is not known is left out, except `gpu_id`, which is null for a CPU rank."""
     ranks = [
-        {key: value for key, value in msgspec.structs.asdict(rank).items() if value is not None or key == "gpu_id"}
-        | ({} if rank.layers is None else {"layers": list(rank.layers)})
+        {
+            key: list(value) if isinstance(value, tuple) else value
+            for key, value in msgspec.structs.asdict(rank).items()
+            if value is not None or key == "gpu_id"
+        }
         for rank in plan.ranks
     ]
     optional = {
@@ -40,13 +43,17 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "warnings": list(plan.warnings),
         "device": plan.device,
         **msgspec.structs.asdict(plan.mesh),
+        "idle_gpus": plan.idle_gpus,
         **{key: value for key, value in optional.items() if value is not None},
         "ranks": ranks,
     }
 
 
-def render_plan(plan: Plan, *, warnings: bool = True) -> RenderableType:
-    """Names and warnings go in as Text, never as markup. Our own marks are ASCII, which every terminal can show."""
+def render_plan(plan: Plan, *, started: bool = False) -> RenderableType:
+    """Once `started`, the warnings have been logged and the ranks have sized the cache, so both are left out.
+
+    Names and warnings go in as Text, never as markup. Our own marks are ASCII, which every terminal can show.
+    """
     nodes: dict[str, list[RankPlan]] = defaultdict(list)
     for rank in plan.ranks:
         nodes[rank.node].append(rank)
@@ -55,8 +62,9 @@ def render_plan(plan: Plan, *, warnings: bool = True) -> RenderableType:
         parts.append(Text(f"Chose {plan.choice}."))
     parts += [Text(), _NodeGrid(plan, list(nodes.values()))]
     if plan.precision is not None:
-        parts += [Text(), _stage_table(plan), Text(), _summary(plan)]
-    if warnings:
+        parts += [Text(), _stage_table(plan, started), Text(), _formats(plan)]
+        parts += [] if started else [_forecast(plan)]
+    if not started:
         parts += [Text.assemble("\n", ("warning: ", "bold yellow"), warning) for warning in plan.warnings]
     return Group(*parts)
 
@@ -69,16 +77,21 @@ def _heading(plan: Plan, nodes: int) -> Text:
     )
 
 
-def _summary(plan: Plan) -> Text:
+def _formats(plan: Plan) -> Text:
     assert plan.precision is not None
     weights = "FP8" if plan.precision.fp8_weights else plan.precision.dtype
     cache = "FP8" if plan.precision.fp8_cache else plan.precision.dtype
+    return Text(f"Weights in {weights}, cache in {cache}, context of {plan.context_length:,} tokens.")
+
+
+def _forecast(plan: Plan) -> Text:
+    backends = dict.fromkeys(rank.attention_backends[0] for rank in plan.ranks if rank.attention_backends)
     room = (
         "Memory sizes are not known, so the fit is not checked."
         if plan.kv_tokens is None
         else f"A replica has room for about {plan.kv_tokens:,} tokens."
     )
-    return Text(f"Weights in {weights}, cache in {cache}, context of {plan.context_length:,} tokens.\n{room}")
+    return Text(f"Attention backend: {', '.join(backends)}.\n{room}" if backends else room)
 
 
 def _colour(rank: RankPlan) -> str:
@@ -162,7 +175,7 @@ def _folded(nodes: list[list[RankPlan]]) -> Sequence[list[RankPlan] | str]:
     return rows
 
 
-def _stage_table(plan: Plan) -> Table:
+def _stage_table(plan: Plan, started: bool) -> Table:
     """For each stage, the figures of its fullest rank. Replicas that are split alike share their rows."""
     mesh = plan.mesh
     splits: dict[tuple[object, ...], list[int]] = defaultdict(list)
@@ -170,7 +183,8 @@ def _stage_table(plan: Plan) -> Table:
         splits[tuple(plan.ranks[mesh.rank(dp_rank, stage, 0)].layers for stage in range(mesh.pp))].append(dp_rank)
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    titles = ["stage", "layers", "weights a rank", "KV a token"] + ["tokens that fit"] * (plan.kv_tokens is not None)
+    titles = ["stage", "layers", "weights a rank", "KV a token"]
+    titles += ["tokens that fit"] * (plan.kv_tokens is not None and not started)
     for title in ["replicas"] * (len(splits) > 1) + titles:
         table.add_column(title, justify="right")
     rows = [(replicas, stage) for replicas in splits.values() for stage in range(mesh.pp)]

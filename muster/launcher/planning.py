@@ -1,6 +1,10 @@
 """Planning without launching, on whichever hardware the settings describe or name."""
 
+import logging
+import math
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from muster.configs.settings import Settings
 from muster.configs.source import find_model
@@ -10,6 +14,10 @@ from muster.topology.described import equal_nodes, read_cluster
 from muster.topology.inventory import Inventory
 from muster.topology.plan import Plan
 from muster.topology.planner import make_plan
+
+_GPUS_A_NODE = 8
+
+log = logging.getLogger(__name__)
 
 
 def plan_from(settings: Settings) -> Plan:
@@ -24,29 +32,37 @@ def plan_from(settings: Settings) -> Plan:
 
 def _described(settings: Settings) -> Inventory | None:
     described = settings.inventory
+    equal = "--gpu" if described.gpus_per_node is None else "--gpus-per-node"
     sources = {
         "--cluster": described.cluster,
-        "--gpus-per-node": described.gpus_per_node,
+        equal: described.gpus_per_node or described.gpu,
         "--address": settings.cluster.address,
     }
     if len(named := [flag for flag, value in sources.items() if value is not None]) > 1:
         raise ConfigError(f"{' and '.join(named)} each say what the hardware is; keep one")
-    if described.gpu_memory_gib is not None and described.gpus_per_node is None:
-        raise ConfigError("--gpu-memory-gib goes with --gpus-per-node")
+    if described.gpu_memory_gib is not None and sources[equal] is None:
+        raise ConfigError("--gpu-memory-gib goes with --gpus-per-node or --gpu")
 
     if described.cluster is not None:
         return read_cluster(Path(described.cluster).expanduser())
-    if described.gpus_per_node is not None:
-        return equal_nodes(settings.layout.nnodes or 1, described.gpus_per_node, described.gpu_memory_gib)
-    return None
+    if sources[equal] is None:
+        return None
+    layout = settings.layout
+    ranks = math.prod(size for size in (layout.tp, layout.pp, layout.dp) if size != "auto")
+    nnodes = layout.nnodes or (1 if described.gpus_per_node else -(-ranks // _GPUS_A_NODE))
+    return equal_nodes(nnodes, described.gpus_per_node or _GPUS_A_NODE, described.gpu_memory_gib, described.gpu)
 
 
 def _without_a_cluster(settings: Settings) -> Inventory:
     nnodes = settings.layout.nnodes or 1
-    if nnodes == 1:
-        from muster.topology.probe import local_node
-
-        return (local_node(),)
-    if settings.layout.device == "cpu":
+    if nnodes > 1 and settings.layout.device == "cpu":
         return equal_nodes(nnodes, 0)
-    raise ConfigError(f"--nnodes {nnodes} needs to know the nodes: add --gpus-per-node, --cluster or --address")
+    from muster.topology.probe import local_node
+
+    if nnodes == 1:
+        return (local_node(),)
+    if settings.cluster.dist_init_addr is not None:  # a line that is to run on each of several nodes
+        log.info("Planning for %d nodes like this machine", nnodes)
+        here = local_node()
+        return tuple(replace(node, gpus=here.gpus) for node in equal_nodes(nnodes, len(here.gpus)))
+    raise ConfigError(f"--nnodes {nnodes} needs to know the nodes: add --gpu, --gpus-per-node, --cluster or --address")

@@ -8,6 +8,7 @@ import msgspec
 
 from muster.configs.documents import read_document
 from muster.configs.fields import by_spelling, dashed, fields_of, read_fields
+from muster.configs.gpus import GPUS, GpuName
 from muster.configs.layout import MAX_RANKS
 from muster.configs.section import GpuGib, Index
 from muster.configs.wording import GIB, counted, quoted
@@ -20,6 +21,7 @@ MAX_GPUS_PER_NODE = 1024
 class _NodeEntry(msgspec.Struct, frozen=True, kw_only=True):
     name: str | None = None
     gpus: Annotated[int, msgspec.Meta(ge=0, le=MAX_GPUS_PER_NODE)]
+    gpu: GpuName | None = None
     gpu_memory_gib: GpuGib | None = None
     nvlink: tuple[tuple[Index, ...], ...] = ()
 
@@ -27,13 +29,13 @@ class _NodeEntry(msgspec.Struct, frozen=True, kw_only=True):
 _NODE_KEYS = by_spelling(fields_of(_NodeEntry))
 
 
-def equal_nodes(count: int, gpus: int, gpu_memory_gib: float | None = None) -> Inventory:
+def equal_nodes(count: int, gpus: int, gpu_memory_gib: float | None = None, gpu: GpuName | None = None) -> Inventory:
     if gpus > MAX_GPUS_PER_NODE or count * max(gpus, 1) > MAX_RANKS:
         raise ConfigError(
             f"{counted(count, 'node')} of {counted(gpus, 'GPU')} is past the limit of {MAX_RANKS:,} GPUs, "
             f"and {MAX_GPUS_PER_NODE:,} a node"
         )
-    return tuple(Node(name=f"node{index}", gpus=_gpus(gpus, gpu_memory_gib, ())) for index in range(count))
+    return tuple(Node(name=f"node{index}", gpus=_gpus(gpus, gpu, gpu_memory_gib, ())) for index in range(count))
 
 
 def read_cluster(path: Path) -> Inventory:
@@ -48,7 +50,7 @@ def read_cluster(path: Path) -> Inventory:
         total += entry.gpus
         if total > MAX_RANKS:
             raise ConfigError(f"{path}: more than the {MAX_RANKS:,} GPUs that muster plans for")
-        nodes[name] = Node(name=name, gpus=_gpus(entry.gpus, entry.gpu_memory_gib, entry.nvlink))
+        nodes[name] = Node(name=name, gpus=_gpus(entry.gpus, entry.gpu, entry.gpu_memory_gib, entry.nvlink))
     return tuple(nodes.values())
 
 
@@ -83,9 +85,16 @@ def _entry(given: object, where: str) -> _NodeEntry:
 
 
 @functools.lru_cache(maxsize=64)  # equal nodes share one tuple
-def _gpus(count: int, memory_gib: float | None, nvlink: tuple[tuple[int, ...], ...]) -> tuple[Gpu, ...]:
+def _gpus(
+    count: int, name: GpuName | None, memory_gib: float | None, nvlink: tuple[tuple[int, ...], ...]
+) -> tuple[Gpu, ...]:
     groups = {gpu: number for number, group in enumerate(nvlink) for gpu in group}
-    memory = None if memory_gib is None else int(memory_gib * GIB)
+    memory, capability = (GPUS[name].memory_mib << 20, GPUS[name].capability) if name else (None, None)
+    if memory_gib is not None:
+        memory = int(memory_gib * GIB)
     return tuple(
-        Gpu(id=gpu, device=str(gpu), memory_bytes=memory, nvlink_group=groups.get(gpu)) for gpu in range(count)
+        Gpu(
+            id=gpu, device=str(gpu), memory_bytes=memory, name=name, nvlink_group=groups.get(gpu), capability=capability
+        )
+        for gpu in range(count)
     )

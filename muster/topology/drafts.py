@@ -24,6 +24,11 @@ class Problem:
     device: Device
     workload: Workload | None
 
+    @property
+    def dp(self) -> int:
+        """With `auto`, one replica is laid out first."""
+        return 1 if self.layout.dp == "auto" else self.layout.dp
+
     def gpu_budgets(self) -> list[int | None]:
         assert self.workload is not None
         return [budget(Seat(node, gpu), self.workload.gpu_share) for node in self.nodes for gpu in node.gpus]

@@ -2,6 +2,8 @@
 
 import msgspec
 
+from muster.configs.gpus import Capability
+
 
 class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     id: int  # its place among the node's visible GPUs; --base-gpu-id and --exclude count in these
@@ -12,6 +14,7 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     uuid: str | None = None
     nvlink_group: int | None = None  # equal among the GPUs of a node that are linked to each other
     numa_node: int | None = None
+    capability: Capability | None = None
 
 
 class Node(msgspec.Struct, frozen=True, kw_only=True):

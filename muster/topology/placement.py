@@ -188,9 +188,13 @@ def _trimmed(room: dict[_Host, int], keep: dict[_Host, int], wanted: int, pp: in
     return quota
 
 
-def _check_node_count(mesh: Mesh, nodes: Inventory, count: int) -> None:
+def check_node_count(nodes: Inventory, count: int) -> None:
     if count > len(nodes):
         raise PlanError(f"--nnodes {count} asks for more than the {counted(len(nodes), 'node')} available")
+
+
+def _check_node_count(mesh: Mesh, nodes: Inventory, count: int) -> None:
+    check_node_count(nodes, count)
     if count > mesh.size:
         raise PlanError(
             f"{mesh} is {counted(mesh.size, 'rank')}, too few for --nnodes {count}; raise --tp, --pp or --dp"

@@ -23,6 +23,8 @@ class RankPlan(msgspec.Struct, frozen=True, kw_only=True):
     weight_bytes: int | None = None
     kv_bytes_per_token: int | None = None
     kv_tokens: int | None = None  # an estimate of what fits beside the weights, where memory is known
+    # Those that suit its GPU, where that is known. It runs the first whose packages its node has.
+    attention_backends: tuple[str, ...] | None = None
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -31,11 +33,16 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     ranks: tuple[RankPlan, ...]  # sorted by rank
     ranks_per_gpu: int = 1
     warnings: tuple[str, ...] = ()
-    choice: str | None = None  # why this layout, if tp or pp was `auto`
+    choice: str | None = None  # why this layout, if a size was `auto`
+    idle_gpus: int = 0  # that the flags would have let it use
     # With a model:
     precision: Precision | None = None
     context_length: int | None = None
     kv_tokens: int | None = None  # an estimate of what fits in the tightest replica, where memory is known
+
+    @property
+    def is_mostly_idle(self) -> bool:
+        return self.idle_gpus > len({(rank.node, rank.gpu_id) for rank in self.ranks})
 
     @property
     def tp(self) -> int:

@@ -1,5 +1,6 @@
 """Settings, hardware and a model in; a Plan out. `muster plan`, `launch` and `run` all come through here."""
 
+import contextlib
 from collections import Counter
 from typing import Any, Literal
 
@@ -12,16 +13,19 @@ from muster.configs.model import ModelSettings, Precision
 from muster.configs.settings import Settings
 from muster.configs.wording import counted, listed
 from muster.errors import PlanError
-from muster.topology.drafts import Draft, Problem, draft
+from muster.topology.capability import attention_backends, by_weight_format
+from muster.topology.drafts import Draft, Problem
 from muster.topology.fitting import DoesNotFit, Workload
 from muster.topology.inventory import Inventory
-from muster.topology.mesh import Mesh
 from muster.topology.placement import Reach, runs_of
 from muster.topology.plan import Plan, RankPlan
-from muster.topology.sizing import alternatives, choose
+from muster.topology.sizing import alternatives, choose, idle_gpus
 from muster.topology.usable import is_pinned, without_excluded
 
 LEAST_KV_TOKENS = 4096  # with no size asked for, a smaller cache than this counts as not fitting
+_DEQUANTISED = (
+    "GPUs before compute capability 8.9 have no FP8 matmul, so the weights are dequantised to twice their size"
+)
 
 
 def make_plan(settings: Settings, inventory: Inventory, geometry: Geometry | None) -> Plan:
@@ -49,13 +53,10 @@ def make_plan(settings: Settings, inventory: Inventory, geometry: Geometry | Non
         )
 
     problem = Problem(nodes, layout, device, workload)
-    try:
-        if layout.tp == "auto" or layout.pp == "auto":
-            chosen, choice = choose(problem, wanted_tokens)
-        else:
-            chosen, choice = draft(problem, Mesh(dp=layout.dp, pp=layout.pp, tp=layout.tp)), None
-    except DoesNotFit as error:
-        raise PlanError(f"{error} {alternatives(problem)}") from None
+    chosen, choice, workload = _solve(problem, wanted_tokens)
+    if workload != problem.workload:
+        warnings.append(_DEQUANTISED)
+    backends = attention_backends(chosen, workload, settings.engine, context) if workload and context else None
 
     kv_tokens = chosen.kv_tokens()
     if device == "cuda":
@@ -67,17 +68,43 @@ def make_plan(settings: Settings, inventory: Inventory, geometry: Geometry | Non
             f"only about {kv_tokens:,} tokens fit in the cache, fewer than the model's context of {context:,}; "
             "longer requests will be refused"
         )
-    return Plan(
+    plan = Plan(
         mesh=chosen.mesh,
         device=device,
-        ranks=_rank_plans(chosen),
+        ranks=_rank_plans(chosen, backends),
         ranks_per_gpu=layout.ranks_per_gpu if device == "cuda" else 1,
         warnings=tuple(warnings),
         choice=choice,
+        idle_gpus=idle_gpus(problem, chosen),
         precision=None if workload is None else workload.precision,
         context_length=context,
         kv_tokens=kv_tokens,
     )
+    return replace(plan, warnings=(*warnings, _idle_warning(plan, layout))) if plan.is_mostly_idle else plan
+
+
+def might_gain_from_more_nodes(layout: Layout, plan: Plan) -> bool:
+    """Whether a size is `auto`, or the plan has a warning other than that of idle GPUs."""
+    return "auto" in (layout.tp, layout.pp, layout.dp) or len(plan.warnings) > plan.is_mostly_idle
+
+
+def _solve(problem: Problem, wanted_tokens: int) -> tuple[Draft, str | None, Workload | None]:
+    """With the workload as the chosen GPUs will hold it."""
+    *preferred, last = by_weight_format(problem)
+    for option in preferred:
+        with contextlib.suppress(PlanError):
+            return *choose(option, wanted_tokens), option.workload
+    try:
+        return *choose(last, wanted_tokens), last.workload
+    except DoesNotFit as error:
+        cause = "" if last is problem else f" {_DEQUANTISED}."
+        raise PlanError(f"{error}{cause} {alternatives(last)}") from None
+
+
+def _idle_warning(plan: Plan, layout: Layout) -> str:
+    advice = "no further replica fits them" if layout.dp == "auto" else "--dp auto fills the cluster with replicas"
+    total = plan.idle_gpus + len({(rank.node, rank.gpu_id) for rank in plan.ranks})
+    return f"{plan.idle_gpus:,} of {total:,} GPUs stay idle; {advice}"
 
 
 def _with_stage_count(layout: Layout, geometry: Geometry | None) -> Layout:
@@ -119,15 +146,13 @@ def _precision(model: ModelSettings, geometry: Geometry, device: Device) -> Prec
 
 
 def _context_length(model: ModelSettings, geometry: Geometry) -> int:
-    if model.context_length is not None and model.context_length > geometry.max_positions:
-        raise PlanError(
-            f"--context-length {model.context_length} is past the model's own limit of {geometry.max_positions} tokens"
-        )
+    if model.context_length is not None and model.context_length > (limit := geometry.longest_context):
+        raise PlanError(f"--context-length {model.context_length} is past the model's own limit of {limit} tokens")
     return model.context_length or geometry.max_positions
 
 
 def _link_warnings(chosen: Draft, layout: Layout) -> list[str]:
-    if layout.nnodes is not None:
+    if layout.nnodes is not None and layout.dp != "auto":
         cause = f"--nnodes {layout.nnodes} deals out ranks in equal runs"
     elif is_pinned(layout):
         cause = "--base-gpu-id and --gpu-id-step fix the GPUs"
@@ -151,7 +176,7 @@ def _link_warnings(chosen: Draft, layout: Layout) -> list[str]:
     return warnings
 
 
-def _rank_plans(chosen: Draft) -> tuple[RankPlan, ...]:
+def _rank_plans(chosen: Draft, backends: list[tuple[str, ...] | None] | None) -> tuple[RankPlan, ...]:
     node_ranks: dict[str, int] = {}
     seated: Counter[str] = Counter()
     ranks = []
@@ -170,6 +195,7 @@ def _rank_plans(chosen: Draft) -> tuple[RankPlan, ...]:
                 gpu_id=None if gpu is None else gpu.id,
                 gpu_device=None if gpu is None else gpu.device,
                 numa_node=None if gpu is None else gpu.numa_node,
+                attention_backends=backends[rank] if backends else None,
                 **held,
             )
         )

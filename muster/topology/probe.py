@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import psutil
 import pynvml
 
+from muster.configs.gpus import Capability
 from muster.topology.inventory import Gpu, Node
 from muster.topology.numa import numa_node_of
 
@@ -24,6 +25,7 @@ class _Device(NamedTuple):
     number: int  # NVML's index of the whole GPU
     uuid: str | None
     bus_id: str | None
+    capability: Capability | None
     is_mig: bool = False
 
 
@@ -84,10 +86,12 @@ def _devices() -> list[_Device]:
         if (handle := _ask(pynvml.nvmlDeviceGetHandleByIndex, index)) is None:
             continue
         bus_id = _bus_id(_ask(pynvml.nvmlDeviceGetPciInfo, handle))
-        devices.append(_Device(handle, index, _ask(pynvml.nvmlDeviceGetUUID, handle), bus_id))
+        capability = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+        devices.append(_Device(handle, index, _ask(pynvml.nvmlDeviceGetUUID, handle), bus_id, capability))
         for slot in range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
             if (instance := _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot)) is not None:
-                devices.append(_Device(instance, index, _ask(pynvml.nvmlDeviceGetUUID, instance), bus_id, is_mig=True))
+                uuid = _ask(pynvml.nvmlDeviceGetUUID, instance)
+                devices.append(_Device(instance, index, uuid, bus_id, capability, is_mig=True))
     return devices
 
 
@@ -125,6 +129,7 @@ def _gpu(place: int, entry: str, device: _Device | None, islands: dict[int, int]
         uuid=device.uuid,
         nvlink_group=None if device.is_mig else islands.get(device.number),
         numa_node=None if device.bus_id is None else numa_node_of(device.bus_id),
+        capability=device.capability,
     )
 
 

@@ -1,5 +1,6 @@
-"""The search for tp and pp: for `auto`, and for the layouts that a refusal offers instead."""
+"""The search for tp, pp and dp: for `auto`, and for the layouts that a refusal offers instead."""
 
+import bisect
 import dataclasses
 from collections import Counter
 from collections.abc import Iterator
@@ -10,26 +11,76 @@ from muster.configs.layout import MAX_RANKS, Layout
 from muster.configs.wording import counted
 from muster.errors import PlanError
 from muster.topology.drafts import Draft, Problem, draft
+from muster.topology.inventory import Node
 from muster.topology.mesh import Mesh
-from muster.topology.placement import Reach
+from muster.topology.placement import Reach, check_node_count, place_on_gpus, runs_of
 from muster.topology.usable import usable_gpus
 
 MAX_IMAGINED_NODES = 64
 
 
-def choose(problem: Problem, roomy_tokens: int) -> tuple[Draft, str]:
-    """The best layout where tp or pp is `auto`, and why. A cache of `roomy_tokens` is preferred to the least one."""
-    layout, workload = problem.layout, problem.workload
-    if problem.device == "cpu":
+def choose(problem: Problem, roomy_tokens: int) -> tuple[Draft, str | None]:
+    """The layout and, where a size is `auto`, why. A cache of `roomy_tokens` is preferred to the least one."""
+    layout = problem.layout
+    if problem.device == "cpu" and "auto" in (layout.tp, layout.pp, layout.dp):
         mesh = _one_rank_a_node(layout)
         return draft(problem, mesh), f"{mesh}: CPU ranks share their node's cores, so a node needs no more than one"
+    if layout.dp == "auto":
+        return _filled(problem, roomy_tokens)
+    if layout.tp == "auto" or layout.pp == "auto":
+        best, why = _best_replicas(problem, roomy_tokens)
+        return best, f"{best.mesh}: {why}"
+    return draft(problem, Mesh(dp=layout.dp, pp=layout.pp, tp=layout.tp)), None
 
+
+def idle_gpus(problem: Problem, chosen: Draft) -> int:
+    """Of those that the flags leave to choose from."""
+    used = {(node.name, gpu.id) for node, gpu in chosen.seats if gpu is not None}
+    return max(0, sum(_rooms(problem)) // problem.layout.ranks_per_gpu - len(used)) if used else 0
+
+
+def _filled(problem: Problem, roomy_tokens: int) -> tuple[Draft, str]:
+    """The best single replica, as many times as it fits with none spread more widely than that one."""
+    layout, nodes = problem.layout, problem.nodes
+    if layout.nnodes is not None:  # it counts the nodes to fill, not those that a replica must span
+        check_node_count(nodes, layout.nnodes)
+        largest = sorted(nodes, key=lambda node: -len(usable_gpus(node, layout)))[: layout.nnodes]
+        names = {node.name for node in largest}
+        nodes = tuple(node for node in nodes if node.name in names)
+    problem = dataclasses.replace(problem, nodes=nodes, layout=replace(layout, nnodes=None, dp=1))
+    one, why = choose(problem, roomy_tokens)
+    if one.node_count() == 1:
+        whole = tuple(_for_whole_replicas(node, one.mesh, problem.layout) for node in nodes)
+        problem = dataclasses.replace(problem, nodes=whole)
+
+    def copies(dp: int) -> Draft | None:
+        many = _tried(problem, replace(one.mesh, dp=dp))
+        if many is None or (max(many.reaches()) == Reach.BETWEEN_NODES > max(one.reaches())):
+            return None
+        homes = ({seat.node.name for seat in replica} for replica in runs_of(many.seats, one.mesh.size))
+        return None if one.node_count() == 1 and any(len(home) > 1 for home in homes) else many
+
+    most = min(sum(_rooms(problem)), MAX_RANKS) // one.mesh.size
+    best = copies(most) or copies(bisect.bisect(range(2, most), False, key=lambda dp: copies(dp) is None) + 1) or one
+    each = f", each with {why.partition(': ')[2]}" if why and one.kv_tokens() else ""
+    return best, f"{best.mesh}: as many replicas as fit{each}"
+
+
+def _for_whole_replicas(node: Node, replica: Mesh, layout: Layout) -> Node:
+    """Less the GPUs that are left over, with which placement would chain a pipeline across nodes to save one."""
+    count = len(usable_gpus(node, layout)) * layout.ranks_per_gpu // replica.size
+    used = {gpu for _, gpu in place_on_gpus(replace(replica, dp=count), (node,), layout)} if count else set()
+    return replace(node, gpus=tuple(gpu for gpu in node.gpus if gpu in used))
+
+
+def _best_replicas(problem: Problem, roomy_tokens: int) -> tuple[Draft, str]:
+    layout, workload = problem.layout, problem.workload
     if workload is None or None in problem.gpu_budgets():
         unknown = "no model is given" if workload is None else "the GPUs' memory is not known"
         if filling := list(_largest(problem)):
             free_pp = layout.pp == "auto"
             best = min(filling, key=lambda one: (max(one.reaches()) if free_pp else 0, -one.mesh.size, one.mesh.pp))
-            return best, f"{best.mesh}: {unknown}, so this uses the most GPUs{_links(best)}"
+            return best, f"{unknown}, so this uses the most GPUs{_links(best)}"
     else:
         for tokens in dict.fromkeys((max(roomy_tokens, workload.kv_tokens), workload.kv_tokens)):
             if fitting := _smallest(
@@ -37,14 +88,14 @@ def choose(problem: Problem, roomy_tokens: int) -> tuple[Draft, str]:
             ):
                 best = fitting[0]
                 return best, (
-                    f"{best.mesh}: the fewest nodes, then stages, then GPUs that hold the weights and a cache of "
+                    f"the fewest nodes, then stages, then GPUs that hold the weights and a cache of "
                     f"{tokens:,} tokens{_links(best)}"
                 )
 
     # Nothing works. The layout that comes nearest says why, by raising.
     tp = next(reversed(_tp_choices(problem)), 1) if layout.tp == "auto" else layout.tp
-    nearest = draft(problem, Mesh(dp=layout.dp, pp=_most_stages(problem, tp), tp=tp))
-    return nearest, f"{nearest.mesh}: the only layout found"
+    nearest = draft(problem, Mesh(dp=problem.dp, pp=_most_stages(problem, tp), tp=tp))
+    return nearest, "the only layout found"
 
 
 def alternatives(problem: Problem) -> str:
@@ -63,7 +114,7 @@ def alternatives(problem: Problem) -> str:
     largest = max(problem.nodes, key=lambda node: sum(gpu.memory_bytes or 0 for gpu in node.gpus))
     copies = tuple(replace(largest, name=str(index)) for index in range(MAX_IMAGINED_NODES))
     if fitting := _smallest(dataclasses.replace(free, nodes=copies, layout=replace(layout, dp=1))):
-        each = "each replica" if layout.dp > 1 else "it"
+        each = "each replica" if problem.dp > 1 else "it"
         return f"No layout fits this cluster. With more nodes like {largest.name}, {each} would fit {_flags(fitting)}."
     return "No layout fits GPUs of this size."
 
@@ -87,7 +138,7 @@ def _smallest(problem: Problem) -> list[Draft]:
         fewest = -(-lightest // largest_gpu) if layout.pp == "auto" else layout.pp
         drafts = []
         for pp in range(fewest, _most_stages(problem, tp) + 1):
-            if fitted := _tried(problem, Mesh(dp=layout.dp, pp=pp, tp=tp)):
+            if fitted := _tried(problem, Mesh(dp=problem.dp, pp=pp, tp=tp)):
                 drafts.append(fitted)
                 # Only the equal runs of --nnodes can cut a TP group that more stages would leave whole.
                 if layout.nnodes is None or tp > widest_node or max(fitted.reaches()) < Reach.BETWEEN_NODES:
@@ -105,9 +156,9 @@ def _largest(problem: Problem) -> Iterator[Draft]:
     layout = problem.layout
     for tp in _tp_choices(problem):
         most = _most_stages(problem, tp)
-        inside = sum(room // tp for room in _rooms(problem)) // layout.dp
+        inside = sum(room // tp for room in _rooms(problem)) // problem.dp
         for pp in dict.fromkeys((most, min(most, inside) if layout.pp == "auto" else most)):
-            if pp and (placed := _tried(problem, Mesh(dp=layout.dp, pp=pp, tp=tp))):
+            if pp and (placed := _tried(problem, Mesh(dp=problem.dp, pp=pp, tp=tp))):
                 yield placed
 
 
@@ -131,7 +182,7 @@ def _tp_choices(problem: Problem) -> list[int]:
     if layout.tp != "auto":
         return [layout.tp]
     rooms = _rooms(problem)
-    most = min(sum(rooms), MAX_RANKS) // (layout.dp * (1 if layout.pp == "auto" else layout.pp))
+    most = min(sum(rooms), MAX_RANKS) // (problem.dp * (1 if layout.pp == "auto" else layout.pp))
     islands = Counter((node.name, gpu.nvlink_group) for node in problem.nodes for gpu in node.gpus)
     sizes = {2**power for power in range(most.bit_length())} | {most, *rooms, *islands.values()}
     return [tp for tp in sorted(sizes) if 0 < tp <= most and _can_shard(problem, tp)]
@@ -149,14 +200,16 @@ def _can_shard(problem: Problem, tp: int) -> bool:
 def _most_stages(problem: Problem, tp: int) -> int:
     if problem.layout.pp != "auto":
         return problem.layout.pp
-    most = max(1, min(sum(_rooms(problem)), MAX_RANKS) // (problem.layout.dp * tp))
+    most = max(1, min(sum(_rooms(problem)), MAX_RANKS) // (problem.dp * tp))
     return most if problem.workload is None else min(most, problem.workload.geometry.layers)
 
 
 def _one_rank_a_node(layout: Layout) -> Mesh:
-    tp, pp = (1 if size == "auto" else size for size in (layout.tp, layout.pp))
-    growth = -(-(layout.nnodes or 1) // (layout.dp * tp * pp))
-    return Mesh(dp=layout.dp, pp=growth, tp=tp) if layout.pp == "auto" else Mesh(dp=layout.dp, pp=pp, tp=growth)
+    """Of the sizes that are `auto`, the first of dp, pp and tp grows."""
+    sizes = {"dp": layout.dp, "pp": layout.pp, "tp": layout.tp}
+    least = Mesh(**{axis: 1 if size == "auto" else size for axis, size in sizes.items()})
+    growing = next(axis for axis, size in sizes.items() if size == "auto")
+    return replace(least, **{growing: -(-(layout.nnodes or 1) // least.size)})
 
 
 def _links(best: Draft) -> str:

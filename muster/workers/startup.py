@@ -1,11 +1,10 @@
 """From a rank's spec to a runner that is loaded, sized and warm."""
 
-import logging
-
-import msgspec
 import torch
 
 from muster.configs.engine import PAGE_TOKENS, pages_for
+from muster.configs.gpus import FP8_CAPABILITY
+from muster.errors import PlanError
 from muster.kernels.attention.interface import Limits
 from muster.kernels.layers.registry import layer_kernels
 from muster.workers.cache_size import cache_tokens
@@ -22,9 +21,6 @@ from muster.workers.weights.loader import Loader
 from muster.workers.weights.sources import open_source
 
 _MIB = 1 << 20
-_FP8_CAPABILITY = (8, 9)
-
-log = logging.getLogger(__name__)
 
 
 def start(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) -> tuple[Runner, Capacity, Ready]:
@@ -63,9 +59,8 @@ def _load(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) 
         vitals.total = max(vitals.total, loaded_bytes // _MIB)  # the plan's figure is an estimate
         vitals.done = loaded_bytes // _MIB
 
-    if precision.fp8_weights and device.type == "cuda" and torch.cuda.get_device_capability(device) < _FP8_CAPABILITY:
-        log.warning("this GPU has no FP8 matmul: the weights are dequantised, and take twice the planned memory")
-        precision = msgspec.structs.replace(precision, fp8_weights=False)
+    if precision.fp8_weights and device.type == "cuda" and torch.cuda.get_device_capability(device) < FP8_CAPABILITY:
+        raise PlanError(f"the plan keeps FP8 weights, but the GPU of rank {spec.rank} has no FP8 matmul; use --exclude")
     source = open_source(spec.checkpoint, geometry, range(*own.layers), device)
     loader = Loader(source, precision, geometry.fp8_block, device, on_progress)
     context = spec.plan.context_length or geometry.max_positions
@@ -81,6 +76,7 @@ def _load(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) 
         limits=limits,
         engine=engine,
         fp8_cache=precision.fp8_cache,
+        backends=own.attention_backends,
     )
     vitals.done = vitals.total
     return stage, loader.loaded_bytes

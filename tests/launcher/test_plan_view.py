@@ -54,3 +54,10 @@ def test_a_name_is_not_markup():
 def test_a_crowded_node_is_cut_short():
     text = drawn(plan(nodes(1, 0), dp=1000))
     assert len(text.splitlines()) < 40 and "first 72 ranks" in text
+
+
+def test_a_started_deployment_shows_no_estimate_beside_its_real_cache_size(capsys):
+    result = plan(nodes(1, 1, 80), "demo")
+    for started, mentions in ((False, 2), (True, 0)):
+        Console(width=100).print(render_plan(result, started=started))
+        assert capsys.readouterr().out.count(f"{result.kv_tokens:,}") == mentions

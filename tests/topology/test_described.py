@@ -46,7 +46,7 @@ def test_every_way_to_save_a_cluster_reads_the_same(tmp_path, text, encoding, ne
         ("node: [{gpus: 1}]", "unknown key 'node'; a cluster file has only 'nodes'"),
         ("nodes: [8]", r"nodes\[0\] must be a mapping"),
         ("nodes: [{name: a}]", "gpus is missing"),
-        ("nodes: [{gpus: 1}, {gpu: 1}]", r"nodes\[1\]: unknown key 'gpu'; did you mean 'gpus'"),
+        ("nodes: [{gpus: 1}, {gups: 1}]", r"nodes\[1\]: unknown key 'gups'; did you mean 'gpus'"),
         ("nodes: [{gpus: 1, gpu_memory_gb: 80}]", "did you mean 'gpu_memory_gib'"),
         ("nodes: [{gpus: 1, gpus: 2}]", "the key 'gpus' is repeated"),
         ("nodes: [{name: a, gpus: 1}, {name: a, gpus: 1}]", "the name 'a' is repeated"),

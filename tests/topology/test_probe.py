@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from muster.errors import PlanError
 from muster.topology.numa import numa_node_of
 from muster.topology.probe import available_memory, local_node
 from tests.support.fake_nvml import GIB, FakeGpu, bus_id, gpu_uuid, install, mig_uuid
@@ -29,6 +30,13 @@ def test_a_plan_gives_both_the_local_index_and_the_physical_gpu(monkeypatch):
     (rank,) = plan([node], base_gpu_id=2).ranks
     assert (rank.gpu_id, rank.gpu_device) == (2, "6")
     assert nvml.open_count == 0
+
+
+def test_a_live_gpus_capability_decides_the_weight_format(monkeypatch):
+    install(monkeypatch, [FakeGpu(capability=(8, 0))] * 8)
+    with pytest.raises(PlanError, match="no FP8 matmul"):
+        plan([local_node()], "deepseek-v3.2", tp=8)
+    assert plan([local_node()], "demo").ranks[0].attention_backends == ("triton", "torch")
 
 
 @pytest.mark.parametrize(

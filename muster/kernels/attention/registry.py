@@ -5,18 +5,16 @@ from typing import TYPE_CHECKING, Any, overload
 
 import torch
 
+from muster.configs.backends import MIXED, NAMES, parts_of, refusal, suited
 from muster.errors import ConfigError
 from muster.kernels.attention.interface import GroupedBackend, GroupedShape, LatentBackend, LatentShape, Limits
 from muster.kernels.attention.reference import ReferenceGrouped, ReferenceLatent
 from muster.kernels.attention.split import SplitBackend
-from muster.kernels.attention.support import NAMES, machine_refusal, shape_refusal
+from muster.kernels.attention.support import demand_of, machine_refusal
 from muster.kernels.card import Card
 
 if TYPE_CHECKING:
     from muster.kernels.attention.portable.backend import TritonKernels
-
-_MIXED = "hopper with FlashMLA"  # only `auto` picks it
-_MIXED_MIN_HEADS = 64
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +33,7 @@ def open_backend(
     name: str = ...,
     prefill: str | None = ...,
     decode: str | None = ...,
+    planned: tuple[str, ...] | None = ...,
 ) -> GroupedBackend: ...
 @overload
 def open_backend(
@@ -44,6 +43,7 @@ def open_backend(
     name: str = ...,
     prefill: str | None = ...,
     decode: str | None = ...,
+    planned: tuple[str, ...] | None = ...,
 ) -> LatentBackend: ...
 def open_backend(
     shape: GroupedShape | LatentShape,
@@ -52,23 +52,34 @@ def open_backend(
     name: str = "auto",
     prefill: str | None = None,
     decode: str | None = None,
+    planned: tuple[str, ...] | None = None,
 ) -> GroupedBackend | LatentBackend:
-    """Opens the backend `name`; `prefill` and `decode` override it for their kind of step."""
+    """Opens the backend `name`; `prefill` and `decode` override it for their kind of step.
+
+    `auto` is the first of `planned` whose packages load. Without a plan, the same rule is applied to this device.
+    """
     prefill, decode = prefill or name, decode or name
     for wanted in (name, prefill, decode):
         if wanted not in ("auto", *NAMES):
             raise ConfigError(f"there is no attention backend {wanted!r}; choose from auto, {', '.join(NAMES)}")
     card = Card.of(device) if device.type == "cuda" else None
-    opened = [_open(wanted, shape, limits, device, card) for wanted in dict.fromkeys((prefill, decode))]
+    opened = [_open(wanted, shape, limits, device, card, planned) for wanted in dict.fromkeys((prefill, decode))]
     return opened[0] if opened[0].name == opened[-1].name else SplitBackend(*opened)
 
 
-def _open(name: str, shape: GroupedShape | LatentShape, limits: Limits, device: torch.device, card: Card | None) -> Any:
+def _open(
+    name: str,
+    shape: GroupedShape | LatentShape,
+    limits: Limits,
+    device: torch.device,
+    card: Card | None,
+    planned: tuple[str, ...] | None,
+) -> Any:
+    capability, demand = card.capability if card else None, demand_of(shape, limits)
     passed_over: list[str] = []
-    for candidate in _fastest_first(shape, card) if name == "auto" else [name]:
-        needs = ("hopper", "sgl-kernel") if candidate == _MIXED else (candidate,)
-        reasons = (machine_refusal(part, card) or shape_refusal(part, shape, limits) for part in needs)
-        reason = next(filter(None, reasons), None)
+    for candidate in (planned or suited(capability, demand)) if name == "auto" else [name]:
+        lacks = (machine_refusal(part, card) for part in parts_of(candidate))
+        reason = refusal(candidate, capability, demand) or next(filter(None, lacks), None)
         if reason is None:
             try:
                 backend = _build(candidate, shape, limits, device, card)
@@ -81,15 +92,6 @@ def _open(name: str, shape: GroupedShape | LatentShape, limits: Limits, device: 
                 return backend
         passed_over.append(f"; not {candidate}, since {reason}")
     raise ConfigError(f"the {name} attention backend cannot run: {reason}")
-
-
-def _fastest_first(shape: GroupedShape | LatentShape, card: Card | None) -> list[str]:
-    if card is None:
-        return ["torch"]
-    if isinstance(shape, GroupedShape) or card.capability != (9, 0):
-        return ["triton", "torch"]
-    mixed = [_MIXED] if shape.indexer and shape.heads >= _MIXED_MIN_HEADS else []
-    return [*mixed, "hopper", "triton", "torch"]
 
 
 def _build(
@@ -123,4 +125,4 @@ def _kernels(name: str) -> "type[TritonKernels]":
         return FlashInferKernels
     from muster.kernels.attention.peers.flash_mla import HopperWithFlashMla, SglKernels
 
-    return HopperWithFlashMla if name == _MIXED else SglKernels
+    return HopperWithFlashMla if name == MIXED else SglKernels

@@ -7,10 +7,10 @@ from typing import Literal, TypedDict
 StrPath = str | PathLike[str]
 
 
-class _Shared(TypedDict, total=False):
+class LaunchKeywords(TypedDict, total=False):
     tp: int | Literal["auto"]
     pp: int | Literal["auto"]
-    dp: int
+    dp: int | Literal["auto"]
     pp_layers: Sequence[int]
     nnodes: int | None
     base_gpu_id: int
@@ -27,15 +27,6 @@ class _Shared(TypedDict, total=False):
     gpu_memory_utilization: float
     address: str | None
     cluster_timeout: float
-
-
-class PlanKeywords(_Shared, total=False):
-    cluster: StrPath | None
-    gpus_per_node: int | None
-    gpu_memory_gib: float | None
-
-
-class LaunchKeywords(_Shared, total=False):
     name: str | None
     nic: str | None
     skip_preflight: bool
@@ -61,6 +52,13 @@ class LaunchKeywords(_Shared, total=False):
     load_timeout: float
     orphan_timeout: float
     drain_timeout: float
+
+
+class PlanKeywords(LaunchKeywords, total=False):
+    cluster: StrPath | None
+    gpu: str | None
+    gpus_per_node: int | None
+    gpu_memory_gib: float | None
 
 
 class SamplingKeywords(TypedDict, total=False):

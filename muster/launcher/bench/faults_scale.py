@@ -55,7 +55,7 @@ class SimulatedRanks:
 
     def __init__(self, settings: Settings, source: ModelSource) -> None:
         layout = settings.layout
-        nodes = -(-int(layout.tp) * int(layout.pp) * layout.dp // _GPUS_A_NODE)
+        nodes = -(-int(layout.tp) * int(layout.pp) * int(layout.dp) // _GPUS_A_NODE)
         self.plan = make_plan(settings, equal_nodes(nodes, _GPUS_A_NODE), source.geometry)
         self.endings: dict[int, asyncio.Future[str]] = {}  # a result ends that rank
         context = multiprocessing.get_context("spawn")

@@ -49,7 +49,7 @@ def demo(device: str) -> None:
             deployment = Deployment(settings, on_progress=progress)
         with deployment:
             _heading("Rank map")
-            out.print(render_plan(deployment.plan))
+            out.print(render_plan(deployment.plan, started=True))
             began = time.perf_counter()
             with ThreadPoolExecutor(_REQUESTS) as clients:
                 generated = sum(clients.map(lambda prompt: _complete(deployment.url, prompt), prompts))

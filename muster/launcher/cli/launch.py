@@ -68,7 +68,7 @@ def _serve(settings: Settings) -> None:
         try:
             signals.on_sigterm = deployment.request_stop
             status = deployment.status()
-            out.print(render_plan(deployment.plan, warnings=False))  # those were logged before the loading
+            out.print(render_plan(deployment.plan, started=True))
             lead = status.ranks[0]
             decode = "from CUDA graphs" if lead.graph_batch_sizes else "eagerly"
             out.print(

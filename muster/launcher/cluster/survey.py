@@ -21,7 +21,7 @@ from muster.launcher.cluster.scale_up import NO_GPU, is_shared
 from muster.launcher.network import Interface, local_interfaces, resolve_host
 from muster.topology.inventory import Gpu, Inventory, Node
 from muster.topology.plan import Plan
-from muster.topology.planner import make_plan
+from muster.topology.planner import make_plan, might_gain_from_more_nodes
 from muster.topology.probe import local_node
 
 log = logging.getLogger(__name__)
@@ -115,8 +115,8 @@ class Survey:
         def enough(nodes: Inventory) -> bool:
             """Not where one more node might give a better plan."""
             with contextlib.suppress(PlanError):
-                fixed = "auto" not in (layout.tp, layout.pp)
-                return fixed and not make_plan(settings, (*nodes, *excluded.values()), geometry).warnings
+                plan = make_plan(settings, (*nodes, *excluded.values()), geometry)
+                return not might_gain_from_more_nodes(layout, plan)
             return False
 
         patience_s = min(AGENT_START_S, max(_LEAST_PATIENCE_S, settings.cluster.cluster_timeout))

@@ -31,7 +31,7 @@ class Controller:
         self.journal = Journal()
         self.metrics = Metrics(self.status)
         self.dispatcher = Dispatcher(
-            replicas=settings.layout.dp,
+            replicas=1 if settings.layout.dp == "auto" else settings.layout.dp,
             lane_width=settings.engine.max_running_requests,
             max_queued=settings.server.max_queued_requests,
             metrics=self.metrics,
@@ -73,6 +73,7 @@ class Controller:
         with contextlib.suppress(ValueError, OSError):  # each rank takes two descriptors, and the usual limit is 1,024
             _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        self.dispatcher.replicas = pool.plan.mesh.dp
         self._board = board = Switchboard(pool.controller_host)
         hardware = HardwareRecord(pool, self.journal, self._settings.health)
         services = Services(self._settings, self._geometry, pool, board, self.dispatcher, self.journal, hardware)

@@ -80,7 +80,7 @@ class Dispatcher:
 
     def __init__(self, *, replicas: int, lane_width: int, max_queued: int, metrics: Metrics) -> None:
         self._lane_width, self._max_queued, self._metrics = lane_width, max_queued, metrics
-        self._replicas = replicas
+        self.replicas = replicas
         self._lanes: list[Lane] = []
         self._queue: dict[Request, None] = {}  # an ordered set
         self._suspects: dict[Request, None] = {}  # waiting for a lane of their own
@@ -107,7 +107,7 @@ class Dispatcher:
     def open(self, requests: Sequence[tuple[list[int], Sampling]]) -> Sequence[Request]:
         if self._refusal:
             raise RequestError(self._refusal, status=503, code="unavailable")
-        if len(requests) > (most := self._max_queued + self._replicas * self._lane_width):
+        if len(requests) > (most := self._max_queued + self.replicas * self._lane_width):
             raise RequestError(f"This asks for {len(requests)} choices, and at most {most} may run or wait at once.")
         room = self._max_queued + sum(self._lane_width - len(lane.requests) for lane in self._lanes)
         if self.queued + len(requests) > room:

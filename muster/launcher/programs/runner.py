@@ -88,7 +88,9 @@ class Run:
         from muster.launcher.cluster.reservation import gpu_keys
 
         mesh = grant.plan.mesh
-        layout = msgspec.structs.replace(self._settings.layout, tp=mesh.tp, pp=mesh.pp, device=grant.plan.device)
+        layout = msgspec.structs.replace(
+            self._settings.layout, tp=mesh.tp, pp=mesh.pp, dp=mesh.dp, device=grant.plan.device
+        )
         settings = msgspec.structs.replace(self._settings, layout=layout)
         try:
             plan = grant.reservation.acquire(

@@ -9,8 +9,6 @@ from muster.workers.models.parts import Flow, Parts
 from muster.workers.models.side_stream import SideStream
 from muster.workers.weights.loader import channels, cut
 
-LATENT_NORM_EPS = 1e-6  # transformers uses this for the two inner norms, whatever the model's rms_norm_eps
-
 
 class GroupedQuery:
     indexed = False
@@ -46,6 +44,7 @@ class Latent:
 
     def __init__(self, parts: Parts, name: str, sizes: LatentAttention, backend: LatentBackend, layer: int) -> None:
         load, heads, hidden, indexer = parts.loader, parts.shard.heads, parts.geometry.hidden, parts.geometry.indexer
+        self._eps = parts.geometry.norm_eps  # as in SGLang and vLLM; transformers gives the two inner norms 1e-6
         self._kernels, self._backend, self._sizes, self._heads = parts.kernels, backend, sizes, len(heads)
         self.indexed = indexer is not None and indexer.full_layers[layer]
         query_dim, rank = sizes.nope_dim + sizes.rope_dim, sizes.q_lora_rank
@@ -96,7 +95,7 @@ class Latent:
                 own_gates = kernels.linear(x, self._index_gates)
         query, index_key, latent, rope_key, gates = kernels.linear(x, self._down).split(self._down_widths, 1)
         if self._up is not None:
-            query = kernels.linear(kernels.rms_norm(query, self._query_norm, LATENT_NORM_EPS), self._up)
+            query = kernels.linear(kernels.rms_norm(query, self._query_norm, self._eps), self._up)
         side.join()
 
         query_width = heads * (sizes.nope_dim + sizes.rope_dim)
@@ -124,4 +123,4 @@ class Latent:
         torch.bmm(plain.transpose(0, 1), self._absorb, out=absorbed[..., : sizes.kv_lora_rank].transpose(0, 1))
         turned = absorbed[..., sizes.kv_lora_rank :]
         kernels.rope(turning, rope_key[:, None], turned, flow.positions, flow.rope_table, sizes.rope_interleaved)
-        return absorbed, kernels.rms_norm(latent, self._latent_norm, LATENT_NORM_EPS)
+        return absorbed, kernels.rms_norm(latent, self._latent_norm, self._eps)

@@ -54,6 +54,7 @@ class Stage:
         limits: Limits,
         engine: EngineSettings,
         fp8_cache: bool,
+        backends: tuple[str, ...] | None = None,
     ) -> None:
         self.geometry, self.limits, self.device = geometry, limits, loader.device
         self.kernels, self.peers = kernels, peers
@@ -63,7 +64,7 @@ class Stage:
         self._takes_selection, self._passes_selection = (_shares(geometry, i) for i in (layers.start, layers.stop))
 
         parts = Parts(geometry, shard(geometry, peers.tp, peers.tp_rank), loader, kernels, peers.tp_rank == 0)
-        self.backend, rope_width, self._layers = _open_layers(parts, layers, limits, engine, fp8_cache)
+        self.backend, rope_width, self._layers = _open_layers(parts, layers, limits, engine, fp8_cache, backends)
         self._rope_table = rope_table(geometry.rope, rope_width, limits.max_context, self.device)
 
         def by_token(module: str) -> Tensor:
@@ -140,7 +141,12 @@ def _shares(geometry: Geometry, layer: int) -> bool:
 
 
 def _open_layers(
-    parts: Parts, layers: range, limits: Limits, engine: EngineSettings, fp8_cache: bool
+    parts: Parts,
+    layers: range,
+    limits: Limits,
+    engine: EngineSettings,
+    fp8_cache: bool,
+    planned: tuple[str, ...] | None,
 ) -> tuple[Backend, int, list[_Layer]]:
     """The attention backend, the width that rope turns, and the layers. A backend that cannot run fails first."""
     sizes, heads, dtype = parts.geometry.attention, len(parts.shard.heads), parts.loader.dtype
@@ -148,7 +154,7 @@ def _open_layers(
     modules = {index: f"model.layers.{index}.self_attn" for index in layers}
     if isinstance(sizes, GroupedAttention):
         shape = GroupedShape(heads, len(parts.shard.kv_heads), sizes.head_dim, sizes.head_dim**-0.5, dtype)
-        grouped = open_backend(shape, limits, parts.loader.device, *names)
+        grouped = open_backend(shape, limits, parts.loader.device, *names, planned)
         return (
             grouped,
             sizes.head_dim,
@@ -157,5 +163,5 @@ def _open_layers(
     given = parts.geometry.indexer
     indexer = None if given is None else IndexerShape(given.heads, given.head_dim, given.topk, given.rope_interleaved)
     latent_shape = LatentShape(heads, sizes.kv_lora_rank, sizes.rope_dim, sizes.scale, dtype, fp8_cache, indexer)
-    latent = open_backend(latent_shape, limits, parts.loader.device, *names)
+    latent = open_backend(latent_shape, limits, parts.loader.device, *names, planned)
     return latent, sizes.rope_dim, [_Layer(parts, i, Latent(parts, modules[i], sizes, latent, i)) for i in layers]

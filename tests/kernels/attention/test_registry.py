@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from muster.configs.backends import refusal
 from muster.errors import ConfigError
 from muster.kernels.attention import registry, support
 from muster.kernels.attention.interface import Limits
@@ -58,14 +59,13 @@ def test_a_missing_or_old_package_comes_with_its_command(monkeypatch):
     ],
 )
 def test_a_shape_is_refused_with_the_reason(name, shape, message):
-    assert message in support.shape_refusal(name, shape, LIMITS)
+    assert message in refusal(name, H100.capability, support.demand_of(shape, LIMITS))
 
 
 def test_a_peer_that_does_not_import_is_passed_over(monkeypatch, caplog):
     monkeypatch.setattr(registry, "machine_refusal", lambda name, card: None)
-    monkeypatch.setattr(registry, "_fastest_first", lambda shape, card: ["sgl-kernel", "torch"])
     monkeypatch.setitem(sys.modules, "muster.kernels.attention.peers.flash_mla", None)
-    assert registry._open("auto", latent(), LIMITS, CPU, H100).name == "torch"
+    assert registry._open("auto", latent(), LIMITS, CPU, H100, ("sgl-kernel", "torch")).name == "torch"
     assert "not sgl-kernel, since it failed to load" in caplog.text
 
 

@@ -65,8 +65,8 @@ def test_mistakes_raise_our_errors():
         muster.plan(tp=16, gpus_per_node=8)
     with pytest.raises(muster.ConfigError, match="nnodes"):
         muster.plan(n_nodes=2)
-    with pytest.raises(muster.ConfigError, match="does not take port"):
-        muster.plan(port=80)
+    with pytest.raises(muster.ConfigError, match="does not take gpu"):
+        muster.launch("demo", gpu="h100")
     with pytest.raises(muster.ModelError, match="no folder"):
         muster.launch("/no/such/folder")
     with pytest.raises(muster.ConfigError, match="timeout must be from 1"):

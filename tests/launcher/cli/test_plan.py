@@ -8,7 +8,9 @@ import pytest
 from click.testing import CliRunner
 
 from muster.errors import ConfigError
+from muster.launcher.cli.launch import launch
 from muster.launcher.cli.plan import plan
+from tests.support.fake_nvml import FakeGpu, install
 
 ROOT = Path(__file__).parents[3]
 
@@ -23,6 +25,15 @@ def test_json_follows_the_contract():
     assert [rank["rank"] for rank in result["ranks"]] == list(range(16))
     place = {"dp_rank": 0, "pp_rank": 1, "tp_rank": 3, "node": "node1", "node_rank": 1, "local_rank": 3, "gpu_id": 3}
     assert result["ranks"][11].items() >= (place | {"layers": [31, 61], "kv_bytes_per_token": 30 * 788}).items()
+
+
+def test_a_launch_line_can_be_dry_run(monkeypatch):
+    assert {name for flag in launch.params for name in flag.opts} < {name for flag in plan.params for name in flag.opts}
+    install(monkeypatch, [FakeGpu()] * 8)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    nodes = "--nnodes 2 --node-rank 1 --dist-init-addr first:5000"
+    result = json.loads(run(f"deepseek-v3.2 --tp 16 {nodes} --port 8000 --max-running-requests 8 --json"))
+    assert [rank["node_rank"] for rank in result["ranks"]] == [0] * 8 + [1] * 8
 
 
 def test_a_terminal_that_knows_only_ascii(tmp_path):
@@ -40,8 +51,9 @@ def test_without_a_model_there_are_no_layers():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--tp 2 --nnodes 2", "add --gpus-per-node, --cluster or --address"),
+        ("--tp 2 --nnodes 2", "add --gpu, --gpus-per-node, --cluster or --address"),
         ("--cluster a.yaml --gpus-per-node 8", "keep one"),
+        ("--cluster a.yaml --gpu h100", "--cluster and --gpu each"),
         ("--gpu-memory-gib 80", "goes with --gpus-per-node"),
     ],
 )
