@@ -16,6 +16,7 @@ from click.testing import CliRunner
 from muster.configs.options import load_settings, read_options
 from muster.errors import ConfigError
 from muster.launcher.cli.main import cli
+from muster.launcher.cli.peer_flags import set_aside
 from muster.topology.described import read_cluster
 from tests.launcher.front.harness import smollm_folder
 from tests.support.commands import Background
@@ -92,9 +93,12 @@ def parse(words):
     command, rest = find_command(words)
     if "--help" in rest or "--version" in rest:
         return
-    given = command.make_context(command.name, rest).params
+    context = command.make_context(command.name, rest)
+    given = context.params
     settings = {name.removeprefix("setting_"): value for name, value in given.items() if name.startswith("setting_")}
-    read_options({name: value for name, value in settings.items() if value not in (None, False, ())})
+    read_options(
+        {name: value for name, value in settings.items() if value not in (None, False, ())} | set_aside(context)
+    )
     if command.name == "submit":
         parse(list(given["arguments"]))
 

@@ -5,20 +5,21 @@ import math
 import operator
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 from msgspec import inspect
 
-from muster.configs.wording import did_you_mean, quoted
+from muster.configs.wording import all_of, nearest_setting, quoted
 from muster.errors import ConfigError
 
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9][0-9_]{0,17})(\.0*)?")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _SHORT_CHOICES = {"bf16": "bfloat16", "fp32": "float32", "float": "float32", "fp8": "fp8_e4m3", "gpu": "cuda"}
+_MOST_HINTS = 20  # each is a search
 _BOUNDS = (
     ("ge", "at least", operator.ge),
     ("gt", "above", operator.gt),
@@ -85,23 +86,58 @@ def dashed(key: str) -> str:
     return key.strip().lstrip("-").replace("_", "-").lower()
 
 
-def read_fields(given: Mapping[str, object], table: Mapping[str, Field], prefix: str = "") -> dict[str, Any]:
-    """Checked values by field name. None counts as not given. Every error begins with `prefix`."""
-    values: dict[str, Any] = {}
-    keys: dict[str, str] = {}
-    for key, value in given.items():
-        field = table.get(dashed(key))
-        if field is None:
-            nearest = did_you_mean(dashed(key), table, cutoff=0)
-            in_their_spelling = nearest if "-" in key else nearest.replace("-", "_")
-            raise ConfigError(f"{prefix}unknown key {quoted(key)}{in_their_spelling}")
+def truth_of(value: object) -> bool | None:
+    return _TRUTH.get(str(value).lower())
+
+
+class Reading:
+    """Checked values by field name, and what is wrong with the others. Every problem begins with `prefix`."""
+
+    def __init__(self, prefix: str = "") -> None:
+        self.prefix = prefix
+        self.values: dict[str, Any] = {}
+        self.problems: list[str] = []
+        self._keys: dict[str, str] = {}
+
+    def add(self, key: str, field: Field, value: object) -> None:
+        """None counts as not given. `key` may be no spelling of `field`, but a flag that implies its value."""
         if value is None:
-            continue
-        if field.name in keys:
-            raise ConfigError(f"{prefix}{key} repeats {keys[field.name]}; keep one")
-        keys[field.name] = key
-        values[field.name] = field.read(value, f"{prefix}{key}")
-    return values
+            return
+        try:
+            value = field.read(value, f"{self.prefix}{key}")
+        except ConfigError as error:
+            self.problems.append(str(error))
+            return
+        earlier = self._keys.setdefault(field.name, key)
+        if earlier != key and {dashed(earlier), dashed(key)} <= set(field.spellings):
+            self.refuse(f"{key} repeats {earlier}; keep one")
+        elif self.values.setdefault(field.name, value) != value:
+            self.refuse(f"{key} disagrees with {earlier}; keep one")
+
+    def refuse(self, problem: str) -> None:
+        self.problems.append(self.prefix + problem)
+
+    def refuse_unknown(self, key: str, known: Iterable[str], unwelcome: Collection[str] = ()) -> None:
+        """Offers the nearest of `known`, unless one of `unwelcome` is nearer."""
+        nearest = nearest_setting(dashed(key), [*known, *unwelcome]) if len(self.problems) < _MOST_HINTS else None
+        is_flag = key.startswith("-") and not self.prefix
+        if nearest is None or nearest in unwelcome:
+            hint = ""
+        else:
+            hint = f"; did you mean {'--' * is_flag + (nearest if '-' in key else nearest.replace('-', '_'))!r}?"
+        self.refuse(f"unknown {'flag' if is_flag else 'key'} {quoted(key)}{hint}")
+
+
+def read_fields(given: Mapping[str, object], table: Mapping[str, Field], prefix: str) -> dict[str, Any]:
+    reading = Reading(prefix)
+    for key, value in given.items():
+        if dashed(key) in table:
+            reading.add(key, table[dashed(key)], value)
+        else:
+            reading.refuse_unknown(key, table)
+    if reading.problems:
+        raise ConfigError(all_of(reading.problems))
+    return reading.values
 
 
 def _read(value: object, kind: inspect.Type) -> object:
@@ -114,8 +150,8 @@ def _read(value: object, kind: inspect.Type) -> object:
         raise ValueError
     text = str(value).strip()
     match kind:
-        case inspect.BoolType() if text.lower() in _TRUTH:
-            return _TRUTH[text.lower()]
+        case inspect.BoolType() if (truth := truth_of(text)) is not None:
+            return truth
         case inspect.IntType() if number := _WHOLE_NUMBER.fullmatch(text):
             return _bounded(int(number[1]), kind)
         case inspect.FloatType() if math.isfinite(float(text)):

@@ -39,6 +39,14 @@ _FIXED_FP8: dict[str, tuple[object, ...]] = {"fmt": ("e4m3",), "activation_schem
 _WHOLE_CONTEXT_LAYERS = ("full_attention", "indexed_attention", "deepseek_sparse_attention")
 
 
+class UnsupportedWeights(ModelError):
+    """All but the quantisation could be read, and is in `geometry`."""
+
+    def __init__(self, message: str, geometry: Geometry) -> None:
+        super().__init__(message)
+        self.geometry = geometry
+
+
 def read_geometry(folder: Path) -> Geometry:
     """The geometry of the checkpoint in `folder`, with the end tokens of its generation_config.json added."""
     path, generation_path = folder / "config.json", folder / "generation_config.json"
@@ -82,7 +90,7 @@ def parse_geometry(config: Mapping[str, Any], source: str) -> Geometry:
         if layer_type not in _WHOLE_CONTEXT_LAYERS:
             raise ModelError(f"{source}: layer_types holds {layer_type!r}, which is not supported")
 
-    return Geometry(
+    geometry = Geometry(
         model_type=family,
         vocab=keys.vocab_size,
         hidden=keys.hidden_size,
@@ -98,9 +106,12 @@ def parse_geometry(config: Mapping[str, Any], source: str) -> Geometry:
         mlp_bias=keys.mlp_bias and family == "llama",
         has_nextn=isinstance(keys, LatentKeys) and bool(keys.num_nextn_predict_layers),
         eos_ids=_ids(keys.eos_token_id),
-        fp8_block=_fp8_block(text.get("quantization_config"), source),
         weight_prefix="" if text is config else "language_model.",
     )
+    try:
+        return msgspec.structs.replace(geometry, fp8_block=_fp8_block(text.get("quantization_config"), source))
+    except ModelError as error:
+        raise UnsupportedWeights(str(error), geometry) from None
 
 
 def _text_config(config: Mapping[str, Any], source: str) -> Mapping[str, Any]:

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from muster.configs.geometry import Geometry, GroupedAttention
 from muster.configs.section import Count, Section, about
 
 
@@ -20,6 +21,18 @@ class ModelSettings(Section, frozen=True):
     context_length: Annotated[
         Count | None, about("The most tokens in one request; the model's own limit by default.", "max-model-len")
     ] = None
+
+    def refusals(self, geometry: Geometry) -> list[str]:
+        """What these settings ask of the model that it cannot do on any hardware."""
+        found = []
+        if self.kv_cache_dtype == "fp8_e4m3" and isinstance(geometry.attention, GroupedAttention):
+            family = geometry.model_type
+            found.append(
+                f"--kv-cache-dtype fp8_e4m3 is for latent attention, which {family} does not use; leave it out"
+            )
+        if (self.context_length or 0) > (limit := geometry.longest_context):
+            found.append(f"--context-length {self.context_length} is past the model's own limit of {limit} tokens")
+        return found
 
 
 class Precision(msgspec.Struct, frozen=True):

@@ -1,44 +1,32 @@
 """Every setting under its flag's name. Flags, config files and Python keywords are all read through this table."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from muster.configs.documents import read_document
-from muster.configs.fields import Field, by_spelling, dashed, fields_of, read_fields
+from muster.configs.fields import Field, Reading, by_spelling, dashed, fields_of
 from muster.configs.layout import MAX_RANKS
+from muster.configs.peers import RULES, Lacks, Rule, rule_for
 from muster.configs.settings import Settings
+from muster.configs.source import model_refusals
+from muster.configs.wording import all_of
 from muster.errors import ConfigError
 
 SECTIONS = {field.name: field.type for field in msgspec.structs.fields(Settings)}
 OPTIONS: tuple[Field, ...] = tuple(field for section in SECTIONS.values() for field in fields_of(section))
 _BY_SPELLING = by_spelling(OPTIONS)
-
-_EXPERT = "expert parallelism is not supported; --tp already spreads the experts over its ranks"
-_ATTENTION = "attention data parallelism is not supported; --dp runs whole replicas"
-# Flags of SGLang, vLLM and torchrun that muster lacks. Ignoring one would start something else than was meant.
-REFUSED = dict.fromkeys(
-    (
-        "ep",
-        "ep-size",
-        "expert-parallel-size",
-        "enable-expert-parallel",
-        "enable-ep-moe",
-        "enable-deepep-moe",
-        "enable-eplb",
-        "moe-a2a-backend",
-        "all2all-backend",
-        "moe-dp-size",
-        "moe-dense-tp-size",
-    ),
-    _EXPERT,
-) | dict.fromkeys(("enable-dp-attention", "enable-dp-lm-head"), _ATTENTION)
-REFUSED["nproc-per-node"] = "give the number of ranks on all nodes together as --dp, and the plan deals them out"
-REFUSED["trust-remote-code"] = "muster never runs a checkpoint's own code; leave this out"
-
+_BY_NAME = {field.name: field for field in OPTIONS}
 _HARDWARE_SOURCES = ({"cluster"}, {"address"}, {"gpu", "gpus_per_node", "gpu_memory_gib"})
+
+log = logging.getLogger(__name__)
+
+
+def option_named(key: str) -> Field | None:
+    return _BY_SPELLING.get(dashed(key))
 
 
 def load_settings(options: Mapping[str, object], config: Path | str | None = None) -> Settings:
@@ -46,16 +34,33 @@ def load_settings(options: Mapping[str, object], config: Path | str | None = Non
     return build_settings(read_options(options, config))
 
 
-def read_options(options: Mapping[str, object], config: Path | str | None = None) -> dict[str, Any]:
-    """The checked values of the settings that were given, by field name."""
-    flags = _read(options, "")
-    if config is None:
-        return flags
-    path = Path(config).expanduser()
-    document = read_document(path)
+def read_options(
+    options: Mapping[str, object], config: Path | str | None = None, offered: Collection[str] | None = None
+) -> dict[str, Any]:
+    """The checked values of the settings that were given, by field name. One error names all that is wrong.
+
+    `offered` are the names that `options` may use besides the peers' flags; by default, those of every setting.
+    """
+    flags, file = _Options(options, "", _BY_SPELLING if offered is None else offered), _read_file(config)
+    values = _merged(file.values, flags.values)
+    if problems := flags.problems + file.problems:
+        if (flags.lacks or file.lacks) and "model" in values:  # a pasted recipe, whose model may be lacking too
+            problems += model_refusals(build_settings(values).model)
+        raise ConfigError(all_of(problems))
+    if idle := flags.without_effect + file.without_effect:
+        log.warning("These have no effect here: %s", ", ".join(idle))
+    return values
+
+
+def _read_file(config: Path | str | None) -> "_Options":
+    path = None if config is None else Path(config).expanduser()
+    document = path and read_document(path)
     if not isinstance(document, dict | None):
         raise ConfigError(f"{path}: expected settings as keys and values, such as 'tp: 2'")
-    from_file = _read(document or {}, f"{path}: ")
+    return _Options(document or {}, f"{path}: ", _BY_SPELLING)
+
+
+def _merged(from_file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     # These are rivals, so a flag for one overrides the file's choice of another.
     rivals = [names for names in _HARDWARE_SOURCES if names.isdisjoint(flags)]
     if len(rivals) < len(_HARDWARE_SOURCES):
@@ -80,12 +85,51 @@ def build_settings(values: Mapping[str, Any]) -> Settings:
     )
 
 
-def _read(given: Mapping[str, object], prefix: str) -> dict[str, Any]:
+class _Options(Reading):
+    """The settings from one source, with the peers' flags and values translated."""
+
+    def __init__(self, given: Mapping[str, object], prefix: str, offered: Collection[str]) -> None:
+        super().__init__(prefix)
+        self.without_effect: list[str] = []
+        self.lacks = False
+        for key, value in _nested(given).items():
+            field = _BY_SPELLING.get(name := dashed(key))
+            rule = rule_for(field.spellings[0] if field else name)
+            if field and name not in offered:
+                self.refuse(f"{key} is not a flag of this command")
+            elif rule and value is not None:
+                self._translate(key, rule, value)
+            elif field:
+                self.add(key, field, value)
+            elif key == "nodes" and prefix:
+                self.refuse("unknown key 'nodes'; a cluster file goes to --cluster, or did you mean 'nnodes'?")
+            elif rule is None:
+                theirs = {flag: one.is_refused for flag, one in RULES.items() if flag not in _BY_SPELLING}
+                accepted = [flag for flag, is_refused in theirs.items() if not is_refused and "model" in offered]
+                self.refuse_unknown(key, [*offered, *accepted], theirs.keys() - accepted)
+
+    def _translate(self, key: str, rule: Rule, value: object) -> None:
+        try:
+            meant = rule.read(value)
+        except Lacks as error:
+            self.lacks = True
+            self.refuse(f"{key}: {error}")
+            return
+        for name, translated in meant.items():
+            self.add(key, _BY_NAME[name], translated)
+        if not meant:
+            self.without_effect.append(key)
+
+
+def _nested(given: Mapping[str, object]) -> dict[str, object]:
+    """vLLM also takes an object one key at a time, as in --compilation-config.mode 3."""
+    plain: dict[str, object] = {}
+    objects: dict[str, dict[str, object]] = {}
     for key, value in given.items():
-        if dashed(key) in REFUSED and value is not None:
-            raise ConfigError(f"{prefix}{key}: {REFUSED[dashed(key)]}")
-        if key == "nodes" and prefix:
-            raise ConfigError(
-                f"{prefix}unknown key 'nodes'; a cluster file goes to --cluster, or did you mean 'nnodes'?"
-            )
-    return read_fields({key: value for key, value in given.items() if dashed(key) not in REFUSED}, _BY_SPELLING, prefix)
+        outer, dot, inner = key.partition(".")
+        if dot and outer not in given and dashed(outer) in RULES:
+            plain[outer] = objects.setdefault(outer, {})
+            objects[outer][inner] = value
+        else:
+            plain[key] = value
+    return plain

@@ -14,6 +14,7 @@ class ServerSettings(Section, frozen=True):
     ] = 30000
     api_key: Annotated[str | None, about("Every route but /health and /live then needs this key.", secret=True)] = None
     served_model_name: Annotated[str | None, about("The model's name in the API; MODEL by default.")] = None
+    served_model_aliases: Annotated[tuple[str, ...], about("More names that requests may use for it.")] = ()
     max_queued_requests: Annotated[Count, about("Requests that may wait; one more gets a 429.")] = 1024
     max_body_bytes: Annotated[Count, about("The largest request body; a larger one gets a 413.")] = 16 * 2**20
     chat_template: Annotated[

@@ -8,10 +8,10 @@ from typing import Literal
 import msgspec
 
 from muster.configs.geometry import Geometry
-from muster.configs.hf_config import read_geometry
+from muster.configs.hf_config import UnsupportedWeights, read_geometry
 from muster.configs.model import ModelSettings
 from muster.configs.presets import PRESETS
-from muster.configs.wording import did_you_mean, quoted
+from muster.configs.wording import all_of, did_you_mean, quoted
 from muster.errors import ModelError
 
 HUB_TIMEOUT_S = 30.0
@@ -28,6 +28,23 @@ class ModelSource(msgspec.Struct, frozen=True, kw_only=True):
 
 def find_model(settings: ModelSettings) -> ModelSource:
     """A checkpoint folder comes before a preset of the same name, and both before the hub. No weights are fetched."""
+    try:
+        return _find(settings)
+    except UnsupportedWeights:
+        raise ModelError(all_of(model_refusals(settings))) from None
+
+
+def model_refusals(settings: ModelSettings) -> list[str]:
+    """Every reason why the model cannot be served as these settings ask."""
+    try:
+        return settings.refusals(_find(settings).geometry)
+    except UnsupportedWeights as error:
+        return [str(error), *settings.refusals(error.geometry)]
+    except ModelError as error:
+        return [str(error)]
+
+
+def _find(settings: ModelSettings) -> ModelSource:
     name = settings.model
     if name is None:
         raise ModelError(f"no model is given; name a hub model, a folder or a preset ({', '.join(PRESETS)})")

@@ -1,9 +1,12 @@
 """Phrases that the messages of settings and planning share."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 
 GIB = 2**30
+_MOST_PROBLEMS = 50
+_TURNS_THE_MEANING = frozenset(("no", "disable", "skip", "min"))
 
 
 def counted(count: int, noun: str) -> str:
@@ -33,3 +36,21 @@ def did_you_mean(word: str, choices: Iterable[str], *, cutoff: float = 0.6) -> s
     """A clause that offers the nearest choice, or nothing if none is as similar as `cutoff`."""
     nearest = difflib.get_close_matches(word[:100], list(choices), n=1, cutoff=cutoff)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def nearest_setting(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` may be a misspelling of. One that says the opposite is spelled much alike, and is none."""
+
+    def is_turned(name: str) -> bool:
+        return not _TURNS_THE_MEANING.isdisjoint(re.split("[-_]", name))
+
+    alike = [choice for choice in choices if is_turned(choice) == is_turned(word)]
+    return next(iter(difflib.get_close_matches(word[:100], alike, n=1, cutoff=0.7)), None)
+
+
+def all_of(problems: Sequence[str]) -> str:
+    """One message, so that they can all be mended before the next attempt."""
+    if len(problems) == 1:
+        return problems[0]
+    lines = [*problems[:_MOST_PROBLEMS], *["..."] * (len(problems) > _MOST_PROBLEMS)]
+    return "\n  ".join([f"{len(problems):,} things cannot be used as given:", *lines])

@@ -7,11 +7,11 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from muster.configs.engine import PAGE_TOKENS
-from muster.configs.geometry import Geometry, GroupedAttention
+from muster.configs.geometry import Geometry
 from muster.configs.layout import Device, Layout
 from muster.configs.model import ModelSettings, Precision
 from muster.configs.settings import Settings
-from muster.configs.wording import counted, listed
+from muster.configs.wording import all_of, counted, listed
 from muster.errors import PlanError
 from muster.topology.capability import attention_backends, by_weight_format
 from muster.topology.drafts import Draft, Problem
@@ -41,7 +41,9 @@ def make_plan(settings: Settings, inventory: Inventory, geometry: Geometry | Non
     workload = context = None
     wanted_tokens = 0
     if geometry is not None:
-        context = _context_length(settings.model, geometry)
+        if refusals := settings.model.refusals(geometry):
+            raise PlanError(all_of(refusals))
+        context = settings.model.context_length or geometry.max_positions
         asked = settings.engine.max_total_tokens or settings.model.context_length
         wanted_tokens = asked or context
         workload = Workload(
@@ -130,10 +132,6 @@ def _device(layout: Layout, inventory: Inventory) -> Device:
 def _precision(model: ModelSettings, geometry: Geometry, device: Device) -> Precision:
     default: Literal["float32", "bfloat16"] = "bfloat16" if device == "cuda" else "float32"
     dtype = default if model.dtype == "auto" else model.dtype
-    if model.kv_cache_dtype == "fp8_e4m3" and isinstance(geometry.attention, GroupedAttention):
-        raise PlanError(
-            f"--kv-cache-dtype fp8_e4m3 is for latent attention, which {geometry.model_type} does not use; leave it out"
-        )
     if model.kv_cache_dtype == "bfloat16" and dtype != "bfloat16":
         raise PlanError("--kv-cache-dtype bfloat16 needs --dtype bfloat16")
     fast = device == "cuda" and dtype == "bfloat16"
@@ -143,12 +141,6 @@ def _precision(model: ModelSettings, geometry: Geometry, device: Device) -> Prec
         fp8_cache=model.kv_cache_dtype == "fp8_e4m3" or fp8_by_default,
         fp8_weights=fast and geometry.fp8_block is not None,
     )
-
-
-def _context_length(model: ModelSettings, geometry: Geometry) -> int:
-    if model.context_length is not None and model.context_length > (limit := geometry.longest_context):
-        raise PlanError(f"--context-length {model.context_length} is past the model's own limit of {limit} tokens")
-    return model.context_length or geometry.max_positions
 
 
 def _link_warnings(chosen: Draft, layout: Layout) -> list[str]:

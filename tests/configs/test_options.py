@@ -1,9 +1,11 @@
+import re
 from pathlib import Path
 
 import pytest
 
 from muster.configs.documents import MAX_BYTES
-from muster.configs.options import OPTIONS, load_settings
+from muster.configs.options import OPTIONS, load_settings, read_options
+from muster.configs.peers import RULES
 from muster.configs.settings import Settings
 from muster.errors import ConfigError
 
@@ -67,6 +69,47 @@ def test_options_override_the_file_and_none_does_not(config):
 def test_a_list_of_layers_also_sets_pp(value):
     layout = load_settings({"pp_layers": value}).layout
     assert (layout.pp_layers, layout.pp) == ((20, 21, 20), 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        *[(f"tool-call-parser: {name}", {"tool_call_parser": "qwen"}) for name in ("hermes", "qwen25", "qwen")],
+        *[(f"tool-call-parser: {name}", {"tool_call_parser": "glm"}) for name in ("glm45", "glm47")],
+        ("tool-call-parser: llama3_json", {"tool_call_parser": "llama3"}),
+        ("tool-call-parser: deepseek_v32", {"tool_call_parser": "deepseekv32"}),
+        *[
+            (f"reasoning-parser: {name}", {"reasoning_parser": "think"})
+            for name in ("qwen3", "glm45", "deepseek_r1", "deepseek-r1", "deepseek-v3", "deepseek_v3")
+        ],
+        ("max-model-len: 32k", {"context_length": 32_000}),
+        ("max-model-len: 32K", {"context_length": 32_768}),
+        ("max-model-len: -1", {}),
+        ("max-num-batched-tokens: 25.6k", {"chunked_prefill_size": 25_600}),
+        ("max-total-tokens: 1M", {"max_total_tokens": 2**20}),
+        ("served-model-name: [a, b]", {"served_model_name": "a", "served_model_aliases": ("b",)}),
+        ("enable-prefix-caching: false", {"disable_prefix_cache": True}),
+        ("enable-prefix-caching: false\ndisable-radix-cache: true", {"disable_prefix_cache": True}),
+        ("attention-backend: nsa", {"attention_backend": "auto"}),
+    ],
+)
+def test_the_peers_values(config, text, values):
+    assert read_options({}, config(text)) == values
+
+
+def hint_for(key):
+    with pytest.raises(ConfigError, match="unknown") as refusal:
+        load_settings({key: True})
+    return next(iter(re.findall(r"did you mean '(.*)'", str(refusal.value))), None)
+
+
+def test_no_hint_leads_to_a_refusal_or_an_opposite():
+    assert hint_for("enable-prefix-cache") == "enable-prefix-caching"
+    assert hint_for("disable-prefix-caching") == "disable-prefix-cache"
+    assert hint_for("--enable-metric") == "--enable-metrics"
+    for opposite in ("enable-cuda-graph", "enable-radix-cache", "min-restarts", "preflight"):
+        assert hint_for(opposite) in (None, "enable-prefix-caching")
+    assert {hint_for(f"{flag}x") for flag, rule in RULES.items() if rule.is_refused} == {None}
 
 
 def test_a_path_serves_as_text():

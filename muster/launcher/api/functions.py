@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Unpack
 
-from muster.configs.options import build_settings, read_options
+from muster.configs.options import build_settings, option_named, read_options
 from muster.configs.settings import Settings
 from muster.errors import ConfigError
 from muster.launcher.api.keywords import LaunchKeywords, PlanKeywords, StrPath
@@ -67,7 +67,9 @@ def _settings(
     given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in keywords.items()}
     if model is not None:
         given["model"] = os.fspath(model) if isinstance(model, os.PathLike) else model
-    if strays := sorted(read_options(given).keys() - {"model", *accepted}):
+    names = {"model", *accepted}
+    fields = [option_named(key) for key, value in given.items() if value is not None]
+    if strays := sorted({field.name for field in fields if field} - names):
         raise ConfigError(f"muster.{function} does not take {', '.join(strays)}")
     values = read_options(given, None if config is None else os.fspath(config))
-    return build_settings({**(defaults or {}), **{name: values[name] for name in values.keys() & {"model", *accepted}}})
+    return build_settings({**(defaults or {}), **{name: values[name] for name in values.keys() & names}})

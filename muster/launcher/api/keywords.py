@@ -33,7 +33,8 @@ class LaunchKeywords(TypedDict, total=False):
     host: str
     port: int
     api_key: str | None
-    served_model_name: str | None
+    served_model_name: str | Sequence[str] | None
+    served_model_aliases: Sequence[str]
     max_queued_requests: int
     max_body_bytes: int
     chat_template: StrPath | None

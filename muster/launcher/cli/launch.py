@@ -16,11 +16,12 @@ from muster.configs.server import ServerSettings
 from muster.configs.settings import Settings
 from muster.errors import ModelError
 from muster.launcher.cli.options import setting_options
+from muster.launcher.cli.peer_flags import SettingsCommand
 from muster.launcher.cli.signals import stop_signals
 from muster.launcher.cli.terminal import err, out
 
 
-@click.command()
+@click.command(cls=SettingsCommand)
 @setting_options(
     ModelSettings, Layout, ClusterSettings, ServerSettings, EngineSettings, HealthSettings, PreflightSettings
 )

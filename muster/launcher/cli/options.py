@@ -9,12 +9,12 @@ import click
 from click.shell_completion import CompletionItem
 from msgspec import inspect
 
-from muster.configs.fields import Field
-from muster.configs.layout import Layout
+from muster.configs.fields import Field, dashed
 from muster.configs.model import ModelSettings
-from muster.configs.options import OPTIONS, REFUSED, build_settings, read_options
+from muster.configs.options import OPTIONS, build_settings, read_options
 from muster.configs.presets import PRESETS
 from muster.configs.section import Section
+from muster.launcher.cli.peer_flags import set_aside
 
 API_KEY_VARIABLE = "MUSTER_API_KEY"
 _GIVEN = "muster.given_settings"
@@ -30,7 +30,8 @@ Command = Callable[..., Any]
 def setting_options(
     *sections: type[Section], leave_out: Collection[str] = (), defaults: Mapping[str, object] | None = None
 ) -> Callable[[Command], Command]:
-    """Adds the sections' flags and --config, and calls the command with `settings`. Goes below `click.command`.
+    """Adds the sections' flags and --config, and calls the command with `settings`. Goes below `click.command`,
+    whose `cls` is SettingsCommand if the command takes the peers' flags.
 
     `leave_out` and `defaults` are keyed by field name. A config file may hold any setting, so that one file serves
     every command; those in `leave_out` are dropped from it.
@@ -42,6 +43,7 @@ def setting_options(
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def with_settings(*arguments: Any, config: str | None, **parameters: Any) -> Any:
+            context = click.get_current_context()
             flags = {}
             for name in [name for name in parameters if name.startswith(_PREFIX)]:
                 if (value := parameters.pop(name)) not in (None, False, ()):
@@ -50,15 +52,16 @@ def setting_options(
                 flags["MODEL"] = model
             if "--api-key" not in flags and any(field.name == "api_key" for field in fields):
                 flags["--api-key"] = os.environ.get(API_KEY_VARIABLE) or None
-            given = {name: value for name, value in read_options(flags, config).items() if name not in leave_out}
-            click.get_current_context().meta[_GIVEN] = frozenset(given)
+            offered = {dashed(flag) for parameter in context.command.params for flag in parameter.opts if "--" in flag}
+            offered.update(spelling for field in fields for spelling in field.spellings)
+            values = read_options(flags | set_aside(context), config, offered)
+            given = {name: value for name, value in values.items() if name not in leave_out}
+            context.meta[_GIVEN] = frozenset(given)
             return command(*arguments, settings=build_settings(own_defaults | given), **parameters)
 
         decorators = [flag for field in fields for flag in _flags(field, own_defaults.get(field.name, field.default))]
         about = "A YAML or JSON file of these settings."
         decorators.append(click.option("--config", metavar="FILE", help=about, shell_complete=_complete_file))
-        if Layout in sections:
-            decorators += [_hidden(spelling, is_flag=False, flag_value="true") for spelling in REFUSED]
         if ModelSettings in sections and "model" not in leave_out:
             decorators.append(
                 click.argument("model_argument", metavar="[MODEL]", required=False, shell_complete=_complete_model)

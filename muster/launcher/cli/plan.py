@@ -11,11 +11,12 @@ from muster.configs.options import SECTIONS
 from muster.configs.settings import Settings
 from muster.launcher.cli.launch import launch
 from muster.launcher.cli.options import setting_options
+from muster.launcher.cli.peer_flags import SettingsCommand
 from muster.launcher.plan_view import plan_json, render_plan
 from muster.launcher.planning import plan_from
 
 
-@click.command()
+@click.command(cls=SettingsCommand)
 @setting_options(*SECTIONS.values())
 @click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON.")
 def plan(settings: Settings, as_json: bool, **_launch_only: object) -> None:

@@ -14,6 +14,7 @@ from muster.configs.layout import Layout
 from muster.configs.preflight import PreflightSettings
 from muster.configs.settings import Settings
 from muster.launcher.cli.options import setting_options
+from muster.launcher.cli.peer_flags import SettingsCommand
 from muster.launcher.cli.signals import stop_signals
 from muster.launcher.cli.terminal import err
 from muster.launcher.programs.program import Program, read_variables
@@ -28,7 +29,7 @@ _HEALTH = {
 DEFAULTS = {name: default for name, (default, _) in _HEALTH.items()}
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(cls=SettingsCommand, context_settings={"allow_interspersed_args": False})
 @setting_options(
     Layout,
     ClusterSettings,

@@ -35,25 +35,26 @@ def build_app(generator: Generator, settings: ServerSettings, model_name: str) -
 
         app.add_route(path, endpoint, methods=["POST"])
 
-    post("/v1/completions", partial(complete, generator, model_name))
-    post("/v1/chat/completions", partial(chat, generator, model_name))
+    names = tuple(dict.fromkeys((model_name, *settings.served_model_aliases)))
+    post("/v1/completions", partial(complete, generator, names))
+    post("/v1/chat/completions", partial(chat, generator, names))
     post("/generate", partial(generate, generator))
     created = int(time.time())
 
-    def describe() -> Json:
-        model: Json = {"id": model_name, "object": "model", "created": created, "owned_by": "muster"}
+    def describe(name: str) -> Json:
+        model: Json = {"id": name, "object": "model", "created": created, "owned_by": "muster"}
         with contextlib.suppress(RequestError):  # not known until the ranks are up
             model["max_model_len"] = generator.engine.max_request_tokens
         return model
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [describe()]})
+        return json_response({"object": "list", "data": list(map(describe, names))})
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:
-        check_model(name, model_name)
-        return json_response(describe())
+        check_model(name, names)
+        return json_response(describe(name if name in names else model_name))
 
     return app
 

@@ -1,3 +1,5 @@
+import re
+
 import click
 import pytest
 from click.testing import CliRunner
@@ -9,9 +11,10 @@ from muster.configs.server import ServerSettings
 from muster.errors import ConfigError
 from muster.launcher.cli.main import cli
 from muster.launcher.cli.options import given_settings, setting_options
+from muster.launcher.cli.peer_flags import SettingsCommand
 
 
-@click.command()
+@click.command(cls=SettingsCommand)
 @setting_options(
     ModelSettings, Layout, ServerSettings, HealthSettings, leave_out=["drain_timeout"], defaults={"max_restarts": 0}
 )
@@ -67,13 +70,59 @@ def test_the_api_key_may_come_from_the_environment(monkeypatch):
         ("m --ep-size 8", "--ep-size: expert parallelism"),
         ("--enable-expert-parallel --tp 2", "--enable-expert-parallel: expert parallelism"),
         ("--enable-dp-attention m", "--enable-dp-attention: attention data parallelism"),
-        ("m --trust-remote-code", "--trust-remote-code: muster never runs"),
-        ("--nproc_per_node 4", "--nproc-per-node: .* as --dp"),
+        ("m --gpu h100", "--gpu is not a flag of this command"),
+        ("m --tokenizer-mode mistral", "--tokenizer-mode: only the checkpoint's"),
+        ("m --tool-call-parser kimi_k2", "--tool-call-parser must be .*, not 'kimi_k2'"),
+        ("--nproc_per_node 4", "--nproc_per_node: .* as --dp"),
     ],
 )
 def test_mistakes_name_the_flag_as_it_was_typed(line, message):
     with pytest.raises(ConfigError, match=message):
         run(line)
+
+
+@pytest.mark.parametrize(
+    ("line", "model", "names"),
+    [
+        ("m --served-model-name a b c --tp 2", "m", ["a", "b", "c"]),
+        ("--served_model_name a b --model m", "m", ["a", "b"]),
+        ("--served-model-name a m", "m", ["a"]),
+        ("--served-model-name a b m --tp 2", "m", ["a", "b"]),
+        ("--served-model-name a b --tp 2 m", "m", ["a", "b"]),
+        ("--trust-remote-code m --served-model-name=a,b", "m", ["a,b"]),
+    ],
+)
+def test_several_served_names_never_swallow_the_model(line, model, names):
+    settings = run(line)[0]
+    assert settings.model.model == model
+    assert [settings.server.served_model_name, *settings.server.served_model_aliases] == names
+
+
+def test_what_muster_does_anyway_is_accepted_and_listed_in_one_line(tmp_path, caplog):
+    (tmp_path / "c.yaml").write_text("trust-remote-code: false\nenable_dp_attention: no\nep-size: 1")
+    switches = "--enable-auto-tool-choice --enable-prefix-caching --enable-metrics --no-enable-expert-parallel"
+    assert run(f"{switches} m --tokenizer-mode deepseek_v32 --config {tmp_path}/c.yaml")[:2] == run("m")[:2]
+    (line,) = caplog.messages
+    in_the_file = ["trust-remote-code", "enable_dp_attention", "ep-size"]
+    assert line.partition(": ")[2].split(", ") == [*switches.split(), "--tokenizer-mode", *in_the_file]
+
+
+def test_one_message_names_every_mistake(tmp_path):
+    (tmp_path / "c.yaml").write_text("colour: red\nport: many")
+    with pytest.raises(ConfigError) as refusal:
+        run(f"demo --frobnicate 3 4 --tp two --ep 8 -O3 --onw --config {tmp_path}/c.yaml --max-model-len 1m")
+    heading, *lines = str(refusal.value).splitlines()
+    named = ["--tp must", "'--frobnicate'", "--ep: expert", "'-O3'", "'--onw'", "'colour'", "port must", "own limit"]
+    assert heading.startswith("8 things") and all(one in line for one, line in zip(named, lines, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("line", "unknown"), [("--foo 1 --bar -- python -u x", ["--foo", "--bar"]), ("--foo python -u x", ["--foo"])]
+)
+def test_the_flags_of_a_program_are_left_to_it(line, unknown):
+    with pytest.raises(ConfigError) as refusal:
+        cli.main(["run", *line.split()], standalone_mode=False)
+    assert re.findall(r"unknown flag '(.*?)'", str(refusal.value)) == unknown
 
 
 @pytest.mark.parametrize(

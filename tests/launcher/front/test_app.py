@@ -13,7 +13,7 @@ from muster.launcher.front import exchange
 from muster.launcher.front.app import build_app
 from muster.launcher.front.generation import Generator
 from muster.launcher.front.text import Text
-from tests.launcher.front.harness import EOS, HANG, HELLO, Front, ScriptedEngine, error_of, events, geometry
+from tests.launcher.front.harness import EOS, HANG, HELLO, MODEL, Front, ScriptedEngine, error_of, events, geometry
 from tests.support.deployments import wait_for
 
 ROUTES = [
@@ -161,3 +161,10 @@ def test_the_key_guards_every_route_but_the_probes():
 def test_an_empty_key_is_a_mistake_not_an_open_door():
     with pytest.raises(ConfigError, match="--api-key is empty"):
         build_app(Generator(ScriptedEngine(), Text(), geometry()), ServerSettings(api_key=""), "model")
+
+
+def test_a_model_answers_to_each_of_its_names(smollm_text):
+    with Front(smollm_text, served_model_aliases=("short",)) as front:
+        assert [model.id for model in front.client.models.list()] == [MODEL, "short"]
+        assert front.client.models.retrieve("short").id == "short"
+        assert front.complete(model="short").model == MODEL

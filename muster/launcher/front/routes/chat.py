@@ -93,10 +93,10 @@ class _Reply:
         return {"token": token_text(self._tokenizer, index), "logprob": finite(logprob), "bytes": spelled}
 
 
-async def chat(generator: Generator, model: str, exchange: Exchange) -> None:
+async def chat(generator: Generator, names: tuple[str, ...], exchange: Exchange) -> None:
     given = read_object(exchange.body)
     body = read_fields(given, ChatBody, _NEUTRAL)
-    check_model(body.model, model)
+    check_model(body.model, names)
     body.check()
     check_tools(body.tools)
     if len(body.messages) > (limit := generator.engine.max_request_tokens):  # not worth rendering
@@ -126,7 +126,7 @@ async def chat(generator: Generator, model: str, exchange: Exchange) -> None:
         def choice_of(delta: Delta) -> Json:
             return replies[delta.index].choice(delta)
 
-        envelope = Envelope(generation, body, model, "chatcmpl", ids_only=False)
+        envelope = Envelope(generation, body, names[0], "chatcmpl", ids_only=False)
         if body.stream:
             role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
             opening = [{"index": index, **role} for index in range(body.n)]

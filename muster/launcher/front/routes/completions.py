@@ -20,9 +20,9 @@ class CompletionBody(OpenAIBody, kw_only=True):
     add_special_tokens: bool = True
 
 
-async def complete(generator: Generator, model: str, exchange: Exchange) -> None:
+async def complete(generator: Generator, names: tuple[str, ...], exchange: Exchange) -> None:
     body = read_fields(read_object(exchange.body), CompletionBody, _NEUTRAL)
-    check_model(body.model, model)
+    check_model(body.model, names)
     tokenizer = generator.text.tokenizer
     if body.best_of not in (None, 1, body.n):
         raise unsupported("best_of", "use n and choose among the results")
@@ -47,7 +47,7 @@ async def complete(generator: Generator, model: str, exchange: Exchange) -> None
                 "finish_reason": delta.finish,
             }
 
-        envelope = Envelope(generation, body, model, "cmpl", ids_only=tokenizer is None)
+        envelope = Envelope(generation, body, names[0], "cmpl", ids_only=tokenizer is None)
         if body.stream:
             await exchange.stream(envelope.chunks("text_completion", choice_of))
         else:

@@ -44,9 +44,9 @@ class OpenAIBody(SamplingFields, kw_only=True):
         return Params(**self.sampling_fields(), include_stop_str_in_output=self.include_stop_str_in_output, **others)
 
 
-def check_model(asked: str, served: str) -> None:
-    if asked not in (served, "", "default"):  # SGLang's clients say "default"
-        message = f"the model {asked[:200]!r} is not served here; this server has {served!r}"
+def check_model(asked: str, served: tuple[str, ...]) -> None:
+    if asked not in (*served, "", "default"):  # SGLang's clients say "default"
+        message = f"the model {asked[:200]!r} is not served here; this server has {', '.join(map(repr, served))}"
         raise RequestError(message, status=404, param="model", code="model_not_found")
 
 

@@ -1,0 +1,158 @@
+"""What the flags and values of SGLang, vLLM and torchrun mean here. A flag that is only another name for a setting is
+not listed: it is an alias where the setting is declared.
+
+A rule turns a flag's value into settings, by field name. No settings means that muster does what is asked anyway. A
+rule raises Lacks if ignoring the flag would start something else than was meant.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from muster.configs.engine import PAGE_TOKENS
+from muster.configs.fields import dashed, truth_of
+from muster.configs.wording import quoted
+
+Values = Mapping[str, object]
+
+_WITH_SUFFIX = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)([kmg])", re.IGNORECASE | re.ASCII)
+
+
+class Lacks(Exception):
+    """What muster does not have, and what to do instead."""
+
+
+class Rule(NamedTuple):
+    read: Callable[[object], Values]
+    is_switch: bool = False  # takes no value on a command line, and has a `--no-` form
+    is_refused: bool = False  # as it is usually given, so no hint should lead to it
+
+
+def _switch(on: Values | str, off: Values | str) -> Rule:
+    """Each of `on` and `off` is settings, or the reason for a refusal."""
+
+    def read(value: object) -> Values:
+        if (truth := truth_of(value)) is None:
+            raise Lacks(f"it is true or false, not {quoted(value)}")
+        if isinstance(meaning := on if truth else off, str):
+            raise Lacks(meaning)
+        return meaning
+
+    return Rule(read, is_switch=True, is_refused=isinstance(on, str))
+
+
+def _only(*harmless: object, reason: str) -> Rule:
+    def read(value: object) -> Values:
+        if str(value).lower() not in map(str, harmless):
+            raise Lacks(reason)
+        return {}
+
+    return Rule(read, is_refused=True)
+
+
+def _renamed(field: str, names: Mapping[str, str]) -> Rule:
+    """`names` gives each of our values with the peers' names for it, in which dashes and underscores are alike."""
+    ours = {dashed(theirs): own for own, all_theirs in names.items() for theirs in all_theirs.split()}
+    return Rule(lambda value: {field: ours.get(dashed(str(value)), value)})
+
+
+def _tokens(field: str, *unset: str) -> Rule:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+
+    def read(value: object) -> Values:
+        if match := _WITH_SUFFIX.fullmatch(str(value).strip()):
+            unit = (1024 if match[2].isupper() else 1000) ** ("kmg".index(match[2].lower()) + 1)
+            return {field: round(float(match[1]) * unit)}
+        return {} if str(value) in unset else {field: value}
+
+    return Rule(read)
+
+
+def _served_names(value: object) -> Values:
+    names = value if isinstance(value, list | tuple) and value else [value]
+    return {"served_model_name": names[0]} | ({"served_model_aliases": names[1:]} if names[1:] else {})
+
+
+def _each(flags: str, rule: Rule) -> dict[str, Rule]:
+    return dict.fromkeys(flags.split(), rule)
+
+
+_EXPERT = "expert parallelism is not supported; --tp already spreads the experts over its ranks"
+_ATTENTION = "attention data parallelism is not supported; --dp runs whole replicas"
+_CONTEXT = "context parallelism is not supported"
+_TUNING = "muster has no such tuning; leave it out"
+_NODES = "run the same command on each node, with --nnodes, --node-rank and --dist-init-addr"
+_BACKENDS = {"auto": "nsa dsa"}  # SGLang's names for sparse attention, which the model decides
+_TOOL_FORMS = {
+    "qwen": "hermes qwen25",
+    "qwen3_coder": "qwen3_coder qwen3_xml",
+    "glm": "glm45 glm47",
+    "llama3": "llama3_json llama4_json",
+    "pythonic": "llama4_pythonic",
+    "deepseekv3": "deepseek_v3",
+    "deepseekv31": "deepseek_v31",
+    "deepseekv32": "deepseek_v32",
+}
+_REASONING = {"think": "qwen3 qwen3-thinking glm45 glm47 deepseek-r1 deepseek-v3"}
+
+# By flag. For a setting of ours, by its own name, whichever alias was used.
+RULES: dict[str, Rule] = {
+    # Our settings, with values of theirs.
+    "tool-call-parser": _renamed("tool_call_parser", _TOOL_FORMS),
+    "reasoning-parser": _renamed("reasoning_parser", _REASONING),
+    "load-format": _renamed("load_format", {"auto": "safetensors"}),
+    "attention-backend": _renamed("attention_backend", _BACKENDS),
+    "prefill-attention-backend": _renamed("prefill_attention_backend", _BACKENDS),
+    "decode-attention-backend": _renamed("decode_attention_backend", _BACKENDS),
+    "context-length": _tokens("context_length", "-1", "auto"),  # as long as fits, which is the default
+    "max-total-tokens": _tokens("max_total_tokens"),
+    "chunked-prefill-size": _tokens("chunked_prefill_size"),
+    "served-model-name": Rule(_served_names),
+    "enable-prefix-caching": _switch({}, {"disable_prefix_cache": True}),
+    # What muster does anyway.
+    **_each(
+        "enable-auto-tool-choice enable-reasoning enable-metrics trust-remote-code async-scheduling "
+        "enable-mixed-chunk disable-log-requests disable-log-stats disable-custom-all-reduce",
+        _switch({}, {}),
+    ),
+    "enable-chunked-prefill": _switch({}, "prefill is always chunked; raise --chunked-prefill-size"),
+    "tokenizer-mode": _only("auto", "hf", "deepseek_v32", reason="only the checkpoint's tokenizer.json is read"),
+    "chat-template-content-format": _only("auto", "string", reason="a template gets each content as one string"),
+    "generation-config": _only("vllm", reason="a checkpoint's sampling defaults are not applied"),
+    "distributed-executor-backend": _only("ray", "mp", reason="muster starts its ranks itself"),
+    **_each("page-size block-size", _only(PAGE_TOKENS, reason=f"a page is always {PAGE_TOKENS} tokens")),
+    # What muster lacks.
+    **_each("ep ep-size expert-parallel-size moe-dp-size", _only(1, reason=_EXPERT)),
+    **_each("moe-a2a-backend all2all-backend moe-dense-tp-size deepep-mode", _only("none", reason=_EXPERT)),
+    **_each("enable-expert-parallel enable-ep-moe enable-deepep-moe enable-eplb", _switch(_EXPERT, {})),
+    **_each("enable-dp-attention enable-dp-lm-head", _switch(_ATTENTION, {})),
+    "attn-dp-size": _only(1, reason=_ATTENTION),
+    **_each("enable-prefill-cp enable-nsa-prefill-context-parallel", _switch(_CONTEXT, {})),
+    **_each("attn-cp-size decode-context-parallel-size", _only(1, reason=_CONTEXT)),
+    **_each(
+        "disaggregation-mode disaggregation-bootstrap-port kv-transfer-config",
+        _only(reason="prefill and decode cannot run on separate servers"),
+    ),
+    "quantization": _only(reason="weights are loaded as the checkpoint has them, also in FP8; leave it out"),
+    **_each(
+        "rope-scaling hf-overrides json-model-override-args",
+        _only(reason="config.json cannot be overridden; make the change in a copy of the checkpoint's folder"),
+    ),
+    **_each("enable-torch-compile enable-hierarchical-cache", _switch(_TUNING, {})),
+    **_each("compilation-config cuda-graph-max-bs model-loader-extra-config", _only(reason=_TUNING)),
+    **_each("nsa-prefill-backend nsa-decode-backend", _only(reason="muster's kernels go by --attention-backend")),
+    "enable-lora": _switch("LoRA adapters are not supported", {}),
+    **_each("master-addr master-port", _only(reason=_NODES)),
+    "headless": _switch(_NODES, {}),
+    "nproc-per-node": _only(
+        reason="give the number of ranks on all nodes together as --dp, and the plan deals them out"
+    ),
+}
+
+
+def rule_for(flag: str) -> Rule | None:
+    """`flag` has dashes between its words, and none before."""
+    plain = RULES.get(flag.removeprefix("no-"))
+    if flag in RULES or plain is None or not plain.is_switch:
+        return RULES.get(flag)
+    return plain._replace(read=lambda value: plain.read(value if truth_of(value) is None else not truth_of(value)))
