@@ -13,6 +13,7 @@ from muster.errors import ModelError
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1}  # the formats that a weight may have
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -34,19 +35,21 @@ class Stages(NamedTuple):
     layers: frozenset[int]
     embedding: bool
     head: bool
+    last: bool
 
     @classmethod
     def of(cls, geometry: Geometry, layers: Collection[int] | None) -> "Stages | None":
-        """None stands for the whole model, in both."""
-        if layers is None or len(set(layers)) == geometry.layers:
+        """None stands for the whole model, in both. Layer number `geometry.layers` is the NextN layer."""
+        if layers is None or set(layers) >= set(range(geometry.layers)):
             return None
-        head = geometry.layers - 1 in layers
-        return cls(frozenset(layers), 0 in layers or (head and geometry.tied_embeddings), head)
+        first, last, tied = 0 in layers, geometry.layers - 1 in layers, geometry.tied_embeddings
+        embedding = first or (last and tied) or geometry.layers in layers
+        return cls(frozenset(layers), embedding, last or (first and tied), last)  # a tied pair may have either name
 
     def need(self, tensor: str) -> bool:
-        if layer := _LAYER.search(tensor):
-            return int(layer[1]) in self.layers
-        return self.embedding if "embed_tokens" in tensor else self.head
+        if (layer := layer_of(tensor)) is not None:
+            return layer in self.layers
+        return self.embedding if EMBEDDING in tensor else self.head if HEAD in tensor else self.last
 
 
 class _Entry(msgspec.Struct):
@@ -57,6 +60,10 @@ class _Entry(msgspec.Struct):
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
+
+
+def layer_of(tensor: str) -> int | None:
+    return int(found[1]) if (found := _LAYER.search(tensor)) else None
 
 
 def check_checkpoint(folder: Path, stages: Stages | None = None) -> list[str]:

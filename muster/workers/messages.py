@@ -96,6 +96,7 @@ class Ready(Message, frozen=True):
     attention_backend: str
     graph_batch_sizes: tuple[int, ...]  # empty where decode is eager
     transports: tuple[str, ...] = ()  # to its peers, such as P2P, NET/IB/GDRDMA, NET/Socket or gloo
+    warnings: tuple[str, ...] = ()  # for the user to see at the start
 
 
 class Tokens(Message, frozen=True):

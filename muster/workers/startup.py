@@ -26,7 +26,7 @@ _MIB = 1 << 20
 def start(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) -> tuple[Runner, Capacity, Ready]:
     """Every rank of the replica calls this, and they return together."""
     run_first_kernel(layer_kernels(device), device)
-    stage, weight_bytes = _load(spec, device, peers, vitals)
+    stage, weight_bytes, warnings = _load(spec, device, peers, vitals)
     runner, limits = Runner(stage), stage.limits
     peers.least("weights")  # ranks that share memory measure it at the same point
     kv_tokens = peers.least("cache size", cache_tokens(spec, device, stage.page_bytes, limits.max_context))
@@ -47,10 +47,10 @@ def start(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) 
     peers.least("warm-up")
     kv_bytes = pages_for(kv_tokens) * stage.page_bytes
     ready = Ready(kv_tokens, weight_bytes, kv_bytes, stage.backend.name, tuple(runner.graph_sizes), peers.transports)
-    return runner, capacity, ready
+    return runner, capacity, msgspec.structs.replace(ready, warnings=warnings)
 
 
-def _load(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) -> tuple[Stage, int]:
+def _load(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) -> tuple[Stage, int, tuple[str, ...]]:
     geometry, engine, precision, own = spec.geometry, spec.engine, spec.plan.precision, spec.plan.ranks[spec.rank]
     assert precision is not None and own.layers is not None, "the plan was made without a model"
     vitals.enter("loading", (own.weight_bytes or 0) // _MIB + 1)
@@ -79,7 +79,8 @@ def _load(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) 
         backends=own.attention_backends,
     )
     vitals.done = vitals.total
-    return stage, loader.loaded_bytes
+    warnings = tuple(source.finish())
+    return stage, loader.loaded_bytes, warnings if own.tp_rank == 0 else ()
 
 
 def _warm_up(runner: Runner, context: int, graph_sizes: list[int], vitals: Vitals) -> None:

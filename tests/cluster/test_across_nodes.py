@@ -58,7 +58,6 @@ def test_tp_across_two_nodes_with_weights_that_each_downloads(ray_cluster, hub):
         assert "hf_secret" not in launch.output
     fetched = sorted((each.client, each.name) for each in hub.transfers)
     assert fetched == [(ray_cluster[index].address, name) for index in (1, 2) for name in hub.shards]
-    assert any(each.start for each in hub.transfers)
 
 
 def is_downloader(pid):

@@ -1,7 +1,10 @@
+import contextlib
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -11,8 +14,12 @@ from muster.configs.model import ModelSettings
 from muster.configs.source import find_model
 from muster.errors import ClusterError, ModelError
 from muster.launcher.weights import local_checkpoint, supply, text_folder
+from muster.launcher.weights.fetch import Fetch
+from muster.launcher.weights.hub import outlast
 from tests.support.checkpoints import FP8, tiny_checkpoint
+from tests.support.deployments import wait_for
 from tests.support.hub import REPO, Hub
+from tests.workers.weights.loading import by_layer
 
 MODEL = ModelSettings(model=REPO)
 PART = 100_000  # of a shard, in bytes
@@ -69,22 +76,77 @@ def test_only_what_is_read_is_fetched_and_then_no_network_is_needed(hub):
     assert time.monotonic() - started < 10  # the client's own retries take over 20 s
 
 
-def test_ctrl_c_ends_a_download_and_the_next_goes_on_from_its_last_byte(hub, monkeypatch):
+def test_ctrl_c_ends_a_download_and_the_next_keeps_its_whole_files(hub, monkeypatch):
     monkeypatch.setattr(supply, "_ANNOUNCE_S", 0)
-    hub.hang_at, source, said = PART, find_model(MODEL), []
+    hub.hang_at, hub.spared, source, said = PART, hub.shards[:1], find_model(MODEL), []
+    blobs = Path(source.folder).parent.parent / "blobs"
 
     def interrupt(activity):
         said.append(activity)
-        if len(hub.transfers) == 3 and "293.0 KiB of" in activity:
+        if len(hub.transfers) == 3 and (Path(source.folder) / hub.shards[0]).exists():
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        local_checkpoint(source, MODEL, interrupt, stall_s=20)
+        local_checkpoint(source, MODEL, interrupt, stall_s=60)
     assert said[-1].startswith(f"downloading {REPO} to ") and not downloaders()
+    assert len(list(blobs.glob("*.incomplete"))) == 2
 
     hub.release()
     assert_whole(local_checkpoint(source, MODEL), hub)
-    assert sorted((each.name, each.start) for each in hub.transfers[3:]) == [(name, PART) for name in hub.shards]
+    assert sorted(each.name for each in hub.transfers[3:]) == hub.shards[1:]
+    assert not list(blobs.glob("*.incomplete"))
+
+
+@pytest.mark.parametrize("outage_s", [4, pytest.param(65, marks=pytest.mark.thorough)])
+def test_an_outage_in_mid_download_is_outlasted(hub, outage_s):
+    began = []
+
+    def outage(method, name):
+        if (method, name) == ("GET", hub.shards[1]):
+            began.append(time.monotonic())
+        return began and time.monotonic() < began[0] + outage_s
+
+    hub.outage = outage
+    assert_whole(local_checkpoint(find_model(MODEL), MODEL), hub)
+    assert began[-1] - began[0] >= outage_s
+
+
+def test_the_tokenizer_waits_for_the_hub_too(hub):
+    hub.files["tokenizer.json"], source, refusals = b"{}", find_model(MODEL), iter([True, True])
+    hub.outage = lambda method, name: next(refusals, False)
+    assert (text_folder(source) / "tokenizer.json").exists()
+
+
+@pytest.mark.parametrize(("reached", "least_s", "most_s"), [(True, 300, 310), (False, 3, 5)])
+def test_only_a_hub_that_has_answered_is_waited_for_long(monkeypatch, reached, least_s, most_s):
+    pauses = []
+    monkeypatch.setattr("muster.launcher.weights.hub.time", SimpleNamespace(sleep=pauses.append))
+    with pytest.raises(ConnectionError):
+        outlast(Mock(side_effect=ConnectionError), reached=reached)
+    assert least_s <= sum(pauses) <= most_s
+
+
+def test_xet_is_used_where_the_hub_offers_it(hub, monkeypatch):
+    monkeypatch.setenv("HF_HUB_DISABLE_XET", "0")
+    hub.xet_token_requests = []
+    with pytest.raises(ModelError, match="answered 403"):
+        local_checkpoint(find_model(MODEL), MODEL)
+    assert hub.xet_token_requests and not hub.transfers
+
+
+def test_a_node_fetches_only_the_shards_of_its_stages(hub, tmp_path):
+    hub.files = {path.name: path.read_bytes() for path in by_layer("llama", tmp_path / "model").iterdir()}
+    source = find_model(MODEL)
+    for layers, files in (
+        (range(2), ["0", "1", "model.embed_tokens.weight"]),
+        (range(1, 3), ["2"]),
+        (range(3, 4), ["3", "lm_head.weight", "model.norm.weight"]),
+    ):
+        hub.transfers.clear()
+        with contextlib.closing(Fetch(source, {"HF_TOKEN": "hf_secret"}, layers)) as fetch:
+            wait_for(lambda: fetch.progress.folder or fetch.progress.failure, 120)
+        assert fetch.progress.total_bytes and fetch.progress.failure is None
+        assert sorted(each.name for each in hub.transfers) == [f"{file}.safetensors" for file in files]
 
 
 def test_the_deadline_counts_from_the_last_progress():
@@ -113,9 +175,15 @@ def test_two_that_share_a_cache_fetch_each_file_once(hub):
 
 
 def test_broken_connections_are_taken_up_again(hub):
-    hub.drop_after = max(len(hub.files[name]) for name in hub.shards) * 2 // 5
+    hub.drop_after = PART
+
+    def mend_after_two(method, name):
+        if sum(each.name == hub.shards[0] for each in hub.transfers) == 2:
+            hub.drop_after = None
+
+    hub.outage = mend_after_two
     assert_whole(local_checkpoint(find_model(MODEL), MODEL), hub)
-    assert max(each.start for each in hub.transfers) == 2 * hub.drop_after
+    assert sum(each.name == hub.shards[0] for each in hub.transfers) == 3
 
 
 def test_a_damaged_cache_is_mended_even_by_a_mirror_without_ranges(hub):

@@ -23,10 +23,13 @@ class Hub:
         self.requests = 0
         self.transfers = []
         self.hang_at = None  # the offset at which a transfer stands still, until `release`
+        self.spared = ()  # the files that never do
         self.drop_after = None  # the bytes after which each connection breaks
         self.pause_s = 0  # before each sixteenth of a file
         self.corrupt = False
         self.ranges = True
+        self.outage = lambda method, name: False  # for any file: whether to answer 503
+        self.xet_token_requests = None  # a list, to offer the shards over Xet; tokens for it are refused
         self._released = threading.Event()
         self._server = ThreadingHTTPServer((host, 0), _Handler)
         self._server.hub = self
@@ -70,7 +73,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body[start:])
             return
         hub.transfers.append(Transfer(self.client_address[0], name, start))
-        body, hang_at = body[:-1] + b"?" if hub.corrupt else body, hub.hang_at
+        body, hang_at = body[:-1] + b"?" if hub.corrupt else body, name not in hub.spared and hub.hang_at
         end = min(len(body), hang_at or len(body), start + (hub.drop_after or len(body)))
         for offset in range(start, end, step := len(body) // 16):
             threading.Event().wait(hub.pause_s)
@@ -83,12 +86,21 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests += 1
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self._headers(401, {"Content-Length": 0})
+        if hub.outage(self.command, name):
+            return self._headers(503, {"Content-Length": 0})
+        if "/xet-read-token/" in self.path:
+            hub.xet_token_requests.append(self.path)
+            return self._headers(403, {"Content-Length": 0})
         if not self.path.startswith(f"/{REPO}/resolve/") or name not in hub.files:
             return self._headers(404, {"X-Error-Code": "EntryNotFound", "Content-Length": 0})
         body, wanted = hub.files[name], self.headers["Range"] if hub.ranges else None
         start = int(wanted.removeprefix("bytes=").removesuffix("-")) if wanted else 0
         digest = hashlib.sha256(body) if name.endswith(".safetensors") else hashlib.sha1(body)
-        self._headers(206 if wanted else 200, {"ETag": f'"{digest.hexdigest()}"', "Content-Length": len(body) - start})
+        headers = {"ETag": f'"{digest.hexdigest()}"', "Content-Length": len(body) - start}
+        if hub.xet_token_requests is not None and name.endswith(".safetensors"):
+            route = f"{hub.environment['HF_ENDPOINT']}/api/models/{REPO}/xet-read-token/{COMMIT}"
+            headers |= {"X-Xet-Hash": digest.hexdigest(), "X-Xet-Refresh-Route": route}
+        self._headers(206 if wanted else 200, headers)
         return name, start
 
     def _headers(self, status, headers):

@@ -3,9 +3,8 @@
 It writes a `Progress` a line, and ends when its standard input closes. Being a process of its own, it can be stopped at
 any moment, and takes the driver's hub settings, which the hub's client reads only once.
 
-That client starts a file anew after each interruption. So the bytes are fetched here, into the cache's own layout and
-under its own locks, and the client only links the finished files. Nodes that share a cache each take the files that no
-other has locked.
+The client fetches the files, over Xet where the hub offers it. It starts a file anew after an interruption. Nodes that
+share a cache each take the files that no other has locked.
 """
 
 import contextlib
@@ -18,28 +17,23 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import huggingface_hub as hub
 import msgspec
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from muster.configs.wording import in_units, quoted
 from muster.errors import ModelError
 from muster.launcher.weights.fetch import Order, Progress
-from muster.launcher.weights.hub import explain, status_of
+from muster.launcher.weights.hub import explain, outlast, status_of
 from muster.workers.checkpoint_files import INDEX_FILE, SINGLE_FILE, read_index
-
-T = TypeVar("T")
 
 _STREAMS = 8
 _SILENCE_S = max(30, constants.HF_HUB_DOWNLOAD_TIMEOUT)
-_PAUSES_S = (0.5, 1, 2)  # between tries that bring nothing
-_THROTTLED_S = 20
 _REPORT_S = 0.25
 _PARTIAL = ".incomplete"
 
@@ -60,13 +54,8 @@ class Download:
 
     def progress(self) -> Progress:
         """Read from the disk, so that it counts what other nodes bring."""
-        partial: dict[str, int] = {}
-        with contextlib.suppress(OSError):
-            for path in self._blobs.glob(f"*{_PARTIAL}"):
-                etag = path.name.partition(".")[0]
-                partial[etag] = max(partial.get(etag, 0), _size(path) or 0)
-        files = self._files
-        done = sum(file.size if self._has(file) else min(file.size, partial.get(file.etag, 0)) for file in files)
+        files, parts = self._files, self._parts()
+        done = sum(file.size if self._has(file) else _done_bytes(file, parts) for file in files)
         return Progress(done_bytes=done, total_bytes=sum(file.size for file in files), files_listed=self._listed)
 
     def run(self) -> None:
@@ -97,8 +86,9 @@ class Download:
         return files
 
     def _look_up(self, name: str) -> File | None:
+        url = hub.hf_hub_url(self._order.repo, name, revision=self._order.commit)
         try:
-            found = _persist(lambda: hub.get_hf_file_metadata(self._url(name), timeout=_SILENCE_S), lambda: 0)
+            found = outlast(lambda: hub.get_hf_file_metadata(url, timeout=_SILENCE_S), reached=name != SINGLE_FILE)
         except errors.HfHubHTTPError as error:
             if status_of(error) == 404:
                 return None
@@ -110,7 +100,8 @@ class Download:
 
     def _check_disk(self) -> None:
         free = shutil.disk_usage(self._blobs).free  # first, as another node may be filling the same disk
-        missing = sum(file.size - (_size(self._partial(file)) or 0) for file in self._files if not self._has(file))
+        parts = self._parts()
+        missing = sum(file.size - _done_bytes(file, parts) for file in self._files if not self._has(file))
         if missing > free:
             raise ModelError(
                 f"it needs {in_units(missing)} more in {self._cache}, which has {in_units(free)} free. "
@@ -118,78 +109,58 @@ class Download:
             )
 
     def _fetch(self, file: File) -> bool:
-        """False if another process is at it."""
-        pointer, blob, partial = self._snapshot / file.name, self._blobs / file.etag, self._partial(file)
-        if _size(pointer) == file.size:
-            return True
-        with _try_lock(self._locks / f"{file.etag}.lock") as locked:
-            if not locked:
-                return False
-            if not self._has(file):
-                for damaged in (pointer, blob):
-                    damaged.unlink(missing_ok=True)
-                if file.size <= constants.MAX_HTTP_DOWNLOAD_SIZE:  # the hub serves larger ones only to its client
-                    _persist(lambda: self._stream(file), lambda: _size(partial) or 0)
-        order = self._order
-        hub.hf_hub_download(order.repo, file.name, revision=order.commit, cache_dir=self._cache)
+        """False if another process is at it. The client's own lock would wait for that, and keep a stream idle."""
+        pointer = self._snapshot / file.name
+        with _try_lock(self._locks / f"{file.etag}.muster") as locked:
+            if not locked or _size(pointer) == file.size:
+                return locked
+            with _try_lock(self._locks / f"{file.etag}.lock") as alone:
+                if not alone:
+                    return False
+                for abandoned in self._blobs.glob(f"{file.etag}*{_PARTIAL}"):
+                    abandoned.unlink(missing_ok=True)
+                if not self._has(file):
+                    self._discard(file)
+            outlast(lambda: self._download(file))
+            if (
+                len(file.etag) == 64 and _sha256(pointer) != file.etag
+            ):  # over plain HTTP the client checks only the size
+                self._discard(file)
+                raise ModelError(f"{file.name} arrived damaged and was thrown away; run again to fetch it anew")
         return True
 
-    def _stream(self, file: File) -> None:
-        """Writes each byte at its own offset, so that a second writer does no harm where locks do not work."""
-        partial, digest = self._partial(file), hashlib.sha256()
-        with os.fdopen(os.open(partial, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as target:
-            while chunk := target.read(1 << 20):
-                digest.update(chunk)
-            if target.tell() < file.size:
-                headers = build_hf_headers() | {"Accept-Encoding": "identity"}
-                headers |= {"Range": f"bytes={target.tell()}-"} if target.tell() else {}
-                session, url = hub.get_session(), self._url(file.name)
-                with session.stream("GET", url, headers=headers, timeout=_SILENCE_S, follow_redirects=True) as response:
-                    hub.hf_raise_for_status(response)
-                    if response.status_code != 206:  # a mirror that knows no ranges
-                        target.seek(0)
-                        digest = hashlib.sha256()
-                    for chunk in response.iter_bytes():
-                        target.write(chunk)
-                        target.flush()  # the file's size is the progress
-                        digest.update(chunk)
-                        if target.tell() > file.size:
-                            break
-            if (size := target.tell()) < file.size:
-                raise ConnectionError
-        if size > file.size or (len(file.etag) == 64 and digest.hexdigest() != file.etag):
-            partial.unlink(missing_ok=True)
-            raise ModelError(f"{file.name} arrived damaged and was thrown away; run again to fetch it anew")
-        with contextlib.suppress(FileNotFoundError):  # a second writer was first
-            partial.replace(self._blobs / file.etag)
+    def _download(self, file: File) -> None:
+        try:
+            hub.hf_hub_download(self._order.repo, file.name, revision=self._order.commit, cache_dir=self._cache)
+        except RuntimeError:  # Xet's only error, for a full disk too
+            self._check_disk()
+            raise
+
+    def _discard(self, file: File) -> None:
+        blob = self._blobs / file.etag
+        for path in (blob.resolve(), blob, self._snapshot / file.name):  # a blob may link to a store that repos share
+            path.unlink(missing_ok=True)
 
     def _has(self, file: File) -> bool:
         return file.size in (_size(self._blobs / file.etag), _size(self._snapshot / file.name))
 
-    def _partial(self, file: File) -> Path:
-        return self._blobs / f"{file.etag}{_PARTIAL}"
+    def _parts(self) -> dict[str, int]:
+        """The bytes of each unfinished file, by etag."""
+        parts: dict[str, int] = {}
+        with contextlib.suppress(OSError):
+            for path in self._blobs.glob(f"*{_PARTIAL}"):
+                etag = path.name.partition(".")[0]
+                parts[etag] = max(parts.get(etag, 0), _size(path) or 0)
+        return parts
 
-    def _url(self, name: str) -> str:
-        return hub.hf_hub_url(self._order.repo, name, revision=self._order.commit)
+
+def _done_bytes(file: File, parts: dict[str, int]) -> int:
+    return min(file.size, parts.get(file.etag, 0))
 
 
-def _persist(attempt: Callable[[], T], gain: Callable[[], int]) -> T:
-    """Tries again after a passing fault, for as long as `gain` grows and a few times more."""
-    pauses, best = iter(_PAUSES_S), gain()
-    while True:
-        try:
-            return attempt()
-        except Exception as error:  # the transport's errors differ between releases of the hub's client
-            status = status_of(error)
-            local = isinstance(error, ModelError | errors.OfflineModeIsEnabled) or getattr(error, "errno", None)
-            if local or (status is not None and status < 500 and status not in (408, 429)):
-                raise
-            if gain() > best:
-                pauses, best = iter(_PAUSES_S), gain()
-            # The hub's rate limit lifts by itself, and the driver keeps the deadline.
-            if (pause := _THROTTLED_S if status == 429 else next(pauses, None)) is None:
-                raise
-            time.sleep(pause)
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextlib.contextmanager

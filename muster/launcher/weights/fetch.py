@@ -36,7 +36,7 @@ class Progress(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Fetch:
-    """`progress` is always current. A download ends with `close`, or with this process, and keeps what it has."""
+    """`progress` is always current. A download ends with `close`, or with this process, and keeps its whole files."""
 
     def __init__(
         self, source: ModelSource, hub_settings: dict[str, str], layers: Collection[int] | None = None

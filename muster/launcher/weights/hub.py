@@ -1,6 +1,42 @@
 """What the downloads of tokenizer and weights share."""
 
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
 from huggingface_hub import errors
+
+from muster.errors import ModelError
+
+T = TypeVar("T")
+
+_OUTAGE_S = 300
+_UNREACHED_S = 3  # a hub that has never answered is more likely absent than down
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 10
+_THROTTLED_S = 20
+
+
+def outlast(attempt: Callable[[], T], *, reached: bool = True) -> T:
+    """Tries again through an outage of the hub or the network. `reached` says that the hub has answered before."""
+    pause_s, paused_s = _FIRST_PAUSE_S, 0.0
+    while True:
+        try:
+            return attempt()
+        except Exception as error:  # the transport's errors differ between releases of the hub's client
+            status = status_of(error)
+            reached |= status is not None
+            if not _may_pass(error, status) or paused_s >= (_OUTAGE_S if reached else _UNREACHED_S):
+                raise
+        time.sleep(_THROTTLED_S if status == 429 else pause_s)
+        paused_s, pause_s = paused_s + pause_s, min(2 * pause_s, _LONGEST_PAUSE_S)
+
+
+def _may_pass(error: Exception, status: int | None) -> bool:
+    if status is not None:
+        return status >= 500 or status in (408, 429)
+    if isinstance(error, OSError) and error.errno:  # the disk's; a part may have been cleared away by another node
+        return isinstance(error, FileNotFoundError)
+    return not any(isinstance(each, ModelError | errors.OfflineModeIsEnabled) for each in (error, error.__cause__))
 
 
 def status_of(error: BaseException) -> int | None:

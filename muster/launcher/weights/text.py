@@ -1,6 +1,7 @@
 """The tokenizer's files, which only the front reads."""
 
 import logging
+from functools import partial
 from pathlib import Path
 
 from muster.configs.source import ModelSource
@@ -34,21 +35,24 @@ def _complete(source: ModelSource, names: tuple[str, ...]) -> bool:
     """Fetches those that the model has. With the hub out of reach, returns False and makes do with the cache."""
     import huggingface_hub as hub
 
-    from muster.launcher.weights.hub import explain, status_of
+    from muster.launcher.weights.hub import explain, outlast, status_of
 
     # The cache also remembers which files a commit lacks, so a second launch asks nothing.
     unknown = [name for name in names if hub.try_to_load_from_cache(source.name, name, revision=source.commit) is None]
     if not unknown:
         return True
-    try:  # one request with no retry, where a download would try an absent network again for half a minute
-        hub.get_hf_file_metadata(hub.hf_hub_url(source.name, "config.json", revision=source.commit), timeout=_REACH_S)
+    # A download would try an absent network again for half a minute. Only the tokenizer itself is worth a wait.
+    url = hub.hf_hub_url(source.name, "config.json", revision=source.commit)
+    ask = partial(hub.get_hf_file_metadata, url, timeout=_REACH_S)
+    try:
+        outlast(ask, reached=False) if _TOKENIZER in unknown else ask()
     except Exception as error:  # the transport's errors differ between releases of the hub's client
         if _TOKENIZER in unknown:
             log.warning("The tokenizer of %s is not in the cache, and %s", source.name, explain(error))
         return False
     for name in unknown:
         try:
-            hub.hf_hub_download(source.name, name, revision=source.commit)
+            outlast(partial(hub.hf_hub_download, source.name, name, revision=source.commit))
         except Exception as error:
             if status_of(error) != 404:
                 raise ModelError(f"{name} of {source.name} could not be downloaded: {explain(error)}") from None

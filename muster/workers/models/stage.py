@@ -1,5 +1,7 @@
 """One rank's part of a decoder: its shard of a run of layers, and the embedding or the head at either end."""
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -67,14 +69,16 @@ class Stage:
         self.backend, rope_width, self._layers = _open_layers(parts, layers, limits, engine, fp8_cache, backends)
         self._rope_table = rope_table(geometry.rope, rope_width, limits.max_context, self.device)
 
+        @functools.cache
         def by_token(module: str) -> Tensor:
             return loader.plain(cut(module, geometry.vocab, geometry.hidden, rows=parts.shard.vocab))
 
-        if self.is_first or (self.is_last and geometry.tied_embeddings):
-            self._embedding = by_token("model.embed_tokens")
+        embedding, head = loader.token_modules
+        if self.is_first:
+            self._embedding = by_token(embedding)
         if self.is_last:
             self._norm = loader.vector("model.norm.weight", geometry.hidden)
-            self._head = self._embedding if geometry.tied_embeddings else by_token("lm_head")
+            self._head = by_token(head)
 
     @property
     def page_bytes(self) -> int:

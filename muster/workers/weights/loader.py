@@ -1,6 +1,8 @@
 """Builds a rank's weights out of slices of named tensors."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -10,7 +12,8 @@ from muster.configs.model import Precision
 from muster.kernels.layers.interface import FP8_BLOCK, Weight, dequantize
 from muster.workers.weights.sources import SCALE_SUFFIX, Source
 
-READ_ELEMENTS = 1 << 25  # the most in one read, which bounds the memory that loading needs beside the weights
+READ_ELEMENTS = 1 << 23  # the most in one read, which bounds the memory that loading needs beside the weights
+_READERS = 4
 
 
 class Slice(NamedTuple):
@@ -36,6 +39,25 @@ def channels(heads: range, width: int) -> range:
     return range(heads.start * width, heads.stop * width)
 
 
+class _Piece(NamedTuple):
+    """One read, and where it goes in a stack of matrices."""
+
+    part: Slice
+    matrix: int
+    top: int
+
+
+def _pieces(matrices: Sequence[Sequence[Slice]], block: int) -> Iterator[_Piece]:
+    """A part is cut only at multiples of `block` rows."""
+    for matrix, parts in enumerate(matrices):
+        top = 0
+        for part in parts:
+            step = max(1, READ_ELEMENTS // part.shape[1] // block) * block
+            for first in range(0, len(part.rows), step):
+                yield _Piece(part._replace(rows=part.rows[first : first + step]), matrix, top + first)
+            top += len(part.rows)
+
+
 class Loader:
     def __init__(
         self,
@@ -48,6 +70,7 @@ class Loader:
         self.dtype: torch.dtype = getattr(torch, precision.dtype)
         self.device = device
         self.loaded_bytes = 0
+        self.token_modules = source.token_modules
         self._source = source
         self._block = block or 1
         self._keeps_fp8 = precision.fp8_weights and block == FP8_BLOCK
@@ -88,31 +111,37 @@ class Loader:
         if fp8:
             blocks = (len(self._blocks(range(size))) for size in (height, width))
             scale = torch.empty(count, *blocks, dtype=torch.float32, device=self.device)
-        for index, parts in enumerate(matrices):
-            top = 0
-            for part in parts:
-                step = max(1, READ_ELEMENTS // part.shape[1])
-                for first in range(0, len(part.rows), step):
-                    piece = part._replace(rows=part.rows[first : first + step])
-                    read = self._source.read(piece.name, piece.shape, piece.rows, piece.columns)
-                    if not fp8 and self._source.is_quantized(part.name):
-                        read = self._dequantize(read, piece)
-                    self._fill(values[index, top + first : top + first + len(read)], read)
-                if scale is not None:
-                    read = self._scales(part)
-                    self._fill(scale[index, top // FP8_BLOCK : top // FP8_BLOCK + len(read)], read)
-                top += len(part.rows)
+        for piece, (read, scales) in self._read_ahead(_pieces(matrices, FP8_BLOCK if fp8 else 1)):
+            if scale is not None and scales is not None:
+                self._fill(scale[piece.matrix, piece.top // FP8_BLOCK :][: len(scales)], scales)
+            elif scales is not None:
+                read = self._dequantize(read, scales, piece.part)
+            self._fill(values[piece.matrix, piece.top :][: len(read)], read)
         return Weight(values, scale)
 
-    def _dequantize(self, stored: Tensor, part: Slice) -> Tensor:
+    def _read_ahead(self, pieces: Iterable[_Piece]) -> Iterator[tuple[_Piece, tuple[Tensor, Tensor | None]]]:
+        """Each piece with its values and scales. While the caller copies one to the device, threads read the next."""
+        ahead: deque[tuple[_Piece, Future[tuple[Tensor, Tensor | None]]]] = deque()
+        with ThreadPoolExecutor(_READERS, "reader") as readers:
+            for piece in pieces:
+                ahead.append((piece, readers.submit(self._read, piece.part)))
+                if len(ahead) > _READERS:
+                    yield ahead[0][0], ahead.popleft()[1].result()
+            while ahead:
+                yield ahead[0][0], ahead.popleft()[1].result()
+
+    def _read(self, part: Slice) -> tuple[Tensor, Tensor | None]:
+        source, blocks = self._source, self._blocks
+        values = source.read(part.name, part.shape, part.rows, part.columns)
+        if not source.is_quantized(part.name):
+            return values, None
+        shape = tuple(len(blocks(range(size))) for size in part.shape)
+        return values, source.read(part.name + SCALE_SUFFIX, shape, blocks(part.rows), blocks(part.columns))
+
+    def _dequantize(self, stored: Tensor, scales: Tensor, part: Slice) -> Tensor:
         above, left = part.rows.start % self._block, part.columns.start % self._block
         aligned = torch.nn.functional.pad(stored.to(self.device).float(), (left, 0, above, 0))
-        scale = self._scales(part).to(self.device, torch.float32)
-        return dequantize(aligned, scale, self._block, self.dtype)[above:, left:]
-
-    def _scales(self, part: Slice) -> Tensor:
-        shape = tuple(len(self._blocks(range(size))) for size in part.shape)
-        return self._source.read(part.name + SCALE_SUFFIX, shape, self._blocks(part.rows), self._blocks(part.columns))
+        return dequantize(aligned, scales.to(self.device, torch.float32), self._block, self.dtype)[above:, left:]
 
     def _blocks(self, span: range) -> range:
         return range(span.start // self._block, -(-span.stop // self._block))

@@ -1,41 +1,28 @@
 import json
 import math
+import os
 import shutil
+import sys
 import threading
+from collections import Counter
 
 import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from muster.configs.engine import EngineSettings
 from muster.configs.hf_config import read_geometry
 from muster.configs.model import Precision
 from muster.configs.presets import PRESETS
 from muster.errors import ModelError
-from muster.kernels.attention.interface import Limits
-from muster.kernels.layers import reference
 from muster.kernels.layers.interface import dequantize
-from muster.topology.mesh import Mesh
-from muster.workers.collectives import Peers
-from muster.workers.models.stage import Stage
-from muster.workers.vitals import Vitals
 from muster.workers.weights import loader
+from muster.workers.weights.checkpoint import Checkpoint
 from muster.workers.weights.loader import Loader, cut
-from muster.workers.weights.sources import Checkpoint, Seeded
+from muster.workers.weights.sources import Seeded
 from tests.support.checkpoints import FP8, golden, tiny_checkpoint
 from tests.support.engines import LocalEngine, greedy_requests, ids, random_requests
-
-CPU, META = torch.device("cpu"), torch.device("meta")
-EXACT, KEEPS_FP8 = Precision("float32", False, False), Precision("float32", False, True)
-
-
-def load_stage(geometry, source, precision, device, *, tp=1, tp_rank=0):
-    load = Loader(source, precision, geometry.fp8_block, device)
-    peers = Peers(Mesh(tp=tp), tp_rank, Vitals())
-    options = {"limits": Limits(1, 1, 64), "engine": EngineSettings(attention_backend="torch"), "fp8_cache": False}
-    Stage(geometry, range(geometry.layers), load, reference, peers, **options)
-    return load
+from tests.workers.weights.loading import CPU, EXACT, KEEPS_FP8, META, load_stage
 
 
 @pytest.mark.parametrize("precision", [EXACT, KEEPS_FP8])
@@ -84,16 +71,16 @@ def test_a_wrong_tensor_is_named(tmp_path, change, message):
         LocalEngine(tmp_path)
 
 
-class Recorder:
+class Recorder(Seeded):
     """Notes what is asked for, and holds nothing."""
 
     def __init__(self, geometry):
-        self.is_quantized = Seeded(geometry, CPU).is_quantized
-        self.shapes, self.elements = {}, 0
+        super().__init__(geometry, CPU)
+        self.shapes, self.elements = {}, []
 
     def read(self, name, shape, rows, columns):
         self.shapes[name] = shape
-        self.elements += len(rows) * len(columns)
+        self.elements.append(len(rows) * len(columns))
         return torch.empty(len(rows), len(columns), device=META)
 
 
@@ -141,7 +128,7 @@ def test_the_whole_of_deepseek_v32_is_asked_for_by_its_published_names_and_shape
     source = Recorder(geometry)
     load_stage(geometry, source, Precision("bfloat16", True, True), META, tp=8, tp_rank=3)
     assert source.shapes == expected
-    assert 671e9 / 8 < source.elements < 671e9 / 8 * 1.03  # its own eighth, and what every rank holds whole
+    assert 671e9 / 8 < sum(source.elements) < 671e9 / 8 * 1.03  # its own eighth, and what every rank holds whole
 
 
 @pytest.mark.parametrize("columns", [range(16384), range(4096, 12288)])
@@ -184,3 +171,42 @@ def test_a_slice_of_seeded_weights_is_part_of_the_whole(monkeypatch):
 def test_seeded_weights_give_varied_tokens():
     (tokens,) = ids(LocalEngine(PRESETS["demo"]).run(random_requests([80], 1024, max_tokens=12)))
     assert len(set(tokens)) > 6
+
+
+def test_a_shard_is_not_opened_for_each_tensor():
+    folder, opened = tiny_checkpoint(FP8), Counter()
+    sys.addaudithook(lambda event, arguments: event == "open" and opened.update([str(arguments[0])]))
+    source = Checkpoint(folder, geometry := read_geometry(folder))
+    opened.clear()
+    load_stage(geometry, source, KEEPS_FP8, CPU, tp=2)
+    assert not [path for path in opened if path.endswith(".safetensors")]
+    assert source.finish() == []
+    assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(folder))]
+
+
+def test_reads_go_on_while_a_piece_is_copied(monkeypatch):
+    """Each read waits for the copy of the one before it to begin, and each such copy for that read to end."""
+    monkeypatch.setattr(loader, "READ_ELEMENTS", 256)
+    copying, arrived = [threading.Event() for _ in range(8)], [threading.Event() for _ in range(8)]
+
+    class Slow(Seeded):
+        def read(self, name, shape, rows, columns):
+            assert rows.start == 0 or copying[rows.start - 1].wait(60)
+            arrived[rows.start].set()
+            return torch.full((1, 256), float(rows.start))
+
+    def on_copy(loaded_bytes):
+        copying[row := loaded_bytes // 1024 - 1].set()
+        assert row == 7 or arrived[row + 1].wait(60)
+
+    matrix = Loader(Slow(PRESETS["demo"], CPU), EXACT, None, CPU, on_copy).plain(cut("lm_head", 8, 256))
+    assert matrix[:, 0].tolist() == list(range(8))
+
+
+@pytest.mark.parametrize("columns", [range(144), range(72)])
+def test_a_file_that_shrinks_while_it_is_open_is_named(tmp_path, columns):
+    folder = shutil.copytree(tiny_checkpoint("llama"), tmp_path / "model")
+    source = Checkpoint(folder, read_geometry(folder))
+    os.truncate(folder / "model.safetensors", 100)
+    with pytest.raises(ModelError, match=r"model\.safetensors could not be read at lm_head\.weight"):
+        source.read("lm_head.weight", (256, 144), range(256), columns)

@@ -1,0 +1,137 @@
+"""Reading parts of tensors from a checkpoint's files, and noticing what is in them beyond the config."""
+
+import contextlib
+import math
+import mmap
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from muster.configs.geometry import Geometry
+from muster.configs.wording import counted, listed
+from muster.errors import ModelError
+from muster.workers.checkpoint_files import EMBEDDING, HEAD, ITEM_BYTES, Stages, StoredTensor, layer_of, locate_tensors
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+}
+_COMPARED_ROWS = 1024
+_EXPERT = re.compile(r"\.experts\.(\d+)\.")
+# Tables that older checkpoints store and the config defines, and the parts of a multimodal model that see.
+_NEEDLESS = re.compile(r"rotary_emb\.(inv_freq|(cos|sin)_cached)$|^(vision_tower|(multi_modal|mm)_projector)\.")
+
+
+class Checkpoint:
+    """Each file stays open until `finish`. No mapping outlives a read, so host memory holds only the parts in hand."""
+
+    def __init__(self, folder: Path, geometry: Geometry, layers: Collection[int] | None = None) -> None:
+        self._folder, self._geometry, self._prefix = folder, geometry, geometry.weight_prefix
+        self._stages = Stages.of(geometry, layers)
+        self._tensors = locate_tensors(folder, self._stages)
+        self._read: set[str] = set()
+        self._warnings: list[str] = []
+        self._files = {path: path.open("rb", buffering=0) for path in {each.path for each in self._tensors.values()}}
+        self.token_modules = EMBEDDING, HEAD
+        if geometry.tied_embeddings and (self._stages is None or self._stages.head):
+            self.token_modules = self._tied_modules()
+
+    def is_quantized(self, name: str) -> bool:
+        stored = self._tensors.get(self._prefix + name)
+        if stored is None or stored.dtype != "F8_E4M3":
+            return False
+        if self._geometry.fp8_block is None:
+            raise ModelError(f"{name} in {stored.path} is FP8, but config.json has no quantization_config for it")
+        return True
+
+    def read(self, name: str, shape: tuple[int, ...], rows: range, columns: range) -> Tensor:
+        name = self._prefix + name
+        stored = self._tensors.get(name)
+        if stored is None:
+            raise ModelError(f"the checkpoint in {self._folder} has no tensor {name}, which its config.json calls for")
+        if stored.shape != shape:
+            raise ModelError(
+                f"{name} in {stored.path} has shape {list(stored.shape)}, but config.json calls for {list(shape)}"
+            )
+        if stored.dtype not in _DTYPES:
+            raise ModelError(f"{name} in {stored.path} is {stored.dtype}; muster reads {', '.join(_DTYPES)}")
+        self._read.add(name)
+        part = np.empty((len(rows), len(columns) * ITEM_BYTES[stored.dtype]), np.uint8)
+        try:
+            if part.size:
+                self._fill(part, stored, rows, columns)
+        except (OSError, ValueError) as error:
+            raise ModelError(f"{stored.path} could not be read at {name}: {error}") from None
+        return torch.from_numpy(part).view(_DTYPES[stored.dtype])
+
+    def finish(self) -> list[str]:
+        """The warnings are whole only on a stage's first rank, which alone reads the biases that follow a sum."""
+        for file in self._files.values():
+            file.close()
+        kinds = set(map(self._kind, self._read))
+        if unread := sorted(name for name in self._tensors if self._is_ours(name) and self._kind(name) not in kinds):
+            self._warnings.append(
+                f"the checkpoint has {counted(len(unread), 'tensor')} that its config.json does not call for, "
+                f"so the model may not be the one that was saved. Not read: {listed(unread, 8)}"
+            )
+        return self._warnings
+
+    def _fill(self, target: np.ndarray, stored: StoredTensor, rows: range, columns: range) -> None:
+        descriptor, item = self._files[stored.path].fileno(), ITEM_BYTES[stored.dtype]
+        row_bytes = math.prod(stored.shape[1:]) * item
+        start, size = stored.offset + rows.start * row_bytes, len(rows) * row_bytes
+        if size == target.size:
+            left = memoryview(target.reshape(-1))
+            while left:
+                if not (count := os.preadv(descriptor, [left], start + size - len(left))):
+                    raise ValueError("it has become shorter")
+                left = left[count:]
+            return
+        skip = start % mmap.ALLOCATIONGRANULARITY  # a mapping copies only these columns out of the page cache
+        with mmap.mmap(descriptor, skip + size, access=mmap.ACCESS_READ, offset=start - skip) as mapped:
+            with contextlib.suppress(OSError):
+                mapped.madvise(mmap.MADV_WILLNEED)  # one long read from the disk, and not a short one at each fault
+            strides, first = (row_bytes, 1), skip + columns.start * item
+            np.copyto(target, np.ndarray(target.shape, np.uint8, mapped, first, strides))
+
+    def _tied_modules(self) -> tuple[str, str]:
+        """As in transformers: one stored matrix serves as both, and two that differ are not tied after all."""
+        stored = [module for module in (EMBEDDING, HEAD) if f"{self._prefix}{module}.weight" in self._tensors]
+        if len(stored) < 2:
+            only = stored[0] if stored else EMBEDDING
+            return only, only
+        shape = vocab, hidden = self._geometry.vocab, self._geometry.hidden
+        for first in range(0, vocab, _COMPARED_ROWS):
+            rows = range(vocab)[first : first + _COMPARED_ROWS]
+            one, other = (self.read(f"{module}.weight", shape, rows, range(hidden)).float() for module in stored)
+            if not torch.equal(one, other):
+                self._warnings.append(
+                    f"config.json has tie_word_embeddings, but the checkpoint has a different {HEAD}.weight, which is "
+                    "used. The plan does not count its memory; set tie_word_embeddings to false"
+                )
+                return EMBEDDING, HEAD
+        return EMBEDDING, EMBEDDING
+
+    def _is_ours(self, name: str) -> bool:
+        """Whether these stages answer for the tensor. The last does for layers past the model's own."""
+        geometry, stages, layer = self._geometry, self._stages, layer_of(name)
+        if _NEEDLESS.search(name) or (layer == geometry.layers and geometry.has_nextn):
+            return False
+        if stages is None:
+            return True
+        if layer is not None and layer < geometry.layers:
+            return layer in stages.layers
+        return stages.last and EMBEDDING not in name
+
+    def _kind(self, name: str) -> str:
+        """The same for all of the model's routed experts, as a rank may hold only some."""
+        routed = self._geometry.experts.routed if self._geometry.experts else 0
+        return _EXPERT.sub(lambda found: ".experts." if int(found[1]) < routed else found[0], name)
