@@ -105,7 +105,7 @@ class Peers:
         store.set_timeout(START_TIMEOUT)
         self._try_exchanges(device)
         self.least("first exchanges")
-        self.transports = ("gloo",) if log is None else nccl_transports(read_log(log))
+        self.transports = nccl_transports(read_log(log)) if device.type == "cuda" else ("gloo",)
 
     def _try_exchanges(self, device: torch.device) -> None:
         """NCCL connects at its first use, which would otherwise come only after the weights have loaded."""

@@ -18,7 +18,7 @@ SYSTEM_FILE = Path("/etc/nccl.conf")
 _CHANNEL = re.compile(r" via (P2P|SHM|NET/[^/\n]+)(\S*GDRDMA)?")
 _NETWORK = re.compile(r"NCCL INFO (?:Using network (.+)|Assigned NET plugin (.+) to comm)")
 _WARNING = re.compile(r"NCCL WARN (.+)")
-_RELAY_S = 0.5
+_RELAY_S = 0.2
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
@@ -49,25 +49,26 @@ def log_to(path: str) -> dict[str, str]:
     return {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET", "NCCL_DEBUG_FILE": path}
 
 
-def open_log() -> Path:
+def open_log() -> Path | None:
     """The file in which NCCL will tell how it connects, which it tells nowhere else. Call it before NCCL's first use.
 
-    A user's own choice of detail or file stands. Otherwise the file is in memory, and only its warnings are printed.
+    Unless the user has named one, it is in memory, and its warnings are printed, or all of it with NCCL_DEBUG=INFO.
+    A log of every call would fill that memory, so it is left to NCCL, and there is no file.
     """
     given = with_files(os.environ)
+    level, topics = given.get("NCCL_DEBUG", "").upper(), given.get("NCCL_DEBUG_SUBSYS")
     if name := given.get("NCCL_DEBUG_FILE"):
         return Path(name.replace("%h", socket.gethostname().partition(".")[0]).replace("%p", str(os.getpid())))
-    if given.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE"):
-        return Path("/proc/self/fd/1")
+    if level == "TRACE" or (level == "INFO" and topics):
+        return None
     path = Path(f"/proc/self/fd/{os.memfd_create('nccl')}")
-    os.environ.update(log_to(str(path)))
-    threading.Thread(target=_print_warnings, args=(path,), name="nccl warnings", daemon=True).start()
+    os.environ.update({"NCCL_DEBUG_FILE": str(path)} if level == "INFO" else log_to(str(path)))
+    threading.Thread(target=_relay, args=(path, level == "INFO"), name="NCCL's log", daemon=True).start()
     return path
 
 
-def read_log(path: Path) -> str:
-    """Empty where NCCL wrote nothing, or wrote to a pipe or a terminal."""
-    return path.read_text(errors="replace") if path.is_file() else ""
+def read_log(path: Path | None) -> str:
+    return path.read_text(errors="replace") if path and path.is_file() else ""
 
 
 def nccl_transports(log: str) -> tuple[str, ...]:
@@ -81,8 +82,8 @@ def nccl_complaint(log: str) -> str | None:
     return warnings[-1] if warnings else None
 
 
-def _print_warnings(path: Path) -> None:
+def _relay(path: Path, everything: bool) -> None:
     with path.open(errors="replace") as log:
         while True:
-            sys.stderr.writelines(line for line in log if _WARNING.search(line))
+            sys.stderr.writelines(line for line in log if everything or _WARNING.search(line))
             time.sleep(_RELAY_S)

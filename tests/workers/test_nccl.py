@@ -76,8 +76,8 @@ def test_the_transport_is_read_wherever_the_user_sends_nccls_log(tmp_path, setti
 import os, time
 from muster.workers import nccl
 path = nccl.open_log()
-name = os.environ.get("NCCL_DEBUG_FILE", "").replace("%p", str(os.getpid()))
-with open(name or os.dup(1), "w") as log:
+name = os.environ["NCCL_DEBUG_FILE"].replace("%p", str(os.getpid()))
+with open(name, "w") as log:
     log.write({LOG!r})
 assert nccl.nccl_transports(nccl.read_log(path)) == ("NET/IB/GDRDMA",)
 while os.fstat(1).st_size < {len(printed)}:
@@ -88,3 +88,8 @@ while os.fstat(1).st_size < {len(printed)}:
         options = {"env": environment | settings, "cwd": tmp_path, "stdout": file, "stderr": file, "timeout": 60}
         subprocess.run([sys.executable, "-c", rank], check=False, **options)
     assert output.read_text() == printed
+
+
+def test_a_log_of_every_call_is_not_kept_in_memory():
+    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="ALL")
+    assert nccl.read_log(nccl.open_log()) == "" and "NCCL_DEBUG_FILE" not in os.environ
