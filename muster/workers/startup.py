@@ -46,8 +46,8 @@ def start(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) 
     _warm_up(runner, min(kv_tokens, limits.max_context), sizes, vitals)
     peers.least("warm-up")
     kv_bytes = pages_for(kv_tokens) * stage.page_bytes
-    ready = Ready(kv_tokens, weight_bytes, kv_bytes, stage.backend.name, tuple(runner.graph_sizes), peers.transports)
-    return runner, capacity, msgspec.structs.replace(ready, warnings=warnings)
+    backend, graph_sizes = stage.backend.name, tuple(runner.graph_sizes)
+    return runner, capacity, Ready(kv_tokens, weight_bytes, kv_bytes, backend, graph_sizes, peers.transports, warnings)
 
 
 def _load(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) -> tuple[Stage, int, tuple[str, ...]]:

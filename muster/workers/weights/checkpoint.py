@@ -89,7 +89,7 @@ class Checkpoint:
         row_bytes = math.prod(stored.shape[1:]) * item
         start, size = stored.offset + rows.start * row_bytes, len(rows) * row_bytes
         if size == target.size:
-            left = memoryview(target.reshape(-1))
+            left = target.reshape(-1).data
             while left:
                 if not (count := os.preadv(descriptor, [left], start + size - len(left))):
                     raise ValueError("it has become shorter")
