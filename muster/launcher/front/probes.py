@@ -53,10 +53,10 @@ def shows_results(template: ChatTemplate) -> bool:
 
 @cache
 def drops_system_messages(template: ChatTemplate) -> bool:
-    """Whether it keeps only one of several."""
+    """Whether it keeps only one of several, or refuses any but the first."""
     first, second, later = ({"role": "system", "content": f"sample{number}"} for number in range(3))
     prompt = _render(template, [first, second, _USER, {"role": "assistant", "content": "!"}, later, _USER])
-    return prompt is not None and len(set(_TEXT.findall(prompt))) < 3
+    return len(set(_TEXT.findall(prompt or ""))) < 3
 
 
 @cache

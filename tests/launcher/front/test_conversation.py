@@ -28,6 +28,10 @@ HABITS = {
         '{"parameters": {{ m.tool_calls[0].function.arguments | tojson }}}{% else %}{{ m.content }}{% endif %}'
         "{% endfor %}"
     ),
+    "Qwen3.5: no second system message": (
+        "{% for m in messages %}{{ raise_exception('too late') if m.role == 'system' and not loop.first }}"
+        "{{ m.content }}{% endfor %}"
+    ),
     "Qwen2: no tool role": "{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}",
 }
 GLM_53 = "Effort: {{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}." + TURNS + "<think>"
