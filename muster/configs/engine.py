@@ -1,12 +1,15 @@
 """How a replica batches requests and spends its memory."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
-from muster.configs.section import Count, Section, about
+from muster.configs.section import Count, Seconds, Section, about
+from muster.errors import ConfigError
 
 PAGE_TOKENS = 64
+
+UpTo16 = Annotated[int, msgspec.Meta(ge=1, le=16)]
 
 
 def pages_for(tokens: int) -> int:
@@ -23,7 +26,8 @@ class EngineSettings(Section, frozen=True):
     ] = 0.88
     max_running_requests: Annotated[Count, about("Requests that a replica runs at once.", "max-num-seqs")] = 128
     chunked_prefill_size: Annotated[Count, about("The most tokens in one step.", "max-num-batched-tokens")] = 4096
-    disable_cuda_graph: Annotated[bool, about("Decode without CUDA graphs.", "enforce-eager")] = False
+    max_decode_stall: Annotated[Seconds, about("The seconds that prefill may hold up a decoding request.")] = 0.1
+    disable_cuda_graph: Annotated[bool, about("Run every step without CUDA graphs.", "enforce-eager")] = False
     disable_prefix_cache: Annotated[
         bool,
         about("Never reuse the KV pages of an earlier request.", "disable-radix-cache", "no-enable-prefix-caching"),
@@ -31,3 +35,29 @@ class EngineSettings(Section, frozen=True):
     attention_backend: Annotated[str, about("The attention kernels to use.")] = "auto"
     prefill_attention_backend: Annotated[str | None, about("Overrides --attention-backend for prefill.")] = None
     decode_attention_backend: Annotated[str | None, about("Overrides --attention-backend for decode.")] = None
+    speculative_algorithm: Annotated[
+        Literal["nextn", "ngram"] | None,
+        about("Draft tokens with the checkpoint's NextN layer, or from each request's own text.", "speculative-algo"),
+    ] = None
+    speculative_num_steps: Annotated[
+        UpTo16, about("The most drafts for a request in one step.", "num-speculative-tokens")
+    ] = 3
+    speculative_ngram_min: Annotated[
+        UpTo16,
+        about("The fewest tokens that must match for an ngram draft.", "speculative-ngram-min-match-window-size"),
+    ] = 2
+    speculative_ngram_max: Annotated[
+        UpTo16, about("The most tokens that ngram compares.", "speculative-ngram-max-match-window-size")
+    ] = 8
+
+    def __post_init__(self) -> None:
+        if (least := self.speculative_ngram_min) > (most := self.speculative_ngram_max):
+            raise ConfigError(f"--speculative-ngram-min is {least}, which is above --speculative-ngram-max of {most}")
+        if self.drafts and (self.decode_attention_backend or self.attention_backend) == "flashinfer":
+            raise ConfigError(
+                "the flashinfer attention backend cannot speculate: it needs each request's length on the host"
+            )
+
+    @property
+    def drafts(self) -> int:
+        return self.speculative_num_steps if self.speculative_algorithm else 0

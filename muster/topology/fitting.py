@@ -32,9 +32,10 @@ class Workload:
     kv_tokens: int  # the least cache that is of any use
     gpu_share: float  # of a GPU's memory, for weights and cache
     pp_layers: tuple[int, ...] = ()  # a split by hand
+    nextn: bool = False  # the last stage drafts with the NextN layer
 
     def footprint(self, tp: int = 1, tp_rank: int = 0) -> Footprint:
-        return Footprint(self.geometry, shard(self.geometry, tp, tp_rank), self.precision)
+        return Footprint(self.geometry, shard(self.geometry, tp, tp_rank), self.precision, self.nextn)
 
 
 class Holding(NamedTuple):
@@ -44,6 +45,7 @@ class Holding(NamedTuple):
     weight_bytes: int
     kv_bytes_per_token: int
     kv_tokens: int | None = None
+    nextn: bool | None = None
 
 
 def budget(seat: Seat, gpu_share: float) -> int | None:
@@ -103,7 +105,12 @@ def _split(workload: Workload, mesh: Mesh, shares: list[int | None]) -> list[Hol
         if key not in known:
             counts = workload.pp_layers or split_layers(footprints[0], budgets)  # the first shard is the largest
             known[key] = [
-                Holding(span, footprint.weight_bytes(*span), footprint.kv_bytes_per_token(*span))
+                Holding(
+                    span,
+                    footprint.weight_bytes(*span),
+                    footprint.kv_bytes_per_token(*span),
+                    nextn=(workload.nextn and span[1] == footprint.layers) or None,
+                )
                 for span in pairwise(accumulate(counts, initial=0))
                 for footprint in footprints
             ]

@@ -13,23 +13,30 @@ CACHE_TILE = 128  # the channels of an FP8 cache entry that share one float32 sc
 class Footprint:
     """What one shard of the model takes, for any run of layers. Norms are float32 whatever the precision."""
 
-    def __init__(self, geometry: Geometry, shard: Shard, precision: Precision) -> None:
-        self.layers = geometry.layers
-        self._geometry, self._shard, self._fp8_cache = geometry, shard, precision.fp8_cache
+    def __init__(self, geometry: Geometry, shard: Shard, precision: Precision, nextn: bool = False) -> None:
+        """With `nextn`, that layer goes with the model's last."""
+        self.layers, self._nextn = geometry.layers, nextn
+        self._geometry = geometry.with_nextn() if nextn else geometry
+        self._shard, self._fp8_cache = shard, precision.fp8_cache
         self._item = FLOAT32 if precision.dtype == "float32" else 2
         self._block = geometry.fp8_block if precision.fp8_weights else None
         self._table = len(shard.vocab) * geometry.hidden * self._item
         self._weights_before = [0, *accumulate(map(self._layer_weights, range(self.layers)))]
         self._cache_before = [0, *accumulate(map(self._layer_cache, range(self.layers)))]
+        if nextn:
+            join = 2 * geometry.hidden**2 * self._item + 3 * geometry.hidden * FLOAT32
+            self._weights_before[-1] += self._layer_weights(self.layers) + join
+            self._cache_before[-1] += self._layer_cache(self.layers)
 
     def weight_bytes(self, start: int, stop: int) -> int:
         """Of layers [start, stop), with the embedding if they begin the model and the output head if they end it."""
         total = self._weights_before[stop] - self._weights_before[start]
-        if start == 0:
+        embeds = start == 0 or (self._nextn and stop == self.layers)
+        if embeds:
             total += self._table
         if stop == self.layers:
             total += self._geometry.hidden * FLOAT32
-            if start > 0 or not self._geometry.tied_embeddings:
+            if not (embeds and self._geometry.tied_embeddings):
                 total += self._table
         return total
 

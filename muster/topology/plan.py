@@ -25,6 +25,13 @@ class RankPlan(msgspec.Struct, frozen=True, kw_only=True):
     kv_tokens: int | None = None  # an estimate of what fits beside the weights, where memory is known
     # Those that suit its GPU, where that is known. It runs the first whose packages its node has.
     attention_backends: tuple[str, ...] | None = None
+    nextn: bool | None = None  # True if it also holds the NextN layer
+
+    @property
+    def loaded_layers(self) -> range:
+        """As a checkpoint numbers them: the NextN layer follows the last."""
+        start, stop = self.layers or (0, 0)
+        return range(start, stop + bool(self.nextn))
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):

@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from muster.configs.engine import PAGE_TOKENS
+from muster.configs.engine import PAGE_TOKENS, EngineSettings
 from muster.configs.geometry import Geometry
 from muster.configs.layout import Device, Layout
 from muster.configs.model import ModelSettings, Precision
 from muster.configs.settings import Settings
 from muster.configs.wording import all_of, counted, listed
-from muster.errors import PlanError
+from muster.errors import ModelError, PlanError
 from muster.topology.capability import attention_backends, by_weight_format
 from muster.topology.drafts import Draft, Problem
 from muster.topology.fitting import DoesNotFit, Workload
@@ -52,6 +52,7 @@ def make_plan(settings: Settings, inventory: Inventory, geometry: Geometry | Non
             kv_tokens=-(-(asked or min(context, LEAST_KV_TOKENS)) // PAGE_TOKENS) * PAGE_TOKENS,
             gpu_share=settings.engine.gpu_memory_utilization,
             pp_layers=layout.pp_layers,
+            nextn=_drafts_with_nextn(settings.engine, geometry),
         )
 
     problem = Problem(nodes, layout, device, workload)
@@ -141,6 +142,15 @@ def _precision(model: ModelSettings, geometry: Geometry, device: Device) -> Prec
         fp8_cache=model.kv_cache_dtype == "fp8_e4m3" or fp8_by_default,
         fp8_weights=fast and geometry.fp8_block is not None,
     )
+
+
+def _drafts_with_nextn(engine: EngineSettings, geometry: Geometry) -> bool:
+    if engine.speculative_algorithm == "nextn" and not geometry.has_nextn:
+        raise ModelError(
+            f"--speculative-algorithm nextn needs a NextN layer, and this {geometry.model_type} model has none "
+            "(num_nextn_predict_layers); ngram works with any model"
+        )
+    return engine.speculative_algorithm == "nextn"
 
 
 def _link_warnings(chosen: Draft, layout: Layout) -> list[str]:

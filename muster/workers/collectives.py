@@ -82,13 +82,14 @@ class Peers:
 
     def __init__(self, mesh: Mesh, rank: int, vitals: Vitals) -> None:
         _, self.pp_rank, self.tp_rank = at = mesh.coordinates(rank)
-        self.tp = mesh.tp
+        self.pp, self.tp = mesh.pp, mesh.tp
         self._mesh = Mesh(pp=mesh.pp, tp=mesh.tp)
         self._rank = self._mesh.rank(0, at.pp_rank, at.tp_rank)
         self._vitals = vitals
         self.transports: tuple[str, ...] = ()  # as NCCL names them, once connected
         self._store: Store | None = None
         self._stage: dist.ProcessGroup | None = None
+        self._pipeline: dist.ProcessGroup | None = None  # a rank of each stage
 
     def connect(self, store: Store, device: torch.device, timeout_s: float) -> None:
         """A replica of one rank needs no connection."""
@@ -102,6 +103,9 @@ class Peers:
             if mesh.tp > 1:
                 stages = [list(mesh.peers(mesh.rank(0, stage, 0), "tp")) for stage in range(mesh.pp)]
                 self._stage, _ = dist.new_subgroups_by_enumeration(stages, timeout=timeout)
+            if mesh.pp > 1:
+                pipelines = [list(mesh.peers(mesh.rank(0, 0, tp_rank), "pp")) for tp_rank in range(mesh.tp)]
+                self._pipeline, _ = dist.new_subgroups_by_enumeration(pipelines, timeout=timeout)
         store.set_timeout(START_TIMEOUT)
         self._try_exchanges(device)
         self.least("first exchanges")
@@ -135,6 +139,8 @@ class Peers:
         if self.pp_rank < mesh.pp - 1:
             target = mesh.rank(0, self.pp_rank + 1, self.tp_rank)
             exchange("its first send to the next stage", partial(dist.send, dst=target), rank, rank)
+        if mesh.pp > 1:
+            exchange("its first tokens from the last stage", lambda t: self.send_back(t)(), self.pp_rank, mesh.pp - 1)
         self._vitals.done += 1
 
     def least(self, topic: str, value: int = 0) -> int:
@@ -174,6 +180,16 @@ class Peers:
     def send_on(self, tensor: Tensor) -> None:
         with self._vitals.in_collective("send to the next stage"):
             dist.send(tensor, self._mesh.rank(0, self.pp_rank + 1, self.tp_rank))
+
+    def send_back(self, tensor: Tensor) -> Callable[[], None]:
+        """Starts a copy from the last stage to the others, beside their work. The result waits for it."""
+        work = dist.broadcast(tensor, group=self._pipeline, group_src=self.pp - 1, async_op=True)
+
+        def wait() -> None:
+            with self._vitals.in_collective("tokens from the last stage"):
+                work.wait()
+
+        return wait
 
     def receive(self, tensor: Tensor) -> Tensor:
         with self._vitals.in_collective("receive from the previous stage"):

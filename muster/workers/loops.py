@@ -54,7 +54,7 @@ class Flight:
             vitals.graph_steps += step.replayed
             vitals.step_began, vitals.collective = time.monotonic() if self._launched else None, None
             if self.samples:
-                outcomes.append(step.sampled.read() if step.sampled else Outcome([]))
+                outcomes.append(step.outcome())
         return outcomes
 
     def _oldest_finished(self) -> bool:
@@ -127,3 +127,4 @@ def follow(flight: Flight, leader: Connection[Step]) -> NoReturn:
 def _count(scheduler: Scheduler, vitals: Vitals) -> None:
     vitals.running, vitals.waiting = scheduler.running, scheduler.waiting
     vitals.kv_tokens_used = min(scheduler.pool.used * PAGE_TOKENS, scheduler.capacity.kv_tokens)
+    vitals.drafted, vitals.accepted = scheduler.drafted, scheduler.accepted

@@ -1,149 +1,238 @@
-"""Turns steps into work on a rank's device. On a GPU it only queues that work, and never waits for it."""
+"""Turns steps into work on a rank's device. On a GPU it only queues that work, and never waits for it.
+
+A step is up to four phases: the forward pass, sampling, the NextN layer's pass over the same tokens, and drafting. Each
+replays from a graph of its own where there is one, and they hand over through tensors that keep their addresses.
+"""
 
 import bisect
-from collections.abc import Callable
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from muster.configs.engine import PAGE_TOKENS
-from muster.kernels.attention.interface import Batch, Span
+from muster.configs.engine import EngineSettings
+from muster.configs.geometry import GroupedAttention
+from muster.workers.drafters import Drafter, NextNDrafter, NgramDrafter
 from muster.workers.graphs import Recorder
+from muster.workers.inputs import Inputs
 from muster.workers.models.stage import Stage
-from muster.workers.sampler import Sampled, Sampler, upload
-from muster.workers.scheduling.steps import LAST_SAMPLED, Step
+from muster.workers.relay import Relay
+from muster.workers.sampler import Sampled, Sampler, Scores
+from muster.workers.scheduling.steps import Outcome, Part, Step
+
+_SCORED_ROWS = 128  # whose logits exist at once
+# In a graph each token of a chunk reads its context for itself. These are the pairs of a token and a key, in one step,
+# from which that takes longer than launching the step's kernels one by one.
+_SPARSE_PAIRS, _LATENT_PAIRS, _GROUPED_PAIRS = 1 << 26, 1 << 22, 1 << 21  # the last is for one KV head
 
 
-class _Inputs(NamedTuple):
-    """A step's numbers, which reach the device in one copy."""
+class _Timer:
+    """The time that a step takes on its device, from when the step before it has finished."""
 
-    tokens: Tensor
-    positions: Tensor
-    slots: Tensor
-    rows: Tensor
-    # One for each token that is sampled:
-    sample_at: Tensor  # its place among the step's tokens
-    sample_rows: Tensor
-    sample_positions: Tensor
+    def __init__(self, device: torch.device) -> None:
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)] if device.type == "cuda" else []
+        self._began = self._ended = time.perf_counter()
+        if self._events:
+            self._events[0].record()
 
-
-class _Samples(NamedTuple):
-    tokens: Tensor
-    logits: Tensor
-
-
-@dataclass(frozen=True)
-class Launched:
-    replayed: bool
-    sampled: Sampled | None  # on the rank that samples, if the step yields tokens
-    event: torch.cuda.Event | None
+    def stop(self) -> None:
+        self._ended = time.perf_counter()
+        if self._events:
+            self._events[1].record()
 
     def finished(self) -> bool:
-        return self.event is None or self.event.query()
+        return not self._events or self._events[1].query()
+
+    def seconds(self) -> float:
+        if not self._events:
+            return self._ended - self._began
+        self._events[1].synchronize()
+        return self._events[0].elapsed_time(self._events[1]) / 1e3
+
+
+@dataclass
+class Launched:
+    step: Step
+    size: int  # in tokens, with padding
+    replayed: bool  # its forward pass
+    timer: _Timer
+    sampled: Sampled | None = None  # on the rank that samples, if the step yields tokens
+    scores: list[Scores] = field(default_factory=list)
+
+    def finished(self) -> bool:
+        return self.timer.finished()
+
+    def outcome(self) -> Outcome:
+        """Waits for the step, if it has not finished."""
+        seconds = self.timer.seconds()
+        scores = [score for piece in self.scores for score in piece.read()]
+        return Outcome(self.sampled.read() if self.sampled else [], scores, seconds)
 
 
 class Runner:
-    def __init__(self, stage: Stage) -> None:
-        self.stage = stage
+    def __init__(self, stage: Stage, engine: EngineSettings, group: int = 0) -> None:
+        """`group` says which part of each step is this rank's."""
+        self.stage, self._group, self._drafts = stage, group, engine.drafts
         self.samples = stage.is_last and stage.peers.tp_rank == 0
-        self.graph_sizes: list[int] = []
-        self._graphs: dict[int, tuple[Callable[[], None], _Samples | None]] = {}
-        self._spare_row = stage.limits.max_requests  # takes the samples of padding
-        self._sampler = (
-            Sampler(self._spare_row + 1, stage.geometry.vocab, stage.kernels, stage.device) if self.samples else None
-        )
-        self._page_table = np.zeros(stage.backend.buffers.page_table.shape, np.int32)  # the host's copy
-        self._last_sampled = torch.zeros(self._spare_row + 1, dtype=torch.int32, device=stage.device)
-        self._staging = self._last_sampled.new_empty(len(_Inputs._fields) * _aligned(stage.limits.max_tokens))
+        self.token_sizes: list[int] = []  # of the graphs
+        self.batch_sizes: list[int] = []
+        self._replays_prefill = False
+        self._graphs: dict[tuple[Callable[..., None], tuple[int, ...]], Callable[[], None]] = {}
+        self._inputs = inputs = Inputs(stage, self._drafts)
+        self._relay = Relay(stage.peers, inputs.cursors) if stage.peers.pp > 1 else None
+
+        geometry, limits, device = stage.geometry, stage.limits, stage.device
+        self._drafter: Drafter | None = None
+        self._sampler = None
+        if stage.is_last:
+            self._hidden = torch.zeros(limits.max_tokens + 1, geometry.hidden, dtype=stage.dtype, device=device)
+            if engine.speculative_algorithm == "nextn":
+                self._drafter = NextNDrafter(stage, inputs, self._hidden)
+            elif engine.speculative_algorithm == "ngram":
+                self._drafter = NgramDrafter(stage, inputs, engine.speculative_ngram_min, engine.speculative_ngram_max)
+        if self.samples:
+            self._sampler = Sampler(inputs.spare_row + 1, geometry.vocab, stage.kernels, device)
+            self._logits = torch.empty((1 + self._drafts) * limits.max_requests, geometry.vocab, device=device)
+            self._report = inputs.tokens.new_zeros(limits.max_requests, 2 + self._drafts)
+
+    def launch(self, step: Step) -> Launched:
+        return self.sample(self.forward(step))
 
     @torch.no_grad()
-    def launch(self, step: Step) -> Launched:
-        if step.pages:
-            self._map_pages(step.pages)
-        if step.admissions and self._sampler:
-            self._sampler.admit(step.admissions)
+    def forward(self, step: Step) -> Launched:
+        """Queues the model's pass. The host is free until `sample`, which must come before the next step."""
+        part, timer = step.parts[self._group], _Timer(self.stage.device)
+        if part.pages:
+            self._inputs.map_pages(part.pages)
+        for keeper in (self._sampler, self._drafter):
+            if keeper and part.admissions:
+                keeper.admit(part.admissions)
+        if self._relay:
+            self._relay.collect([row for row, _ in part.decodes])
 
-        decodes = len(step.tokens) == len(step.spans)
-        bucket = bisect.bisect_left(self.graph_sizes, len(step.tokens))
-        replayed = decodes and bucket < len(self.graph_sizes)
-        if replayed:
-            size = self.graph_sizes[bucket]
-            self._plan(step, size, size)
-            replay, samples = self._graphs[size]
+        # Groups exchange equal shapes, so all of them pad to the largest.
+        size = max(each.size(step.width) for each in step.parts)
+        replayed = size <= max(self.token_sizes, default=0) and all(map(self._suits_a_graph, step.parts))
+        size = _padded(size, self.token_sizes) if replayed else size
+        self._inputs.plan(part, step.width, size, by_token=replayed)
+        self._run(self._forward, size, eager=not replayed)
+        return Launched(step, size, replayed, timer, scores=list(self._score(part, step.width)))
+
+    @torch.no_grad()
+    def sample(self, launched: Launched) -> Launched:
+        """Queues the rest of the step."""
+        step, width = launched.step, launched.step.width
+        rows = step.parts[self._group].sampled_rows()
+        samples = max(len(part.sampled_rows()) for part in step.parts)
+        samples = samples and _padded(samples, self.batch_sizes)
+        if self.stage.is_last and samples:
+            self._run(self._sample, samples, width)
+        if self._sampler and rows:
+            logits = self._logits[: width * samples].unflatten(0, (width, samples)).transpose(0, 1)[: len(rows)]
+            wanted = [self._sampler.alternatives[row] for row in rows]
+            launched.sampled = Sampled(self._report[: len(rows)], logits, wanted)
+        if isinstance(self._drafter, NextNDrafter):
+            self._run(self._drafter.extend, launched.size, eager=not launched.replayed)
+        if self._drafter and samples and step.drafts:
+            self._run(self._drafter.draft, samples, step.drafts)
+        if self._relay and rows:
+            self._relay.post(rows, self._inputs.sample_rows[: len(rows)])
+        launched.timer.stop()
+        return launched
+
+    @torch.no_grad()
+    def capture(
+        self,
+        token_sizes: list[int],
+        batch_sizes: list[int],
+        recorder: Recorder,
+        on_captured: Callable[[], None] = lambda: None,
+        *,
+        prefill: bool = True,
+    ) -> None:
+        """Records every phase at each size, on steps that are all padding. Without `prefill` only decodes replay."""
+
+        def record(phase: Callable[..., None], *sizes: int) -> None:
+            self._graphs[phase, sizes] = recorder.record(partial(phase, *sizes))
+
+        for size in reversed(token_sizes):  # the smaller ones then fit in the memory of the largest
+            self._inputs.plan(Part(), 1, size, by_token=True)
+            record(self._forward, size)
+            if isinstance(self._drafter, NextNDrafter):
+                record(self._drafter.extend, size)
+            on_captured()
+        for samples in reversed(batch_sizes):
+            for drafts in range(self._drafts, -1, -1) if self.stage.is_last else ():
+                record(self._sample, samples, 1 + drafts)
+                if self._drafter and drafts:
+                    record(self._drafter.draft, samples, drafts)
+            on_captured()
+        self.token_sizes, self.batch_sizes, self._replays_prefill = token_sizes, batch_sizes, prefill
+
+    def _run(self, phase: Callable[..., None], *sizes: int, eager: bool = False) -> None:
+        if not eager and (replay := self._graphs.get((phase, sizes))):
             replay()
         else:
-            samples = self._compute(self._plan(step, len(step.tokens), len(step.sampled)))
+            phase(*sizes)
 
-        sampled = event = None
-        if self._sampler and samples and step.sampled:
-            sampled = self._sampler.fetch(*samples, [step.spans[span][0] for span in step.sampled])
-        if self.stage.device.type == "cuda":
-            event = torch.cuda.Event()
-            event.record()
-        return Launched(replayed, sampled, event)
-
-    @torch.no_grad()
-    def capture(self, sizes: list[int], recorder: Recorder, on_captured: Callable[[], None] = lambda: None) -> None:
-        """Records a whole decode step for each batch size."""
-        for size in sorted(sizes, reverse=True):  # the smaller ones then fit in the memory of the largest
-            self._graphs[size] = recorder.record(partial(self._compute, self._plan(Step(), size, size)))
-            on_captured()
-        self.graph_sizes = sorted(self._graphs)
-
-    def _map_pages(self, entries: list[tuple[int, int, int]]) -> None:
-        changes = np.array(entries, np.int64)
-        self._page_table[changes[:, 0], changes[:, 1]] = changes[:, 2]
-        table = self.stage.backend.buffers.page_table
-        rows, indices, pages = upload(changes, table.new_empty(changes.shape, dtype=torch.int64)).T
-        table[rows, indices] = pages.int()
-
-    def _plan(self, step: Step, size: int, samples: int) -> _Inputs:
-        """Stages the step, padded to `size` tokens and `samples` samples. Equal sizes get the same addresses."""
-        span_rows, counts, contexts = np.array(step.spans, np.int32).reshape(-1, 3).T
-        ends, count, sampled = counts.cumsum(), len(step.tokens), step.sampled
-        rows = span_rows.repeat(counts)
-        positions = np.arange(count) + (contexts - ends).repeat(counts)
-        slots = self._page_table[rows, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
-
-        host = np.empty((len(_Inputs._fields), _aligned(size)), np.int32)
-        host.T[:] = 0, -1, -1, 0, 0, self._spare_row, 0
-        host[:4, :count] = step.tokens, positions, slots, rows
-        host[4:, : len(sampled)] = ends[sampled] - 1, span_rows[sampled], contexts[sampled]
-        staged = upload(host, self._staging[: host.size].view(host.shape))
-        inputs = _Inputs(*staged[:4, :size], *staged[4:, :samples])
-
-        spans = lengths = None
-        if count == len(step.spans):
-            lengths = (*contexts.tolist(), *[0] * (size - count))
+    def _suits_a_graph(self, part: Part) -> bool:
+        """From what all ranks know alike, since a graph pads what they exchange."""
+        if not part.chunks:
+            return True
+        geometry = self.stage.geometry
+        if isinstance(geometry.attention, GroupedAttention):
+            most = _GROUPED_PAIRS // -(-geometry.attention.kv_heads // self.stage.peers.tp)
         else:
-            spans = tuple(Span(*span) for span in step.spans)
-        backend = self.stage.backend
-        backend.plan(Batch(inputs.positions, inputs.slots, inputs.rows, backend.buffers.page_table, spans, lengths))
-        return inputs
+            most = _SPARSE_PAIRS if geometry.indexer else _LATENT_PAIRS
+        pairs = sum(len(chunk.tokens) * (chunk.start + chunk.end) // 2 for chunk in part.chunks)
+        return self._replays_prefill and pairs <= most
 
-    def _compute(self, inputs: _Inputs) -> _Samples | None:
-        stage, tokens = self.stage, inputs.tokens
-        feeds_itself = stage.is_first and stage.is_last
-        if feeds_itself:
-            tokens = torch.where(tokens == LAST_SAMPLED, self._last_sampled.index_select(0, inputs.rows), tokens)
-        hidden = stage.forward(tokens, inputs.positions)
-        if hidden is None or not len(inputs.sample_at):
-            return None
+    def _forward(self, size: int) -> None:
+        hidden = self.stage.forward(self._inputs.tokens[:size], self.stage.backend.buffers.positions[:size])
+        if hidden is not None:
+            self._hidden[:size] = hidden
 
-        logits = stage.logits(hidden.index_select(0, inputs.sample_at))
+    def _sample(self, samples: int, width: int) -> None:
+        """Verifies the drafts, samples one token more, and moves each row's cursor past its run."""
+        inputs, entries = self._inputs, self._inputs.entries
+        rows, places = inputs.sample_rows[:samples], inputs.sample_places[:width, :samples]
+        positions, drafts = entries.positions[places[0]] + 1, entries.tokens[places[1:]]
+        logits = self.stage.logits(self._hidden[places].flatten(0, 1))
         if self._sampler:
-            sampled = self._sampler.sample(logits, inputs.sample_rows, inputs.sample_positions)
+            self._logits[: len(logits)] = logits
+            runs = self._sampler.verify(logits.unflatten(0, (width, samples)), rows, positions, drafts)
+            self._report[:samples, 1 : 1 + width] = runs.T
+            if width > 1:
+                self._report[:samples, 0] = (drafts >= 0).sum(0)
         else:
-            sampled = torch.empty_like(inputs.sample_rows)
-        if feeds_itself:  # one rank decides, so that a near tie cannot part the others from it
-            self._last_sampled[inputs.sample_rows] = stage.peers.broadcast(sampled)
-        return _Samples(sampled, logits) if self._sampler else None
+            runs = inputs.tokens.new_empty(width, samples)
+        self.stage.peers.broadcast(runs)  # one rank decides, so that a near tie cannot part the others from it
+
+        last = runs[0]
+        if width > 1:
+            accepted = (runs[1:] >= 0).sum(0)
+            positions, last = positions + accepted, runs.gather(0, accepted[None])[0]
+        inputs.cursors[rows, :2] = torch.stack([positions, last], 1)
+        if self._drafter:
+            inputs.cursors[:, 2:].index_fill_(0, rows, -1)
+            self._drafter.accept(runs)
+
+    def _score(self, part: Part, width: int) -> Iterator[Scores]:
+        end = len(part.decodes) * width
+        for chunk in part.chunks if self.stage.is_last else ():
+            end += len(chunk.tokens)
+            stop = end - (chunk.following is None)
+            for start in range(stop - chunk.scored, stop, _SCORED_ROWS):
+                places = slice(start, min(start + _SCORED_ROWS, stop))
+                logits = self.stage.logits(self._hidden[places])
+                if self._sampler:
+                    alternatives = self._sampler.alternatives[chunk.row] or 0
+                    yield Scores(logits, self._inputs.entries.following[places], alternatives)
 
 
-def _aligned(count: int) -> int:
-    """Triton compiles a kernel again for an int32 pointer that is not on a 16-byte boundary."""
-    return -(-count // 4) * 4
+def _padded(size: int, sizes: list[int]) -> int:
+    """The least of `sizes` that holds `size`, if one does."""
+    bucket = bisect.bisect_left(sizes, size)
+    return sizes[bucket] if bucket < len(sizes) else size

@@ -10,27 +10,39 @@ from muster.kernels.layers.registry import layer_kernels
 from muster.workers.cache_size import cache_tokens
 from muster.workers.collectives import Peers
 from muster.workers.first_kernel import run_first_kernel
-from muster.workers.graphs import Recorder, graph_batch_sizes
+from muster.workers.graphs import Recorder, graph_sizes
 from muster.workers.messages import Ready, WorkerSpec
 from muster.workers.models.stage import Stage
 from muster.workers.runner import Runner
 from muster.workers.scheduling.scheduler import Capacity
-from muster.workers.scheduling.steps import Step
+from muster.workers.scheduling.steps import Chunk, Part, Step
 from muster.workers.vitals import Vitals
 from muster.workers.weights.loader import Loader
 from muster.workers.weights.sources import open_source
 
 _MIB = 1 << 20
+_GRAPH_TOKENS = 2048  # a larger step keeps a GPU busy for as long as the host takes to launch it
 
 
 def start(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) -> tuple[Runner, Capacity, Ready]:
     """Every rank of the replica calls this, and they return together."""
-    run_first_kernel(layer_kernels(device), device)
     stage, weight_bytes, warnings = _load(spec, device, peers, vitals)
-    runner, limits = Runner(stage), stage.limits
+    engine, limits = spec.engine, stage.limits
+    runner = Runner(stage, engine)
     peers.least("weights")  # ranks that share memory measure it at the same point
     kv_tokens = peers.least("cache size", cache_tokens(spec, device, stage.page_bytes, limits.max_context))
     stage.allocate_cache(pages_for(kv_tokens))
+
+    # All ranks replay or none does, since a graph pads what it exchanges.
+    wanted = device.type == "cuda" and stage.backend.supports_graphs and not engine.disable_cuda_graph
+    batches = min(limits.max_requests, limits.max_tokens)
+    # In a graph, prefill runs on the decode kernels. A peer's are not made for that, and a flag may name others.
+    prefill = bool(peers.least("prefill graphs", int(stage.backend.name in ("hopper", "triton"))))
+    tokens = min(max(_GRAPH_TOKENS * prefill, batches * (1 + engine.drafts)), limits.max_tokens)
+    sizes = (graph_sizes(tokens), graph_sizes(batches)) if peers.least("graphs", int(wanted)) else ([], [])
+    _warm_up(runner, min(kv_tokens, limits.max_context), *sizes, prefill, vitals)
+    peers.least("warm-up")
+
     capacity = Capacity(
         kv_tokens=kv_tokens,
         context=spec.plan.context_length or spec.geometry.max_positions,
@@ -38,22 +50,24 @@ def start(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) 
         step_tokens=limits.max_tokens,
         vocab=spec.geometry.vocab,
         stages=spec.plan.mesh.pp,
-        prefix_cache=not spec.engine.disable_prefix_cache,
+        prefix_cache=not engine.disable_prefix_cache,
+        stall_s=engine.max_decode_stall,
+        graph_sizes=tuple(runner.token_sizes) if prefill else (),
+        drafts=engine.drafts,
+        drafts_from_text=engine.speculative_algorithm == "ngram",
+        lookahead=int(engine.speculative_algorithm == "nextn"),
     )
-    # All ranks replay or none does, since a graph pads what it exchanges.
-    wanted = device.type == "cuda" and stage.backend.supports_graphs and not spec.engine.disable_cuda_graph
-    sizes = graph_batch_sizes(min(limits.max_requests, limits.max_tokens)) if peers.least("graphs", int(wanted)) else []
-    _warm_up(runner, min(kv_tokens, limits.max_context), sizes, vitals)
-    peers.least("warm-up")
     kv_bytes = pages_for(kv_tokens) * stage.page_bytes
-    backend, graph_sizes = stage.backend.name, tuple(runner.graph_sizes)
-    return runner, capacity, Ready(kv_tokens, weight_bytes, kv_bytes, backend, graph_sizes, peers.transports, warnings)
+    backend, graphs = stage.backend.name, tuple(runner.batch_sizes)
+    return runner, capacity, Ready(kv_tokens, weight_bytes, kv_bytes, backend, graphs, peers.transports, warnings)
 
 
 def _load(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) -> tuple[Stage, int, tuple[str, ...]]:
     geometry, engine, precision, own = spec.geometry, spec.engine, spec.plan.precision, spec.plan.ranks[spec.rank]
     assert precision is not None and own.layers is not None, "the plan was made without a model"
     vitals.enter("loading", (own.weight_bytes or 0) // _MIB + 1)
+    kernels = layer_kernels(device)
+    run_first_kernel(kernels, device)
 
     def on_progress(loaded_bytes: int) -> None:
         vitals.total = max(vitals.total, loaded_bytes // _MIB)  # the plan's figure is an estimate
@@ -61,7 +75,7 @@ def _load(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) 
 
     if precision.fp8_weights and device.type == "cuda" and torch.cuda.get_device_capability(device) < FP8_CAPABILITY:
         raise PlanError(f"the plan keeps FP8 weights, but the GPU of rank {spec.rank} has no FP8 matmul; use --exclude")
-    source = open_source(spec.checkpoint, geometry, range(*own.layers), device)
+    source = open_source(spec.checkpoint, geometry, own.loaded_layers, device)
     loader = Loader(source, precision, geometry.fp8_block, device, on_progress)
     context = spec.plan.context_length or geometry.max_positions
     limits = Limits(
@@ -71,7 +85,7 @@ def _load(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) 
         geometry,
         range(*own.layers),
         loader,
-        layer_kernels(device),
+        kernels,
         peers,
         limits=limits,
         engine=engine,
@@ -83,14 +97,16 @@ def _load(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) 
     return stage, loader.loaded_bytes, warnings if own.tp_rank == 0 else ()
 
 
-def _warm_up(runner: Runner, context: int, graph_sizes: list[int], vitals: Vitals) -> None:
+def _warm_up(
+    runner: Runner, context: int, token_sizes: list[int], batch_sizes: list[int], prefill: bool, vitals: Vitals
+) -> None:
     """Runs prefills of each kind, so that a first request meets neither a compiler nor a lack of memory."""
     on_gpu, step_tokens = runner.stage.device.type == "cuda", runner.stage.limits.max_tokens
     spans = [(min(2, step_tokens, context),) * 2]
     if on_gpu:
         lengths = {min(length, step_tokens, context) for length in (PAGE_TOKENS, 8 * PAGE_TOKENS, step_tokens)}
         spans += [(length, length) for length in sorted(lengths)] + [(max(lengths), min(4 * step_tokens, context))]
-    vitals.enter("capturing", len(spans) + len(graph_sizes))
+    vitals.enter("capturing", len(spans) + len(token_sizes) + len(batch_sizes))
 
     def advance() -> None:
         if on_gpu:
@@ -101,7 +117,7 @@ def _warm_up(runner: Runner, context: int, graph_sizes: list[int], vitals: Vital
     for count, length in spans:
         tokens = torch.randint(runner.stage.geometry.vocab, (count,), generator=random).tolist()
         pages = [(0, page, page) for page in range(pages_for(length))]
-        runner.launch(Step(pages=pages, spans=[(0, count, length)], tokens=tokens, sampled=[0]))
+        runner.launch(Step([Part(pages=pages, chunks=[Chunk(0, length - count, tokens)])]))
         advance()
-    if graph_sizes:
-        runner.capture(graph_sizes, Recorder(), advance)
+    if token_sizes:
+        runner.capture(token_sizes, batch_sizes, Recorder(), advance, prefill=prefill)

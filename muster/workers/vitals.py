@@ -21,6 +21,8 @@ class Vitals:
     kv_tokens_used: int = 0
     running: int = 0
     waiting: int = 0
+    drafted: int = 0  # tokens, since it started
+    accepted: int = 0  # of those
 
     def enter(self, phase: Phase, total: int = 0) -> None:
         self.phase, self.done, self.total = phase, 0, total

@@ -20,7 +20,6 @@ from muster.topology.planner import make_plan
 from muster.workers.collectives import Peers
 from muster.workers.messages import Sampling, Submit, Token, WorkerSpec
 from muster.workers.scheduling.scheduler import Scheduler
-from muster.workers.scheduling.steps import Outcome
 from muster.workers.startup import start
 from muster.workers.vitals import Vitals
 from muster.workers.wire import Endpoint
@@ -31,7 +30,7 @@ def worker_spec(model, **options):
     """Rank 0's spec. `model` is a tiny checkpoint's name, a folder, or a geometry; `options` are any settings."""
     folder = tiny_checkpoint(model) if isinstance(model, str) else model
     folder, geometry = (None, model) if isinstance(model, msgspec.Struct) else (str(folder), read_geometry(folder))
-    options = {"device": "cpu", "max_total_tokens": 2048} | options
+    options = {"device": "cpu", "max_total_tokens": 2048, "max_decode_stall": 3600} | options
 
     def section(kind):
         return kind(**{name: options.pop(name) for name in kind.__struct_fields__ if name in options})
@@ -138,6 +137,19 @@ def over_http(deployment, requests):
         return list(pool.map(ask, requests))
 
 
+def take_drafts_in_turn(engine, counts):
+    """Sets each step's number of drafts, so that no clock decides what is tested."""
+    engine.scheduler.draft_count.choose = lambda batch: counts[len(engine.steps) % len(counts)]
+
+
+class Rerun:
+    """Stands in for CUDA graphs on a CPU: a replay does the work again, at the sizes that were recorded."""
+
+    def record(self, work):
+        work()
+        return work
+
+
 class LocalEngine:
     """One rank inside the test's own process, with no sockets between its scheduler and its runner."""
 
@@ -148,6 +160,7 @@ class LocalEngine:
         self.runner, self.capacity, self.ready = start(self.spec, device, peers, self.vitals)
         self.scheduler = Scheduler(self.capacity)
         self.steps = []  # each with whether it was replayed from a graph
+        self.outcomes = []
 
     def run(self, requests):
         """Each request's tokens. As many steps are kept in flight as the scheduler allows, on a CPU too."""
@@ -161,8 +174,6 @@ class LocalEngine:
             if not flight:
                 assert self.scheduler.running == self.scheduler.waiting == self.scheduler.pool.used == 0
                 return [outputs[request.request] for request in requests]
-            launched = flight.popleft()
-            if launched.event:
-                launched.event.synchronize()
-            for token in self.scheduler.commit(launched.sampled.read() if launched.sampled else Outcome([])):
+            self.outcomes.append(flight.popleft().outcome())
+            for token in self.scheduler.commit(self.outcomes[-1]):
                 outputs[token.request].append(token)

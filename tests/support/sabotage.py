@@ -63,7 +63,8 @@ def on_curse(spec, act, *, ranks=None, starts=None, steps_later=0, outside_step=
     countdown = []
 
     def look(_, step):
-        if any(step.tokens[at : at + len(CURSE)] == CURSE for at in range(len(step.tokens))):
+        tokens = [token for part in step.parts for chunk in part.chunks for token in chunk.tokens]
+        if any(tokens[at : at + len(CURSE)] == CURSE for at in range(len(tokens))):
             countdown[:] = [False] * steps_later + [True]
         if countdown and countdown.pop(0):
             act()

@@ -56,7 +56,7 @@ def load(result, rank, geometry, device):
         layer_kernels(torch.device("cpu")),
         Peers(result.mesh, rank.rank, Vitals()),
         limits=Limits(max_tokens=8, max_requests=1, max_context=64),
-        engine=EngineSettings(),
+        engine=EngineSettings(speculative_algorithm="nextn" if rank.nextn else None),
         fp8_cache=result.precision.fp8_cache,
     )
     assert rank.weight_bytes == pytest.approx(loader.loaded_bytes, rel=0.02)
@@ -77,6 +77,15 @@ def test_real_sizes_load_as_planned(name, tp, pp):
     result = plan(nodes(tp * pp // 8, 8), name, tp=tp, pp=pp)
     for rank in (result.ranks[0], result.ranks[-1]):
         load(result, rank, PRESETS[name], "meta")
+
+
+@pytest.mark.parametrize(("name", "tp", "pp"), [("demo", 1, 1), ("demo", 2, 2), ("deepseek-v3.2", 32, 61)])
+def test_the_last_stage_holds_the_nextn_layer_as_planned(name, tp, pp):
+    hardware = nodes(-(-tp * pp // 8), 8)
+    plain, result = (plan(hardware, name, tp=tp, pp=pp, speculative_algorithm=which) for which in (None, "nextn"))
+    assert [bool(rank.nextn) for rank in result.ranks] == [rank.pp_rank == pp - 1 for rank in result.ranks]
+    assert sum(rank.weight_bytes for rank in result.ranks) > 1.01 * sum(rank.weight_bytes for rank in plain.ranks)
+    load(result, result.ranks[-1], PRESETS[name], "meta")
 
 
 @pytest.mark.parametrize(("name", "billions", "kv_bytes"), [("deepseek-v3.2", 672, 48_068), ("glm-5", 744, 61_464)])

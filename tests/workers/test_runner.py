@@ -3,11 +3,20 @@
 import pytest
 from msgspec.structs import replace
 
-from muster.workers.graphs import graph_batch_sizes
+from muster.workers.graphs import graph_sizes
 from muster.workers.messages import Sampling
-from muster.workers.scheduling.steps import LAST_SAMPLED
-from tests.support.checkpoints import NAMES, VOCAB, golden
-from tests.support.engines import LocalEngine, greedy_requests, ids, logprob_errors, random_requests, teacher_forced
+from muster.workers.runner import Runner
+from muster.workers.scheduling.steps import Admission, Chunk, Part, Step
+from tests.support.checkpoints import NAMES, VOCAB, golden, golden_logits
+from tests.support.engines import (
+    LocalEngine,
+    Rerun,
+    greedy_requests,
+    ids,
+    logprob_errors,
+    random_requests,
+    teacher_forced,
+)
 
 DRAWN = {"temperature": 0.9, "top_p": 0.95, "top_k": 50, "frequency_penalty": 0.4, "repetition_penalty": 1.2}
 
@@ -16,7 +25,6 @@ DRAWN = {"temperature": 0.9, "top_p": 0.95, "top_k": 50, "frequency_penalty": 0.
 def test_tokens_and_log_probabilities_are_those_of_transformers(name):
     engine = LocalEngine(name, chunked_prefill_size=50)
     assert ids(engine.run(greedy_requests(name))) == [tokens for _, tokens in golden(name)]
-    assert any(LAST_SAMPLED in step.tokens for step, _ in engine.steps)
     requests, answers = teacher_forced(name)
     assert max(logprob_errors(engine.run(requests[::7]), answers[::7])) < 1e-4
 
@@ -52,7 +60,7 @@ def test_batching_prefix_cache_and_preemption_change_no_token(alone, prefix_cach
     engine = LocalEngine("deepseek_v32", disable_prefix_cache=not prefix_cache, max_total_tokens=kv_tokens)
     assert ids(engine.run(mixed_requests())) == alone
     assert bool(engine.scheduler.preemptions) == preempts
-    assert (len(engine.steps[0][0].tokens) == 470 - 3 * 64) == prefix_cache
+    assert (engine.steps[0][0].parts[0].size(1) == 470 - 3 * 64) == prefix_cache
 
 
 def test_a_resumed_request_goes_on_unchanged(alone):
@@ -76,25 +84,47 @@ def test_a_stop_id_ends_its_request_alone_and_logprobs_come_only_where_asked():
     assert all(token.logprob < 0 and token.alternatives == () for token in outputs[1])
 
 
-class Rerun:
-    """Stands in for CUDA graphs: like them, it reads the tensors that it saw first and writes into its first result."""
-
-    def record(self, work):
-        result = work()
-        return lambda: [kept.copy_(fresh) for kept, fresh in zip(result, work(), strict=True)], result
-
-
 def test_padding_a_step_to_its_graph_changes_no_token(alone):
-    engine = LocalEngine("deepseek_v32")
-    engine.runner.capture([2, 8], Rerun())
+    engine = LocalEngine("deepseek_v32", chunked_prefill_size=100)
+    engine.runner.capture([2, 8, 96], [2, 8], Rerun())
     requests = [
         replace(r, sampling=replace(r.sampling, max_tokens=(9, 16, 4, 12)[r.request])) for r in mixed_requests()
     ]
     assert ids(engine.run(requests)) == [alone[r.request][: r.sampling.max_tokens] for r in requests]
-    assert {len(step.spans) for step, replayed in engine.steps if replayed} == {1, 2, 3, 4}
+    replayed = {(len(step.parts[0].decodes), bool(step.parts[0].chunks)) for step, replayed in engine.steps if replayed}
+    assert {(1, False), (2, False), (3, False), (4, False)} < replayed and not engine.steps[0][1]
 
 
-def test_graph_batch_sizes_end_at_the_largest_batch():
-    assert graph_batch_sizes(1) == [1]
-    assert graph_batch_sizes(6) == [1, 2, 4, 6]
-    assert graph_batch_sizes(128) == [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128]
+def test_scored_tokens_have_the_log_probabilities_of_transformers(monkeypatch):
+    monkeypatch.setattr("muster.workers.runner._SCORED_ROWS", 4)
+    (prompt, tokens), expected = golden("llama")[0], golden_logits("llama")[0].log_softmax(1)
+    text, cut, runner = prompt + tokens, len(prompt) + 6, LocalEngine("llama").runner
+    admission = Admission(0, Sampling(max_tokens=1, logprobs=1), [], [])
+    first = Part([admission], [(0, 0, 0)], chunks=[Chunk(0, 0, text[:cut], text[cut], scored=7)])
+    outcomes = [
+        runner.launch(Step([part])).outcome() for part in (first, Part(chunks=[Chunk(0, cut, text[cut:], scored=9)]))
+    ]
+    scores = [score for outcome in outcomes for score in outcome.scores]
+    assert [score.chosen for score in scores] == pytest.approx(expected.amax(1).tolist(), abs=1e-4)
+    assert [score.alternatives[0][0] for score in scores] == tokens
+    assert [len(outcome.runs) for outcome in outcomes] == [0, 1]
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_group_runs_its_own_part_at_the_size_of_the_largest_even_if_it_is_empty(graphs):
+    (short, tokens), (long, _), _ = golden("deepseek_v32")
+    engine = LocalEngine("deepseek_v32")
+    runner = Runner(engine.runner.stage, engine.spec.engine, group=1)
+    if graphs:
+        runner.capture([2, 56], [2], Rerun())
+    other = Part(pages=[(0, 0, 0)], chunks=[Chunk(0, 0, long)])
+    own = [Part(pages=[(0, 0, 0)], chunks=[Chunk(0, 0, short)]), Part(), Part(decodes=[(0, len(short) + 1)])]
+    launched = [runner.launch(Step([other, part])) for part in own]
+    assert [[run.tokens for run in each.outcome().runs] for each in launched] == [[tokens[:1]], [], [tokens[1:2]]]
+    assert {(each.size, each.replayed) for each in launched} == {(len(long), graphs)}
+
+
+def test_graph_sizes_end_at_the_largest():
+    assert graph_sizes(1) == [1]
+    assert graph_sizes(6) == [1, 2, 4, 6]
+    assert graph_sizes(128) == [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128]

@@ -67,7 +67,8 @@ def _check_spans(spans: tuple[Span, ...] | None, tokens: int, limits: Limits) ->
     covered = sum(span.tokens for span in spans)
     if not 0 < covered <= tokens:
         raise ValueError(f"the spans cover {covered} tokens, but the step has {tokens}")
-    if len({span.row for span in spans}) < len(spans):
+    prefills = [span.row for span in spans if span.tokens > 1]  # a decode has a span for each of its drafts
+    if len(set(prefills)) < len(prefills):
         raise ValueError("two spans name the same row")
 
 

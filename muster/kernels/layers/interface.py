@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from muster.kernels.attention.interface import Batch
+
 FP8_BLOCK = 128
 FP8_MAX = 448.0
 GREEDY_BELOW = 1e-5  # a temperature under this is taken for 0
@@ -46,6 +48,16 @@ class SamplerState(NamedTuple):
     seen: Tensor  # int32 [rows, vocab], kept only under penalties: twice the times generated, plus 1 if in the prompt
 
 
+class Entries(NamedTuple):
+    """A step's tokens as the host describes them. Each is int64 [tokens], and all have one stride."""
+
+    rows: Tensor
+    columns: Tensor  # -1; or the token is that of its row's cursor (0) or a draft (1 on), and its position is relative
+    tokens: Tensor
+    positions: Tensor
+    following: Tensor  # the token after each, where that is known
+
+
 class LayerKernels(Protocol):
     """The last dimension of every input is contiguous; the others may be strided."""
 
@@ -82,6 +94,18 @@ class LayerKernels(Protocol):
 
         A token is allowed if the likelier ones number under top-k and hold under top-p of the probability. Of those,
         the highest logit / temperature plus Gumbel noise wins. The noise is a hash of (seed, position, token) alone.
+        """
+
+    def lay_out(self, entries: Entries, cursors: Tensor, room: Tensor, tokens: Tensor, batch: Batch) -> None:
+        """Completes `entries` from the rows' cursors (position, token, drafts), then fills `tokens` and `batch`.
+
+        A missing draft is padding, as is a position from `room[row]` on. It becomes -1 in `entries`, and 0 in `tokens`.
+        """
+
+    def look_up(self, text: Tensor, rows: Tensor, ends: Tensor, lengths: range, count: int) -> Tensor:
+        """int64 [rows, count]: what followed an earlier occurrence of the tokens up to `ends`, or -1 if there is none.
+
+        The longest match within `lengths` wins, and then the latest. What runs into the end goes on as a repetition.
         """
 
 

@@ -4,10 +4,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from muster.configs.engine import PAGE_TOKENS
+from muster.kernels.attention.interface import Batch
 from muster.kernels.layers.interface import (
     FP8_BLOCK,
     GREEDY_BELOW,
     LOGIT_LIMIT,
+    Entries,
     Route,
     Routing,
     SamplerState,
@@ -131,3 +134,31 @@ def _scramble(word: Tensor) -> Tensor:
     word = (word ^ word >> 16) * 0x21F0AAAD & _WORD
     word = (word ^ word >> 15) * 0x735A2D97 & _WORD
     return word ^ word >> 15
+
+
+def lay_out(entries: Entries, cursors: Tensor, room: Tensor, tokens: Tensor, batch: Batch) -> None:
+    rows, relative = entries.rows, entries.columns >= 0
+    found = cursors[rows, 1 + entries.columns].where(relative, entries.tokens)
+    positions = entries.positions.add_(cursors[rows, 0] * relative)
+    real = (found >= 0) & (positions < room[rows])
+    pages = batch.page_table[rows * real, positions * real // PAGE_TOKENS]
+    entries.tokens.copy_(found.where(real, -1))
+    tokens[: len(rows)] = found * real
+    batch.positions.copy_(positions.where(real, -1))
+    batch.slots.copy_((pages * PAGE_TOKENS + positions % PAGE_TOKENS).where(real, -1))
+    batch.rows.copy_(rows * real)
+
+
+def look_up(text: Tensor, rows: Tensor, ends: Tensor, lengths: range, count: int) -> Tensor:
+    drafts = torch.full((len(rows), count), -1, device=text.device)
+    for guesses, row, end in zip(drafts, rows.tolist(), ends.tolist(), strict=True):
+        line = text[row, : end + 1]
+        matches = torch.arange(end, device=text.device)  # where each ends
+        for length in range(1, min(lengths[-1], end) + 1):
+            matches = matches[(matches >= length - 1) & (line[matches - length + 1] == line[-length])]
+            if not len(matches):
+                break
+            if length in lengths:
+                followed = line[int(matches[-1]) + 1 :]
+                guesses.copy_(followed[torch.arange(count, device=text.device) % len(followed)])
+    return drafts

@@ -25,6 +25,7 @@ class LaunchKeywords(TypedDict, total=False):
     context_length: int | None
     max_total_tokens: int | None
     gpu_memory_utilization: float
+    speculative_algorithm: Literal["nextn", "ngram"] | None
     address: str | None
     cluster_timeout: float
     name: str | None
@@ -42,11 +43,15 @@ class LaunchKeywords(TypedDict, total=False):
     reasoning_parser: str
     max_running_requests: int
     chunked_prefill_size: int
+    max_decode_stall: float
     disable_cuda_graph: bool
     disable_prefix_cache: bool
     attention_backend: str
     prefill_attention_backend: str | None
     decode_attention_backend: str | None
+    speculative_num_steps: int
+    speculative_ngram_min: int
+    speculative_ngram_max: int
     max_restarts: int
     heartbeat_timeout: float
     step_timeout: float

@@ -32,6 +32,8 @@ def step(settings: Settings, prompts: tuple[int, ...], decodes: tuple[str, ...],
     bench = Bench(settings, lengths, shapes)
     timings = {first_token_label(length): bench.prefill(length, profile) for length in lengths}
     timings |= {shape.label: bench.decode(shape, profile) for shape in shapes}
+    if drafts := settings.engine.drafts:
+        timings |= {f"with {drafts} drafts, {shape.label}": bench.decode(shape, profile, drafts) for shape in shapes}
 
     if as_json:
         cases = {case: timing._asdict() for case, timing in timings.items()}

@@ -4,7 +4,7 @@ import random
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from muster.topology.probe import local_node
 from muster.workers.collectives import Peers
 from muster.workers.messages import WorkerSpec
 from muster.workers.scheduling.scheduler import Capacity
-from muster.workers.scheduling.steps import LAST_SAMPLED, Step
+from muster.workers.scheduling.steps import Chunk, Part, Step
 from muster.workers.startup import start
 from muster.workers.vitals import Vitals
 from muster.workers.wire import Endpoint
@@ -55,55 +55,65 @@ class Bench:
         if self._on_gpu:
             torch.cuda.set_device(device)
         vitals = Vitals()
-        self._runner, self._capacity, ready = start(spec, device, Peers(plan.mesh, 0, vitals), vitals)
+        self.runner, self.capacity, ready = start(spec, device, Peers(plan.mesh, 0, vitals), vitals)
         self.device_name = torch.cuda.get_device_name(device) if self._on_gpu else "CPU"
         self.backend = ready.attention_backend
         self._random = random.Random(0)
         for length in prompts:
-            _check_fits(self._capacity, f"--prompt {length}", 1, length)
+            _check_fits(self.capacity, f"--prompt {length}", 1, length)
         for batch, context in decodes:
-            _check_fits(self._capacity, f"--decode {batch}x{context}", batch, context + _DECODE_STEPS)
+            _check_fits(self.capacity, f"--decode {batch}x{context}", batch, self._room(context))
 
     def prefill(self, length: int, profile: bool) -> Timing:
         steps = self._prompt_steps(0, length, length)
-        return self._time(lambda: self._run(steps), 1, profile)
+        return self._time(steps, 1, profile)
 
-    def decode(self, shape: Decode, profile: bool) -> Timing:
+    def decode(self, shape: Decode, profile: bool, drafts: int = 0) -> Timing:
         """Each request is really prefilled, since an empty cache would give every key the same score."""
-        rows, longest = range(shape.batch), shape.context + _DECODE_STEPS
+        rows, context, width = range(shape.batch), shape.context, 1 + drafts
         for row in rows:
-            self._run(self._prompt_steps(row, shape.context, longest))
-        steps = [
-            Step(spans=[(row, 1, length + 1) for row in rows], tokens=[LAST_SAMPLED] * shape.batch, sampled=list(rows))
-            for length in range(shape.context, longest)
-        ]
-        return self._time(lambda: self._run(steps), len(steps), profile)
+            self._run(self._prompt_steps(row, context, self._room(context)))
+        rewind = Part(chunks=[Chunk(row, context - 1, self._tokens(1)) for row in rows])
+        lengths = (context + width * (count + 1) for count in range(_DECODE_STEPS))
+        steps = [Step([Part(decodes=[(row, length) for row in rows])], width, drafts) for length in lengths]
+
+        return self._time(steps, len(steps), profile, Step([rewind], drafts=drafts))
+
+    def _room(self, context: int) -> int:
+        return context + _DECODE_STEPS * (1 + self.capacity.drafts)
+
+    def _tokens(self, count: int) -> list[int]:
+        return self._random.choices(range(self.capacity.vocab), k=count)
 
     def _prompt_steps(self, row: int, length: int, room: int) -> list[Step]:
         pages = [(row, index, row * pages_for(room) + index) for index in range(pages_for(room))]
-        steps = []
-        for begin in range(0, length, self._capacity.step_tokens):
-            end = min(length, begin + self._capacity.step_tokens)
-            tokens = self._random.choices(range(self._capacity.vocab), k=end - begin)
-            spans, sampled = [(row, end - begin, end)], [0] if end == length else []
-            steps.append(Step(pages=[] if begin else pages, spans=spans, tokens=tokens, sampled=sampled))
+        tokens, steps = self._tokens(length), []
+        for begin in range(0, length, self.capacity.step_tokens):
+            end = begin + self.capacity.step_tokens
+            chunk = Chunk(row, begin, tokens[begin:end], tokens[end] if end < length else None)
+            steps.append(Step([Part(pages=[] if begin else pages, chunks=[chunk])]))
         return steps
 
-    def _run(self, steps: list[Step]) -> float:
+    def _run(self, steps: Sequence[Step]) -> float:
         began = time.perf_counter()
         for step in steps:
-            self._runner.launch(step)
+            self.runner.launch(step)
         if self._on_gpu:
             torch.cuda.synchronize()
         return (time.perf_counter() - began) * 1e3
 
-    def _time(self, run: Callable[[], float], count: int, profile: bool) -> Timing:
-        run()  # may compile
-        ms = statistics.median(run() for _ in range(_REPEATS)) / count
+    def _time(self, steps: list[Step], count: int, profile: bool, *before: Step) -> Timing:
+        """`before` precedes each run of `steps`, and is not timed."""
+        times = []
+        for _ in range(1 + _REPEATS):  # the first may compile
+            self._run(before)
+            times.append(self._run(steps))
+        ms = statistics.median(times[1:]) / count
         spent: Counter[str] = Counter()
         if profile:
+            self._run(before)
             with torch.profiler.profile(acc_events=True) as profiler:
-                run()
+                self._run(steps)
             for event in profiler.key_averages():
                 if not self._on_gpu:
                     spent[event.key] += event.self_cpu_time_total

@@ -60,7 +60,7 @@ def local_checkpoint(
 def layers_by_node(places: Iterable[RankPlan]) -> dict[str, set[int]]:
     layers: dict[str, set[int]] = {}
     for place in places:
-        layers.setdefault(place.node, set()).update(range(*place.layers or (0,)))
+        layers.setdefault(place.node, set()).update(place.loaded_layers)
     return layers
 
 

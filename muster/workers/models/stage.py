@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from muster.configs.engine import EngineSettings
 from muster.configs.geometry import Geometry, GroupedAttention
+from muster.errors import ModelError
 from muster.kernels.attention.interface import (
     Backend,
     GroupedShape,
@@ -17,7 +18,7 @@ from muster.kernels.attention.interface import (
     Limits,
 )
 from muster.kernels.attention.registry import open_backend
-from muster.kernels.layers.interface import LayerKernels
+from muster.kernels.layers.interface import LayerKernels, Weight
 from muster.topology.shards import shard
 from muster.workers.collectives import Peers
 from muster.workers.models.attention import GroupedQuery, Latent
@@ -40,6 +41,22 @@ class _Layer:
             self.mlp = Mixture(parts, f"{name}.mlp", geometry.experts)
         else:
             self.mlp = Dense(parts, f"{name}.mlp", geometry.mlp_width, parts.shard.mlp)
+
+
+class _NextN:
+    """What a NextN layer has beside an ordinary one."""
+
+    def __init__(self, parts: Parts) -> None:
+        load, hidden, name = parts.loader, parts.geometry.hidden, f"model.layers.{parts.geometry.layers}"
+        try:
+            self.token_norm = load.vector(f"{name}.enorm.weight", hidden)
+        except ModelError as error:
+            raise ModelError(
+                f"--speculative-algorithm nextn needs a NextN layer, and ngram does not: {error}"
+            ) from None
+        self.hidden_norm = load.vector(f"{name}.hnorm.weight", hidden)
+        self.join = Weight(load.plain(cut(f"{name}.eh_proj", hidden, 2 * hidden)))
+        self.norm = load.vector(f"{name}.shared_head.norm.weight", hidden)
 
 
 class Stage:
@@ -65,8 +82,14 @@ class Stage:
         self._vocabs = [shard(geometry, peers.tp, tp_rank).vocab for tp_rank in range(peers.tp)]
         self._takes_selection, self._passes_selection = (_shares(geometry, i) for i in (layers.start, layers.stop))
 
-        parts = Parts(geometry, shard(geometry, peers.tp, peers.tp_rank), loader, kernels, peers.tp_rank == 0)
-        self.backend, rope_width, self._layers = _open_layers(parts, layers, limits, engine, fp8_cache, backends)
+        drafts = self.is_last and engine.speculative_algorithm == "nextn"
+        own = shard(geometry, peers.tp, peers.tp_rank)
+        parts = Parts(geometry.with_nextn() if drafts else geometry, own, loader, kernels, peers.tp_rank == 0)
+        if drafts:
+            self._nextn = _NextN(parts)  # first, so that a checkpoint without it fails at once
+        held = range(layers.start, layers.stop + drafts)
+        self.backend, rope_width, self._layers = _open_layers(parts, held, limits, engine, fp8_cache, backends)
+        self._depth = len(layers)  # a NextN layer follows these
         self._rope_table = rope_table(geometry.rope, rope_width, limits.max_context, self.device)
 
         @functools.cache
@@ -74,7 +97,7 @@ class Stage:
             return loader.plain(cut(module, geometry.vocab, geometry.hidden, rows=parts.shard.vocab))
 
         embedding, head = loader.token_modules
-        if self.is_first:
+        if self.is_first or drafts:
             self._embedding = by_token(embedding)
         if self.is_last:
             self._norm = loader.vector("model.norm.weight", geometry.hidden)
@@ -99,7 +122,7 @@ class Stage:
             assert self.geometry.indexer is not None
             flow.chosen = peers.receive(tokens.new_empty(len(tokens), self.geometry.indexer.topk, dtype=torch.int32))
 
-        update = self._run(self._layers, hidden, flow)
+        update = self._run(self._layers[: self._depth], hidden, flow)
         if self.is_last:
             return self.kernels.add_rms_norm(hidden, update, self._norm, self.geometry.norm_eps)
         peers.send_on(hidden.add_(update))
@@ -107,6 +130,14 @@ class Stage:
             assert flow.chosen is not None
             peers.send_on(flow.chosen.contiguous())
         return None
+
+    def nextn(self, following: Tensor, hidden: Tensor, positions: Tensor) -> Tensor:
+        """From hidden states and the token after each, the NextN layer's states, which predict the token after that."""
+        kernels, own, eps = self.kernels, self._nextn, self.geometry.norm_eps
+        embedded = kernels.rms_norm(self._embed(following), own.token_norm, eps)
+        hidden = kernels.linear(torch.cat([embedded, kernels.rms_norm(hidden, own.hidden_norm, eps)], 1), own.join)
+        update = self._run(self._layers[self._depth :], hidden, Flow(positions, self._rope_table))
+        return kernels.add_rms_norm(hidden, update, own.norm, eps)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [tokens, vocab], on the last stage."""

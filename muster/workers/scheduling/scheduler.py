@@ -8,12 +8,13 @@ and nobody starves.
 import math
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from muster.configs.engine import PAGE_TOKENS, pages_for
 from muster.workers.messages import Refused, Sampling, Submit, Token
+from muster.workers.scheduling.pacing import LEAST_CHUNK, ChunkLimit, DraftCount
 from muster.workers.scheduling.pages import PagePool, page_key
-from muster.workers.scheduling.steps import LAST_SAMPLED, Admission, Outcome, Step, has_penalty
+from muster.workers.scheduling.steps import Admission, Chunk, Outcome, Part, Run, Step, has_penalty
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,11 @@ class Capacity:
     vocab: int
     stages: int = 1
     prefix_cache: bool = True
+    stall_s: float = 0.1  # how long prefill may hold up a decoding request
+    graph_sizes: tuple[int, ...] = ()  # in tokens, if steps with prefill replay from graphs
+    drafts: int = 0  # the most for one request in one step
+    drafts_from_text: bool = False  # the drafter needs each request's tokens
+    lookahead: int = 0  # what is cached for a token depends on this many after it, as in a NextN layer
 
 
 @dataclass(eq=False, slots=True)
@@ -32,28 +38,48 @@ class _Request:
     id: int
     sampling: Sampling
     prompt_length: int
-    tokens: list[int]  # the prompt, then what is known of the output
-    awaited: int = 0  # tokens that steps in flight will add
+    tokens: list[int]  # the prompt, then the output that is committed
     keys: list[bytes] = field(default_factory=list)  # of its full pages
+    # Steps in flight will add from `awaited` to `reserved` tokens.
+    awaited: int = 0
+    reserved: int = 0
+    last_step: int = -1  # the number of the latest step that samples for it
+    drafts: int = 0  # that this step makes
     # While it runs:
     row: int | None = None
     pages: list[int] = field(default_factory=list)
-    scheduled: int = 0  # tokens that are cached, or will be by the steps in flight
+    cached: int = 0  # tokens that are surely in its pages before any later step runs
     published: int = 0  # pages
-
-    @property
-    def length(self) -> int:
-        return len(self.tokens) + self.awaited
+    decoding: bool = False  # the ranks know its last token, or will
 
     @property
     def final_length(self) -> int:
         return self.prompt_length + self.sampling.max_tokens
 
-    def page_keys(self, pages: int) -> list[bytes]:
+    @property
+    def wants_decode(self) -> bool:
+        return self.decoding and len(self.tokens) + self.awaited < self.final_length
+
+    def reach(self, drafts: int) -> int:
+        """The most tokens that one more decode leaves in its cache. The final token is never cached."""
+        return min(len(self.tokens) + self.reserved + drafts, self.final_length - 1)
+
+    def lacking(self, drafts: int) -> int:
+        """The pages that it needs for that."""
+        return pages_for(self.reach(drafts)) - len(self.pages)
+
+    def page_keys(self, pages: int, lookahead: int) -> list[bytes]:
         """At least the first `pages` keys."""
         for start in range(len(self.keys) * PAGE_TOKENS, pages * PAGE_TOKENS, PAGE_TOKENS):
-            self.keys.append(page_key(self.keys[-1] if self.keys else b"", self.tokens[start : start + PAGE_TOKENS]))
+            tokens = self.tokens[start : start + PAGE_TOKENS + lookahead]
+            self.keys.append(page_key(self.keys[-1] if self.keys else b"", tokens))
         return self.keys
+
+
+class _InFlight(NamedTuple):
+    number: int
+    step: Step
+    sampled: list[tuple[_Request, int]]  # each with the most tokens that it can get
 
 
 class Scheduler:
@@ -62,12 +88,15 @@ class Scheduler:
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
         self.pool = PagePool(pages_for(capacity.kv_tokens))
-        self.preemptions = 0
+        self.draft_count = DraftCount(capacity.drafts)
+        self.preemptions = self.drafted = self.accepted = 0
+        self._chunk_limit = ChunkLimit(capacity.stall_s / capacity.stages, capacity.graph_sizes)
         self._requests: dict[int, _Request] = {}
         self._running: list[_Request] = []  # oldest first
         self._waiting: deque[_Request] = deque()
         self._rows = list(reversed(range(capacity.requests)))
-        self._in_flight: deque[list[_Request]] = deque()  # for each step, the requests that it samples for
+        self._in_flight: deque[_InFlight] = deque()
+        self._steps = 0
 
     @property
     def running(self) -> int:
@@ -100,79 +129,91 @@ class Scheduler:
         """None while there is nothing to do, or enough is in flight: a step for each stage, and one that is queued."""
         if self.in_flight > self.capacity.stages:
             return None
-        step = Step()
-        self._in_flight.append([])
-        if self._continue_running(step):
-            while self._waiting and len(step.tokens) < self.capacity.step_tokens and self._admit(step):
-                self._schedule(self._running[-1], step)
-        if not step.spans:
-            self._in_flight.pop()
-            return None
-        return step
+        due, part = self._due(), Part()
+        drafts = min(self.draft_count.choose(len(due)), self.capacity.step_tokens // len(due) - 1) if due else 0
+        width = 1 + min(drafts, max((request.drafts for request in due), default=0))
+        flight = _InFlight(self._steps, Step([part], width, drafts), [])
+
+        preemptions = self.preemptions
+        for request in due:
+            if request.decoding:  # it may just have been preempted
+                self._decode(request, flight, part)
+        roomy = self.preemptions == preemptions
+        room = self._prefill_room(len(part.decodes) * width)
+        for request in self._running:
+            if room and not request.decoding:
+                room -= self._prefill(request, room, flight, part)
+        while roomy and room and self._waiting and self._admit(part):
+            room -= self._prefill(self._running[-1], room, flight, part)
+
+        if not (part.decodes or part.chunks):
+            return None if roomy else self.next_step()
+        self._steps += 1
+        self._in_flight.append(flight)
+        return flight.step
 
     def commit(self, outcome: Outcome) -> list[Token]:
         """Takes the outcome of the oldest step in flight."""
+        _, step, sampled = self._in_flight.popleft()
+        self._pace(step, outcome)
         tokens = []
-        for place, (request, token) in enumerate(zip(self._in_flight.popleft(), outcome.tokens, strict=True)):
-            if self._requests.get(request.id) is not request:  # it ended while this step was in flight
-                continue
-            request.tokens.append(token)
-            request.awaited -= 1
-            self._publish(request)
-            finish: Literal["stop", "length"] | None = None
-            if token in request.sampling.stop_ids:
-                finish = "stop"
-            elif len(request.tokens) == request.final_length:
-                finish = "length"
-            if finish:
-                self.abort(request.id)
-            if logprobs := outcome.logprobs.get(place):
-                tokens.append(Token(request.id, token, finish, logprobs.chosen, logprobs.alternatives))
-            else:
-                tokens.append(Token(request.id, token, finish))
+        for (request, most), run in zip(sampled, outcome.runs, strict=True):
+            if self._requests.get(request.id) is request:  # it may have ended while this step was in flight
+                request.awaited -= 1
+                request.reserved -= most
+                tokens += self._extend(request, run)
         return tokens
 
-    def _continue_running(self, step: Step) -> bool:
-        """Returns whether each request that wanted a page got one without a fight."""
-        capacity, roomy = self.capacity, True
-        decodes = math.ceil(self.running / capacity.stages)  # leaves a micro-batch for each of the other stages
-        for request in self._running:  # preemption shortens the list from its end
-            if len(step.tokens) == capacity.step_tokens:
-                break
-            # With several stages, a token is sampled elsewhere and reaches the first one through the lead.
-            if request.length == request.final_length or (request.awaited and capacity.stages > 1):
-                continue
-            if request.length - request.scheduled == 1:
-                if not decodes:
-                    continue
-                decodes -= 1
-            if len(request.pages) < pages_for(request.length):
-                roomy &= self.pool.free > 0
-                if not self._grow(request, step):
-                    continue
-            self._schedule(request, step)
-        return roomy
+    def _due(self) -> list[_Request]:
+        """The requests that decode in the next step, oldest first.
 
-    def _grow(self, request: _Request, step: Step) -> bool:
-        while not self.pool.free and (youngest := self._running[-1]) is not request:
+        Each stage gets a micro-batch of its own. Once all have one, the oldest in flight is queued again behind itself.
+        """
+        capacity, flights = self.capacity, self._in_flight
+        wanting = [request for request in self._running if request.wants_decode]
+        # The youngest can take pages from nobody, and must not hold a place in which it cannot go on.
+        if wanting and wanting[-1] is self._running[-1] and wanting[-1].lacking(2 * capacity.drafts) > self.pool.free:
+            wanting.pop()
+        due = [request for request in wanting if not request.awaited]
+        if flights and (not due or len(flights) == capacity.stages):
+            due = [request for request in wanting if request.last_step <= flights[0].number]
+        most = min(math.ceil(self.running / capacity.stages), capacity.step_tokens)
+        if len(due) > most:
+            longest_idle = set(sorted(due, key=lambda request: request.last_step)[:most])
+            due = [request for request in due if request in longest_idle]
+        return due
+
+    def _decode(self, request: _Request, flight: _InFlight, part: Part) -> None:
+        """A request that cannot get its pages waits."""
+        assert request.row is not None
+        step = flight.step
+        lacking = request.lacking(step.width - 1 + step.drafts)  # a NextN layer caches as it drafts
+        while lacking > self.pool.free and (youngest := self._running[-1]) is not request:
             self._evict(youngest)
             self._waiting.appendleft(youngest)
             self.preemptions += 1
-        if not self.pool.free:
-            return False
-        assert request.row is not None
-        request.pages.append(self.pool.take())
-        step.pages.append((request.row, len(request.pages) - 1, request.pages[-1]))
-        return True
+        if lacking <= self.pool.free:
+            for _ in range(lacking):
+                request.pages.append(self.pool.take())
+                part.pages.append((request.row, len(request.pages) - 1, request.pages[-1]))
+            part.decodes.append((request.row, request.reach(step.width - 1)))
+            _await(request, step.width, flight)
 
-    def _admit(self, step: Step) -> bool:
+    def _prefill_room(self, decode_tokens: int) -> int:
+        limit = self.capacity.step_tokens
+        if decode_tokens or any(request.wants_decode for request in self._running):
+            limit = min(limit, max(self._chunk_limit.tokens, decode_tokens + LEAST_CHUNK // 2))
+        return limit - decode_tokens
+
+    def _admit(self, part: Part) -> bool:
         """Starts the oldest waiting request, if all that it has so far fits."""
-        request = self._waiting[0]
+        request, capacity = self._waiting[0], self.capacity
         if not self._rows or request.awaited:
             return False
-        reusable = (request.length - 1) // PAGE_TOKENS if self.capacity.prefix_cache else 0  # the last token must run
-        reused = self.pool.find(request.page_keys(reusable)[:reusable])
-        fresh = pages_for(request.length) - len(reused)
+        length = len(request.tokens)
+        reusable = (length - 1) // PAGE_TOKENS if capacity.prefix_cache else 0  # the last token must run
+        reused = self.pool.find(request.page_keys(reusable, capacity.lookahead)[:reusable])
+        fresh = pages_for(length) - len(reused)
         # A request that was let in only to be preempted at the next page edge would waste its prefill.
         growing = sum(len(other.pages) < pages_for(other.final_length - 1) for other in self._running)
         if fresh + self.pool.unheld(reused) + growing > self.pool.free:
@@ -180,32 +221,68 @@ class Scheduler:
 
         self.pool.share(reused)
         request.pages = reused + [self.pool.take() for _ in range(fresh)]
-        request.published, request.scheduled = len(reused), len(reused) * PAGE_TOKENS
+        request.published, request.cached = len(reused), len(reused) * PAGE_TOKENS
         request.row = row = self._rows.pop()
         self._running.append(self._waiting.popleft())
-        history = request.tokens if has_penalty(request.sampling) else []
+        history = request.tokens if capacity.drafts_from_text or has_penalty(request.sampling) else []
         split = request.prompt_length
-        step.admissions.append(Admission(row, request.sampling, history[:split], history[split:]))
-        step.pages.extend((row, index, page) for index, page in enumerate(request.pages))
+        part.admissions.append(Admission(row, request.sampling, history[:split], history[split:]))
+        part.pages.extend((row, index, page) for index, page in enumerate(request.pages))
         return True
 
-    def _schedule(self, request: _Request, step: Step) -> None:
+    def _prefill(self, request: _Request, room: int, flight: _InFlight, part: Part) -> int:
+        """Returns how many tokens it took."""
         assert request.row is not None
-        start = request.scheduled
-        request.scheduled = end = min(request.length, start + self.capacity.step_tokens - len(step.tokens))
-        step.tokens.extend(request.tokens[start:end] or [LAST_SAMPLED])
-        if end == request.length:
-            request.awaited += 1
-            step.sampled.append(len(step.spans))
-            self._in_flight[-1].append(request)
-        step.spans.append((request.row, end - start, end))
+        tokens, start = request.tokens, request.cached
+        request.cached = end = min(len(tokens), start + room)
+        request.decoding = end == len(tokens)
+        part.chunks.append(Chunk(request.row, start, tokens[start:end], None if request.decoding else tokens[end]))
+        if request.decoding:
+            _await(request, 1, flight)
         self._publish(request)
+        return end - start
+
+    def _extend(self, request: _Request, run: Run) -> list[Token]:
+        """Commits a run, up to a stop or the final length."""
+        self.drafted += run.drafted
+        self.accepted += len(run.tokens) - 1
+        tokens = []
+        finish: Literal["stop", "length"] | None = None
+        for place, token in enumerate(run.tokens):
+            request.tokens.append(token)
+            if token in request.sampling.stop_ids:
+                finish = "stop"
+            elif len(request.tokens) == request.final_length:
+                finish = "length"
+            if run.logprobs:
+                logprobs = run.logprobs[place]
+                tokens.append(Token(request.id, token, finish, logprobs.chosen, logprobs.alternatives))
+            else:
+                tokens.append(Token(request.id, token, finish))
+            if finish:
+                break
+        if request.decoding:
+            request.cached = len(request.tokens) - 1
+            self._publish(request)
+        if finish:
+            self.abort(request.id)
+        return tokens
+
+    def _pace(self, step: Step, outcome: Outcome) -> None:
+        (part,) = step.parts
+        if part.chunks:
+            self._chunk_limit.observe(part.size(step.width), part.size(width=0), outcome.seconds)
+        if batch := len(part.decodes):
+            self.draft_count.observe_runs(step.width - 1, [len(run.tokens) for run in outcome.runs[:batch]])
+            if not part.chunks and step.drafts == step.width - 1:
+                self.draft_count.observe_time(batch, step.drafts, outcome.seconds)
 
     def _publish(self, request: _Request) -> None:
         """A page can be shared as soon as it is scheduled, since a layer caches a step's tokens before it attends."""
-        full = min(request.scheduled, len(request.tokens)) // PAGE_TOKENS
+        lookahead = self.capacity.lookahead
+        full = min(request.cached, len(request.tokens) - lookahead) // PAGE_TOKENS
         while self.capacity.prefix_cache and request.published < full:
-            self.pool.publish(request.pages[request.published], request.page_keys(full)[request.published])
+            self.pool.publish(request.pages[request.published], request.page_keys(full, lookahead)[request.published])
             request.published += 1
 
     def _evict(self, request: _Request) -> None:
@@ -213,7 +290,7 @@ class Scheduler:
         self._running.remove(request)
         self._rows.append(request.row)
         self.pool.release(request.pages)
-        request.row, request.pages, request.scheduled, request.published = None, [], 0, 0
+        request.row, request.pages, request.cached, request.published, request.decoding = None, [], 0, 0, False
 
     def _objection(self, submit: Submit) -> str | None:
         sampling, capacity, tokens = submit.sampling, self.capacity, submit.prompt + submit.generated
@@ -233,6 +310,13 @@ class Scheduler:
             if not 0 <= token < capacity.vocab:
                 return f"token id {token} is outside the vocabulary of {capacity.vocab}"
         return _sampling_objection(sampling)
+
+
+def _await(request: _Request, most: int, flight: _InFlight) -> None:
+    request.awaited += 1
+    request.reserved += most
+    request.last_step, request.drafts = flight.number, flight.step.drafts
+    flight.sampled.append((request, most))
 
 
 def _sampling_objection(sampling: Sampling) -> str | None:

@@ -1,11 +1,13 @@
-"""What crosses between a lead and the other ranks of its replica. Only changes are sent."""
+"""What crosses between a lead and the other ranks of its replica. Only changes are sent.
+
+A step yields a run of tokens for each request that it samples, and the lead schedules the next step before it knows
+them. So the ranks keep each request's last token, drafts and length themselves, and a step only names the request.
+"""
 
 import msgspec
 from msgspec import field
 
 from muster.workers.messages import Message, Sampling
-
-LAST_SAMPLED = -1  # stands for the token that an earlier step samples for the same row, not yet known to the lead
 
 
 class Admission(msgspec.Struct, frozen=True, array_like=True):
@@ -13,20 +15,47 @@ class Admission(msgspec.Struct, frozen=True, array_like=True):
 
     row: int
     sampling: Sampling
-    prompt: list[int]  # this and `generated` are empty unless a penalty needs them
+    prompt: list[int]  # this and `generated` are empty unless a penalty or a drafter needs them
     generated: list[int]
+
+
+class Chunk(msgspec.Struct, frozen=True, array_like=True):
+    """Consecutive tokens of one request that the lead knows: its prompt, or what it wrote before a preemption."""
+
+    row: int
+    start: int  # the position of the first
+    tokens: list[int]
+    following: int | None = None  # the token after them; None samples it
+    scored: int = 0  # report the log-probabilities of this many tokens, the last of `tokens[1:]` and `following`
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class Part(msgspec.Struct, frozen=True, array_like=True):
+    """The work of one attention group, which may be none. Its decodes come before its chunks."""
+
+    admissions: list[Admission] = field(default_factory=list)
+    pages: list[tuple[int, int, int]] = field(default_factory=list)  # a row's next pages, in order: row, index, page
+    # A row, and the most tokens that it has cached after this step. Without drafts that is exact.
+    decodes: list[tuple[int, int]] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+
+    def size(self, width: int) -> int:
+        """In tokens."""
+        return len(self.decodes) * width + sum(len(chunk.tokens) for chunk in self.chunks)
+
+    def sampled_rows(self) -> list[int]:
+        return [row for row, _ in self.decodes] + [chunk.row for chunk in self.chunks if chunk.following is None]
 
 
 class Step(Message, frozen=True):
     """Every rank runs every step, in order. So a row or a page can be given out again while steps are in flight."""
 
-    admissions: list[Admission] = field(default_factory=list)
-    pages: list[tuple[int, int, int]] = field(default_factory=list)  # new entries of the page table: row, index, page
-    spans: list[tuple[int, int, int]] = field(
-        default_factory=list
-    )  # row, tokens in this step, and length once they are cached
-    tokens: list[int] = field(default_factory=list)  # of all spans, end to end
-    sampled: list[int] = field(default_factory=list)  # the spans that yield a token
+    parts: list[Part]
+    width: int = 1  # the tokens of each decode: the one that was last sampled, then drafts to verify
+    drafts: int = 0  # to make for each sampled row, which its next step may verify
 
 
 class Logprobs(msgspec.Struct, frozen=True, array_like=True):
@@ -34,11 +63,20 @@ class Logprobs(msgspec.Struct, frozen=True, array_like=True):
     alternatives: tuple[tuple[int, float], ...]
 
 
-class Outcome(Message, frozen=True):
-    """What one step sampled, in the order of `Step.sampled`."""
+class Run(msgspec.Struct, frozen=True, array_like=True):
+    """What a step yields for one request: the drafts that were accepted, and one token more."""
 
     tokens: list[int]
-    logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by place in `tokens`
+    drafted: int = 0  # the drafts that were verified
+    logprobs: list[Logprobs] = field(default_factory=list)  # one a token, if the request asks for them
+
+
+class Outcome(Message, frozen=True):
+    """What one part of a step yields."""
+
+    runs: list[Run]  # in the order of `Part.sampled_rows`
+    scores: list[Logprobs] = field(default_factory=list)  # of the chunks' scored tokens, end to end
+    seconds: float = 0.0  # that the step took on the last stage's device
 
 
 class Joined(Message, frozen=True):

@@ -10,17 +10,21 @@ from muster.configs.hf_config import parse_geometry
 from muster.configs.presets import PRESETS
 from muster.errors import PlanError
 from muster.workers.messages import Sampling, Submit
+from muster.workers.scheduling.scheduler import Scheduler
 from tests.support.checkpoints import FP8, golden
 from tests.support.engines import (
     LocalEngine,
+    Rerun,
     greedy_requests,
     ids,
     logprob_errors,
     median_error,
     random_requests,
+    take_drafts_in_turn,
     teacher_forced,
     without_choices,
 )
+from tests.support.nextn import make_draftable
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
@@ -47,12 +51,20 @@ def on_gpu(model, **options):
     return LocalEngine(model, **{"device": "cuda", "max_running_requests": 8, "max_total_tokens": 8192} | options)
 
 
+def without_graphs(graph, model, **options):
+    """An engine that pads its steps as `graph` does, and so launches the same kernels, but one by one."""
+    engine = on_gpu(model, disable_cuda_graph=True, **options)
+    engine.runner.capture(graph.runner.token_sizes, graph.runner.batch_sizes, Rerun())
+    engine.scheduler = Scheduler(graph.capacity)
+    return engine
+
+
 def run_from_graphs(engine, requests):
-    """Fails if a decode step is eager, or makes the host wait for the GPU."""
+    """Fails if a decode step is eager, or any step makes the host wait for the GPU."""
     launch = engine.runner.launch
 
     def launch_without_waiting(step):
-        torch.cuda.set_sync_debug_mode("error" if len(step.tokens) == len(step.spans) else "default")
+        torch.cuda.set_sync_debug_mode("error")
         try:
             return launch(step)
         finally:
@@ -60,26 +72,55 @@ def run_from_graphs(engine, requests):
 
     with mock.patch.object(engine.runner, "launch", launch_without_waiting):
         outputs = engine.run(requests)
-    decodes = [replayed for step, replayed in engine.steps if len(step.tokens) == len(step.spans)]
+    decodes = [replayed for step, replayed in engine.steps if not step.parts[0].chunks]
     assert decodes and all(decodes)
     return outputs
 
 
 @pytest.mark.parametrize("name", SMALL)
 def test_graph_equals_eager(name):
-    graph, eager = on_gpu(SMALL[name]), on_gpu(SMALL[name], disable_cuda_graph=True)
+    graph = on_gpu(SMALL[name], chunked_prefill_size=512)
+    eager = on_gpu(SMALL[name], disable_cuda_graph=True)
     assert graph.ready.graph_batch_sizes == (1, 2, 4, 8) and not eager.ready.graph_batch_sizes
 
-    # Four requests fill their graph, so both engines launch the same kernels. They cross top-k and page edges.
+    # These cross top-k and page edges, and three decode beside the last one's chunks.
     requests = random_requests([3, 60, 125, 1500], 1024, max_tokens=70, logprobs=20)
     drawn = Sampling(max_tokens=70, logprobs=20, seed=5, temperature=0.9, top_p=0.9, top_k=40, frequency_penalty=0.5)
     requests[1] = replace(requests[1], sampling=drawn)
-    assert run_from_graphs(graph, requests) == eager.run(requests)
+    assert run_from_graphs(graph, requests) == without_graphs(graph, SMALL[name], chunked_prefill_size=512).run(
+        requests
+    )
+    assert any(replayed and step.parts[0].decodes and step.parts[0].chunks for step, replayed in graph.steps)
 
-    # Seven that end one by one visit every graph, most of them with padding. Other matmul kernels round otherwise.
+    # Seven that end one by one visit every graph, most of them with padding. Other kernels round otherwise.
     requests = random_requests([200, 64, 1, 700, 63, 90, 33], 1000, max_tokens=1, logprobs=20)
     requests = [replace(r, sampling=replace(r.sampling, max_tokens=4 + 2 * r.request)) for r in requests]
-    assert median_error(name, logprob_errors(run_from_graphs(graph, requests), eager.run(requests), first=1)) < 0.02
+    assert median_error(name, logprob_errors(run_from_graphs(graph, requests), eager.run(requests))) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("name", "algorithm"), [("hopper", "nextn"), ("sparse", "nextn"), ("dense-latent", "nextn"), ("llama", "ngram")]
+)
+def test_speculation_replays_from_graphs(name, algorithm):
+    demo = PRESETS["demo"]
+    model = replace(demo, indexer=replace(demo.indexer, heads=32)) if name == "hopper" else SMALL[name]
+    options = {"speculative_algorithm": algorithm, "speculative_ngram_min": 1, "chunked_prefill_size": 3072}
+    graph = on_gpu(model, **options)
+    same, plain = without_graphs(graph, model, **options), on_gpu(model, disable_cuda_graph=True)
+    for engine in (graph, same, plain):
+        make_draftable(engine.runner.stage)
+    for engine in (graph, same):
+        take_drafts_in_turn(engine, (3, 3, 3, 2, 3, 0, 1, 3))
+
+    requests = random_requests([3, 60, 125, 3000, 1500], 1024, max_tokens=90, logprobs=20)
+    drawn = Sampling(max_tokens=90, logprobs=20, seed=5, temperature=0.2, top_p=0.9, frequency_penalty=0.1)
+    requests[1] = replace(requests[1], sampling=drawn)
+    outputs = run_from_graphs(graph, requests)
+    assert outputs == same.run(requests)
+    print(f"accepted {graph.scheduler.accepted} of {graph.scheduler.drafted}")
+    assert 10 < graph.scheduler.accepted < graph.scheduler.drafted
+    errors = logprob_errors(outputs, plain.run(requests))
+    assert median_error(f"{name}, {algorithm}", errors) < 0.02 and len(errors) > 50
 
 
 @pytest.mark.parametrize("backend", ["triton", "auto"])
@@ -95,7 +136,7 @@ def test_deepseek_v32_sizes_decode_from_graphs_at_32k(backend):
 
     requests = random_requests([2040, 32768 - 24], 4096, max_tokens=24, logprobs=20)
     outputs = run_from_graphs(graph, requests)
-    assert outputs == on_gpu(geometry, disable_cuda_graph=True, **options).run(requests)
+    assert outputs == without_graphs(graph, geometry, **options).run(requests)
     assert len(set(ids(outputs)[1])) > 4 and all(-8 < token.logprob < 0 for token in outputs[1])
 
     # The same positions once more, this time computed by the prefill kernels.

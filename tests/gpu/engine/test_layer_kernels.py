@@ -5,8 +5,10 @@ import os
 import pytest
 import torch
 
+from muster.kernels.attention.buffers import new_buffers
+from muster.kernels.attention.interface import Limits
 from muster.kernels.layers import reference
-from muster.kernels.layers.interface import Routing, SamplerState, Weight
+from muster.kernels.layers.interface import Entries, Routing, SamplerState, Weight
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -167,3 +169,28 @@ def test_sampling_picks_the_tokens_of_the_reference(gpu, vocab):
         assert torch.equal(got, reference.sample(logits, rows, rows + position, states[1]))
     assert torch.equal(states[0].seen, states[1].seen) and not torch.equal(states[0].seen, seen)
     assert gpu.sample(logits * torch.nan, rows, rows, states[0]).max() < vocab
+
+
+def test_a_step_is_laid_out_as_by_the_reference(gpu):
+    def drawn(low, high, *shape):
+        return torch.randint(low, high, shape, device=DEVICE)
+
+    cursors, room = torch.cat([drawn(0, 250, 5, 1), drawn(-1, 3, 5, 4)], 1), drawn(100, 257, 5)
+    room[4] = 0  # the spare row, which the page table lacks
+    table = torch.stack([drawn(0, 5, 300), drawn(-1, 4, 300), *drawn(0, 70, 3, 300)], 1)
+    pages, results = drawn(0, 99, 4, 4), []
+    for kernels in (gpu, reference):
+        own, batch = table.clone(), new_buffers(Limits(300, 4, 256), torch.device(DEVICE))
+        batch.page_table.copy_(pages)
+        kernels.lay_out(Entries(*own.unbind(1)), cursors, room, tokens := torch.empty_like(batch.rows), batch)
+        results.append([part.tolist() for part in (own, tokens, batch.positions, batch.slots, batch.rows)])
+    assert results[0] == results[1] and 50 < (batch.slots >= 0).sum() < 250
+
+
+def test_ngram_drafts_are_those_of_the_reference(gpu):
+    text = torch.randint(6, (8, 5000), dtype=torch.int32, device=DEVICE)
+    rows, ends = torch.arange(8, device=DEVICE).flip(0), torch.tensor([0, 1, 3, 9, 40, 300, 4097, 4999], device=DEVICE)
+    text[2] = 1
+    for lengths, count in ((range(1, 3), 16), (range(3, 9), 3)):
+        wanted = reference.look_up(text, rows, ends, lengths, count)
+        assert torch.equal(gpu.look_up(text, rows, ends, lengths, count), wanted) and wanted.min() < 0 < wanted.max()

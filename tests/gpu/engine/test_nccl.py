@@ -19,6 +19,7 @@ from tests.support.engines import (
     teacher_forced,
     without_choices,
 )
+from tests.support.nextn import with_nextn
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
@@ -46,6 +47,17 @@ def test_ranks_that_replay_graphs_agree_with_one_eager_rank(tmp_path, tp, pp):
     alone = LocalEngine(read_geometry(tmp_path), disable_cuda_graph=True, **SMALL).run(requests)
     errors = logprob_errors(outputs, alone, first=1)
     assert median_error(f"tp {tp}, pp {pp}", errors) < 0.08 and len(errors) >= 6
+
+
+@pytest.mark.parametrize(("tp", "pp"), [(2, 2), (1, 3)])
+def test_ranks_that_speculate_agree_with_one_that_does_not(tmp_path, tp, pp):
+    folder, requests = (
+        with_nextn("deepseek_v3", tmp_path),
+        random_requests([300, 60, 5], 256, max_tokens=40, logprobs=20),
+    )
+    outputs = ask(folder, requests, tp=tp, pp=pp, speculative_algorithm="nextn")
+    errors = logprob_errors(outputs, LocalEngine(folder).run(requests))
+    assert median_error(f"nextn at tp {tp}, pp {pp}", errors) < 0.03 and len(errors) > 20
 
 
 def test_fp8_checkpoint_stays_near_float32_at_tp_2(tmp_path):

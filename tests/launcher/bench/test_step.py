@@ -16,12 +16,18 @@ def run(*flags):
 
 def test_it_times_whole_prompts_and_full_batches(monkeypatch):
     seen, launch = [], Runner.launch
-    monkeypatch.setattr(Runner, "launch", lambda self, step: seen.append(step.spans) or launch(self, step))
+    monkeypatch.setattr(Runner, "launch", lambda self, step: seen.extend(step.parts) or launch(self, step))
     report = json.loads(run("--prompt", "50", "--decode", "2x40", "--chunked-prefill-size", "32", "--json"))
 
     assert list(report["cases"]) == ["first token at 50, ms", "decode step at 2 x 40, ms"]
     assert all(case["ms"] > 0 for case in report["cases"].values())
-    assert [(0, 18, 50)] in seen and [(1, 8, 40)] in seen and [(0, 1, 41), (1, 1, 41)] in seen
+    assert {(0, 32, 50), (1, 32, 40)} <= {(chunk.row, chunk.start, chunk.end) for part in seen for chunk in part.chunks}
+    assert [(0, 41), (1, 41)] in [part.decodes for part in seen]
+
+
+def test_it_times_a_speculative_step_beside_a_plain_one():
+    report = json.loads(run("--decode", "1x40", "--speculative-algorithm", "ngram", "--json"))
+    assert list(report["cases"]) == ["decode step at 1 x 40, ms", "with 3 drafts, decode step at 1 x 40, ms"]
 
 
 def test_a_profile_names_the_longest_kernels():

@@ -5,9 +5,10 @@ from collections import defaultdict, deque
 import pytest
 
 from muster.configs.engine import PAGE_TOKENS
+from muster.workers.graphs import graph_sizes
 from muster.workers.messages import Sampling, Submit
 from muster.workers.scheduling.scheduler import Capacity, Scheduler
-from muster.workers.scheduling.steps import LAST_SAMPLED, Outcome
+from muster.workers.scheduling.steps import Outcome, Part, Run, Step
 
 VOCAB = 200
 
@@ -28,44 +29,73 @@ def expected(submit):
 class Replica:
     """Ranks whose cache holds token ids, and whose model hashes all that a request's pages hold.
 
-    So a page that is given out twice, or shared too early, changes somebody's output.
+    So a page that is given out twice, or shared too early, changes somebody's output. Like a NextN layer, they also
+    cache the token after each. A draft is right with the chance `luck`, and `cost` gives a step's seconds.
     """
 
-    def __init__(self, **limits):
+    def __init__(self, luck=0.7, cost=lambda part, step: 0.0, **limits):
         limits = {"kv_tokens": 512, "context": 4096, "requests": 8, "step_tokens": 100, "vocab": VOCAB} | limits
         self.scheduler = Scheduler(Capacity(**limits))
-        self.pages = [[0] * PAGE_TOKENS for _ in range(self.scheduler.pool.size)]
-        self.table, self.last_sampled, self.flight = {}, {}, deque()
-        self.outputs, self.finished, self.steps = defaultdict(list), {}, []
+        self.luck, self.cost, self.dice = luck, cost, random.Random(0)
+        self.cache, self.following = defaultdict(int), {}
+        self.table, self.cursors, self.flight = defaultdict(list), {}, deque()
+        self.outputs, self.finished, self.steps, self.parts = defaultdict(list), {}, [], []
 
     def submit(self, number, prompt, max_tokens, **sampling):
         request = Submit(number, prompt, Sampling(max_tokens=max_tokens, **sampling))
         assert self.scheduler.submit(request) is None
         return request
 
+    def slots(self, row, start, stop):
+        """As far as the row has pages."""
+        pages = self.table[row]
+        return [
+            (pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(start, min(stop, len(pages) * PAGE_TOKENS))
+        ]
+
     def launch(self):
         if (step := self.scheduler.next_step()) is None:
             return None
-        capacity = self.scheduler.capacity
-        assert 0 < len(step.tokens) <= capacity.step_tokens and len({row for row, _, _ in step.spans}) == len(
-            step.spans
-        )
-        assert capacity.stages == 1 or LAST_SAMPLED not in step.tokens
-        self.table |= {(row, index): page for row, index, page in step.pages}
-        tokens = iter(step.tokens)
-        for row, count, length in step.spans:
-            assert row < capacity.requests
-            for position, token in zip(range(length - count, length), tokens, strict=False):
-                page = self.pages[self.table[row, position // PAGE_TOKENS]]
-                page[position % PAGE_TOKENS] = self.last_sampled[row] if token == LAST_SAMPLED else token
-        sampled = []
-        for row, _, length in (step.spans[span] for span in step.sampled):
-            held = [self.pages[self.table[row, index]] for index in range(-(-length // PAGE_TOKENS))]
-            self.last_sampled[row] = next_token([token for page in held for token in page][:length])
-            sampled.append(self.last_sampled[row])
-        self.flight.append(Outcome(sampled))
+        capacity, (part,) = self.scheduler.capacity, step.parts
+        rows = [row for row, _ in part.decodes] + [chunk.row for chunk in part.chunks]
+        assert 0 < part.size(step.width) <= capacity.step_tokens
+        assert len(set(rows)) == len(rows) and max(rows) < capacity.requests
+        for row, index, page in part.pages:
+            self.table[row][index:] = [page]
+
+        work = []
+        for row, reserved in part.decodes:
+            start, tokens = self.cursors[row]
+            assert capacity.drafts or reserved == start + 1
+            work.append((row, start, tokens[: step.width], len(tokens[: step.width]) - 1))
+        for chunk in part.chunks:
+            slots = self.slots(chunk.row, chunk.start, chunk.end)
+            self.following.update(zip(slots, [*chunk.tokens[1:], chunk.following], strict=True))
+            self.cache.update(zip(slots, chunk.tokens, strict=True))
+            if chunk.following is None:
+                work.append((chunk.row, chunk.end - 1, chunk.tokens[-1:], 0))
+        for row, start, tokens, _ in work:
+            self.cache.update(zip(self.slots(row, start, start + len(tokens)), tokens, strict=False))
+        runs = [Run(self.sample(row, start, tokens, step.drafts), drafted) for row, start, tokens, drafted in work]
+        self.flight.append(Outcome(runs, seconds=self.cost(part, step)))
         self.steps.append(step)
+        self.parts.append(part)
         return step
+
+    def sample(self, row, start, tokens, drafts):
+        slots = self.slots(row, 0, start + len(tokens))
+        held = [self.cache[slot] for slot in slots]
+        run = [next_token(held[: start + 1])]
+        while start + len(run) < len(held) and held[start + len(run)] == run[-1]:
+            run.append(next_token(held[: start + len(run) + 1]))
+        self.following.update(zip(slots[start:], run, strict=False))
+        context = held[: start + 1] + run
+        if self.scheduler.capacity.lookahead and start < len(slots):
+            assert [self.following[slot] for slot in slots[: len(context) - 1]] == context[1:]
+        for _ in range(drafts):
+            context.append((next_token(context) + (self.dice.random() >= self.luck)) % VOCAB)
+        self.cursors[row] = start + len(run), context[-1 - drafts :]
+        return run
 
     def land(self):
         for token in self.scheduler.commit(self.flight.popleft()) if self.flight else ():
@@ -89,7 +119,7 @@ class Replica:
 
     @property
     def computed(self):
-        return sum(len(step.tokens) for step in self.steps)
+        return sum(part.size(1) for part in self.parts)
 
 
 def text(length, seed=0):
@@ -97,7 +127,7 @@ def text(length, seed=0):
 
 
 def test_random_traffic_gets_the_right_tokens_and_leaks_nothing():
-    preemptions = 0
+    preemptions = accepted = 0
     for seed in range(200):
         dice = random.Random(seed)
         room = dice.choice([64, 130, 256, 400])
@@ -107,11 +137,13 @@ def test_random_traffic_gets_the_right_tokens_and_leaks_nothing():
             step_tokens=dice.choice([2, 37, 64, 300]),
             stages=dice.choice([1, 1, 2, 3]),
             prefix_cache=dice.random() < 0.8,
+            drafts=dice.choice([0, 0, 1, 3, 16]),
+            lookahead=dice.choice([0, 1]),
         )
         requests, aborted = [], set()
         for number in range(14):
             length = dice.randint(1, dice.choice([min(70, room - 1), room - 1]))
-            shared = dice.randint(0, length)
+            shared = min(length, dice.choice([PAGE_TOKENS, dice.randint(0, length), dice.randint(0, length)]))
             prompt = text(room, dice.randrange(2))[:shared] + text(length - shared, 100 + number)
             stops = tuple(dice.sample(range(VOCAB), dice.choice([0, 4])))
             requests.append(replica.submit(number, prompt, dice.randint(1, min(150, room - length)), stop_ids=stops))
@@ -122,13 +154,14 @@ def test_random_traffic_gets_the_right_tokens_and_leaks_nothing():
                 replica.scheduler.abort(victim)
         replica.drain()
         preemptions += replica.scheduler.preemptions
+        accepted += replica.scheduler.accepted
         for request in requests:
             got, wanted = replica.outputs[request.request], expected(request)
             assert got == (wanted[: len(got)] if request.request in aborted else wanted), f"seed {seed}"
             if got == wanted:
                 reason = "stop" if got[-1] in request.sampling.stop_ids else "length"
                 assert replica.finished[request.request] == reason
-    assert preemptions > 30
+    assert preemptions > 30 and accepted > 10_000
 
 
 @pytest.mark.parametrize("stages", [1, 2])
@@ -180,20 +213,28 @@ def test_a_client_that_leaves_frees_its_row_and_pages(launches, where):
 def test_the_next_step_is_scheduled_before_the_last_one_lands_and_sends_only_changes():
     replica = Replica()
     replica.submit(0, text(10), 5)
-    assert replica.launch().admissions
-    second = replica.launch()
-    assert (second.tokens, second.pages, second.admissions) == ([LAST_SAMPLED], [], [])
+    assert replica.launch().parts[0].admissions
+    assert replica.launch() == Step([Part(decodes=[(0, 11)])])
     assert replica.launch() is None
 
 
-def test_a_pipeline_has_a_micro_batch_for_each_stage():
+@pytest.mark.parametrize(("requests", "batches"), [(9, [3, 3, 3]), (7, [1, 3, 3])])
+def test_a_pipeline_has_a_micro_batch_for_each_stage_and_one_that_waits_on_the_device(requests, batches):
     replica = Replica(stages=3, kv_tokens=4096, requests=9)
-    for number in range(9):
+    for number in range(requests):
         replica.submit(number, text(5, number), 20)
     for _ in range(10):
         replica.turn()
     replica.launch()
-    assert len(replica.flight) == 3 and [len(step.spans) for step in replica.steps[-3:]] == [3, 3, 3]
+    oldest, *others = ([row for row, _ in part.decodes] for part in replica.parts[-4:])
+    assert len(replica.flight) == 4 and sorted(map(len, others)) == batches and others[-1] == oldest
+    assert sorted(row for rows in others for row in rows) == list(range(requests))
+
+
+def test_a_lone_request_in_a_pipeline_does_not_wait_for_its_token():
+    replica = Replica(stages=3)
+    replica.submit(0, text(5), 20)
+    assert replica.launch().parts[0].chunks and replica.launch().parts[0].decodes and replica.launch() is None
 
 
 def test_decodes_go_on_beside_a_long_prefill():
@@ -203,6 +244,41 @@ def test_decodes_go_on_beside_a_long_prefill():
     for _ in range(8):
         replica.turn()
     assert len(replica.outputs[0]) == 8 and not replica.outputs[1]
+
+
+@pytest.mark.parametrize(
+    ("fixed_s", "stages", "size"), [(0.01, 1, 1536), (0.01, 2, 512), (0.15, 1, 1024)], ids=["one", "two", "slow"]
+)
+def test_chunks_beside_a_decode_keep_to_the_stall_unless_no_chunk_can(fixed_s, stages, size):
+    def cost(part, step):
+        return fixed_s + part.size(1) * 5e-5
+
+    limits = {"kv_tokens": 10**5, "context": 10**5, "step_tokens": 4096, "graph_sizes": tuple(graph_sizes(2048))}
+    replica = Replica(cost=cost, stall_s=0.1, stages=stages, **limits)
+    replica.submit(0, text(5), 40)
+    replica.turn()
+    replica.submit(1, text(90_000, 1), 1)
+    replica.drain()
+    last = max(place for place, part in enumerate(replica.parts) if part.decodes)
+    sizes = [part.size(1) for part in replica.parts]
+    assert max(sizes[: last + 1]) == sizes[last] == size and sizes[-2] == 4096
+
+
+@pytest.mark.parametrize(("batch", "luck", "drafts"), [(1, 0.9, 3), (1, 0.0, 0), (8, 0.75, 1), (8, 0.2, 0)])
+def test_the_number_of_drafts_settles_where_it_pays_most(batch, luck, drafts):
+    def cost(part, step):
+        return 1 + (0.1 if batch == 1 else 0.3 * step.drafts + 0.1) * step.drafts
+
+    replica = Replica(luck, cost, drafts=3, kv_tokens=8192)
+    for number in range(batch):
+        replica.submit(number, text(5, number), 900)
+    for _ in range(200):
+        replica.turn()
+    assert [step.drafts for step in replica.steps[40:]].count(drafts) > 140
+    replica.luck = 1.0  # trials notice
+    for _ in range(200):
+        replica.turn()
+    assert drafts or any(all(step.drafts for step in replica.steps[at : at + 30]) for at in range(200, 370))
 
 
 @pytest.mark.parametrize(("prefix_cache", "computed"), [(True, 130 + 2 + 2), (False, 3 * 130)])

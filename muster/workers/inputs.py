@@ -1,0 +1,98 @@
+"""A step's tokens on the device, in tensors that keep their addresses, so that graphs can read them."""
+
+import dataclasses
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from muster.configs.engine import PAGE_TOKENS
+from muster.kernels.attention.buffers import cut
+from muster.kernels.attention.interface import Span
+from muster.kernels.layers.interface import Entries
+from muster.workers.models.stage import Stage
+from muster.workers.scheduling.steps import Part
+
+_FIELDS = len(Entries._fields)
+
+
+def upload(values: np.ndarray, target: Tensor) -> Tensor:
+    """Copies to `target` without waiting for the device's earlier work, as a copy from pageable memory may."""
+    source = torch.from_numpy(values)
+    return target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
+
+
+class Inputs:
+    """Padding belongs to a spare row that has no pages, and a sample that is padding reads a spare place."""
+
+    def __init__(self, stage: Stage, drafts: int) -> None:
+        self._stage, limits = stage, stage.limits
+        self.spare_row, self._spare_place = limits.max_requests, limits.max_tokens
+        # Each row's cursor: the position of its last sampled token, that token, and its drafts or -1.
+        self.cursors = torch.zeros(self.spare_row + 1, 2 + drafts, dtype=torch.int64, device=stage.device)
+        self._room = self.cursors.new_zeros(self.spare_row + 1)  # the positions that each row has pages for
+        self._host_room = np.zeros(self.spare_row + 1, np.int64)
+        self.tokens = self.cursors.new_zeros(limits.max_tokens, dtype=torch.int32)
+
+        # One copy fills all that follows, as far as the step reaches.
+        self._sample_words = (2 + drafts) * limits.max_requests
+        self._staging = self.cursors.new_zeros(self._sample_words + (limits.max_tokens + 1) * _FIELDS)
+        samples = self._staging[: self._sample_words].view(2 + drafts, -1)
+        self.sample_rows = samples[0]
+        self.sample_places = samples[1:]  # [1 + drafts, samples], among the step's tokens
+        self.entries = Entries(*self._staging[self._sample_words :].view(-1, _FIELDS).unbind(1))
+        self.entries.tokens[self._spare_place] = -1
+
+    def map_pages(self, entries: list[tuple[int, int, int]]) -> None:
+        for row, index, _ in entries:
+            self._host_room[row] = min((index + 1) * PAGE_TOKENS, self._stage.limits.max_context)
+        upload(self._host_room, self._room)
+        table = self._stage.backend.buffers.page_table
+        rows, indices, pages = upload(np.array(entries, np.int64), self._room.new_empty(len(entries), 3)).T
+        table[rows, indices] = pages.int()
+
+    def plan(self, part: Part, width: int, size: int, *, by_token: bool) -> None:
+        """Stages the part, padded to `size` tokens. `by_token` has each token attend alone, as a graph does."""
+        host = np.empty(self._sample_words + size * _FIELDS, np.int64)
+        samples, table = host[: self._sample_words].reshape(-1, self.spare_row), host[self._sample_words :]
+        samples[0], samples[1:] = self.spare_row, self._spare_place
+        table.reshape(size, _FIELDS)[:] = self.spare_row, -1, 0, 0, 0
+        rows, columns, tokens, positions, following = table.reshape(size, _FIELDS).T
+        lengths = np.zeros(size, np.int64)
+
+        count, end = len(part.decodes), len(part.decodes) * width
+        if count:
+            decode_rows, reserved = np.array(part.decodes).T
+            rows[:end], lengths[:end] = decode_rows.repeat(width), reserved.repeat(width)
+            columns[:end] = positions[:end] = np.arange(end) % width
+            samples[0, :count], samples[1 : 1 + width, :count] = decode_rows, np.arange(end).reshape(count, width).T
+        for chunk in part.chunks:
+            own = slice(end, end := end + len(chunk.tokens))
+            rows[own], tokens[own], positions[own] = chunk.row, chunk.tokens, np.arange(chunk.start, chunk.end)
+            following[own], lengths[own] = np.append(tokens[own][1:], chunk.following or 0), positions[own] + 1
+            if chunk.following is None:
+                samples[:2, count] = chunk.row, end - 1
+                count += 1
+        upload(host, self._staging[: len(host)])
+
+        entries = Entries(*(field[:size] for field in self.entries))
+        if by_token or not part.chunks:
+            self._lay_out(entries, None, tuple(lengths.tolist()))
+        else:
+            spans = [Span(row, 1, reserved) for row, reserved in part.decodes for _ in range(width)]
+            spans += [Span(chunk.row, len(chunk.tokens), chunk.end) for chunk in part.chunks]
+            self._lay_out(entries, tuple(spans), None)
+
+    def plan_draft(self, samples: int, depth: int) -> None:
+        """Plans one token for each sampled row: its draft number `depth`, cached a position before its own."""
+        entries = Entries(*self._staging.new_empty(samples, _FIELDS).unbind(1))
+        entries.rows.copy_(self.sample_rows[:samples])
+        entries.columns.fill_(depth)
+        entries.positions.fill_(depth - 1)
+        self._lay_out(entries, None, None)
+
+    def _lay_out(self, entries: Entries, spans: tuple[Span, ...] | None, lengths: tuple[int, ...] | None) -> None:
+        backend = self._stage.backend
+        batch = cut(backend.buffers, slice(len(entries.rows)), spans)
+        self._stage.kernels.lay_out(entries, self.cursors, self._room, self.tokens, batch)
+        backend.plan(dataclasses.replace(batch, lengths=lengths))

@@ -1,0 +1,158 @@
+"""Drafts may change how many tokens a step yields, and nothing else."""
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from muster.errors import ConfigError
+from muster.kernels.layers import reference
+from muster.workers.drafters import NextNDrafter
+from muster.workers.messages import Sampling, Submit
+from tests.support.checkpoints import VOCAB, golden, tiny_checkpoint
+from tests.support.deployments import deploy
+from tests.support.engines import (
+    LocalEngine,
+    Rerun,
+    ids,
+    logprob_errors,
+    over_http,
+    random_requests,
+    take_drafts_in_turn,
+)
+from tests.support.nextn import Oracle, with_nextn
+
+ALGORITHMS = ["nextn", "ngram"]
+DRAWN = {"temperature": 0.3, "top_p": 0.95, "top_k": 50}
+PENALTIES = {"presence_penalty": 0.05, "frequency_penalty": 0.2, "repetition_penalty": 1.05}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return with_nextn("deepseek_v32", tmp_path_factory.mktemp("nextn"))
+
+
+def drafting(model, algorithm, counts=(3,), **options):
+    engine = LocalEngine(model, speculative_algorithm=algorithm, speculative_ngram_min=1, **options)
+    take_drafts_in_turn(engine, counts)
+    return engine
+
+
+def requests():
+    """Greedy and drawn, with and without penalties, after a common prefix of a page and more."""
+    prefix = golden("deepseek_v32")[2][0][:100]
+    kinds = [{}, DRAWN | PENALTIES, PENALTIES, DRAWN]
+    return [
+        replace(r, prompt=prefix + r.prompt, sampling=Sampling(max_tokens=80, seed=r.request, logprobs=3, **kind))
+        for r, kind in zip(random_requests([20, 15, 25, 10], VOCAB, max_tokens=1), kinds, strict=True)
+    ]
+
+
+@pytest.fixture(scope="module")
+def plain(model):
+    return LocalEngine(model).run(requests())
+
+
+def assert_same(outputs, expected):
+    assert [[(t.id, t.finish) for t in tokens] for tokens in outputs] == [
+        [(t.id, t.finish) for t in tokens] for tokens in expected
+    ]
+    assert max(logprob_errors(outputs, expected)) < 1e-4
+    chosen = [[token.logprob for tokens in side for token in tokens] for side in (outputs, expected)]
+    assert chosen[0] == pytest.approx(chosen[1], abs=1e-4)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("case", ["chunks", "preemption", "graphs"])
+def test_tokens_and_log_probabilities_are_those_of_a_plain_run(model, plain, algorithm, case):
+    options = {"max_total_tokens": 512} if case == "preemption" else {"chunked_prefill_size": 50}
+    engine = drafting(model, algorithm, (3, 3, 3, 2, 3, 3, 0, 1, 3), **options)
+    if case == "graphs":
+        engine.runner.capture([4, 16, 32], [2, 8], Rerun())
+    assert_same(engine.run(requests()), plain)
+    scheduler = engine.scheduler
+    assert 40 < scheduler.accepted < scheduler.drafted - 40
+    assert bool(scheduler.preemptions) == (case == "preemption")
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_resumed_request_goes_on_unchanged_to_the_end_of_the_context(model, plain, algorithm):
+    resumed = [replace(request, generated=ids(plain)[request.request][:60]) for request in requests()]
+    engine = drafting(model, algorithm, context_length=125 + 80)
+    assert_same(engine.run(resumed), [tokens[60:] for tokens in plain])
+    assert engine.scheduler.accepted
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_stop_or_the_length_ends_a_request_inside_an_accepted_run(model, plain, algorithm):
+    request, tokens = requests()[0], ids(plain)[0]
+    engine, cut_short = drafting(model, algorithm), {"stop": 0, "length": 0}
+    for place in range(62, 72):
+        for finish, sampling in (("stop", {"stop_ids": (tokens[place],)}), ("length", {"max_tokens": place + 1})):
+            resumed = replace(request, sampling=replace(request.sampling, **sampling), generated=tokens[:60])
+            end = tokens.index(tokens[place], 60) if finish == "stop" else place
+            engine.outcomes.clear()
+            (output,) = engine.run([resumed])
+            assert ids([output]) == [tokens[60 : end + 1]] and output[-1].finish == finish
+            edges = torch.tensor([len(run.tokens) for outcome in engine.outcomes for run in outcome.runs]).cumsum(0)
+            cut_short[finish] += len(output) not in edges
+    assert all(cut_short.values())
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", "glm_moe_dsa_shared", "deepseek_v3"])
+def test_the_logits_of_every_draft_are_those_of_transformers(name, tmp_path, monkeypatch):
+    folder, made, draft = with_nextn(name, tmp_path), {}, NextNDrafter.draft
+    engine, oracle = drafting(folder, "nextn", chunked_prefill_size=50), Oracle(folder)
+    stage = engine.runner.stage
+
+    def watched(drafter, samples, count):
+        seen, logits = made.setdefault(len(engine.steps), []), stage.logits
+        with monkeypatch.context() as patch:
+            patch.setattr(stage, "logits", lambda hidden: seen.append(logits(hidden)) or seen[-1])
+            draft(drafter, samples, count)
+
+    monkeypatch.setattr(NextNDrafter, "draft", watched)
+    # The first crosses a page's edge. The second shares a page with it, and the third only that page's tokens.
+    text = golden(name)[2][0]
+    for prompt in (text[:122], text[:70], [*text[:64], text[64] ^ 1, text[65]]):
+        begun, known = len(engine.steps), len(prompt)
+        (output,) = ids(engine.run([Submit(0, prompt, Sampling(max_tokens=14))]))
+        for step, outcome in list(enumerate(engine.outcomes))[begun:]:
+            known += sum(len(run.tokens) for run in outcome.runs)
+            if step in made and known <= len(prompt) + len(output):
+                expected = oracle.draft_logits((prompt + output)[:known], 3)
+                torch.testing.assert_close(torch.cat(made.pop(step)), expected, atol=1e-4, rtol=0)
+    assert len(made) <= 6 and 0 < engine.scheduler.accepted < engine.scheduler.drafted
+
+
+@pytest.mark.parametrize(
+    ("text", "drafts"),
+    [
+        ([1, 2, 3, 4, 5, 9, 2, 3, 7, 7, 7, 1, 2, 3], [4, 5, 9]),  # the longest match wins
+        ([2, 3, 4, 4, 4, 2, 3, 5, 6, 7, 2, 3], [5, 6, 7]),  # and then the latest
+        ([8, 1, 2, 1, 2], [1, 2, 1]),
+        ([3, 1, 2, 3], [-1] * 3),
+        ([3], [-1] * 3),
+    ],
+)
+def test_ngram_drafts_what_followed_before(text, drafts):
+    padded, ends = torch.tensor([[*text, 1, 2, 3]]), torch.tensor([len(text) - 1])
+    assert reference.look_up(padded, torch.tensor([0]), ends, range(2, 5), 3).tolist() == [drafts]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "tp", "pp"), [("nextn", 2, 2), pytest.param("ngram", 2, 3, marks=pytest.mark.thorough)]
+)
+def test_ranks_that_share_a_model_speculate_alike(model, algorithm, tp, pp):
+    greedy = [replace(request, sampling=Sampling(max_tokens=40, logprobs=3)) for request in requests()[:3]]
+    with deploy(model, tp=tp, pp=pp, speculative_algorithm=algorithm, chunked_prefill_size=64) as deployment:
+        outputs = over_http(deployment, greedy)
+    expected = LocalEngine(model).run(greedy)
+    assert ids(outputs) == ids(expected) and max(logprob_errors(outputs, expected)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "said"), [("llama", "this llama model has none"), ("deepseek_v3", "no tensor model.layers.4.enorm.weight")]
+)
+def test_a_checkpoint_without_the_layer_is_refused_by_name(name, said):
+    with pytest.raises(ConfigError, match=f"nextn needs a NextN layer.*{said}"):
+        LocalEngine(tiny_checkpoint(name), speculative_algorithm="nextn")
