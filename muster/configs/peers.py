@@ -5,13 +5,14 @@ A rule turns a flag's value into settings, by field name. No settings means that
 rule raises Lacks if ignoring the flag would start something else than was meant.
 """
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from muster.configs.engine import PAGE_TOKENS
 from muster.configs.fields import dashed, truth_of
-from muster.configs.wording import quoted
+from muster.configs.wording import listed, quoted
 
 Values = Mapping[str, object]
 
@@ -73,6 +74,30 @@ def _served_names(value: object) -> Values:
     return {"served_model_name": names[0]} | ({"served_model_aliases": names[1:]} if names[1:] else {})
 
 
+def _draft_tokens(value: object) -> Values:
+    """SGLang counts the tokens that a step verifies: the drafts, and the one before them."""
+    if not re.fullmatch(r"[2-9]|1[0-7]", str(value)):
+        raise Lacks(f"it is one more than --speculative-num-steps, so from 2 to 17, not {quoted(value)}")
+    return {"speculative_num_steps": int(str(value)) - 1}
+
+
+def _speculative_config(value: object) -> Values:
+    try:
+        given = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        given = None
+    if not isinstance(given, Mapping):
+        raise Lacks('it is a JSON object, such as {"method": "mtp", "num_speculative_tokens": 3}')
+    keys = {dashed(str(key)): one for key, one in given.items()}
+    method = str(keys.pop("method", ""))
+    if method != "ngram" and not method.endswith("mtp"):
+        raise Lacks(f"its method must be mtp or ngram; {_DRAFT_MODEL}")
+    if others := [quoted(key) for key in keys if key not in _SPECULATIVE_KEYS]:
+        raise Lacks(f"{listed(others)} is not supported; muster reads method, {', '.join(_SPECULATIVE_KEYS)}")
+    algorithm = "ngram" if method == "ngram" else "nextn"
+    return {"speculative_algorithm": algorithm} | {_SPECULATIVE_KEYS[key]: one for key, one in keys.items()}
+
+
 def _each(flags: str, rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(flags.split(), rule)
 
@@ -82,6 +107,12 @@ _ATTENTION = "attention data parallelism is not supported; --dp runs whole repli
 _CONTEXT = "context parallelism is not supported"
 _TUNING = "muster has no such tuning; leave it out"
 _NODES = "run the same command on each node, with --nnodes, --node-rank and --dist-init-addr"
+_DRAFT_MODEL = "a separate draft model is not supported"
+_SPECULATIVE_KEYS = {
+    "num-speculative-tokens": "speculative_num_steps",
+    "prompt-lookup-min": "speculative_ngram_min",
+    "prompt-lookup-max": "speculative_ngram_max",
+}
 _BACKENDS = {"auto": "nsa dsa"}  # SGLang's names for sparse attention, which the model decides
 _TOOL_FORMS = {
     "qwen": "hermes qwen25",
@@ -108,6 +139,10 @@ RULES: dict[str, Rule] = {
     "max-total-tokens": _tokens("max_total_tokens"),
     "chunked-prefill-size": _tokens("chunked_prefill_size"),
     "served-model-name": Rule(_served_names),
+    "speculative-algorithm": _renamed("speculative_algorithm", {"nextn": "eagle mtp"}),
+    # Their flags for our settings.
+    "speculative-num-draft-tokens": Rule(_draft_tokens),
+    "speculative-config": Rule(_speculative_config),
     "enable-prefix-caching": _switch({}, {"disable_prefix_cache": True}),
     # What muster does anyway.
     **_each(
@@ -121,7 +156,9 @@ RULES: dict[str, Rule] = {
     "generation-config": _only("vllm", reason="a checkpoint's sampling defaults are not applied"),
     "distributed-executor-backend": _only("ray", "mp", reason="muster starts its ranks itself"),
     **_each("page-size block-size", _only(PAGE_TOKENS, reason=f"a page is always {PAGE_TOKENS} tokens")),
+    "speculative-eagle-topk": _only(1, reason="drafts form a chain, not a tree, so it must be 1"),
     # What muster lacks.
+    "speculative-draft-model-path": _only(reason=_DRAFT_MODEL),
     **_each("ep ep-size expert-parallel-size moe-dp-size", _only(1, reason=_EXPERT)),
     **_each("moe-a2a-backend all2all-backend moe-dense-tp-size deepep-mode", _only("none", reason=_EXPERT)),
     **_each("enable-expert-parallel enable-ep-moe enable-deepep-moe enable-eplb", _switch(_EXPERT, {})),

@@ -10,6 +10,7 @@ from muster.configs.settings import Settings
 from muster.errors import ConfigError
 
 EXPECTED = {"model": "no", "tp": 8, "pp": "auto", "gpu_memory_utilization": 0.9, "disable_cuda_graph": True}
+NEXTN = {"speculative_algorithm": "nextn", "speculative_num_steps": 2}
 SPELLINGS = [
     "model: no\ntp: 8\npp: auto\ngpu_memory_utilization: 0.9\ndisable_cuda_graph: true\n",
     "# é\n---\nmodel-path: 'no'\ntp-size: '8'  # eight\npp_size: AUTO\nmem-fraction-static: .9\nenforce-eager: yes\n",
@@ -90,6 +91,14 @@ def test_a_list_of_layers_also_sets_pp(value):
         ("served-model-name: [a, b]", {"served_model_name": "a", "served_model_aliases": ("b",)}),
         ("enable-prefix-caching: false", {"disable_prefix_cache": True}),
         ("enable-prefix-caching: false\ndisable-radix-cache: true", {"disable_prefix_cache": True}),
+        ("speculative-algorithm: EAGLE\nspeculative-num-draft-tokens: 3\nspeculative-eagle-topk: 1", NEXTN),
+        ("speculative-algo: NEXTN\nspeculative-num-steps: 2\nspeculative-num-draft-tokens: 3", NEXTN),
+        ("""speculative-config: '{"method": "deepseek_mtp", "num_speculative_tokens": 2}'""", NEXTN),
+        ("speculative-config.method: mtp\nspeculative-config.num_speculative_tokens: 2", NEXTN),
+        (
+            "speculative_config: {method: ngram, prompt_lookup_max: 4}",
+            {"speculative_algorithm": "ngram", "speculative_ngram_max": 4},
+        ),
         ("attention-backend: nsa", {"attention_backend": "auto"}),
     ],
 )
@@ -135,6 +144,12 @@ def test_a_path_serves_as_text():
         ("enforce-eager: maybe", "true or false"),
         ("ep_size: 8", "ep_size: expert parallelism is not supported"),
         ("enable-dp-attention: true", "attention data parallelism is not supported"),
+        ("speculative-num-steps: 3\nspeculative-num-draft-tokens: 8", "draft-tokens disagrees with speculative-num"),
+        ("speculative-num-draft-tokens: 1", "from 2 to 17, not '1'"),
+        ("speculative-eagle-topk: 4", "a chain, not a tree"),
+        ("speculative-config: {method: eagle3, model: a/b}", "a separate draft model is not supported"),
+        ("speculative-config: {method: mtp, enforce_eager: true}", "'enforce-eager' is not supported"),
+        ("speculative-config: '{method'", "it is a JSON object"),
         ("nodes: [{gpus: 8}]", "a cluster file goes to --cluster"),
         ("- tp: 2", "expected settings as keys and values"),
         ("tp: 2\n---\ntp: 4", "2 YAML documents"),

@@ -38,6 +38,10 @@ HOPPER_YAML = (
     "kv-cache-dtype: fp8\nasync-scheduling: true\nno-enable-prefix-caching: true\nmax-num-batched-tokens: 8192"
 )
 YARN = '{"rope_type":"yarn","factor":4.0,"original_max_position_embeddings":32768}'
+EAGLE = (
+    "--speculative-algorithm EAGLE --speculative-num-steps 3 "
+    "--speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
+)
 SGLANG_V32 = "--model deepseek-ai/DeepSeek-V3.2-Exp --tp 8"
 GLM = "--tool-call-parser glm47 --reasoning-parser glm45"
 DP_ATTENTION = "--enable-dp-attention"
@@ -48,6 +52,7 @@ RECIPES = [
     (SGLANG_V32, 8),
     (f"{SGLANG_V32} --dp 8 --enable-dp-attention", [DP_ATTENTION]),
     (f"{SGLANG_V32} --ep 8 --dp 8 --enable-dp-attention", ["--ep", DP_ATTENTION]),
+    (f"{SGLANG_V32} --dp 8 --enable-dp-attention {EAGLE}", [DP_ATTENTION]),
     (
         "--model-path deepseek-ai/DeepSeek-V3.2 --trust-remote-code --tp-size 8 --dp-size 8 --enable-dp-attention "
         "--tool-call-parser deepseekv32 --reasoning-parser deepseek-v3",
@@ -72,6 +77,16 @@ RECIPES = [
     ),
     ("deepseek-ai/DeepSeek-V3.2-Exp -dp 8 --enable-expert-parallel", ["--enable-expert-parallel"]),
     # GLM-5's model card, vLLM's recipe, and the flags of SGLang's cookbook for balanced load
+    (
+        f"--model-path zai-org/GLM-5-FP8 --tp-size 8 {GLM} {EAGLE} --mem-fraction-static 0.85 "
+        "--served-model-name glm-5-fp8",
+        8,
+    ),
+    (
+        "zai-org/GLM-5-FP8 --tensor-parallel-size 8 --gpu-memory-utilization 0.85 --speculative-config.method mtp "
+        f"--speculative-config.num_speculative_tokens 1 {GLM} --enable-auto-tool-choice --served-model-name glm-5-fp8",
+        8,
+    ),
     (f"zai-org/GLM-5-FP8 --tensor-parallel-size 8 {GLM} --enable-auto-tool-choice --served-model-name glm-5-fp8", 8),
     (
         "--model-path zai-org/GLM-5-FP8 --tp 8 --dp 8 --enable-dp-attention --moe-a2a-backend deepep "
