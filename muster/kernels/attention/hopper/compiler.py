@@ -1,13 +1,15 @@
 """Compiles the .cu files beside this one with NVRTC, which torch's CUDA builds bring along, and keeps the results."""
 
 import contextlib
-import ctypes
 import functools
 import hashlib
+import importlib
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -17,13 +19,22 @@ SOURCES = Path(__file__).parent
 
 
 @functools.cache
-def nvrtc() -> ctypes.CDLL:
-    name = f"libnvrtc.so.{(torch.version.cuda or '13').split('.')[0]}"
-    wheels = Path(torch.__file__).parent.parent / "nvidia"
-    for place in (name, *map(str, wheels.glob(f"*/lib/{name}"))):
-        with contextlib.suppress(OSError):
-            return ctypes.CDLL(place)
-    raise ConfigError(f"{name} was not found; install a CUDA build of torch, which includes it")
+def nvrtc() -> ModuleType:
+    try:
+        library = importlib.import_module("cuda.bindings.nvrtc")
+        library.nvrtcVersion()  # loads libnvrtc
+    except (ImportError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ConfigError(f"NVRTC does not load ({cause}); install a CUDA build of torch, which brings it") from None
+    return library
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """A call of cuda-bindings returns its status, and then its results. This gives the first of those, if any."""
+    status, *values = result
+    if status:
+        raise RuntimeError(f"CUDA failed with {status.name}")
+    return values[0] if values else None
 
 
 def cubin(source: str, defines: Mapping[str, int], architecture: str = "sm_90a") -> bytes:
@@ -45,24 +56,18 @@ def cubin(source: str, defines: Mapping[str, int], architecture: str = "sm_90a")
 
 
 def _compile(source: str, texts: dict[str, bytes], options: list[str]) -> bytes:
-    library, program = nvrtc(), ctypes.c_void_p()
+    library, names = nvrtc(), [name.encode() for name in texts]
+    program = checked(library.nvrtcCreateProgram(texts[source], b"kernel.cu", len(texts), list(texts.values()), names))
 
-    def strings(*values: bytes) -> ctypes.Array[ctypes.c_char_p]:
-        return (ctypes.c_char_p * len(values))(*values)
+    def fetch(size: Callable[..., Any], content: Callable[..., Any]) -> bytes:
+        checked(content(program, buffer := bytearray(checked(size(program)))))
+        return bytes(buffer)
 
-    def fetch(what: str) -> bytes:
-        size = ctypes.c_size_t()
-        getattr(library, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
-        buffer = ctypes.create_string_buffer(size.value)
-        getattr(library, f"nvrtcGet{what}")(program, buffer)
-        return buffer.raw
-
-    headers = len(texts), strings(*texts.values()), strings(*map(str.encode, texts))
-    if status := library.nvrtcCreateProgram(ctypes.byref(program), texts[source], b"kernel.cu", *headers):
-        raise ConfigError(f"NVRTC refused {source} with status {status}")
     try:
-        if library.nvrtcCompileProgram(program, len(options), strings(*map(str.encode, options))):
-            raise ConfigError(f"NVRTC could not compile {source}: {fetch('ProgramLog')[:-1].decode().strip()}")
-        return fetch("CUBIN")
+        (status,) = library.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        if status:
+            log = fetch(library.nvrtcGetProgramLogSize, library.nvrtcGetProgramLog)
+            raise ConfigError(f"NVRTC could not compile {source}: {log[:-1].decode().strip()}")
+        return fetch(library.nvrtcGetCUBINSize, library.nvrtcGetCUBIN)
     finally:
-        library.nvrtcDestroyProgram(ctypes.byref(program))
+        library.nvrtcDestroyProgram(program)
