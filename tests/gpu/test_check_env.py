@@ -75,7 +75,9 @@ def test_a_healthy_gpu_gives_no_error(report):
     assert report.nodes[0].backends["triton"] is None
     # A test machine need not have the packages that only serving takes.
     assert [each for each in report.findings if each.level == "error" and each.check != "packages"] == []
-    assert {"cuda", "matmul", "collective"} <= {each.check for each in report.findings if each.level == "ok"}
+    assert {"cuda", "compiler", "matmul", "collective"} <= {
+        each.check for each in report.findings if each.level == "ok"
+    }
 
 
 def test_network_sums_over_nccl_and_multiplies_on_each_gpu(report):
@@ -86,8 +88,9 @@ def test_network_sums_over_nccl_and_multiplies_on_each_gpu(report):
     assert all(matmul.error is None and matmul.tflops > 0 for matmul in report.network.matmuls)
 
 
-def test_two_nodes_sum_over_sockets_and_say_so():
+def test_two_nodes_sum_over_sockets_and_say_so(monkeypatch):
     """NCCL takes two ranks on one GPU for two hosts if each has its own NCCL_HOSTID."""
+    monkeypatch.setattr("muster.launcher.cluster.environment._LOCAL_ENDINGS", ())  # which keeps that from travelling
     nodes, device = ("a", "b"), os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     environments = {node: {"NCCL_HOSTID": node, "NCCL_IB_DISABLE": "1"} for node in nodes}
     with Session(InThreads(), dict.fromkeys(nodes), None, environments) as session:

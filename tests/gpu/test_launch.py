@@ -16,13 +16,16 @@ from tests.support.deployments import wait_for
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 SMALL = ["--port", 0, "--max-running-requests", 4]
-TWO_ON_ONE_GPU = ["--ranks-per-gpu", 2, "--max-total-tokens", 4096, "--chunked-prefill-size", 256, *SMALL]
-# DeepSeek-V3.2's own attention and indexer sizes, in four layers of which three are MoE.
-REAL_ATTENTION = {
+SHARING = ["--max-total-tokens", 4096, "--chunked-prefill-size", 256, *SMALL]
+TWO_ON_ONE_GPU = ["--ranks-per-gpu", 2, *SHARING]
+# DeepSeek-V3.2's own sizes in FP8, cut to three layers of which two are MoE: 26 GiB.
+REAL_SIZES = {
     "model_type": "deepseek_v32",
-    "vocab_size": 32768,
+    "vocab_size": 129280,
     "hidden_size": 7168,
-    "num_hidden_layers": 4,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "num_hidden_layers": 3,
     "num_attention_heads": 128,
     "q_lora_rank": 1536,
     "kv_lora_rank": 512,
@@ -33,11 +36,13 @@ REAL_ATTENTION = {
     "index_head_dim": 128,
     "index_topk": 2048,
     "first_k_dense_replace": 1,
-    "n_routed_experts": 16,
-    "n_group": 4,
-    "topk_group": 2,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
     "max_position_embeddings": 163840,
     "rope_scaling": {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096, "mscale_all_dim": 1.0},
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
 }
 
 
@@ -60,8 +65,9 @@ def graph_steps_reach(launch, count):
     return wait_for(ranks, 10, f"{count} replayed steps on every rank")
 
 
-def test_real_attention_sizes_decode_from_graphs_at_32k(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(REAL_ATTENTION))
+def test_real_sizes_decode_from_graphs_at_32k(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(REAL_SIZES))
+    (planned,) = json.loads(muster("plan", tmp_path, "--json").stdout)["ranks"]
     with Background("launch", tmp_path, "--load-format", "dummy", "--max-total-tokens", 65536, *SMALL) as launch:
         launch.serving()
         long, short = prompt(32768, 32768), prompt(3000, 32768)
@@ -73,20 +79,37 @@ def test_real_attention_sizes_decode_from_graphs_at_32k(tmp_path):
 
         assert len(tokens) == 33 and len(set(tokens)) > 4
         assert [len(each) for each in together] == [16, 16]
-        assert rank["attention_backend"] != "torch" and rank["graph_batch_sizes"]
-        assert rank["kv_bytes"] == pytest.approx(65536 * 4 * (656 + 132), rel=0.02)
+        assert rank["attention_backend"] == ("hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton")
+        assert rank["attention_backend"] in planned["attention_backends"] and rank["graph_batch_sizes"]
+        assert rank["kv_bytes"] == pytest.approx(65536 * 3 * (656 + 132), rel=0.02)
         assert rank["gpu"]["memory_used_bytes"] > rank["weight_bytes"]
         launch.process.send_signal(signal.SIGINT)
         assert launch.process.wait(60) == 0
         assert launch.processes() == []
 
 
-def test_two_stages_share_a_gpu_over_nccl():
-    with Background("launch", "demo", "--pp", 2, *TWO_ON_ONE_GPU) as launch:
-        assert len(launch.serving().greedy(prompt(300), 17)) == 17
+def test_tp_2_by_pp_2_runs_over_nccl_with_what_a_container_passes_down():
+    """With four GPUs, each rank has its own. With fewer, all share the first."""
+    inherited = {"LOCAL_RANK": "0", "PYTORCH_ALLOC_CONF": "expandable_segments:True", "NCCL_DEBUG": "WARN"}
+    per_gpu = 1 if torch.cuda.device_count() >= 4 else 4
+    layout = ["--tp", 2, "--pp", 2, "--ranks-per-gpu", per_gpu]
+    with Background("launch", "demo", *layout, *SHARING, env=inherited) as launch:
+        tokens = launch.serving().greedy(prompt(300), 17)
         ranks = graph_steps_reach(launch, 16)
-        print(launch.output)
-        assert [(rank["pp_rank"], rank["gpu_id"]) for rank in ranks] == [(0, 0), (1, 0)]
+        print(launch.output, *ranks, tokens, sep="\n")
+        assert len(tokens) == 17 and len(set(tokens)) > 4
+        assert [(rank["pp_rank"], rank["tp_rank"]) for rank in ranks] == [(0, 0), (0, 1), (1, 0), (1, 1)]
+        assert len({rank["gpu_id"] for rank in ranks}) == 4 // per_gpu
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"), [([], "CC=absent-cc is no program"), (["--skip-preflight"], "its first kernel failed")]
+)
+def test_a_missing_compiler_shows_before_the_weights_load(tmp_path, flags, said):
+    env = {"CC": "absent-cc", "TRITON_CACHE_DIR": str(tmp_path), "COLUMNS": "300"}
+    done = muster("launch", "demo", *SHARING, *flags, env=env, timeout=240)
+    print(done.stderr)
+    assert done.returncode == 1 and said in done.stderr and "loading" not in done.stderr
 
 
 def test_a_killed_nccl_rank_is_recovered_and_its_memory_freed():

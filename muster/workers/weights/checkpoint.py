@@ -1,6 +1,5 @@
 """Reading parts of tensors from a checkpoint's files, and noticing what is in them beyond the config."""
 
-import contextlib
 import math
 import mmap
 import os
@@ -33,7 +32,11 @@ _NEEDLESS = re.compile(r"rotary_emb\.(inv_freq|(cos|sin)_cached)$|^(vision_tower
 class Checkpoint:
     """Each file stays open until `finish`. No mapping outlives a read, so host memory holds only the parts in hand."""
 
-    def __init__(self, folder: Path, geometry: Geometry, layers: Collection[int] | None = None) -> None:
+    def __init__(
+        self, folder: Path, geometry: Geometry, layers: Collection[int] | None = None, *, pinned: bool = False
+    ) -> None:
+        """With `pinned`, parts are read into memory that a GPU copies from directly, and that torch uses again."""
+        self._pinned = pinned
         self._folder, self._geometry, self._prefix = folder, geometry, geometry.weight_prefix
         self._stages = Stages.of(geometry, layers)
         self._tensors = locate_tensors(folder, self._stages)
@@ -64,13 +67,17 @@ class Checkpoint:
         if stored.dtype not in _DTYPES:
             raise ModelError(f"{name} in {stored.path} is {stored.dtype}; muster reads {', '.join(_DTYPES)}")
         self._read.add(name)
-        part = np.empty((len(rows), len(columns) * ITEM_BYTES[stored.dtype]), np.uint8)
+        size = len(rows), len(columns) * ITEM_BYTES[stored.dtype]
+        if self._pinned:
+            part = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+        else:  # torch's aligned allocations would fragment the threads' heaps
+            part = torch.from_numpy(np.empty(size, np.uint8))
         try:
-            if part.size:
-                self._fill(part, stored, rows, columns)
+            if part.numel():
+                self._fill(part.numpy(), stored, rows, columns)
         except (OSError, ValueError) as error:
             raise ModelError(f"{stored.path} could not be read at {name}: {error}") from None
-        return torch.from_numpy(part).view(_DTYPES[stored.dtype])
+        return part.view(_DTYPES[stored.dtype])
 
     def finish(self) -> list[str]:
         """The warnings are whole only on a stage's first rank, which alone reads the biases that follow a sum."""
@@ -97,8 +104,6 @@ class Checkpoint:
             return
         skip = start % mmap.ALLOCATIONGRANULARITY  # a mapping copies only these columns out of the page cache
         with mmap.mmap(descriptor, skip + size, access=mmap.ACCESS_READ, offset=start - skip) as mapped:
-            with contextlib.suppress(OSError):
-                mapped.madvise(mmap.MADV_WILLNEED)  # one long read from the disk, and not a short one at each fault
             strides, first = (row_bytes, 1), skip + columns.start * item
             np.copyto(target, np.ndarray(target.shape, np.uint8, mapped, first, strides))
 

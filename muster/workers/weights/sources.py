@@ -30,7 +30,9 @@ class Source(Protocol):
 
 
 def open_source(checkpoint: str | None, geometry: Geometry, layers: Collection[int], device: torch.device) -> Source:
-    return Seeded(geometry, device) if checkpoint is None else Checkpoint(Path(checkpoint), geometry, layers)
+    if checkpoint is None:
+        return Seeded(geometry, device)
+    return Checkpoint(Path(checkpoint), geometry, layers, pinned=device.type == "cuda")
 
 
 class Seeded:

@@ -1,0 +1,35 @@
+"""Weights that threads read arrive on the GPU as they do on the CPU."""
+
+import pytest
+import torch
+
+from muster.configs.hf_config import read_geometry
+from muster.workers.weights import loader
+from muster.workers.weights.checkpoint import Checkpoint
+from muster.workers.weights.loader import Loader, cut
+from muster.workers.weights.sources import Seeded
+from tests.support.checkpoints import FP8, tiny_checkpoint
+from tests.workers.weights.loading import CPU, EXACT, KEEPS_FP8
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+
+GPU = torch.device("cuda", 0)
+SLICES = [
+    [cut(f"model.layers.{layer}.self_attn.kv_a_proj_with_mqa", 576, 256, columns=range(128, 256))] for layer in range(3)
+]
+
+
+@pytest.mark.parametrize("precision", [EXACT, KEEPS_FP8])
+def test_a_checkpoint_loads_as_on_the_cpu(monkeypatch, precision):
+    monkeypatch.setattr(loader, "READ_ELEMENTS", 128 * 256)
+    source = Checkpoint(folder := tiny_checkpoint(FP8), read_geometry(folder), pinned=True)
+    here, there = (Loader(source, precision, 128, device).experts(SLICES) for device in (CPU, GPU))
+    assert torch.equal(here.values.float(), there.values.float().cpu())
+    assert here.scale is None or torch.equal(here.scale, there.scale.cpu())
+
+
+def test_seeded_weights_do_not_depend_on_how_the_reads_are_cut(monkeypatch):
+    load = Loader(Seeded(read_geometry(tiny_checkpoint(FP8)), GPU), EXACT, 128, GPU)
+    whole = load.experts(SLICES).values
+    monkeypatch.setattr(loader, "READ_ELEMENTS", 16 * 256)
+    assert torch.equal(load.experts(SLICES).values, whole)
