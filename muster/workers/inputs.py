@@ -60,10 +60,12 @@ class Inputs:
         rows, columns, tokens, positions, following = table.reshape(size, _FIELDS).T
         lengths = np.zeros(size, np.int64)
 
-        count, end = len(part.decodes), len(part.decodes) * width
+        count = len(part.decodes)
+        end = decoded = count * width
         if count:
             decode_rows, reserved = np.array(part.decodes).T
-            rows[:end], lengths[:end] = decode_rows.repeat(width), reserved.repeat(width)
+            rows[:end] = decode_rows.repeat(width)
+            lengths[:end] = np.minimum(reserved, self._host_room[decode_rows]).repeat(width)
             columns[:end] = positions[:end] = np.arange(end) % width
             samples[0, :count], samples[1 : 1 + width, :count] = decode_rows, np.arange(end).reshape(count, width).T
         for chunk in part.chunks:
@@ -79,7 +81,10 @@ class Inputs:
         if by_token or not part.chunks:
             self._lay_out(entries, None, tuple(lengths.tolist()))
         else:
-            spans = [Span(row, 1, reserved) for row, reserved in part.decodes for _ in range(width)]
+            spans = [
+                Span(row, 1, length)
+                for row, length in zip(rows[:decoded].tolist(), lengths[:decoded].tolist(), strict=True)
+            ]
             spans += [Span(chunk.row, len(chunk.tokens), chunk.end) for chunk in part.chunks]
             self._lay_out(entries, tuple(spans), None)
 

@@ -4,10 +4,12 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from muster.configs.options import load_settings
 from muster.errors import ConfigError
 from muster.kernels.layers import reference
 from muster.workers.drafters import NextNDrafter
 from muster.workers.messages import Sampling, Submit
+from tests.launcher.front.harness import SMOLLM, client_for, smollm_folder
 from tests.support.checkpoints import VOCAB, golden, tiny_checkpoint
 from tests.support.deployments import deploy
 from tests.support.engines import (
@@ -20,6 +22,7 @@ from tests.support.engines import (
     take_drafts_in_turn,
 )
 from tests.support.nextn import Oracle, with_nextn
+from tests.support.sabotage import CURSE, on_curse, segfault
 
 ALGORITHMS = ["nextn", "ngram"]
 DRAWN = {"temperature": 0.3, "top_p": 0.95, "top_k": 50}
@@ -148,6 +151,43 @@ def test_ranks_that_share_a_model_speculate_alike(model, algorithm, tp, pp):
         outputs = over_http(deployment, greedy)
     expected = LocalEngine(model).run(greedy)
     assert ids(outputs) == ids(expected) and max(logprob_errors(outputs, expected)) < 1e-4
+
+
+@pytest.mark.thorough
+def test_a_request_survives_the_death_of_the_rank_that_drafts(model):
+    request = Submit(0, requests()[0].prompt + CURSE, Sampling(max_tokens=80, logprobs=3))
+    dies = on_curse(segfault, ranks=[1], starts=1, steps_later=8)
+    with deploy(model, pp=2, speculative_algorithm="nextn", before=dies) as deployment:
+        outputs = over_http(deployment, [request])
+        assert deployment.status().restarts == 1
+    assert_same(outputs, [[replace(token, finish=None) for token in LocalEngine(model).run([request])[0]]])
+
+
+@pytest.mark.thorough
+def test_a_trained_model_streams_its_edit_up_to_a_stop_string_inside_a_run():
+    code = (
+        "def total_price(items):\n    total = 0\n    for item in items:\n        total += item.price\n    return total"
+    )
+    ask = {"model": SMOLLM, "prompt": f"{code}\n\n{code[:33]}", "temperature": 0, "max_tokens": 40, "stream": True}
+    options = {"served_model_name": SMOLLM, "speculative_algorithm": "ngram", "max_total_tokens": 2048}
+    with deploy(smollm_folder(), **options) as served, client_for(served.url) as client:
+        for stop in ("item in", "in items", "items:"):
+            chunks = [chunk.choices[0] for chunk in client.completions.create(stop=stop, **ask)]
+            assert "".join(chunk.text for chunk in chunks) == code[33 : code.index(stop, 33)]
+            assert [chunk.finish_reason for chunk in chunks if chunk.finish_reason] == ["stop"]
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"speculative_ngram_min": 9}, "above --speculative-ngram-max of 8"),
+        ({"decode_attention_backend": "flashinfer"}, "flashinfer attention backend cannot speculate"),
+        ({"speculative_num_steps": 17}, "at most 16"),
+    ],
+)
+def test_settings_that_cannot_speculate_are_refused(options, said):
+    with pytest.raises(ConfigError, match=said):
+        load_settings({"speculative_algorithm": "ngram"} | options)
 
 
 @pytest.mark.parametrize(

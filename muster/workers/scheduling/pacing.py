@@ -11,9 +11,10 @@ LEAST_CHUNK = 256
 _FIRST_CHUNK = 512
 
 _STINT = 4  # steps in a row with one number of drafts. The first verifies another number's, and says nothing.
-_TRIAL_EVERY = 16  # stints
+_TRIAL_EVERY = 64  # stints
 _KEPT_TIMES = 5
 _FADE = 0.98  # of what is known about acceptance, at each step
+_HOPE = 0.5  # accepted drafts that are always counted in, and prevail once the real ones have faded
 
 
 class ChunkLimit:
@@ -43,7 +44,8 @@ class ChunkLimit:
 class DraftCount:
     """The number of drafts that yields the most tokens a second, for each size of batch. It may be none.
 
-    A new size tries every number in turn. After that a short trial of another now and then keeps the figures fresh.
+    A new size tries every number in turn. A rare trial then keeps the times fresh. Drafts that were given up are tried
+    again as their failures fade, which is the sooner the less they cost.
     """
 
     def __init__(self, most: int) -> None:
@@ -62,7 +64,8 @@ class DraftCount:
             return self._most - stint
         if stint % _TRIAL_EVERY == 0:
             return self._most - (stint // _TRIAL_EVERY - 1) % (self._most + 1)
-        chances = (passed / tried if tried else 0 for passed, tried in zip(self._accepted, self._reached, strict=True))
+        counts = zip(self._accepted, self._reached, strict=True)
+        chances = ((accepted + _HOPE) / (reached + _HOPE) for accepted, reached in counts)
         yields = accumulate(accumulate(chances, mul), initial=1.0)
         speeds = {
             drafts: tokens / max(statistics.median(times), 1e-9)

@@ -61,12 +61,12 @@ class _Request:
         return self.decoding and len(self.tokens) + self.awaited < self.final_length
 
     def reach(self, drafts: int) -> int:
-        """The most tokens that one more decode leaves in its cache. The final token is never cached."""
-        return min(len(self.tokens) + self.reserved + drafts, self.final_length - 1)
+        """The most tokens that one more decode leaves in its cache."""
+        return len(self.tokens) + self.reserved + drafts
 
     def lacking(self, drafts: int) -> int:
-        """The pages that it needs for that."""
-        return pages_for(self.reach(drafts)) - len(self.pages)
+        """The pages that it needs for that. Nothing from its final token on has to be cached."""
+        return pages_for(min(self.reach(drafts), self.final_length - 1)) - len(self.pages)
 
     def page_keys(self, pages: int, lookahead: int) -> list[bytes]:
         """At least the first `pages` keys."""

@@ -269,16 +269,16 @@ def test_the_number_of_drafts_settles_where_it_pays_most(batch, luck, drafts):
     def cost(part, step):
         return 1 + (0.1 if batch == 1 else 0.3 * step.drafts + 0.1) * step.drafts
 
-    replica = Replica(luck, cost, drafts=3, kv_tokens=8192)
+    replica = Replica(luck, cost, drafts=3, kv_tokens=16384)
     for number in range(batch):
-        replica.submit(number, text(5, number), 900)
+        replica.submit(number, text(5, number), 1500)
     for _ in range(200):
         replica.turn()
-    assert [step.drafts for step in replica.steps[40:]].count(drafts) > 140
-    replica.luck = 1.0  # trials notice
-    for _ in range(200):
+    assert [step.drafts for step in replica.steps[40:]].count(drafts) > 130
+    replica.luck = 1.0
+    for _ in range(250):
         replica.turn()
-    assert drafts or any(all(step.drafts for step in replica.steps[at : at + 30]) for at in range(200, 370))
+    assert drafts or all(step.drafts for step in replica.steps[420:450])
 
 
 @pytest.mark.parametrize(("prefix_cache", "computed"), [(True, 130 + 2 + 2), (False, 3 * 130)])
