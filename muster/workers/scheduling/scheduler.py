@@ -167,7 +167,8 @@ class Scheduler:
     def _due(self) -> list[_Request]:
         """The requests that decode in the next step, oldest first.
 
-        Each stage gets a micro-batch of its own. Once all have one, the oldest in flight is queued again behind itself.
+        Each stage gets a micro-batch of its own. Once all have one, or no other work is left, the oldest in flight is
+        queued again. The first stage then waits for its tokens on the device.
         """
         capacity, flights = self.capacity, self._in_flight
         wanting = [request for request in self._running if request.wants_decode]
@@ -175,7 +176,8 @@ class Scheduler:
         if wanting and wanting[-1] is self._running[-1] and wanting[-1].lacking(2 * capacity.drafts) > self.pool.free:
             wanting.pop()
         due = [request for request in wanting if not request.awaited]
-        if flights and (not due or len(flights) == capacity.stages):
+        busy = due or self._waiting or not all(request.decoding for request in self._running)
+        if flights and (len(flights) == capacity.stages or not busy):
             due = [request for request in wanting if request.last_step <= flights[0].number]
         most = min(math.ceil(self.running / capacity.stages), capacity.step_tokens)
         if len(due) > most:

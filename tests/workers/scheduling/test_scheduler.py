@@ -237,6 +237,15 @@ def test_a_lone_request_in_a_pipeline_does_not_wait_for_its_token():
     assert replica.launch().parts[0].chunks and replica.launch().parts[0].decodes and replica.launch() is None
 
 
+def test_a_decode_does_not_make_a_pipeline_take_a_prompts_chunks_one_at_a_time():
+    replica = Replica(stages=3, kv_tokens=4096)
+    replica.submit(0, text(5), 50)
+    replica.submit(1, text(2000, 1), 1)
+    for _ in range(9):
+        replica.turn()
+    assert [len(part.decodes) for part in replica.parts[1:10]] == [0, 0, 1] * 3
+
+
 def test_decodes_go_on_beside_a_long_prefill():
     replica = Replica(kv_tokens=4096)
     replica.submit(0, text(5), 50)
