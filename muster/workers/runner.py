@@ -25,7 +25,7 @@ from muster.workers.scheduling.steps import Outcome, Part, Step
 _SCORED_ROWS = 128  # whose logits exist at once
 # In a graph each token of a chunk reads its context for itself. These are the pairs of a token and a key, in one step,
 # from which that takes longer than launching the step's kernels one by one.
-_SPARSE_PAIRS, _LATENT_PAIRS, _GROUPED_PAIRS = 1 << 26, 1 << 22, 1 << 21  # the last is for one KV head
+_SPARSE_PAIRS, _LATENT_PAIRS, _GROUPED_PAIRS = 3 << 23, 1 << 22, 1 << 22  # the last is for one KV head
 
 
 class _Timer:
