@@ -18,6 +18,7 @@ from collections.abc import Iterator
 import torch
 
 from muster.configs.options import load_settings
+from muster.launcher.bench.shapes import Decode
 from muster.launcher.bench.step_timing import Bench
 from muster.workers.messages import Sampling, Submit, Token
 from muster.workers.runner import Launched
@@ -25,7 +26,7 @@ from muster.workers.scheduling.scheduler import Scheduler
 
 CHANCE = 0.8  # that a draft is accepted, if all before it were
 LOUDNESS = 64.0  # of the embedding beside what the layers add to it
-SHAPES = ((1, 8192, 1500), (8, 8192, 1000), (32, 8192, 1000), (96, 2048, 800))  # batch, prompt and reply
+SHAPES = ((1, 8192, 1000), (8, 2048, 600), (32, 2048, 600), (96, 512, 600))  # batch, prompt and reply
 
 CODE = """def total_price(items, tax_rate):
     total = 0
@@ -72,9 +73,11 @@ def make_counter(bench: Bench) -> None:
 
 
 def nextn(model: str) -> None:
-    options = {"model": model, "load_format": "dummy", "max_total_tokens": 400_000}
+    options = {"model": model, "load_format": "dummy", "max_total_tokens": 120_000}
     for algorithm in (None, "nextn"):
         bench = Bench(load_settings(options | {"speculative_algorithm": algorithm}), (), ())
+        cycle = bench.decode(Decode(*SHAPES[0][:2]), False, drafts := bench.capacity.drafts)
+        print(f"random weights, a step with {drafts} drafts: {cycle.ms:.3f} ms")
         make_counter(bench)
         for batch, prompt, reply in SHAPES:
             scheduler, vocab = Scheduler(bench.capacity), range(bench.capacity.vocab)
