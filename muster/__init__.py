@@ -10,10 +10,11 @@ from muster.errors import ClusterError, ConfigError, DeploymentError, ModelError
 from muster.version import __version__
 
 if TYPE_CHECKING:
-    from muster.launcher.api.client import Completion, Deployment
-    from muster.launcher.api.functions import check_env, launch, plan
-    from muster.launcher.control.status import RankStatus, Status
+    from muster.launcher.api.calls import Completion
+    from muster.launcher.api.deployment import Deployment
+    from muster.launcher.api.functions import check_env, connect, launch, plan
     from muster.launcher.diagnostics.report import Finding, Report
+    from muster.launcher.status import RankStatus, Status
     from muster.topology.plan import Plan, RankPlan
 
 __all__ = [
@@ -34,21 +35,23 @@ __all__ = [
     "Status",
     "__version__",
     "check_env",
+    "connect",
     "launch",
     "plan",
 ]
 
 # Loaded on first use, since every rank and every command imports this file.
 _HOMES = {
-    "Completion": "muster.launcher.api.client",
-    "Deployment": "muster.launcher.api.client",
+    "Completion": "muster.launcher.api.calls",
+    "Deployment": "muster.launcher.api.deployment",
     "Finding": "muster.launcher.diagnostics.report",
     "Plan": "muster.topology.plan",
     "RankPlan": "muster.topology.plan",
-    "RankStatus": "muster.launcher.control.status",
+    "RankStatus": "muster.launcher.status",
     "Report": "muster.launcher.diagnostics.report",
-    "Status": "muster.launcher.control.status",
+    "Status": "muster.launcher.status",
     "check_env": "muster.launcher.api.functions",
+    "connect": "muster.launcher.api.functions",
     "launch": "muster.launcher.api.functions",
     "plan": "muster.launcher.api.functions",
 }

@@ -10,5 +10,7 @@ class HealthSettings(Section, frozen=True):
     heartbeat_timeout: Annotated[Seconds, about("Seconds of silence after which a rank is examined.")] = 5.0
     step_timeout: Annotated[Seconds, about("Seconds that one step may take.", "watchdog-timeout")] = 300.0
     load_timeout: Annotated[Seconds, about("Seconds that a start may go without any progress.")] = 600.0
-    orphan_timeout: Annotated[Seconds, about("Seconds without its controller after which a rank exits.")] = 12.0
+    orphan_timeout: Annotated[
+        Seconds, about("Seconds without its controller after which an attached rank is ended.")
+    ] = 12.0
     drain_timeout: Annotated[Seconds, about("Seconds that open requests get to finish on a stop.")] = 60.0

@@ -12,6 +12,10 @@ class ServerSettings(Section, frozen=True):
     port: Annotated[
         Annotated[int, msgspec.Meta(ge=0, le=65535)], about("The port to serve HTTP on; 0 takes a free one.")
     ] = 30000
+    fronts: Annotated[Annotated[int, msgspec.Meta(ge=1, le=256)], about("Processes that serve HTTP.")] = 1
+    front_nodes: Annotated[
+        tuple[str, ...], about("Further nodes for the fronts; with --host 0.0.0.0, the ranks' nodes by default.")
+    ] = ()
     api_key: Annotated[str | None, about("Every route but /health and /live then needs this key.", secret=True)] = None
     served_model_name: Annotated[str | None, about("The model's name in the API; MODEL by default.")] = None
     served_model_aliases: Annotated[tuple[str, ...], about("More names that requests may use for it.")] = ()

@@ -1,15 +1,21 @@
-"""Addresses, and the interfaces that carry them."""
+"""Addresses, ports, and the interfaces that carry them."""
 
+import contextlib
+import errno
 import ipaddress
 import os
 import socket
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
 
 from muster.errors import ConfigError
 
+if TYPE_CHECKING:
+    from urllib.request import OpenerDirector
+
 LOOPBACK = "127.0.0.1"
+BACKLOG = 2048
 
 
 class Address(NamedTuple):
@@ -98,6 +104,56 @@ def resolve_host(host: str) -> str:
         return str(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
     except (OSError, UnicodeError):
         return host
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Takes the port now, so that a clash shows before any weights are loaded."""
+    name = host.removeprefix("[").removesuffix("]")
+    try:
+        found = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"--host {host!r} is not an address or a known name ({error})") from error
+    family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    with contextlib.ExitStack() as on_failure:
+        try:
+            # asyncio turns Nagle's algorithm off only on sockets that name their protocol.
+            sock = on_failure.enter_context(socket.socket(family, kind, protocol))
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind(address)
+            sock.listen(BACKLOG)  # until a socket listens, a second one may bind its port
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise ConfigError(f"port {port} on {host} is already in use; choose another with --port") from error
+            remedy = "choose another --port" if error.errno == errno.EACCES else "--host must name this machine"
+            raise ConfigError(f"cannot listen on {host} port {port} ({error.strerror}); {remedy}") from error
+        on_failure.pop_all()
+    return sock
+
+
+def hold_port(host: str = "") -> socket.socket:
+    """Takes a free port, on which a server can still listen.
+
+    The socket is bound but never listens. The kernel then gives the port to nobody who asks for a free one or connects
+    outward, while a server that names it and sets SO_REUSEADDR gets it. torch's store, ZeroMQ and asyncio all do.
+    """
+    both = not host and socket.has_dualstack_ipv6()
+    holder = socket.socket(socket.AF_INET6 if both or ":" in host else socket.AF_INET)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if both:
+        holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    holder.bind((host, 0))
+    return holder
+
+
+def is_wildcard(host: str) -> bool:
+    return host.strip("[]") in ("0.0.0.0", "::")
+
+
+def direct_opener() -> "OpenerDirector":
+    """For requests to muster's own front, which no proxy should see."""
+    import urllib.request
+
+    return urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def without_proxy() -> dict[str, str]:

@@ -1,18 +1,24 @@
-"""Looking at and ending a process that muster started, on the node where it runs."""
+"""Looking at and ending the processes that muster started, on the node where they run."""
 
 import contextlib
+import ctypes
 import os
+import resource
+import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import psutil
 
-_TAIL_BYTES = 16 << 10
-_WATCH_S = 0.3
+import muster
 
-ProcessState = Literal["gone", "stopped", "idle", "busy"]
+WATCH_S = 0.3  # the least time over which a process's use of a core is judged
+_KILL_S = 30  # a process that holds much GPU memory takes a while to go
+_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
+
+Activity = Literal["stopped", "idle", "busy"]
 
 
 class ProcessId(NamedTuple):
@@ -44,20 +50,27 @@ def own_id() -> ProcessId:
     return ProcessId.of(os.getpid())
 
 
-def process_state(identity: ProcessId) -> ProcessState:
+class ActivityMeter:
     """`busy` is a process that computes, waits for a core or waits for its disk; `idle` does none of these."""
-    if (process := identity.find()) is None:
-        return "gone"
-    try:
-        if process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+
+    def __init__(self) -> None:
+        self._since, self._used_s = 0.0, 0.0
+        self._working = True
+
+    def read(self, identity: ProcessId) -> Activity | None:
+        """Over the time since the last call, or `busy` if that was long ago. None if it is gone."""
+        try:
+            if (process := identity.find()) is None:
+                return None
+            status, used_s, now = process.status(), sum(process.cpu_times()[:2]), time.monotonic()
+        except psutil.Error:
+            return None
+        if (elapsed_s := now - self._since) >= WATCH_S:
+            self._working = elapsed_s > 10 * WATCH_S or used_s - self._used_s > elapsed_s / 10
+            self._since, self._used_s = now, used_s
+        if status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
             return "stopped"
-        before = process.cpu_times()[:2]
-        time.sleep(_WATCH_S)
-        working = process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
-        # Ray's own threads use a few percent of a core even in a deadlocked process.
-        return "busy" if working or sum(process.cpu_times()[:2]) - sum(before) > _WATCH_S / 10 else "idle"
-    except psutil.NoSuchProcess:
-        return "gone"
+        return "busy" if self._working or status in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP) else "idle"
 
 
 def end_processes(identities: Sequence[ProcessId], timeout_s: float) -> list[ProcessId]:
@@ -77,13 +90,42 @@ def end_processes(identities: Sequence[ProcessId], timeout_s: float) -> list[Pro
     return doomed
 
 
-def take_log(path: Path) -> str:
-    """The end of a log file, which is then removed."""
-    try:
-        with path.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
-            text = file.read().decode(errors="replace")
-        path.unlink()
-    except OSError:
-        return ""
-    return text
+def signal_descendants(number: int) -> None:
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def kill_descendants() -> None:
+    """For a process that adopts orphans."""
+    deadline = time.monotonic() + _KILL_S
+    with contextlib.suppress(ChildProcessError):
+        while time.monotonic() < deadline:  # again and again, since one may be forking
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                signal_descendants(signal.SIGKILL)
+                time.sleep(0.01)
+
+
+def adopt_orphans(name: str) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    name_this_process(name)
+
+
+def name_this_process(name: str) -> None:
+    """As `ps` and `top` show it."""
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+
+
+def raise_descriptor_limit() -> None:
+    """The usual limit is 1,024."""
+    with contextlib.suppress(ValueError, OSError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def with_muster(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """An environment in which another Python finds this muster, even one that is not installed."""
+    root = Path(muster.__file__).parent.parent
+    if root.name in ("site-packages", "dist-packages"):
+        return dict(environment)
+    return {**environment, "PYTHONPATH": os.pathsep.join(filter(None, [str(root), environment.get("PYTHONPATH")]))}

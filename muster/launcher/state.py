@@ -4,13 +4,9 @@ import os
 import re
 import secrets
 import tempfile
-import time
 from pathlib import Path
 
-import msgspec
-
 from muster.errors import ConfigError
-from muster.launcher.control.status import Status
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
@@ -31,9 +27,13 @@ def private_folder(folder: Path) -> Path:
 
 def write_private(path: Path, data: bytes) -> None:
     """For this user alone. A reader finds the old file or the new one, never a part."""
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-        draft.write(data)
-    Path(draft.name).replace(path)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(data)
+        Path(draft).replace(path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
 
 
 def deployment_name(given: str | None, model: str) -> str:
@@ -43,9 +43,3 @@ def deployment_name(given: str | None, model: str) -> str:
     if not _NAME.fullmatch(given):
         raise ConfigError(f"--name {given!r}: use up to 63 letters, digits, '.', '_' and '-', a letter or digit first")
     return given
-
-
-def write_failure_report(status: Status) -> Path:
-    path = private_folder(state_folder() / "reports") / f"{status.name}-{time.strftime('%Y%m%d-%H%M%S')}.json"
-    write_private(path, msgspec.json.format(msgspec.json.encode(status)) + b"\n")
-    return path

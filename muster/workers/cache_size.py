@@ -5,7 +5,7 @@ import torch
 
 from muster.configs.engine import PAGE_TOKENS, pages_for
 from muster.errors import PlanError
-from muster.workers.messages import WorkerSpec
+from muster.workers.spec import WorkerSpec
 
 CPU_DEFAULT_TOKENS = 32768  # or one whole context, if that is more
 _CPU_DEFAULT_SHARE = 0.5  # of the host's available memory

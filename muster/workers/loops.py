@@ -13,7 +13,8 @@ import zmq
 from muster.configs.engine import PAGE_TOKENS
 from muster.errors import DeploymentError
 from muster.workers.collectives import QUEUED
-from muster.workers.messages import Abort, Submit, Tokens, ToRank
+from muster.workers.inbox import Inbox
+from muster.workers.messages import Abort, Submit, Tokens
 from muster.workers.runner import Launched, Runner
 from muster.workers.scheduling.scheduler import Scheduler
 from muster.workers.scheduling.steps import Joined, Outcome, Step
@@ -78,24 +79,24 @@ class Flight:
 def lead(
     scheduler: Scheduler,
     flight: Flight,
-    controller: Connection[ToRank],
+    inbox: Inbox,
     steps: Listener[Joined | Outcome],
     followers: Sequence[bytes],
 ) -> NoReturn:
     vitals, poller = flight.vitals, zmq.Poller()
-    poller.register(controller.socket, zmq.POLLIN)
+    poller.register(inbox.socket, zmq.POLLIN)
     poller.register(steps.socket, zmq.POLLIN)
     while True:
         for outcome in flight.land() + [message for _, message in steps.receive() if isinstance(message, Outcome)]:
             if tokens := scheduler.commit(outcome):
                 _count(scheduler, vitals)  # first, so that whoever sees a last token also sees its pages freed
-                controller.send(Tokens(tokens))
+                inbox.send(Tokens(tokens))
             vitals.step_began, vitals.collective = time.monotonic() if flight or scheduler.in_flight else None, None
-        for message in controller.receive():
+        for message in inbox.receive():
             if isinstance(message, Abort):
                 scheduler.abort(message.request)
             elif isinstance(message, Submit) and (refusal := scheduler.submit(message)):
-                controller.send(refusal)
+                inbox.send(refusal)
 
         step = scheduler.next_step()
         _count(scheduler, vitals)

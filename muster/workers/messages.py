@@ -1,33 +1,12 @@
-"""What crosses between the controller and its ranks. Loads without torch."""
+"""Requests and their tokens, as they cross between a front and a lead rank. Loads without torch."""
 
 from typing import Literal
 
 import msgspec
 
-from muster.configs.engine import EngineSettings
-from muster.configs.geometry import Geometry
-from muster.configs.health import HealthSettings
-from muster.topology.plan import Plan
-from muster.workers.wire import Endpoint
-
 
 class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
     pass
-
-
-class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
-    """All that a rank is told at its start. On a GPU, its device is the current one by the time it serves."""
-
-    rank: int
-    attempt: int  # which start of its replica this is, from 0
-    plan: Plan
-    geometry: Geometry
-    checkpoint: str | None  # a folder on the rank's node; None makes seeded random weights
-    engine: EngineSettings
-    health: HealthSettings
-    host: str  # the address that its peers reach it at; it listens on no other
-    controller: Endpoint
-    cuda_device: int = 0  # its GPU among those that the process can see
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -53,7 +32,7 @@ class Token(msgspec.Struct, frozen=True, array_like=True):
     alternatives: tuple[tuple[int, float], ...] = ()
 
 
-# Controller to rank.
+# Front to lead.
 
 
 class Submit(Message, frozen=True):
@@ -71,22 +50,7 @@ class Abort(Message, frozen=True):
     request: int
 
 
-# Lead to controller, which passes it to the replica's other ranks.
-
-
-class Rendezvous(Message, frozen=True):
-    """Where a lead listens. Both ports are bound before they are published."""
-
-    host: str
-    store_port: int  # torch.distributed's store
-    steps: Endpoint
-
-
-# Rank to controller.
-
-
-class Hello(Message, frozen=True):
-    """A rank's first message: from now on the controller can send to it."""
+# From a rank.
 
 
 class Ready(Message, frozen=True):
@@ -110,7 +74,3 @@ class Refused(Message, frozen=True):
 
     request: int
     reason: str
-
-
-ToRank = Submit | Abort | Rendezvous
-FromRank = Hello | Rendezvous | Ready | Tokens | Refused

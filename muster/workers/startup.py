@@ -11,11 +11,12 @@ from muster.workers.cache_size import cache_tokens
 from muster.workers.collectives import Peers
 from muster.workers.first_kernel import run_first_kernel
 from muster.workers.graphs import Recorder, graph_sizes
-from muster.workers.messages import Ready, WorkerSpec
+from muster.workers.messages import Ready
 from muster.workers.models.stage import Stage
 from muster.workers.runner import Runner
 from muster.workers.scheduling.scheduler import Capacity
 from muster.workers.scheduling.steps import Chunk, Part, Step
+from muster.workers.spec import WorkerSpec
 from muster.workers.vitals import Vitals
 from muster.workers.weights.loader import Loader
 from muster.workers.weights.sources import open_source

@@ -1,5 +1,6 @@
 """A rank from its first message to its last step."""
 
+import contextlib
 import gc
 import time
 from collections.abc import Iterator
@@ -11,24 +12,25 @@ from torch.distributed import Store  # type: ignore[attr-defined]
 from muster.errors import DeploymentError
 from muster.workers import loops
 from muster.workers.collectives import Peers, host_store, join_store, peer_timeout_s
-from muster.workers.messages import Hello, Ready, Rendezvous, ToRank, WorkerSpec
+from muster.workers.heartbeat import Heart, Rendezvous
+from muster.workers.inbox import Inbox
+from muster.workers.messages import Ready
 from muster.workers.scheduling.scheduler import Capacity, Scheduler
 from muster.workers.scheduling.steps import Joined, Outcome, Step
+from muster.workers.spec import WorkerSpec
 from muster.workers.startup import start
 from muster.workers.vitals import Vitals
-from muster.workers.wire import Connection, Listener, peer_name
+from muster.workers.wire import Connection, Listener
 
 
-def serve(spec: WorkerSpec, vitals: Vitals) -> NoReturn:
+def serve(spec: WorkerSpec, vitals: Vitals, heart: Heart) -> NoReturn:
     """Runs on the rank's compute thread until it raises or the process ends."""
     vitals.enter("connecting")
-    controller: Connection[ToRank] = Connection(spec.controller, peer_name(spec.rank, spec.attempt), ToRank)
-    controller.send(Hello())
     first, *others = spec.plan.mesh.replica(spec.plan.ranks[spec.rank].dp_rank)
     try:
         if spec.rank == first:
-            _lead(spec, vitals, controller, [peer_name(rank, spec.attempt) for rank in others])
-        _follow(spec, vitals, controller)
+            _lead(spec, vitals, heart, [_peer_name(rank) for rank in others])
+        _follow(spec, vitals, heart)
     except torch.OutOfMemoryError as error:
         raise DeploymentError(
             f"the GPU ran out of memory while {vitals.phase}; lower --gpu-memory-utilization or "
@@ -36,29 +38,30 @@ def serve(spec: WorkerSpec, vitals: Vitals) -> NoReturn:
         ) from error
 
 
-def _lead(spec: WorkerSpec, vitals: Vitals, controller: Connection[ToRank], followers: list[bytes]) -> NoReturn:
+def _lead(spec: WorkerSpec, vitals: Vitals, heart: Heart, followers: list[bytes]) -> NoReturn:
     store = host_store(spec.host)
     steps: Listener[Joined | Outcome] = Listener(spec.host, Joined | Outcome)
-    controller.send(Rendezvous(spec.host, store.port, steps.endpoint))
+    inbox = Inbox(spec.host, silence_s=2 * spec.health.orphan_timeout)
+    heart.publish(Rendezvous(spec.host, store.port, steps.endpoint, inbox.endpoint))
     absent = set(followers)
     with vitals.in_collective("rendezvous"):
         patience = _patience(spec, "the replica's other ranks")
         while absent:
             absent -= {peer for peer, _ in steps.receive(next(patience))}
     flight, capacity, ready = _start(spec, vitals, store)
-    controller.send(ready)
-    loops.lead(Scheduler(capacity), flight, controller, steps, followers)
+    heart.report_ready(ready)
+    with contextlib.closing(inbox):  # so that fronts learn of a failure even if there is no controller to tell them
+        loops.lead(Scheduler(capacity), flight, inbox, steps, followers)
 
 
-def _follow(spec: WorkerSpec, vitals: Vitals, controller: Connection[ToRank]) -> NoReturn:
+def _follow(spec: WorkerSpec, vitals: Vitals, heart: Heart) -> NoReturn:
     with vitals.in_collective("rendezvous"):
-        arrivals = (message for wait_s in _patience(spec, "its lead") for message in controller.receive(wait_s))
-        meeting = next(message for message in arrivals if isinstance(message, Rendezvous))
-        leader: Connection[Step] = Connection(meeting.steps, peer_name(spec.rank, spec.attempt), Step)
+        meeting = next(filter(None, (heart.await_rendezvous(wait_s) for wait_s in _patience(spec, "its lead"))))
+        leader: Connection[Step] = Connection(meeting.steps, _peer_name(spec.rank), Step)
         leader.send(Joined())
         store = join_store(meeting.host, meeting.store_port)
     flight, _, ready = _start(spec, vitals, store)
-    controller.send(ready)
+    heart.report_ready(ready)
     loops.follow(flight, leader)
 
 
@@ -73,6 +76,10 @@ def _start(spec: WorkerSpec, vitals: Vitals, store: Store) -> tuple[loops.Flight
     gc.freeze()  # or a full collection would walk all of torch's objects between two steps
     vitals.enter("serving")
     return loops.Flight(runner, vitals, alone=mesh.replica_size == 1, timeout_s=timeout_s), capacity, ready
+
+
+def _peer_name(rank: int) -> bytes:
+    return b"rank %d" % rank
 
 
 def _patience(spec: WorkerSpec, awaited: str) -> Iterator[float]:

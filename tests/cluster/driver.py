@@ -80,7 +80,9 @@ class Session:
 
             return socket.gethostname(), ray.get_runtime_context().get_accelerator_ids()["GPU"][0]
 
-        calls = [where.options(**self._reservation.placement(place, 1)).remote() for place in self._plan.ranks]
+        groups = [self._reservation._holdings._held[place.node, place.gpu_device][1] for place in self._plan.ranks]
+        strategies = [ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, 0) for group in groups]
+        calls = [where.options(num_cpus=0, num_gpus=1, scheduling_strategy=each).remote() for each in strategies]
         return [[(place.node, place.gpu_device) for place in self._plan.ranks], ray.get(calls, timeout=60)]
 
     def use(self):
@@ -124,7 +126,7 @@ class Session:
 
         with (
             contextlib.closing(Cluster(None)) as cluster,
-            mock.patch.multiple(survey, _LULL_S=0.2, AGENT_START_S=patience_s),
+            mock.patch.multiple(survey, _LULL_S=0.2, CALL_S=patience_s),
         ):
             session, outcomes = Session(cluster), []
             session._reservation.survey.hardware(["node2"], 60)  # so that only the node at fault has to be waited for

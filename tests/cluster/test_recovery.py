@@ -81,15 +81,15 @@ def test_a_launcher_killed_while_loading_frees_its_name_and_a_lost_cause_fails_i
     script = f"""
 import os, signal, time
 from ray.job_submission import JobSubmissionClient
-from muster.launcher.directory.remote import RemoteDeployment
-from muster.launcher.directory.shared import ClusterDirectory
+from muster.launcher.controller.client import Client
+from muster.launcher.registry.shared import ClusterRegistry
 
-directory, jobs = ClusterDirectory(), JobSubmissionClient({ray_cluster.jobs_url!r})
+directory, jobs = ClusterRegistry(), JobSubmissionClient({ray_cluster.jobs_url!r})
 stale = directory.find("frail")
 job = jobs.submit_job(entrypoint={entrypoint!r})
 while "Serving" not in jobs.get_job_logs(job) and not jobs.get_job_status(job).is_terminal():
     time.sleep(0.2)
-os.kill(RemoteDeployment(directory, directory.find("frail")).status().ranks[0].pid, signal.SIGTERM)
+os.kill(Client(directory, directory.find("frail")).status().ranks[0].pid, signal.SIGTERM)
 while not (info := jobs.get_job_info(job)).status.is_terminal():
     time.sleep(0.2)
 print(stale.running, info.status, info.driver_exit_code, directory.find("frail").record.final.state)

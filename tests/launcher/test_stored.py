@@ -10,12 +10,11 @@ import pytest
 from click.testing import CliRunner
 
 from muster.launcher.cli.main import cli
-from muster.launcher.control.journal import LogLine
-from muster.launcher.control.status import Status
 from muster.launcher.diagnostics.report import Report
-from muster.launcher.directory.local import LocalDirectory
-from muster.launcher.directory.messages import Answer, AskLines, AskStatus, AskToStop, Question
-from muster.launcher.directory.records import Record
+from muster.launcher.registry.local import LocalRegistry
+from muster.launcher.registry.messages import Answer, AskLines, AskStatus, AskToStop, Question
+from muster.launcher.registry.records import LogLine, Record
+from muster.launcher.status import Status
 
 V1 = Path(__file__).with_name("stored_v1")
 
@@ -23,7 +22,7 @@ V1 = Path(__file__).with_name("stored_v1")
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    folder = tmp_path / "muster" / "deployments" / LocalDirectory().root.name / "chat"
+    folder = tmp_path / "muster" / "deployments" / LocalRegistry().root.name / "chat"
     folder.mkdir(parents=True)
     for name in ("record.json", "log.jsonl"):
         shutil.copy(V1 / name, folder)
@@ -69,8 +68,8 @@ def test_an_ended_deployment_shows_its_status_and_log(folder):
 def test_the_record_of_a_newer_muster_is_named_and_left_alone(folder, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("muster"), "propagate", True)
     (folder / "record.json").write_text('{"schema": 2, "name": "chat", "shape": "unknown"}')
-    with LocalDirectory().claim("other"):
-        assert LocalDirectory().find("chat") is None
+    with LocalRegistry().claim("other"):
+        assert LocalRegistry().find("chat") is None
     assert caplog.messages == ["'chat' was launched by a newer muster; upgrade this one to see or stop it"]
     assert (folder / "log.jsonl").exists()
 

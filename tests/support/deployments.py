@@ -1,27 +1,35 @@
-"""Real deployments without Ray: the controller, the HTTP front and one process a rank, forked with torch loaded."""
+"""Real deployments without Ray: the controller, an agent, a front and the ranks, forked with torch loaded."""
 
-import asyncio
 import contextlib
 import functools
 import multiprocessing
-import tempfile
+import os
+import sys
 import time
-from pathlib import Path
+import traceback
+from multiprocessing.reduction import DupFd
+from unittest import mock
 
 import msgspec
 
 from muster.configs.options import load_settings
-from muster.errors import PlanError
-from muster.launcher.cluster.environment import device_environment, network_environment, visible_devices
-from muster.launcher.control.pool import Site
-from muster.launcher.deployment import Deployment
+from muster.launcher.agent.reaper import spawn
+from muster.launcher.agent.watchdog import keep_watch
+from muster.launcher.api import deployment as api
+from muster.launcher.cluster.environment import network_environment
+from muster.launcher.cluster.placement import Placement, Site, all_keys, only
+from muster.launcher.controller.hosting import View
+from muster.launcher.front.main import run_front
+from muster.launcher.front.messages import FrontSpec
 from muster.launcher.network import LOOPBACK
-from muster.launcher.processes import ProcessId, end_processes, process_state, take_log
+from muster.launcher.processes import ProcessId
 from muster.launcher.weights import local_checkpoint
+from muster.launcher.workloads.native import attempt
 from muster.topology.described import equal_nodes
 from muster.topology.planner import make_plan
 from muster.topology.probe import local_node
 from muster.workers.rank import run_rank
+from muster.workers.spec import WorkerSpec
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["muster.workers.worker", "tests.support.sabotage", __name__])
@@ -34,12 +42,27 @@ def deploy(model, *, before=None, on_progress=lambda status: None, logical_gpus=
     """
     device = {"device": "cuda", "dtype": "float32"} if logical_gpus else {"device": "cpu"}
     settings = load_settings({"model": str(model), "port": 0} | device | options)
-    hosting = functools.partial(ProcessHosting, before=before, logical_gpus=logical_gpus)
-    return Deployment(settings, hosting=hosting, on_progress=on_progress)
+    return api.start(settings, hosting=lambda _: ProcessHosting(before, logical_gpus), on_progress=on_progress)
+
+
+def held_gpus(deployment):
+    return {int(device) for _, device in deployment._attached.controller.context.hosting.held}
 
 
 def on_the_cpu(spec):
-    return msgspec.structs.replace(spec, plan=msgspec.structs.replace(spec.plan, device="cpu"))
+    ranks = tuple(msgspec.structs.replace(place, attention_backends=None) for place in spec.plan.ranks)
+    return msgspec.structs.replace(spec, plan=msgspec.structs.replace(spec.plan, device="cpu", ranks=ranks))
+
+
+@contextlib.contextmanager
+def ranks_on_logical_gpus():
+    """Meanwhile, this process's launches reserve a real Ray's logical GPUs, and their ranks compute on the CPU."""
+    hosting = api.RayHosting
+    with (
+        mock.patch.object(api, "RayHosting", lambda access, **_: hosting(access, real_gpus_only=False)),
+        mock.patch.object(attempt, "WorkerSpec", lambda **fields: on_the_cpu(WorkerSpec(**fields))),
+    ):
+        yield
 
 
 def wait_for(condition, timeout_s=30, what=None):
@@ -51,70 +74,80 @@ def wait_for(condition, timeout_s=30, what=None):
     return value
 
 
-def _rank_main(before, spec, environment, log_path):
-    if before is not None:
-        before(spec)
-    run_rank(spec, environment, log_path)
+def _fork(before, logical, process, environment, descriptors):
+    """In place of a new Python, which would import torch again."""
+    if process.module is None:
+        return spawn(process, environment, descriptors)
+    if pid := os.fork():
+        return pid
+    try:
+        os.setsid()
+        for number, descriptor in enumerate(descriptors[:3]):
+            os.dup2(descriptor, number)
+        sys.stdout = sys.stderr = open(2, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+        os.environ.clear()
+        os.environ.update(environment)
+        if process.listener:
+            run_front(msgspec.msgpack.decode(process.spec, type=FrontSpec))
+            os._exit(0)
+        spec = msgspec.msgpack.decode(process.spec, type=WorkerSpec)
+        spec = on_the_cpu(spec) if logical else spec
+        if before is not None:
+            before(spec)
+        run_rank(spec)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+class _Inherited(int):
+    """A descriptor, on its way through the fork server."""
+
+    def __reduce__(self):
+        return _detached, (DupFd(int(self)),)
+
+
+def _detached(duplicate):
+    return duplicate.detach()
 
 
 class ProcessHosting:
-    """Both the Hosting and the RankPool."""
+    private = starts_ray = True
 
-    controller_host = LOOPBACK
+    def __init__(self, before=None, logical_gpus=0):
+        self._spawn = functools.partial(_fork, before, bool(logical_gpus))
+        self._nodes = equal_nodes(1, logical_gpus) if logical_gpus else (local_node(),)
+        self.held = set()
 
-    def __init__(self, settings, source, before=None, logical_gpus=0):
-        nodes = equal_nodes(1, logical_gpus) if logical_gpus else (local_node(),)
-        self.plan, self._logical_gpus = make_plan(settings, nodes, source.geometry), logical_gpus
-        self._checkpoint = local_checkpoint(source, settings.model)
-        self._before = before
-        self._logs = tempfile.TemporaryDirectory(prefix="muster-test-")
-        self._running = {}
-
-    def open_pool(self, announce):
-        return contextlib.nullcontext(self)
-
-    def close(self):
-        self._logs.cleanup()
-
-    def site(self, rank):
-        place = self.plan.ranks[rank]
-        cuda_device = visible_devices(self.plan, place).index(place.gpu_device) if place.gpu_device else 0
-        return Site(LOOPBACK, self._checkpoint, cuda_device)
-
-    async def run(self, spec):
-        place, log_path = self.plan.ranks[spec.rank], Path(self._logs.name) / f"{spec.rank}-{spec.attempt}.log"
-        environment = network_environment("lo", LOOPBACK)
-        environment |= device_environment(self.plan, place, visible_devices(self.plan, place))
-        spec = on_the_cpu(spec) if self._logical_gpus else spec
-        process = FORKS.Process(target=_rank_main, args=(self._before, spec, environment, log_path), daemon=True)
+    def daemonize(self, orders, ports, held):
+        ports = {key: _Inherited(descriptor) for key, descriptor in ports.items()}
+        process = FORKS.Process(target=keep_watch, args=(orders, ports, self._spawn), daemon=True)
         process.start()
-        self._running[spec.rank] = ProcessId.of(process.pid), log_path
-        loop, ended = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(process.sentinel, ended.set)
-        try:
-            await ended.wait()
-        finally:
-            loop.remove_reader(process.sentinel)
-            process.join(0)
-        return f"its process (pid {process.pid}) ended with status {process.exitcode}"
+        return ProcessId.of(process.pid)
 
-    async def inspect(self, rank, timeout_s):
-        return await asyncio.to_thread(process_state, self._running[rank][0])
+    def connect(self, state, announce):
+        return None
 
-    async def stop(self, ranks, lost_nodes=()):
-        stopping = {rank: self._running[rank] for rank in ranks if rank in self._running}
-        assert not await asyncio.to_thread(end_processes, [identity for identity, _ in stopping.values()], 30)
-        return {rank: take_log(log_path) for rank, (_, log_path) in stopping.items()}
+    def look(self):
+        return View({node.name: node.name for node in self._nodes})
 
-    async def silent_nodes(self, nodes):
+    def reserve(self, workload, wish):
+        nodes = only(self._nodes, all_keys(self._nodes) - set(wish.without_gpus))
+        plan = make_plan(wish.settings, nodes, workload.geometry)
+        site = Site(address=LOOPBACK, variables=network_environment("lo", LOOPBACK))
+        return Placement(plan, {place.node: site for place in plan.ranks})
+
+    def prepare(self, workload, placement, announce, *, check):
+        folder = workload.geometry and local_checkpoint(workload.source, workload.settings.model)
+        sites = {node: msgspec.structs.replace(site, checkpoint=folder) for node, site in placement.sites.items()}
+        return Placement(placement.plan, sites)
+
+    def hold(self, gpus):
+        self.held = gpus
         return set()
 
-    async def move(self, dp_rank, nodes, gpus):
-        ranks, moving = list(self.plan.ranks), self.plan.mesh.replica(dp_rank)
-        taken = {gpu for _, gpu in gpus} | {place.gpu_id for place in ranks if place.dp_rank != dp_rank}
-        free = [gpu for gpu in range(self._logical_gpus) if gpu not in taken]
-        if len(free) < len(moving):
-            raise PlanError("there is no other hardware")
-        for rank, gpu in zip(moving, free, strict=False):
-            ranks[rank] = msgspec.structs.replace(ranks[rank], gpu_id=gpu, gpu_device=str(gpu))
-        self.plan = msgspec.structs.replace(self.plan, ranks=tuple(ranks))
+    def _nothing(self, *_, **__):
+        pass
+
+    begin = await_gpus = interrupt = release = close = _nothing

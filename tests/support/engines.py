@@ -18,8 +18,9 @@ from muster.configs.settings import Settings
 from muster.topology.inventory import Gpu, Node
 from muster.topology.planner import make_plan
 from muster.workers.collectives import Peers
-from muster.workers.messages import Sampling, Submit, Token, WorkerSpec
+from muster.workers.messages import Sampling, Submit, Token
 from muster.workers.scheduling.scheduler import Scheduler
+from muster.workers.spec import WorkerSpec
 from muster.workers.startup import start
 from muster.workers.vitals import Vitals
 from muster.workers.wire import Endpoint
@@ -47,7 +48,7 @@ def worker_spec(model, **options):
         engine=settings.engine,
         health=settings.health,
         host="127.0.0.1",
-        controller=Endpoint("", b""),
+        agent=Endpoint("", b""),
     )
 
 

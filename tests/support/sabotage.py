@@ -117,6 +117,16 @@ def gpus_with_ecc_errors(spec, folder):
     pynvml.nvmlDeviceGetCurrentClocksThrottleReasons = lambda _: pynvml.nvmlClocksThrottleReasonSwThermalSlowdown
 
 
+@hook
+def smaller_cache_after_a_restart(spec, tokens):
+    if spec.attempt:
+        startup.cache_tokens = lambda *_: tokens
+
+
+def lose_the_gpu():
+    raise RuntimeError("CUDA error: unknown error")
+
+
 def hang_forever():
     time.sleep(3600)
 

@@ -6,7 +6,7 @@ import pytest
 import torch.distributed as dist
 
 from muster.errors import DeploymentError
-from muster.launcher.control import diagnosis
+from muster.launcher.workloads.native import diagnosis
 from tests.support.deployments import deploy
 
 

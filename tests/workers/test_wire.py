@@ -8,13 +8,15 @@ import msgspec
 import psutil
 import zmq
 
-from muster.launcher.directory.local import LocalDirectory
-from muster.launcher.directory.messages import AskToStop
-from muster.workers.heartbeat import heartbeat_name
-from muster.workers.messages import Abort, Hello, Token, Tokens, ToRank
-from muster.workers.wire import Connection, Listener, peer_name
+from muster.launcher.agent.messages import End
+from muster.launcher.controller.state import HOME
+from muster.launcher.registry.local import LocalRegistry
+from muster.launcher.registry.messages import AskToStop
+from muster.workers.agent_link import AgentLink
+from muster.workers.messages import Abort, Refused, Token, Tokens
+from muster.workers.wire import Connection, Listener
 from tests.support.checkpoints import NEW_TOKENS
-from tests.support.deployments import ProcessHosting, wait_for
+from tests.support.deployments import wait_for
 from tests.support.llama import EXPECTED, PROMPT, llama
 from tests.support.sabotage import slow_steps
 from tests.support.streams import Stream
@@ -46,7 +48,7 @@ def strangers(url, name, message):
 
 
 def test_only_well_formed_messages_from_holders_of_the_key_arrive():
-    listener = Listener("127.0.0.1", Hello | Tokens)
+    listener = Listener("127.0.0.1", Refused | Tokens)
     host, port = listener.endpoint.url.removeprefix("tcp://").split(":")
     body = encode(Tokens([]))
     # Noise, and a whole message in each of ZeroMQ's two old protocols, which know no encryption.
@@ -59,33 +61,29 @@ def test_only_well_formed_messages_from_holders_of_the_key_arrive():
         with socket.create_connection((host, int(port)), 5) as stranger, contextlib.suppress(ConnectionError):
             stranger.sendall(data)
     with strangers(listener.endpoint.url, b"peer", Tokens([])):
-        peer = Connection(listener.endpoint, b"peer", ToRank)
+        peer = Connection(listener.endpoint, b"peer", Abort)
         for noise in NOISE:
             peer.socket.send(noise)
         peer.socket.send_multipart([body, body])
         peer.send(Abort(1))
-        peer.send(Hello())
-        assert wait_for(lambda: listener.receive(0.1)) == [(b"peer", Hello())]
+        peer.send(Refused(1, ""))
+        assert wait_for(lambda: listener.receive(0.1)) == [(b"peer", Refused(1, ""))]
     peer.close()
     listener.close()
 
 
-def test_a_deployment_under_load_is_not_harmed(tmp_path, monkeypatch):
-    specs, run = [], ProcessHosting.run
-    monkeypatch.setattr(ProcessHosting, "run", lambda self, spec: specs.append(spec) or run(self, spec))
+def test_a_deployment_under_load_is_not_harmed(tmp_path):
     with llama(pp=2, before=slow_steps(0.5, until=tmp_path / "go")) as deployment, contextlib.ExitStack() as open_ones:
-        stream = Stream(deployment.url, PROMPT, NEW_TOKENS).under_way(1)
-        controller, forged = specs[0].controller, Tokens([Token(1, 0, "stop")])
-        for name in (peer_name(0, 0), heartbeat_name(0, 0)):
-            open_ones.enter_context(strangers(controller.url, name, forged))
-        open_ones.enter_context(strangers(LocalDirectory().find(deployment.name).record.desk.url, b"a", AskToStop()))
+        stream, forged = Stream(deployment.url, PROMPT, NEW_TOKENS).under_way(1), Tokens([Token(1, 0, "stop")])
+        agent = deployment._attached.controller.state.agents[HOME].address.endpoint
+        open_ones.enter_context(strangers(agent.url, b"replica 0.0/0", End(None)))
+        open_ones.enter_context(strangers(LocalRegistry().find(deployment.name).record.control.url, b"a", AskToStop()))
         lead = psutil.Process(deployment.status().ranks[0].pid)
         ports = [each.laddr.port for each in lead.net_connections() if each.status == "LISTEN"]
-        open_ones.enter_context(
-            strangers(f"tcp://127.0.0.1:{next(filter(speaks_zeromq, ports))}", peer_name(1, 0), forged)
-        )
+        for port in filter(speaks_zeromq, ports):
+            open_ones.enter_context(strangers(f"tcp://127.0.0.1:{port}", b"rank 1", forged))
 
-        survivor = Connection(controller, peer_name(0, 7), ToRank)  # has the key, but belongs to no running start
+        survivor = AgentLink(agent, "replica 0.7/0", Tokens)  # has the key, but belongs to no running start
         open_ones.callback(survivor.close)
         survivor.send(forged)
         for noise in NOISE:
@@ -96,7 +94,7 @@ def test_a_deployment_under_load_is_not_harmed(tmp_path, monkeypatch):
 
 
 def speaks_zeromq(port):
-    """Only ZeroMQ speaks first, of the three things that listen in a lead."""
+    """Only ZeroMQ speaks first, of the things that listen in a lead."""
     with socket.create_connection(("127.0.0.1", port), 0.5) as probe, contextlib.suppress(TimeoutError):
         return probe.recv(1) == b"\xff"
     return False

@@ -1,17 +1,18 @@
-"""`muster.plan`, `muster.check_env` and `muster.launch`: keywords become settings, as flags do on the command line."""
+"""The functions that `muster` exports. Keywords become settings, as flags do on the command line."""
 
+import contextlib
 import os
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Unpack
 
 from muster.configs.options import build_settings, option_named, read_options
 from muster.configs.settings import Settings
-from muster.errors import ConfigError
+from muster.errors import ConfigError, DeploymentError
 from muster.launcher.api.keywords import LaunchKeywords, PlanKeywords, StrPath
 from muster.topology.plan import Plan
 
 if TYPE_CHECKING:
-    from muster.launcher.api.client import Deployment
+    from muster.launcher.api.deployment import Deployment
     from muster.launcher.diagnostics.report import Report
 
 _LONGEST_CHECK_S = 3600
@@ -46,13 +47,24 @@ def launch(
 ) -> "Deployment":
     """Starts a model and returns once it serves. Use the result in a `with` block, or close it.
 
-    It runs on the Ray cluster that this program is connected to, else the one at `address`, else a private one.
+    It runs on the Ray cluster that this program is connected to, else the one at `address`, else a private one. With
+    `detach=True` it outlives this program, until `Deployment.stop` or `muster stop`.
     """
-    from muster.launcher.api.client import Deployment
-    from muster.launcher.deployment import Deployment as Service
+    from muster.launcher.api.deployment import start
 
-    settings = _settings("launch", model, config, keywords, LaunchKeywords.__optional_keys__, defaults={"port": 0})
-    return Deployment(Service(settings))
+    return start(_settings("launch", model, config, keywords, LaunchKeywords.__optional_keys__, defaults={"port": 0}))
+
+
+def connect(name: str, address: str | None = None) -> "Deployment":
+    """A deployment that runs: on this machine, or on the cluster at `address`. Closing the result leaves it running."""
+    from muster.launcher.api.deployment import Deployment
+    from muster.launcher.controller.client import Client, choose, open_registry
+
+    with contextlib.ExitStack() as closers:
+        registry = closers.enter_context(open_registry(address))
+        if not (entry := choose(registry, name)).running:
+            raise DeploymentError(f"{name} has ended; `muster logs {name}` shows how")
+        return Deployment(Client(registry, entry), closers=closers.pop_all())
 
 
 def _settings(

@@ -29,10 +29,13 @@ class LaunchKeywords(TypedDict, total=False):
     address: str | None
     cluster_timeout: float
     name: str | None
+    detach: bool
     nic: str | None
     skip_preflight: bool
     host: str
     port: int
+    fronts: int
+    front_nodes: Sequence[str]
     api_key: str | None
     served_model_name: str | Sequence[str] | None
     served_model_aliases: Sequence[str]

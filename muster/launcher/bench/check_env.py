@@ -15,8 +15,8 @@ import click
 from muster.configs.wording import counted
 from muster.errors import DeploymentError
 from muster.launcher.cli.terminal import err, out
-from muster.launcher.cluster.environment import child_environment
 from muster.launcher.diagnostics.preflight import ACTIVITY
+from muster.launcher.processes import with_muster
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MUSTER = [sys.executable, "-m", "muster"]
@@ -88,7 +88,7 @@ def _median_ratio(times: Mapping[str, list[float]], one: str, other: str) -> flo
 
 def _time_report(command: list[str], sign_of_a_report: str) -> float:
     began = time.monotonic()
-    done = subprocess.run(command, env=child_environment(), capture_output=True, errors="replace", timeout=_RUN_S)
+    done = subprocess.run(command, env=with_muster(), capture_output=True, errors="replace", timeout=_RUN_S)
     if sign_of_a_report not in done.stdout:
         raise DeploymentError(f"{' '.join(command[1:])} gave no report:\n{done.stderr[-2000:]}")
     return time.monotonic() - began
@@ -98,7 +98,7 @@ def _time_launch(command: list[str]) -> tuple[float, float]:
     """The seconds until it serves, and those of them that it spends in the preflight."""
     lines = [(time.monotonic(), "")]
     with subprocess.Popen(
-        command, env=child_environment(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+        command, env=with_muster(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
     ) as process:
         deadline = threading.Timer(_RUN_S, process.terminate)
         deadline.start()

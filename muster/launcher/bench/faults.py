@@ -16,8 +16,8 @@ from muster.configs.model import ModelSettings
 from muster.configs.settings import Settings
 from muster.configs.wording import counted, in_units
 from muster.launcher.cli.options import setting_options
-from muster.launcher.cli.signals import stop_signals
 from muster.launcher.cli.terminal import err, out, show_log
+from muster.launcher.signals import stop_signals
 
 if TYPE_CHECKING:
     from muster.launcher.bench.faults_round import Injection, Outcome
@@ -53,18 +53,18 @@ def faults(settings: Settings, count: int, clients: int, seed: int, simulated_ra
     """
     if simulated_ranks is not None:
         return _watch_simulated(simulated_ranks, as_json)
+    from muster.launcher.api.deployment import start
     from muster.launcher.bench.faults_round import run_round
     from muster.launcher.cli.progress import StartProgress
-    from muster.launcher.deployment import Deployment
 
     health = msgspec.structs.replace(settings.health, max_restarts=2 * count)  # a false alarm is counted, not fatal
     settings = msgspec.structs.replace(settings, health=health)
     with stop_signals():
         with StartProgress() as progress:
-            deployment = Deployment(settings, on_progress=progress)
+            deployment = start(settings, on_progress=progress)
         with deployment:
             show_log(logging.CRITICAL)  # each fault's report would bury the bench's own lines
-            outcome = run_round(deployment, count, clients, seed, _tell)
+            outcome = run_round(deployment, settings, count, clients, seed, _tell)
     if as_json:
         click.echo(msgspec.json.encode(outcome))
     else:

@@ -18,12 +18,14 @@ from typing import Any, Literal
 import msgspec
 import psutil
 
+from muster.configs.settings import Settings
 from muster.configs.source import find_model
 from muster.configs.wording import counted, in_units
 from muster.errors import DeploymentError
-from muster.launcher.control.dispatch import TOKENS_TO_CLEAR
-from muster.launcher.control.status import Status
-from muster.launcher.deployment import Deployment
+from muster.launcher.api.deployment import Deployment
+from muster.launcher.network import direct_opener
+from muster.launcher.status import Status
+from muster.workers.inbox import TOKENS_TO_CLEAR
 
 _PROMPTS, _NEW_TOKENS = 8, 32
 _POLL_S = 0.01
@@ -66,11 +68,16 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def run_round(
-    deployment: Deployment, count: int, clients: int, seed: int, on_fault: Callable[[int, Injection], None]
+    deployment: Deployment,
+    settings: Settings,
+    count: int,
+    clients: int,
+    seed: int,
+    on_fault: Callable[[int, Injection], None],
 ) -> Outcome:
     """The deployment's ranks must be on this machine, and it must allow `count` restarts."""
     rng = random.Random(seed)
-    traffic = _Traffic(deployment, clients, rng)
+    traffic = _Traffic(deployment, settings, clients, rng)
     actions: list[Literal["kill", "freeze"]] = ["kill", "freeze"] * (count // 2 + 1)
     rng.shuffle(actions := actions[:count])
     injections, usages = [], []
@@ -79,7 +86,7 @@ def run_round(
             for action in stretch:
                 traffic.let_flow(rng.uniform(*_CALM_S))
                 traffic.faults += 1
-                injections.append(_inject(deployment, action, rng.randrange(len(deployment.plan.ranks))))
+                injections.append(_inject(deployment, settings, action, rng.randrange(len(deployment.plan.ranks))))
                 on_fault(len(injections), injections[-1])
         usages.append(_settled_usage(deployment))
     misnamed = sum(not each.named_rightly for each in injections)
@@ -90,7 +97,7 @@ def run_round(
         "restart": (deployment.status().restarts - count, "that no fault called for"),
     }
     return Outcome(
-        first_start_s=deployment.ranks_start_s,
+        first_start_s=deployment.status().uptime_s,
         injections=injections,
         requests=traffic.requests,
         interrupted=traffic.interrupted,
@@ -118,13 +125,13 @@ def growth(before: Usage, after: Usage) -> list[str]:
 class _Traffic:
     """Clients that repeat a few requests, greedy and seeded, and compare each answer with the undisturbed one."""
 
-    def __init__(self, deployment: Deployment, clients: int, rng: random.Random) -> None:
+    def __init__(self, deployment: Deployment, settings: Settings, clients: int, rng: random.Random) -> None:
         self._url, self._clients, self._rng = deployment.url, clients, random.Random(rng.random())
-        self._timeout_s = deployment.settings.health.load_timeout
+        self._timeout_s = settings.health.load_timeout
         self._lock = threading.Lock()
         self.faults = self.requests = self.interrupted = self.lost = self.tokens = self.wrong = 0
         self._progress = [0] * clients  # each one's tokens; a lost request counts too, so that none is waited for
-        vocab = range(find_model(deployment.settings.model).geometry.vocab)
+        vocab = range(find_model(settings.model).geometry.vocab)
         self._bodies: list[Body] = [
             {"prompt": rng.choices(vocab, k=rng.randrange(8, 100)), "temperature": number % 2, "seed": number}
             for number in range(_PROMPTS)
@@ -179,12 +186,11 @@ class _Traffic:
         """None if it fails."""
         fixed = {"max_tokens": _NEW_TOKENS, "ignore_eos": True, "return_token_ids": True, "stream": True}
         data, headers = json.dumps(body | fixed).encode(), {"Content-Type": "application/json"}
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         tokens: list[int] = []
         request = urllib.request.Request(f"{self._url}/v1/completions", data, headers)
         with (
             contextlib.suppress(OSError, http.client.HTTPException),
-            direct.open(request, None, self._timeout_s) as reply,
+            direct_opener().open(request, None, self._timeout_s) as reply,
         ):
             for event in (line.removeprefix(b"data: ").strip() for line in reply if line.strip()):
                 if event == b"[DONE]":
@@ -196,14 +202,14 @@ class _Traffic:
         return None
 
 
-def _inject(deployment: Deployment, action: Literal["kill", "freeze"], rank: int) -> Injection:
+def _inject(deployment: Deployment, settings: Settings, action: Literal["kill", "freeze"], rank: int) -> Injection:
     before = deployment.status()
     pid = before.ranks[rank].pid
     if pid is None or before.state != "serving":
         raise DeploymentError(f"the deployment is {before.state} although no fault was caused: {before.detail}")
     began = time.time()
     os.kill(pid, signal.SIGKILL if action == "kill" else signal.SIGSTOP)
-    after = _recovered(deployment, before.restarts)
+    after = _recovered(deployment, settings, before.restarts)
     fault = next(fault for fault in after.faults if fault.time >= began)
     return Injection(
         action=action,
@@ -214,8 +220,8 @@ def _inject(deployment: Deployment, action: Literal["kill", "freeze"], rank: int
     )
 
 
-def _recovered(deployment: Deployment, restarts: int) -> Status:
-    health = deployment.settings.health
+def _recovered(deployment: Deployment, settings: Settings, restarts: int) -> Status:
+    health = settings.health
     deadline = time.monotonic() + 4 * health.heartbeat_timeout + health.load_timeout
     while (status := deployment.status()).state != "serving" or status.restarts == restarts:
         if status.state in ("failed", "stopped") or time.monotonic() > deadline:

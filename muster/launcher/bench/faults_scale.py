@@ -1,38 +1,48 @@
-"""A real controller watching simulated ranks: one other process keeps each rank's two sockets and sends its beats."""
+"""A real controller watching simulated nodes: another process keeps each agent's socket and sends its ranks' beats."""
 
-import asyncio
 import contextlib
 import ctypes
-import heapq
 import multiprocessing
 import os
-import random
-import resource
 import time
-import urllib.request
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from multiprocessing.connection import Connection as Pipe
-from typing import Self
 
 import msgspec
 import zmq
 
 from muster.configs.options import load_settings
-from muster.configs.settings import Settings
-from muster.configs.source import ModelSource
 from muster.configs.wording import GIB
-from muster.errors import DeploymentError, PlanError
-from muster.launcher.control.pool import Site
-from muster.launcher.deployment import Deployment
-from muster.launcher.network import LOOPBACK
-from muster.launcher.processes import ProcessState
+from muster.errors import DeploymentError
+from muster.launcher.agent.messages import (
+    AgentAddress,
+    Assignment,
+    End,
+    Ended,
+    Exit,
+    Orders,
+    Posts,
+    ProcessReport,
+    Report,
+    Start,
+    ToAgent,
+)
+from muster.launcher.agent.start import Daemonize, daemonize
+from muster.launcher.api.deployment import Deployment, start
+from muster.launcher.cluster.placement import GpuKey, Placement, Site
+from muster.launcher.controller.hosting import View, Wish
+from muster.launcher.controller.state import AgentState
+from muster.launcher.network import LOOPBACK, direct_opener
+from muster.launcher.processes import ProcessId, raise_descriptor_limit
+from muster.launcher.workloads.base import Workload
 from muster.topology.described import equal_nodes
 from muster.topology.planner import make_plan
 from muster.workers.gauges import GpuReading, Reading
-from muster.workers.heartbeat import Heartbeat, Pulse, beat_interval_s, heartbeat_name
-from muster.workers.messages import Ready, ToRank, WorkerSpec
+from muster.workers.heartbeat import Heartbeat, Rendezvous
+from muster.workers.inbox import Inbox
+from muster.workers.messages import Ready
 from muster.workers.vitals import Vitals
-from muster.workers.wire import Connection, Endpoint, peer_name
+from muster.workers.wire import Listener
 
 _GPUS_A_NODE = 8
 _MEASURE_S = 10
@@ -48,73 +58,73 @@ class WatchingCost(msgspec.Struct, frozen=True, kw_only=True):
     cores_with_page: float
 
 
-class SimulatedRanks:
-    """Both the Hosting and the RankPool."""
+class SimulatedNodes:
+    """A `Hosting`. Only the front, and its agent, are real."""
 
-    controller_host = LOOPBACK
+    private, starts_ray = False, True
+    daemonize: Daemonize
 
-    def __init__(self, settings: Settings, source: ModelSource) -> None:
-        layout = settings.layout
-        nodes = -(-int(layout.tp) * int(layout.pp) * int(layout.dp) // _GPUS_A_NODE)
-        self.plan = make_plan(settings, equal_nodes(nodes, _GPUS_A_NODE), source.geometry)
-        self.endings: dict[int, asyncio.Future[str]] = {}  # a result ends that rank
+    def __init__(self, count: int) -> None:
+        self._nodes, self.daemonize = equal_nodes(count, _GPUS_A_NODE), daemonize
         context = multiprocessing.get_context("spawn")
-        orders, self._orders = context.Pipe(duplex=False)
+        self._pipe, theirs = context.Pipe()
         self.beats = context.RawValue(ctypes.c_longlong)
-        arguments = (orders, self.beats, beat_interval_s(settings.health), len(self.plan.ranks))
-        self._process = context.Process(target=_simulate, args=arguments, daemon=True)
+        self._process = context.Process(target=_simulate, args=(theirs, self.beats, count), daemon=True)
         self._process.start()
-        orders.close()
+        theirs.close()
+        self._endpoints = dict(zip((node.name for node in self._nodes), self._pipe.recv(), strict=True))
 
-    def open_pool(self, announce: Callable[[str], None]) -> contextlib.nullcontext[Self]:
-        return contextlib.nullcontext(self)
+    def kill(self, process: str, cause: str) -> None:
+        self._pipe.send((process, cause))
 
-    def close(self) -> None:
-        self._process.kill()
-        self._process.join(10)
-        self._orders.close()
+    def connect(self, *_: object) -> None:
+        return None
 
-    def site(self, rank: int) -> Site:
-        return Site(LOOPBACK, None, 0)
+    def look(self) -> View:
+        return View({node.name: node.name for node in self._nodes})
 
-    async def run(self, spec: WorkerSpec) -> str:
-        self.endings[spec.rank] = ending = asyncio.get_running_loop().create_future()
-        self._orders.send((spec.rank, spec.attempt, spec.controller))
-        return await ending
+    def reserve(self, workload: Workload, wish: Wish) -> Placement:
+        plan = make_plan(wish.settings, self._nodes, workload.geometry)
+        return Placement(plan, {place.node: Site(address=LOOPBACK) for place in plan.ranks})
 
-    async def inspect(self, rank: int, timeout_s: float) -> ProcessState:
-        return "busy" if self._process.is_alive() else "gone"
+    def prepare(self, workload: Workload, placement: Placement, *_: object, check: bool) -> Placement:
+        return placement
 
-    async def stop(self, ranks: Collection[int], lost_nodes: Collection[str] = ()) -> dict[int, str]:
-        return {}
-
-    async def silent_nodes(self, nodes: Collection[str]) -> set[str]:
+    def hold(self, gpus: set[GpuKey]) -> set[GpuKey]:
         return set()
 
-    async def move(self, dp_rank: int, nodes: Collection[str], gpus: Collection[tuple[str, int]]) -> None:
-        raise PlanError("the simulated nodes are all in use")
+    def start_agent(self, node: str, orders: Orders, name: str | None) -> AgentState:
+        watchdog = ProcessId.of(self._process.pid or 0)
+        return AgentState(address=AgentAddress(self._endpoints[node], watchdog), hostname=node)
+
+    def is_running(self, node: str, process: ProcessId, timeout_s: float) -> bool:
+        return self._process.is_alive()
+
+    def close(self, *_: object, head_is_down: bool) -> None:
+        self._process.kill()
+        self._process.join(10)
+        self._pipe.close()
+
+    def _nothing(self, *_: object) -> None:
+        """There is no Ray."""
+
+    begin = await_gpus = interrupt = release = _nothing
 
 
-def simulated_deployment(ranks: int, **options: object) -> tuple[Deployment, SimulatedRanks]:
+def simulated_deployment(ranks: int, **options: object) -> tuple[Deployment, SimulatedNodes]:
     """In replicas of up to 16 ranks."""
     tp = next(size for size in (8, 4, 2, 1) if ranks % size == 0)
     pp = 2 if ranks % (2 * tp) == 0 else 1
     layout = {"tp": tp, "pp": pp, "dp": ranks // (tp * pp), "device": "cuda"}
-    pools = []
-
-    def hosting(settings: Settings, source: ModelSource) -> SimulatedRanks:
-        pools.append(SimulatedRanks(settings, source))
-        return pools[0]
-
-    return Deployment(load_settings({"model": "demo", "port": 0} | layout | options), hosting=hosting), pools[0]
+    nodes = SimulatedNodes(-(-ranks // _GPUS_A_NODE))
+    return start(load_settings({"model": "demo", "port": 0} | layout | options), hosting=lambda _: nodes), nodes
 
 
 def measure_watching(ranks: int) -> WatchingCost:
-    deployment, pool = simulated_deployment(ranks)
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    deployment, nodes = simulated_deployment(ranks)
 
     def read_status() -> None:
-        with direct.open(f"{deployment.url}/status", timeout=30) as reply:
+        with direct_opener().open(f"{deployment.url}/status", timeout=30) as reply:
             reply.read()
 
     def cores(each_second: Callable[[], None]) -> float:
@@ -125,39 +135,70 @@ def measure_watching(ranks: int) -> WatchingCost:
         return round((time.process_time() - used_s) / (time.monotonic() - began), 3)
 
     with deployment:
-        began, beats = time.monotonic(), pool.beats.value
+        began, beats = time.monotonic(), nodes.beats.value
         alone, with_page = cores(lambda: None), cores(read_status)
-        beats_per_s = (pool.beats.value - beats) / (time.monotonic() - began)
+        beats_per_s = (nodes.beats.value - beats) / (time.monotonic() - began)
         status = deployment.status()
     if any(rank.state != "serving" for rank in status.ranks) or status.restarts:
         raise DeploymentError(f"the controller did not keep up with {ranks:,} ranks: {status.detail}")
     return WatchingCost(ranks=ranks, beats_per_s=round(beats_per_s), cores=alone, cores_with_page=with_page)
 
 
-def _simulate(orders: Pipe, beats: ctypes.c_longlong, interval_s: float, size: int) -> None:
-    """Beats are spread over the interval, as real ranks' are, so that the controller cannot take them in bulk."""
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    zmq.Context.instance().set(zmq.MAX_SOCKETS, 4 * size + 16)
-    links: dict[int, tuple[Connection[Pulse], Connection[ToRank]]] = {}
-    due: list[tuple[float, int]] = []
-    reading, vitals = Reading(cpu_percent=100.0, memory_bytes=4 * GIB, gpu=_GPU), Vitals(phase="serving")
+class _Node:
+    def __init__(self, beat: bytes, due: float) -> None:
+        self.listener: Listener[ToAgent] = Listener(LOOPBACK, ToAgent)
+        self._beat, self._due = beat, due
+        self._controller, self._term, self._reports = b"", 0, 0
+        self.processes: dict[str, ProcessReport] = {}
 
-    def start(rank: int, attempt: int, controller: Endpoint) -> None:
-        if rank not in links:
-            heapq.heappush(due, (time.monotonic() + random.uniform(0, interval_s), rank))
-        for old in links.get(rank, ()):
-            old.close()
-        heart: Connection[Pulse] = Connection(controller, heartbeat_name(rank, attempt), Pulse)
-        links[rank] = heart, Connection(controller, peer_name(rank, attempt), ToRank)
-        links[rank][1].send(_READY)
+    def receive(self) -> None:
+        for self._controller, message in self.listener.receive():  # noqa: B020
+            match message:
+                case Start():
+                    self.processes.setdefault(message.process.name, ProcessReport(os.getpid()))
+                case Assignment():
+                    self._term = message.term
+                    self.processes = {name: each for name, each in self.processes.items() if name in message.signals}
+                    for name in filter(message.signals.get, self.processes):
+                        self.end(name, Exit(-message.signals[name], 0, told_to_stop=True))
+                case End():
+                    self.listener.send(self._controller, Ended())
 
+    def end(self, name: str, exit: Exit) -> None:
+        if name in self.processes and not self.processes[name].gone:
+            self.processes[name] = ProcessReport(os.getpid(), exit, gone=True)
+
+    def send_if_due(self, now: float) -> int:
+        """A report each half second and a beat a rank each second, in messages of their own as real ranks' come."""
+        if now < self._due:
+            return 0
+        self._due, self._reports = self._due + 0.5, self._reports + 1
+        self.listener.send(self._controller, Report(self._term, os.getpid(), now, self.processes, {}, 0, []))
+        beating = [name for name, each in self.processes.items() if not each.gone][self._reports % 2 :: 2]
+        for name in beating:
+            self.listener.send(self._controller, Posts([(name, self._beat)]))
+        return len(beating)
+
+
+def _simulate(pipe: Pipe, beats: ctypes.c_longlong, count: int) -> None:
+    raise_descriptor_limit()
+    inbox, poller = Inbox(LOOPBACK, 60), zmq.Poller()
+    reading, meeting = (
+        Reading(cpu_percent=100.0, memory_bytes=4 * GIB, gpu=_GPU),
+        Rendezvous("", 0, *[inbox.endpoint] * 2),
+    )
+    beat = msgspec.msgpack.encode(Heartbeat(os.getpid(), Vitals(phase="serving"), None, reading, meeting, _READY))
+    nodes = {
+        (node := _Node(beat, time.monotonic() + number / count / 2)).listener.socket: node for number in range(count)
+    }
+    for socket in nodes:
+        poller.register(socket, zmq.POLLIN)
+    pipe.send([node.listener.endpoint for node in nodes.values()])
     with contextlib.suppress(EOFError, KeyboardInterrupt):  # its parent is gone
         while True:
-            if not due or orders.poll():
-                start(*orders.recv())
-                continue
-            at, rank = heapq.heapreplace(due, (due[0][0] + interval_s, due[0][1]))
-            time.sleep(max(0, at - time.monotonic()))
-            links[rank][0].send(Heartbeat(os.getpid(), vitals, None, reading))
-            links[rank][0].receive()
-            beats.value += 1
+            for socket, _ in poller.poll(10):
+                nodes[socket].receive()
+            name, cause = pipe.recv() if pipe.poll() else ("", "")
+            for node in nodes.values():
+                node.end(name, Exit(-9, 0, trouble=cause))
+                beats.value += node.send_if_due(time.monotonic())

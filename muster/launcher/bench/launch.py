@@ -50,10 +50,10 @@ class Contender(NamedTuple):
 @click.option("--json", "as_json", is_flag=True, help="Print every time as JSON.")
 def launch(ranks: int, repeats: int, device: str, address: str | None, as_json: bool) -> None:
     """Time ranks to their first all-reduce under torchrun and `muster run`, turn by turn."""
-    from muster.launcher.cluster.environment import child_environment
+    from muster.launcher.processes import with_muster
 
     with tempfile.TemporaryDirectory() as folder, _running_cluster(address) as (address, credentials):
-        plain = {name: value for name, value in child_environment().items() if name != "RAY_ADDRESS"}
+        plain = {name: value for name, value in with_muster().items() if name != "RAY_ADDRESS"}
         plain |= {"OMP_NUM_THREADS": "1", "BENCH_DEVICE": device}
         python = [sys.executable, "-c", _PROGRAM]
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]

@@ -19,9 +19,9 @@ from muster.launcher.weights import local_checkpoint
 from muster.topology.planner import make_plan
 from muster.topology.probe import local_node
 from muster.workers.collectives import Peers
-from muster.workers.messages import WorkerSpec
 from muster.workers.scheduling.scheduler import Capacity
 from muster.workers.scheduling.steps import Chunk, Part, Step
+from muster.workers.spec import WorkerSpec
 from muster.workers.startup import start
 from muster.workers.vitals import Vitals
 from muster.workers.wire import Endpoint
@@ -48,7 +48,7 @@ class Bench:
             engine=settings.engine,
             health=settings.health,
             host="",
-            controller=Endpoint("", b""),
+            agent=Endpoint("", b""),
         )
         self._on_gpu = plan.device == "cuda"
         device = torch.device("cuda", plan.ranks[0].gpu_id or 0) if self._on_gpu else torch.device("cpu")

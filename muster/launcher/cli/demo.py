@@ -11,8 +11,9 @@ import click
 from muster.configs.options import load_settings
 from muster.configs.presets import PRESETS
 from muster.errors import DeploymentError
-from muster.launcher.cli.signals import stop_signals
 from muster.launcher.cli.terminal import out
+from muster.launcher.network import direct_opener
+from muster.launcher.signals import stop_signals
 from muster.topology.probe import local_node
 
 _REQUESTS, _NEW_TOKENS = 8, 32
@@ -23,11 +24,11 @@ _REQUEST_TIMEOUT_S = 300
 @click.option("--device", type=click.Choice(["auto", "cuda", "cpu"]), default="auto", help="Where the ranks compute.")
 def demo(device: str) -> None:
     """Launch a small sparse-attention model and try it. Needs no download and no GPU."""
+    from muster.launcher.api.deployment import start
     from muster.launcher.cli.progress import StartProgress
-    from muster.launcher.deployment import Deployment
+    from muster.launcher.cli.status_view import render_ranks
     from muster.launcher.diagnostics.view import summary
     from muster.launcher.plan_view import render_plan
-    from muster.launcher.status_view import render_ranks
     from muster.workers.heartbeat import beat_interval_s
 
     geometry, node = PRESETS["demo"], local_node()
@@ -46,7 +47,7 @@ def demo(device: str) -> None:
 
     with stop_signals():
         with StartProgress() as progress:
-            deployment = Deployment(settings, on_progress=progress)
+            deployment = start(settings, on_progress=progress)
         with deployment:
             _heading("Rank map")
             out.print(render_plan(deployment.plan, started=True))
@@ -79,9 +80,8 @@ def _complete(url: str, prompt: list[int]) -> int:
     request = urllib.request.Request(
         f"{url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
     )
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with direct.open(request, timeout=_REQUEST_TIMEOUT_S) as response:
+        with direct_opener().open(request, timeout=_REQUEST_TIMEOUT_S) as response:
             return len(json.load(response)["choices"][0]["token_ids"])
     except OSError as error:
         raise DeploymentError(f"a demo request failed: {error}") from error

@@ -17,8 +17,8 @@ from muster.configs.settings import Settings
 from muster.errors import ModelError
 from muster.launcher.cli.options import setting_options
 from muster.launcher.cli.peer_flags import SettingsCommand
-from muster.launcher.cli.signals import stop_signals
 from muster.launcher.cli.terminal import err, out
+from muster.launcher.signals import stop_signals
 
 
 @click.command(cls=SettingsCommand)
@@ -29,14 +29,16 @@ def launch(settings: Settings) -> int:
     """Start a model's ranks and serve the OpenAI API.
 
     MODEL is a hub name, a folder, or a preset. Ctrl-C stops at once; SIGTERM lets open requests finish.
+    With --detach it returns once it serves.
     """
-    from muster.launcher.cluster.access import follow
+    from muster.launcher.cli.follow import follow
 
     with contextlib.suppress(KeyboardInterrupt):
         if (status := follow(settings)) is not None:
             return status
         _check_folder_is_here(settings)
-        _serve(settings)
+        if _serve(settings):
+            return 0
     err.print("Stopped.")
     return 0
 
@@ -58,27 +60,37 @@ def _check_folder_is_here(settings: Settings) -> None:
         )
 
 
-def _serve(settings: Settings) -> None:
+def _serve(settings: Settings) -> bool:
+    """Whether it is left running."""
     with stop_signals() as signals:
+        from muster.launcher.api.deployment import start
         from muster.launcher.cli.progress import StartProgress
-        from muster.launcher.deployment import Deployment
         from muster.launcher.plan_view import render_plan
 
-        with StartProgress() as progress:
-            deployment = Deployment(settings, on_progress=progress)
+        with StartProgress(with_events=settings.cluster.detach) as progress:
+            deployment = start(settings, on_progress=progress)
         try:
-            signals.on_sigterm = deployment.request_stop
+            if (attached := deployment._attached) is not None:
+                signals.on_sigterm = lambda: attached.stop(drain=True)
             status = deployment.status()
-            out.print(render_plan(deployment.plan, started=True))
-            lead = status.ranks[0]
-            decode = "from CUDA graphs" if lead.graph_batch_sizes else "eagerly"
-            out.print(
-                f"Its cache holds {status.replicas[0].kv_tokens:,} tokens; "
-                f"{lead.attention_backend} attention, decoding {decode}",
-                soft_wrap=True,
-            )
+            if status.ranks:
+                out.print(render_plan(deployment.plan, started=True))
+                lead = status.ranks[0]
+                decode = "from CUDA graphs" if lead.graph_batch_sizes else "eagerly"
+                out.print(
+                    f"Its cache holds {status.replicas[0].kv_tokens:,} tokens; "
+                    f"{lead.attention_backend} attention, decoding {decode}",
+                    soft_wrap=True,
+                )
             out.print(f"Serving {status.model} as {deployment.name} at {deployment.url}", style="bold", soft_wrap=True)
-            deployment.wait()
+            if len(status.fronts) > 1:
+                urls = ", ".join(dict.fromkeys(str(front.url) for front in status.fronts))
+                out.print(f"Its {len(status.fronts)} fronts are at {urls}", soft_wrap=True)
+            if attached is None:
+                err.print(f"It runs until `muster stop {deployment.name}`.")
+            else:
+                deployment.wait()
+            return attached is None
         finally:
             signals.hold()
             deployment.close()

@@ -9,14 +9,12 @@ import click
 import msgspec
 from rich.live import Live
 
-from muster.configs.wording import did_you_mean, listed, quoted
 from muster.errors import ConfigError, DeploymentError
+from muster.launcher.cli.status_view import render_deployments, render_status
 from muster.launcher.cli.terminal import err, out
-from muster.launcher.control.journal import LogLine
-from muster.launcher.directory.records import Directory, Entry, entries
-from muster.launcher.directory.remote import RemoteDeployment, open_directory
+from muster.launcher.controller.client import Client, choose, open_registry
 from muster.launcher.printable import printable
-from muster.launcher.status_view import render_deployments, render_status
+from muster.launcher.registry.records import Entry, LogLine, Registry, entries
 
 _WATCH_S = 1.0
 
@@ -36,13 +34,13 @@ def status(name: str | None, address: str | None, watch: bool, as_json: bool) ->
     Without NAME, shows the only one that runs, or lists them.
     """
     if url := _jobs_url(address):
-        from muster.launcher.jobs.manage import show_status
+        from muster.launcher.cli.jobs import show_status
 
         return show_status(url, name, as_json=as_json, watch=watch)
-    with open_directory(address) as directory:
-        if name is None and len(running := _running(directory)) > 1 and not watch:
+    with open_registry(address) as registry:
+        if name is None and len(running := _running(registry)) > 1 and not watch:
             return _list(running, as_json)
-        with _chosen(directory, name) as deployment:
+        with _chosen(registry, name) as deployment:
             return _show(deployment, watch, as_json)
 
 
@@ -56,10 +54,10 @@ def logs(name: str | None, address: str | None, rank: int | None, follow: bool) 
     Without NAME, takes the only one that runs or, if none does, the last that ran.
     """
     if url := _jobs_url(address):
-        from muster.launcher.jobs.manage import show_logs
+        from muster.launcher.cli.jobs import show_logs
 
         return show_logs(url, name, rank=rank, follow=follow)
-    with open_directory(address) as directory, _chosen(directory, name, or_last=True) as deployment:
+    with open_registry(address) as registry, _chosen(registry, name, or_last=True) as deployment:
         if rank is not None and (deployment.running or deployment.record.final):
             count = len(deployment.status().ranks)  # 0 until it is planned
             if 0 < count <= rank:
@@ -78,10 +76,10 @@ def stop(name: str | None, address: str | None) -> None:
     Without NAME, takes the only one that runs.
     """
     if url := _jobs_url(address):
-        from muster.launcher.jobs.manage import stop_job
+        from muster.launcher.cli.jobs import stop_job
 
         return stop_job(url, name)
-    with open_directory(address) as directory, _chosen(directory, name) as deployment:
+    with open_registry(address) as registry, _chosen(registry, name) as deployment:
         was_running = deployment.running
         deployment.stop()
         final = deployment.record.final
@@ -96,39 +94,25 @@ def _jobs_url(address: str | None) -> str | None:
     return address if address.startswith(("http://", "https://")) else None
 
 
-def _running(directory: Directory) -> list[Entry]:
-    return [entry for entry in entries(directory) if entry.running]
+def _running(registry: Registry) -> list[Entry]:
+    return [entry for entry in entries(registry) if entry.running]
 
 
-def _chosen(directory: Directory, name: str | None, *, or_last: bool = False) -> contextlib.closing[RemoteDeployment]:
-    known = {entry.record.name: entry for entry in entries(directory)}
-    running = [each for each, entry in known.items() if entry.running]
-    if name is None and len(running) > 1:
-        raise ConfigError(f"several deployments run {directory.where}; name one of {listed(running, 50)}")
-    if name is None and (candidates := running or (list(known) if or_last else [])):
-        name = candidates[-1]
-    if name is None:
-        finals = {each: entry.record.final for each, entry in reversed(known.items())}
-        names = [f"{each} (failed)" if final and final.state == "failed" else each for each, final in finals.items()]
-        ended = f"; the last to end: {listed(names)}" if names else ""
-        raise ConfigError(f"no deployment runs {directory.where}{ended}")
-    if name not in known:
-        others = did_you_mean(name, known) or (f"; these run: {listed(running, 50)}" if running else "")
-        raise ConfigError(f"no deployment is named {quoted(name)} {directory.where}{others}")
-    return contextlib.closing(RemoteDeployment(directory, known[name]))
+def _chosen(registry: Registry, name: str | None, *, or_last: bool = False) -> contextlib.closing[Client]:
+    return contextlib.closing(Client(registry, choose(registry, name, or_last=or_last)))
 
 
 def _list(running: list[Entry], as_json: bool) -> None:
     records = [entry.record for entry in running]
     if as_json:
-        fields = ("name", "model", "url", "host", "pid", "started")
+        fields = ("name", "model", "url", "host", "pid", "started", "kind")
         rows = [{field: getattr(record, field) for field in fields} for record in records]
         click.echo(msgspec.json.encode({"schema": 1, "deployments": rows}))
     else:
         out.print(render_deployments(records))
 
 
-def _show(deployment: RemoteDeployment, watch: bool, as_json: bool) -> None:
+def _show(deployment: Client, watch: bool, as_json: bool) -> None:
     live = Live(console=out, auto_refresh=False) if watch and out.is_terminal and not as_json else None
     with live or contextlib.nullcontext(), contextlib.suppress(*[KeyboardInterrupt] * watch):
         while True:

@@ -1,5 +1,6 @@
 """Showing a start as it goes: a live table on a terminal, a line for each change in a log."""
 
+import logging
 import time
 from collections import Counter
 from typing import Self
@@ -11,15 +12,20 @@ from rich.table import Table
 from rich.text import Text
 
 from muster.launcher.cli.terminal import err
-from muster.launcher.control.status import RankStatus, Status
 from muster.launcher.printable import printable
+from muster.launcher.status import RankStatus, Status
+
+log = logging.getLogger(__name__)
 
 _MAX_ROWS = 16
 _REMINDER_S = 30
 
 
 class StartProgress:
-    def __init__(self) -> None:
+    """`with_events` also logs the deployment's warnings, for one whose controller is not in this process."""
+
+    def __init__(self, *, with_events: bool = False) -> None:
+        self._with_events, self._events_after = with_events, time.time()
         self._live = Live(console=err, transient=True, auto_refresh=False) if err.is_terminal else None
         self._said: dict[int | None, str] = {}
         self._last_line_at = time.monotonic()
@@ -34,6 +40,10 @@ class StartProgress:
             self._live.stop()
 
     def __call__(self, status: Status) -> None:
+        for event in status.events if self._with_events else ():
+            if event.time > self._events_after and event.level == "warning":
+                self._events_after = event.time
+                log.warning("%s", event.message)
         if self._live:
             self._live.update(_table(status), refresh=True)
         elif not status.ranks:

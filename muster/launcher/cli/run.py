@@ -1,8 +1,6 @@
 """`muster run`."""
 
 import contextlib
-import signal
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,10 +13,9 @@ from muster.configs.preflight import PreflightSettings
 from muster.configs.settings import Settings
 from muster.launcher.cli.options import setting_options
 from muster.launcher.cli.peer_flags import SettingsCommand
-from muster.launcher.cli.signals import stop_signals
-from muster.launcher.cli.terminal import err
-from muster.launcher.programs.program import Program, read_variables
+from muster.launcher.signals import stop_signals
 from muster.launcher.state import deployment_name, private_folder, state_folder
+from muster.launcher.workloads.program.program import Program, read_variables
 
 # These settings mean a little less for a program that muster cannot see into.
 _HEALTH = {
@@ -35,7 +32,7 @@ DEFAULTS = {name: default for name, (default, _) in _HEALTH.items()}
     ClusterSettings,
     HealthSettings,
     PreflightSettings,
-    leave_out={"pp_layers", *HealthSettings.__struct_fields__} - _HEALTH.keys(),
+    leave_out={"pp_layers", "detach", *HealthSettings.__struct_fields__} - _HEALTH.keys(),
     defaults=DEFAULTS,
 )
 @click.option("--per-node", is_flag=True, help="Start COMMAND once a node, and fill in {node_rank} and its like.")
@@ -57,34 +54,17 @@ def run(
     a second one kills them. With --per-node, {nnodes}, {node_rank}, {node_addr}, {dist_init_addr}, {master_addr},
     {master_port}, {tp}, {pp}, {dp} and {headless} are filled in.
     """
-    from muster.launcher.cluster.access import follow
+    from muster.launcher.cli.follow import follow
 
     program = Program(command, read_variables(env), per_node)
     name = run_name(settings, command)
     if (status := follow(settings)) is not None:
         context.exit(status)
-    received = signal.SIGINT.value
-    with stop_signals(), contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as closers:
-        from muster.launcher.programs.output import RunOutput
-        from muster.launcher.programs.runner import Run
+    with stop_signals(), contextlib.ExitStack() as closers:
+        from muster.launcher.cli.running import run_program
 
         folder = log_dir.expanduser() if log_dir else closers.enter_context(_own_folder(name))
-        output = RunOutput(folder.absolute(), program.unit, {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer})
-        running = Run(name, settings, program, output)
-
-        def on_signal(number: int, _: object) -> None:
-            nonlocal received
-            received = number
-            if not running.request_stop(signal.SIGTERM if number == signal.SIGHUP else number):
-                for each in caught:
-                    signal.signal(each, signal.SIG_IGN)  # nothing interrupts the clean-up
-                raise KeyboardInterrupt
-
-        caught = [each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if callable(signal.getsignal(each))]
-        for each in caught:
-            signal.signal(each, on_signal)
-        context.exit(running.execute(lambda activity: err.print(f"muster: {activity}", style="dim", soft_wrap=True)))
-    context.exit(128 + received)
+        context.exit(run_program(name, settings, program, folder.absolute()))
 
 
 def run_name(settings: Settings, command: tuple[str, ...]) -> str:

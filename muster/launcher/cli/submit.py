@@ -23,8 +23,8 @@ from muster.launcher.cli.run import run_name
 from muster.launcher.cli.terminal import err
 from muster.launcher.jobs.entry import Parcel
 from muster.launcher.network import Address
-from muster.launcher.programs.program import Program, read_variables
 from muster.launcher.state import deployment_name
+from muster.launcher.workloads.program.program import Program, read_variables
 
 if TYPE_CHECKING:
     from muster.launcher.jobs.submission import Submission
@@ -105,6 +105,8 @@ def pack(context: click.Context, arguments: list[str], variables: dict[str, str]
     elif kind == "launch":
         if settings.model.model is None:
             raise ConfigError("name a model: a hub name, a folder on the nodes, or the preset `demo`")
+        if settings.cluster.detach:
+            raise ConfigError("a job needs no --detach: `muster submit --no-wait launch ...` returns at once")
         name = deployment_name(settings.cluster.name, settings.model.model)
         if API_KEY_VARIABLE in os.environ.keys() - variables.keys():
             own_variables[API_KEY_VARIABLE] = os.environ[API_KEY_VARIABLE]

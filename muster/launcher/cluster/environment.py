@@ -2,10 +2,8 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
-import muster
 from muster.launcher.network import Interface, is_loopback
 from muster.topology.plan import Plan, RankPlan
 from muster.workers.nccl import with_files
@@ -92,14 +90,6 @@ def _selects_any(name: str, value: str, interfaces: Sequence[Interface]) -> bool
     entries = tuple(listing.removeprefix("=").split(","))
     matching = {each for each in present if (each in entries if listing.startswith("=") else each.startswith(entries))}
     return bool(present - matching if value.startswith("^") else matching)
-
-
-def child_environment() -> dict[str, str]:
-    """This process's environment, in which another Python finds the same muster, even one that is not installed."""
-    environment, root = dict(os.environ), Path(muster.__file__).parent.parent
-    if root.name not in ("site-packages", "dist-packages"):
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
-    return environment
 
 
 def visible_devices(plan: Plan, place: RankPlan) -> list[str]:

@@ -12,14 +12,16 @@ from typing import Any, TypeVar
 import ray
 
 from muster.errors import ClusterError, MusterError
-from muster.launcher.cluster.keeper import NODE_RANK_LABEL
 from muster.launcher.cluster.private import OwnNode, PrivateRay
+from muster.launcher.cluster.ray_node import NODE_RANK_LABEL
 from muster.launcher.cluster.session import ray_session
 
 T = TypeVar("T")
 
 NODE_ID_LABEL = "ray.io/node-id"
-AGENT_START_S = 60
+HEAD_RESOURCE = "node:__internal_head__"
+CALL_S = 60  # a first call starts a Python on the node
+_LOOK_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -32,28 +34,31 @@ class Member:
     gpus: int  # Ray's count, free or not
     hostname: str = ""
     node_rank: int | None = None  # in a cluster that muster formed
+    is_head: bool = False
 
     @property
     def selector(self) -> dict[str, str]:
         return {NODE_ID_LABEL: self.id}
 
 
-class Agent:
-    """Our hands on one node. It holds no resources, and runs calls side by side."""
+class Caller:
+    """Runs functions on its node, side by side. It holds no resources."""
 
     def call(self, function: Callable[..., T], *args: object) -> T:
         return function(*args)
 
 
-_AgentActor: Any = ray.remote(Agent)  # made once, since Ray stores each such class in the cluster for good
+_CallerActor: Any = ray.remote(Caller)  # made once, since Ray stores each such class in the cluster for good
 
 
 class Cluster:
-    def __init__(self, private: PrivateRay | None) -> None:
-        self.private = private
+    def __init__(self, private: PrivateRay | None, interrupted: threading.Event | None = None) -> None:
+        self.private, self.interrupted = private, interrupted or threading.Event()
+        self.address: str = ray.get_runtime_context().gcs_address
         self.own_address: str = ray.util.get_node_ip_address()
-        self._agents: dict[str, Any] = {}
-        self._names: dict[str, str] = {}  # by node id; a node keeps its name when a namesake comes or goes
+        self._callers: dict[str, Any] = {}
+        # By node id. A node keeps its name when a namesake comes or goes, and gets it back if it returns.
+        self.names: dict[str, str] = {}
         self._lock = threading.Lock()
 
     def members(self) -> list[Member]:
@@ -62,70 +67,78 @@ class Cluster:
         hosts = Counter(row["NodeManagerHostname"] for row in rows)
         members = []
         with self._lock:
-            taken = set(self._names.values())
+            self.names = {row["NodeID"]: self.names[row["NodeID"]] for row in rows if row["NodeID"] in self.names}
+            taken = set(self.names.values())
             for row in rows:
                 host, node_id, address = row["NodeManagerHostname"], row["NodeID"], row["NodeManagerAddress"]
                 label = row["Labels"].get(NODE_RANK_LABEL)
-                if node_id not in self._names:
+                if node_id not in self.names:
                     choices = [host] * (hosts[host] == 1) + [f"{host}@{label or address}", f"{host}@{node_id[:8]}"]
-                    self._names[node_id] = next(name for name in choices if name not in taken)
-                    taken.add(self._names[node_id])
+                    self.names[node_id] = next(name for name in choices if name not in taken)
+                    taken.add(self.names[node_id])
                 gpus, node_rank = int(row["Resources"].get("GPU", 0)), int(label) if label else None
-                members.append(Member(self._names[node_id], node_id, address, gpus, host, node_rank))
+                is_head = HEAD_RESOURCE in row["Resources"]
+                members.append(Member(self.names[node_id], node_id, address, gpus, host, node_rank, is_head))
         return sorted(members, key=lambda one: (one.node_rank or 0, one.address != self.own_address, _order(one.name)))
 
     def submit(self, member: Member, function: Callable[..., T], *args: object) -> "ray.ObjectRef[T]":
-        """Runs `function(*args)` on the node. The reference can be awaited, or handed to `result`."""
+        """Runs `function(*args)` on the node. The reference is for `collect`."""
+        self.check()
         with self._lock:
-            if member.id not in self._agents:
+            if member.id not in self._callers:
                 options = {"num_cpus": 0, "max_concurrency": 64, "max_restarts": -1, "label_selector": member.selector}
-                self._agents[member.id] = _AgentActor.options(**options).remote()
-            return self._agents[member.id].call.remote(function, *args)
+                self._callers[member.id] = _CallerActor.options(**options).remote()
+            return self._callers[member.id].call.remote(function, *args)
+
+    def collect(
+        self, calls: "Mapping[Member, ray.ObjectRef[T]]", timeout_s: float = CALL_S
+    ) -> dict[Member, T | MusterError]:
+        """Each node's answer. One that fails or is late has an error as its answer."""
+        self.wait(list(calls.values()), timeout_s)
+        answers: dict[Member, T | MusterError] = {}
+        for member, call in calls.items():
+            try:
+                answers[member] = ray.get(call, timeout=0.01)
+            except ray.exceptions.GetTimeoutError:
+                answers[member] = ClusterError(f"node {member.name} did not answer within {timeout_s:g} s")
+            except ray.exceptions.RayError as error:
+                cause = getattr(error, "cause", None)
+                unforeseen = ClusterError(f"node {member.name}: {describe_ray_error(error)}")
+                answers[member] = cause if isinstance(cause, MusterError) else unforeseen
+        return answers
 
     def ask(
-        self, members: Sequence[Member], function: Callable[..., T], *args: object, timeout_s: float = AGENT_START_S
+        self, members: Sequence[Member], function: Callable[..., T], *args: object, timeout_s: float = CALL_S
     ) -> dict[Member, T | MusterError]:
         """Runs `function(*args)` on all these nodes at once."""
-        return collect({member: self.submit(member, function, *args) for member in members}, timeout_s)
+        return self.collect({member: self.submit(member, function, *args) for member in members}, timeout_s)
+
+    def wait(self, calls: "list[ray.ObjectRef[T]]", timeout_s: float) -> "set[ray.ObjectRef[T]]":
+        """Those that are done, once all are or the time is up."""
+        deadline, left = time.monotonic() + timeout_s, calls
+        while left:
+            self.check()
+            wait_s = max(0.0, min(_LOOK_S, deadline - time.monotonic()))
+            left = ray.wait(left, num_returns=len(left), timeout=wait_s)[1]
+            if not wait_s:
+                break
+        return set(calls) - set(left)
+
+    def check(self) -> None:
+        """Whatever waits on the cluster calls this often, so that a stop need not wait for it."""
+        if self.interrupted.is_set():
+            raise ClusterError("the deployment is stopping")
 
     def close(self) -> None:
         with self._lock:
-            for agent in self._agents.values():
-                ray.kill(agent)
-            self._agents.clear()
+            for caller in self._callers.values():
+                ray.kill(caller)
+            self._callers.clear()
 
 
 def _order(name: str) -> str:
     """Puts gpu2 before gpu10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(12), name)
-
-
-def collect(
-    calls: "Mapping[Member, ray.ObjectRef[T]]", timeout_s: float = AGENT_START_S
-) -> dict[Member, T | MusterError]:
-    """Each node's answer. One that fails or is late has an error as its answer."""
-    deadline = time.monotonic() + timeout_s
-    answers: dict[Member, T | MusterError] = {}
-    for member, call in calls.items():
-        try:
-            answers[member] = result(member, call, max(0.01, deadline - time.monotonic()))
-        except ray.exceptions.GetTimeoutError:
-            answers[member] = ClusterError(f"node {member.name} did not answer within {timeout_s:g} s")
-        except MusterError as error:
-            answers[member] = error
-    return answers
-
-
-def result(member: Member, call: "ray.ObjectRef[T]", timeout_s: float) -> T:
-    """The value of a call on `member`, with any failure but a timeout as a MusterError."""
-    try:
-        return ray.get(call, timeout=timeout_s)
-    except ray.exceptions.GetTimeoutError:
-        raise
-    except ray.exceptions.RayError as error:
-        if isinstance(cause := getattr(error, "cause", None), MusterError):
-            raise cause from None
-        raise ClusterError(f"node {member.name}: {describe_ray_error(error)}") from None
 
 
 def describe_ray_error(error: BaseException) -> str:
@@ -137,7 +150,7 @@ def describe_ray_error(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def open_cluster(address: str | OwnNode) -> Iterator[Cluster]:
+def open_cluster(address: str | OwnNode, interrupted: threading.Event | None = None) -> Iterator[Cluster]:
     """`address` is what `session.shared_address` gave, or a `PrivateRay` where that was None."""
-    with ray_session(address) as private, contextlib.closing(Cluster(private)) as cluster:
+    with ray_session(address) as private, contextlib.closing(Cluster(private, interrupted)) as cluster:
         yield cluster

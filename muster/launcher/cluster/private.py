@@ -15,10 +15,9 @@ from pathlib import Path
 import msgspec
 
 from muster.errors import ClusterError
-from muster.launcher.cluster.environment import child_environment
-from muster.launcher.cluster.keeper import NodeSpec
+from muster.launcher.cluster.ray_node import NodeSpec
 from muster.launcher.network import LOOPBACK, without_proxy
-from muster.launcher.processes import ProcessId, end_processes
+from muster.launcher.processes import ProcessId, end_processes, with_muster
 
 _START_S = 120  # the least that a node gets to start, however short --cluster-timeout is
 _STOP_S = 20
@@ -54,21 +53,21 @@ class OwnNode:
         self.folder = short_temp_folder()
         self.credentials = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
         self.on_loopback = False
-        inherited = {name: value for name, value in child_environment().items() if name not in _OTHER_CLUSTER}
-        self._log = self.folder / "keeper.log"
+        inherited = {name: value for name, value in with_muster().items() if name not in _OTHER_CLUSTER}
+        self._log = self.folder / "node.log"
         self._address: str | None = None
         self._late = False
         with self._log.open("wb") as log:
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-P", "-m", "muster.launcher.cluster.keeper", str(self.folder)],
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "muster.launcher.cluster.ray_node", str(self.folder)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 env=_DEFAULTS | inherited | _QUIET | without_proxy() | self.credentials,
                 start_new_session=True,  # Ctrl-C is for the controller, which takes things down in order
             )
-        assert self._keeper.stdin is not None and self._keeper.stdout is not None
-        self._orders, self._reports = self._keeper.stdin, self._keeper.stdout
+        assert self._process.stdin is not None and self._process.stdout is not None
+        self._orders, self._reports = self._process.stdin, self._process.stdout
 
     def start(self, spec: NodeSpec) -> None:
         self.on_loopback = spec.host == LOOPBACK
@@ -102,9 +101,9 @@ class OwnNode:
             self._orders.close()
         self._reports.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._keeper.wait(_STOP_S)
-        if self._keeper.poll() is None:
-            end_processes([ProcessId.of(self._keeper.pid)], _STOP_S)
+            self._process.wait(_STOP_S)
+        if self._process.poll() is None:
+            end_processes([ProcessId.of(self._process.pid)], _STOP_S)
 
 
 class PrivateRay(OwnNode):

@@ -18,11 +18,13 @@ from muster.configs.layout import Layout
 from muster.configs.settings import Settings
 from muster.configs.wording import listed
 from muster.errors import ClusterError, PlanError
-from muster.launcher.cluster.holdings import GpuKey, Holdings, turn
+from muster.launcher.cluster.holdings import Holdings, turn
 from muster.launcher.cluster.nodes import Cluster
-from muster.launcher.cluster.survey import Survey, all_keys, only
+from muster.launcher.cluster.placement import GpuKey, all_keys, gpu_keys, only
+from muster.launcher.cluster.ray_internals import free_gpus_by_node_id
+from muster.launcher.cluster.survey import Survey
 from muster.topology.inventory import Inventory, Node
-from muster.topology.plan import Plan, RankPlan
+from muster.topology.plan import Plan
 from muster.topology.planner import make_plan
 from muster.topology.usable import is_pinned, usable_gpus
 
@@ -33,17 +35,13 @@ _POLL_S = 0.25
 _RETRY_S = 5  # with no change in Ray's counts, memory may still have been freed, or a node may have joined
 
 
-def gpu_keys(places: Collection[RankPlan]) -> set[GpuKey]:
-    return {(place.node, place.gpu_device) for place in places if place.gpu_device is not None}
-
-
 class Reservation:
     """Unless `real_gpus_only` is set, a plan may use logical GPUs, and then warns of them."""
 
-    def __init__(self, cluster: Cluster, *, real_gpus_only: bool = False) -> None:
-        self.survey = Survey(cluster)
+    def __init__(self, cluster: Cluster, *, real_gpus_only: bool = False, owner: str | None = None) -> None:
+        self._cluster, self.survey = cluster, Survey(cluster)
         self._real_gpus_only = real_gpus_only
-        self._holdings = Holdings()
+        self._holdings = Holdings(owner)
 
     def acquire(
         self,
@@ -58,6 +56,7 @@ class Reservation:
 
         Raises PlanError at once if the whole cluster is too small, and ClusterError if it stays too busy.
         """
+        self._holdings.keep_on(self._cluster.members())
         deadline, shortfall, before = None, None, self._holdings.keys
         settings = self.survey.with_device(settings)
         while True:
@@ -67,7 +66,7 @@ class Reservation:
             ideal, hardware = self._plan_on_idle_cluster(settings, hardware, geometry)
             if ideal.device == "cpu":
                 return ideal
-            with turn(min(_TURN_S, timeout_s)):
+            with turn(self._cluster, min(_TURN_S, timeout_s)):
                 counts = self.survey.free_counts()
                 try:
                     plan = self._try(settings, hardware, geometry, counts)
@@ -83,13 +82,20 @@ class Reservation:
                 log.warning("Waiting for GPUs: %s", shortfall := missing)
             self._wait_for_more(counts, min(deadline, time.monotonic() + _RETRY_S * (0.5 + random.random())))
 
-    def placement(self, place: RankPlan, ranks_per_gpu: int) -> dict[str, object]:
-        """The Ray options that put an actor on a rank's node and GPU."""
-        if place.gpu_device is None:
-            return {"num_cpus": 0, "label_selector": self.survey.members[place.node].selector}
-        strategy = self._holdings.strategy((place.node, place.gpu_device))
-        share = (10_000 // ranks_per_gpu) / 10_000  # Ray counts in ten-thousandths
-        return {"num_cpus": 0, "num_gpus": share, "scheduling_strategy": strategy}
+    def hold(self, wanted: set[GpuKey]) -> set[GpuKey]:
+        """Holds these GPUs, which are in use already, and no others. Returns those that could not be had."""
+        members = self._cluster.members()
+        self._holdings.keep_on(members)
+        if nodes := {node for node, _ in wanted - self._holdings.keys}:
+            with turn(self._cluster, _TURN_S):
+                free = free_gpus_by_node_id()
+                self._holdings.take({each: int(free.get(each.id, 0)) for each in members if each.name in nodes})
+                self.keep_only(wanted)
+        self.keep_only(wanted)
+        return wanted - self._holdings.keys
+
+    def adopt(self) -> None:
+        self._holdings.adopt(self._cluster.members())
 
     def keep_only(self, wanted: Collection[GpuKey]) -> None:
         self._holdings.keep_only(wanted)

@@ -39,7 +39,8 @@ def await_gpus(cluster: Cluster, settings: Settings, announce: Callable[[str], N
     wanted = -(-tp * pp * dp // layout.ranks_per_gpu)
     request, deadline, seen = placement_group([{"GPU": 1}] * wanted), time.monotonic() + timeout_s, None
     try:
-        while not request.wait(1):  # short waits, so that Ctrl-C is heard
+        while not request.wait(1):
+            cluster.check()
             count = _gpus(cluster)
             state = f"{counted(wanted, 'free GPU')}; the cluster has {counted(count, 'GPU') if count else 'no GPU'}"
             if count != seen:

@@ -1,7 +1,6 @@
 """Connecting this process to a Ray cluster, and leaving things as they were afterwards."""
 
 import contextlib
-import importlib
 import logging
 import os
 import signal
@@ -12,10 +11,13 @@ from collections.abc import Iterator, Mapping
 
 from muster.configs.cluster import ClusterSettings
 from muster.errors import ClusterError, ConfigError
+from muster.launcher.cluster import ray_internals
 from muster.launcher.cluster.private import OwnNode, PrivateRay
 from muster.launcher.network import Address, address_source, is_loopback, parse_address, resolve_host, without_proxy
 
 _REACH_S = 5
+# Ray would end this process a minute after it has lost its head.
+_OUTLIVE_THE_HEAD = {"RAY_gcs_rpc_server_reconnect_timeout_s": str(20 * 24 * 3600)}
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _SETTINGS_FRAME = b"\x04"
 
@@ -24,6 +26,13 @@ def shared_address(settings: ClusterSettings) -> str | None:
     """The cluster to join, or None where muster is to start its own. Inside a Ray job, RAY_ADDRESS is the job's."""
     address = settings.address or os.environ.get("RAY_ADDRESS") or ("auto" if already_connected() else None)
     return None if address == "local" and not already_connected() else address
+
+
+def lasting_address(settings: ClusterSettings) -> str:
+    """The same, for a process that is not this one. A private Ray of this process would not outlive it."""
+    if settings.address is None and already_connected():
+        return "local" if _Connection.private else sys.modules["ray"].get_runtime_context().gcs_address
+    return shared_address(settings) or "local"
 
 
 def already_connected() -> bool:
@@ -37,12 +46,6 @@ class _Connection:
     users = 0
     closers = contextlib.ExitStack()
     private: PrivateRay | None = None
-    ours = False
-
-
-def is_borrowed() -> bool:
-    """Whether the program that calls muster made the connection itself."""
-    return already_connected() and not _Connection.ours
 
 
 @contextlib.contextmanager
@@ -53,14 +56,14 @@ def ray_session(address: str | OwnNode) -> Iterator[PrivateRay | None]:
             _check_same_cluster(address)
         else:
             with contextlib.ExitStack() as closers:
-                closers.callback(_set_variables, {name: os.environ.get(name) for name in without_proxy()})
-                _set_variables(without_proxy())
+                variables = _OUTLIVE_THE_HEAD | without_proxy()
+                closers.callback(_set_variables, {name: os.environ.get(name) for name in variables})
+                _set_variables(variables)
                 if isinstance(address, OwnNode):
                     _join_own(address, closers)
                 else:
                     _join_shared(address, closers)
                 _Connection.closers = closers.pop_all()
-            _Connection.ours = True
             _Connection.private = address if isinstance(address, PrivateRay) else None
         _Connection.users += 1
     try:
@@ -69,7 +72,7 @@ def ray_session(address: str | OwnNode) -> Iterator[PrivateRay | None]:
         with _Connection.lock:
             _Connection.users -= 1
             if not _Connection.users:
-                _Connection.private, _Connection.ours = None, False
+                _Connection.private = None
                 _Connection.closers.close()
 
 
@@ -91,21 +94,7 @@ def _join_own(head: OwnNode, closers: contextlib.ExitStack) -> None:
     closers.callback(_set_credentials, previous)  # last of all: a Ray thread that finds its token gone aborts
     closers.callback(head.close)
     _set_credentials(head.credentials)
-    from ray._private import ray_constants
-
-    # Otherwise Ray swaps 127.0.0.1 for an outward address, which it finds by aiming a socket at a public resolver.
-    with _replaced(ray_constants, "ENABLE_RAY_CLUSTER", not head.on_loopback):
-        _init(head.address(), closers)
-
-
-@contextlib.contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
+    _init(head.address(), closers, on_loopback=head.on_loopback)
 
 
 def _set_variables(values: Mapping[str, str | None]) -> None:
@@ -118,9 +107,7 @@ def _set_variables(values: Mapping[str, str | None]) -> None:
 
 def _set_credentials(values: Mapping[str, str | None]) -> None:
     _set_variables(values)
-    raylet = importlib.import_module("ray._raylet")  # whose stubs lack these two
-    raylet.Config.initialize("")  # Ray reads both once and keeps them
-    raylet.AuthenticationTokenLoader.instance().reset_cache()
+    ray_internals.read_variables_again()
 
 
 def _join_shared(address: str, closers: contextlib.ExitStack) -> None:
@@ -133,13 +120,12 @@ def _join_shared(address: str, closers: contextlib.ExitStack) -> None:
     if address != "auto":
         _check_head(target := parse_address(address, source), source)
         address = str(target)
-    from ray._private.services import find_node_ids
-
-    if not find_node_ids():  # Ray would look for a minute
+    if not ray_internals.a_node_runs_here():  # Ray would look for a minute
         raise ClusterError(
             f"no Ray node runs on this machine, so {source} {address} cannot be joined from here. "
             "Run this on one of the cluster's nodes, or use `muster submit --address http://HOST:8265 ...`"
         )
+    ray_internals.read_variables_again()
     _init(address, closers)
 
 
@@ -162,19 +148,13 @@ def _check_head(target: Address, source: str) -> None:
             )
 
 
-def _init(address: str, closers: contextlib.ExitStack) -> None:
+def _init(address: str, closers: contextlib.ExitStack, *, on_loopback: bool = False) -> None:
     import ray
-    from ray._private import utils, worker
 
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
-        with (
-            # Ray would list our whole command line, API key and all, among the cluster's jobs.
-            _replaced(utils, "get_entrypoint_name", lambda: "muster"),
-            # It would also print a paragraph on standard output for each worker that ends, even at our request.
-            _replaced(worker, "listen_error_messages", lambda *_: None),
-        ):
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        with ray_internals.quiet_init(on_loopback=on_loopback):
+            ray.init(address, namespace="muster", log_to_driver=False, logging_level=logging.ERROR)
     except ray.exceptions.AuthenticationError:
         raise ClusterError(
             f"the Ray cluster at {address} wants a token, and ours is missing or wrong. "

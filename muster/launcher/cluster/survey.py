@@ -8,15 +8,16 @@ from collections.abc import Callable, Collection, Mapping
 import msgspec
 import ray
 from msgspec.structs import replace
-from ray._private.state import available_resources_per_node
 
 from muster.configs.geometry import Geometry
 from muster.configs.settings import Settings
 from muster.configs.wording import listed
 from muster.errors import ClusterError, MusterError, PlanError
 from muster.launcher.cluster.environment import own_variables
-from muster.launcher.cluster.holdings import GpuKey, Holdings, turn
-from muster.launcher.cluster.nodes import AGENT_START_S, Cluster, Member, collect, open_cluster
+from muster.launcher.cluster.holdings import Holdings, turn
+from muster.launcher.cluster.nodes import CALL_S, Cluster, Member, open_cluster
+from muster.launcher.cluster.placement import all_keys, only
+from muster.launcher.cluster.ray_internals import free_gpus_by_node_id, raylets_visible_gpus
 from muster.launcher.cluster.scale_up import NO_GPU, is_shared
 from muster.launcher.network import Interface, local_interfaces, resolve_host
 from muster.topology.inventory import Gpu, Inventory, Node
@@ -27,7 +28,7 @@ from muster.topology.probe import local_node
 log = logging.getLogger(__name__)
 
 _LEAST_PATIENCE_S = 20  # a busy node may need this long to start a Python
-_AGAIN_S = 10  # for a node whose agent is running; requests may be waiting for a recovery
+_AGAIN_S = 10  # for a node that has answered before; requests may be waiting for a recovery
 _LULL_S = 5  # with no answer for this long, the nodes that are still silent are waited for only if they are needed
 
 
@@ -41,8 +42,8 @@ class NodeFacts(msgspec.Struct, frozen=True):
 
 def probe_node(member: Member) -> NodeFacts:
     """Runs on the node."""
-    # Ray names a GPU by its entry in the raylet's own CUDA_VISIBLE_DEVICES, which a worker may no longer have.
-    visible = ray._private.worker.global_worker.original_visible_accelerator_ids.get("GPU")
+    # Ray names a GPU by its entry in the raylet's own CUDA_VISIBLE_DEVICES.
+    visible = raylets_visible_gpus()
     devices = [str(device) for device in (range(member.gpus) if visible is None else visible)][: member.gpus]
     node = local_node(",".join(devices))
     seen = {gpu.id: gpu for gpu in node.gpus}
@@ -71,7 +72,7 @@ class Survey:
     def hardware(
         self,
         without: Collection[str] = (),
-        timeout_s: float = AGENT_START_S,
+        timeout_s: float = CALL_S,
         enough: Callable[[Inventory], bool] = lambda nodes: False,
     ) -> Inventory:
         """The live nodes with all their GPUs, and the memory that is free on them now.
@@ -80,11 +81,12 @@ class Survey:
         `enough`. It is waited for once, and is back when it answers.
         """
         members = [member for member in self._cluster.members() if member.name not in without]
+        self.left_out = {member: reason for member, reason in self.left_out.items() if member in members}
         for member, call in list(self._overdue.items()):
             if ray.wait([call], timeout=0)[0]:
                 del self._overdue[member]
         calls = {each: self._cluster.submit(each, probe_node, each) for each in members if each not in self._overdue}
-        silent = {member: call for member, call in calls.items() if member.name not in self.facts}
+        silent = {member: call for member, call in calls.items() if member != self.members.get(member.name)}
         began, told = time.monotonic(), False
         self._record({each: call for each, call in calls.items() if each not in silent}, min(timeout_s, _AGAIN_S))
 
@@ -94,7 +96,7 @@ class Survey:
 
         while silent:
             wait_s = max(0, min(_LULL_S, began + timeout_s - time.monotonic()))
-            ready = set(ray.wait(list(silent.values()), num_returns=len(silent), timeout=wait_s)[0])
+            ready = self._cluster.wait(list(silent.values()), wait_s)
             self._record({member: silent.pop(member) for member in list(silent) if silent[member] in ready}, _AGAIN_S)
             waited_s = time.monotonic() - began
             if waited_s >= timeout_s or (not ready and enough(answered())):
@@ -119,7 +121,7 @@ class Survey:
                 return not might_gain_from_more_nodes(layout, plan)
             return False
 
-        patience_s = min(AGENT_START_S, max(_LEAST_PATIENCE_S, settings.cluster.cluster_timeout))
+        patience_s = min(CALL_S, max(_LEAST_PATIENCE_S, settings.cluster.cluster_timeout))
         return (*self.hardware({*without, *excluded}, patience_s, enough), *excluded.values())
 
     def with_device(self, settings: Settings) -> Settings:
@@ -142,12 +144,13 @@ class Survey:
 
     def free_counts(self) -> dict[str, int]:
         """By node name. Ray's view, which may be a moment old, and in which parts of GPUs add up to whole ones."""
-        available = available_resources_per_node()
-        return {name: int(available.get(member.id, {}).get("GPU", 0)) for name, member in self.members.items()}
+        self._cluster.check()
+        free = free_gpus_by_node_id()
+        return {name: int(free.get(member.id, 0)) for name, member in self.members.items()}
 
     def free(self, hardware: Inventory) -> Inventory:
         """`hardware` less the GPUs that are reserved. Ray tells only how many; to learn which, hold them a moment."""
-        with turn(_LEAST_PATIENCE_S), contextlib.closing(Holdings()) as holdings:
+        with turn(self._cluster, _LEAST_PATIENCE_S), contextlib.closing(Holdings()) as holdings:
             counts = self.free_counts()
             idle = {name for name, member in self.members.items() if counts[name] >= member.gpus}
             busy = [node.name for node in hardware if node.gpus and node.name not in idle]
@@ -155,7 +158,7 @@ class Survey:
             return only(hardware, holdings.keys | {key for key in all_keys(hardware) if key[0] in idle})
 
     def _record(self, calls: "Mapping[Member, ray.ObjectRef[NodeFacts]]", timeout_s: float) -> None:
-        for member, answer in collect(calls, timeout_s).items():
+        for member, answer in self._cluster.collect(calls, timeout_s).items():
             if isinstance(answer, MusterError):
                 self._leave_out(member, calls[member], answer)
             else:
@@ -182,19 +185,6 @@ def each_gpu_once(nodes: list[tuple[Member, Node]]) -> Inventory:
         )
         for member, node in nodes
     )
-
-
-def all_keys(inventory: Inventory) -> set[GpuKey]:
-    return {(node.name, gpu.device) for node in inventory for gpu in node.gpus}
-
-
-def only(inventory: Inventory, keys: Collection[GpuKey]) -> Inventory:
-    """The same nodes, with every other GPU counted as taken."""
-    nodes = []
-    for node in inventory:
-        kept = tuple(gpu for gpu in node.gpus if (node.name, gpu.device) in keys)
-        nodes.append(replace(node, gpus=kept, taken_gpus=node.taken_gpus + len(node.gpus) - len(kept)))
-    return tuple(nodes)
 
 
 def live_plan(address: str, settings: Settings, geometry: Geometry | None) -> Plan:

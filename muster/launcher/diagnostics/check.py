@@ -12,6 +12,7 @@ import msgspec
 from muster.configs.cluster import ClusterSettings
 from muster.errors import MusterError
 from muster.launcher.cluster.environment import launcher_variables
+from muster.launcher.cluster.ray_internals import died_unexpectedly
 from muster.launcher.cluster.session import shared_address
 from muster.launcher.diagnostics.agreement import check_agreement
 from muster.launcher.diagnostics.examine import examine
@@ -89,15 +90,10 @@ def _open(settings: ClusterSettings) -> Iterator[tuple[Reach, dict[str, Target],
 def _check_departed() -> Iterator[Finding]:
     """Nodes that Ray has lost, unless they were stopped on purpose or have come back."""
     import ray
-    from ray.core.generated.common_pb2 import NodeDeathInfo  # type: ignore[attr-defined]
 
     rows = ray.nodes()
     alive = {(row["NodeManagerHostname"], row["NodeManagerAddress"]) for row in rows if row["Alive"]}
-    lost = {
-        (row["NodeManagerHostname"], row["NodeManagerAddress"])
-        for row in rows
-        if not row["Alive"] and row.get("DeathReason") == NodeDeathInfo.UNEXPECTED_TERMINATION
-    }
+    lost = {(row["NodeManagerHostname"], row["NodeManagerAddress"]) for row in rows if died_unexpectedly(row)}
     for host, address in sorted(lost - alive):
         yield warning(host, "node", f"Ray has lost this node ({address})", "start Ray on it again, if it is wanted")
 

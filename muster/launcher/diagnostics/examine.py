@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from muster.errors import MusterError
-from muster.launcher.diagnostics.children import Child, NoAnswer
+from muster.launcher.children import Child, NoAnswer
 from muster.launcher.diagnostics.masking import Masker
 from muster.launcher.diagnostics.probes import main as probes
 from muster.launcher.diagnostics.reach import InThreads, ask
@@ -55,7 +55,7 @@ def _read_in_child(parts: Sequence[str], timeout_s: float) -> dict[str, Any]:
             answer = child.receive(deadline)
             found[part] = msgspec.convert(answer["gap"], Gap) if "gap" in answer else answer["value"]
     except NoAnswer as silence:
-        found |= {part: silence.gap for part in parts if part not in found}
+        found |= {part: Gap(kind=silence.kind, reason=str(silence)) for part in parts if part not in found}
     finally:
         child.close()
     return found

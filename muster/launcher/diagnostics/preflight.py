@@ -69,11 +69,13 @@ def _sentence(finding: Finding) -> str:
 
 
 def _findings(grant: "Grant", settings: Settings, announce: Callable[[str], None], serving: bool) -> list[Finding]:
-    from muster.launcher.cluster.sites import Sites  # imports Ray
+    from muster.launcher.cluster.sites import Sites, own_host  # imports Ray
 
     cluster, reservation, plan = grant
-    sites = Sites(cluster, plan, reservation.survey.facts, settings.cluster.nic)  # refuses a wrong --nic
-    host = sites.driver_host
+    sites = Sites(
+        cluster, {place.node for place in plan.ranks}, reservation.survey.facts, settings.cluster.nic
+    )  # refuses a wrong --nic
+    host = own_host(cluster, settings.cluster.nic)
     members = [reservation.survey.members[node] for node in dict.fromkeys(place.node for place in plan.ranks)]
     reach = OverRay(cluster, members)
     parts = ("software", "limits", *_GPU_PARTS * (plan.device == "cuda"))
@@ -96,7 +98,7 @@ def _findings(grant: "Grant", settings: Settings, announce: Callable[[str], None
             for node, peers in planned_peers(plan, serving=serving).items()
             if node in session.addresses
         }
-        if serving and not session.lost:  # every rank connects to the controller
+        if serving and not session.lost:  # the front here talks to every replica
             own = closers.enter_context(contextlib.closing(Responder(host, session.token)))
             for others in targets.values():
                 others[f"{_DRIVER} ({host})"] = own.address

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from muster.errors import ClusterError, MusterError
-from muster.launcher.diagnostics.children import describe
+from muster.launcher.children import describe
+from muster.launcher.cluster.ray_internals import raylets_visible_gpus
 
 if TYPE_CHECKING:
     from muster.launcher.cluster.nodes import Cluster, Member
@@ -31,8 +32,6 @@ class OverRay:
         self._cluster, self._members = cluster, {member.name: member for member in members}
 
     def start(self, calls: Mapping[str, Callable[[], T]]) -> Callable[[float], Answers[T]]:
-        from muster.launcher.cluster.nodes import collect  # imports Ray
-
         started = {
             self._members[node]: self._cluster.submit(self._members[node], _as_the_raylet, call)
             for node, call in calls.items()
@@ -43,7 +42,7 @@ class OverRay:
                 member.name: ClusterError(str(answer).removeprefix(f"node {member.name}").lstrip(": "))
                 if isinstance(answer, MusterError)
                 else answer
-                for member, answer in collect(started, timeout_s).items()
+                for member, answer in self._cluster.collect(started, timeout_s).items()
             }
 
         return wait
@@ -52,12 +51,10 @@ class OverRay:
 def _as_the_raylet(call: Callable[[], T]) -> T:
     """Ray can be set to hide all GPUs from a worker that holds none."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
-        from ray._private.worker import global_worker
-
-        if (devices := global_worker.original_visible_accelerator_ids.get("GPU")) is None:
+        if (devices := raylets_visible_gpus()) is None:
             os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         else:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, devices))
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
     return call()
 
 

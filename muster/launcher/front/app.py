@@ -1,60 +1,75 @@
-"""The routes of the API, as an application that the controller adds its own to."""
+"""The routes of the API."""
 
 import contextlib
+import sys
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from muster.configs.server import ServerSettings
-from muster.errors import ConfigError, RequestError
+from muster.errors import RequestError
 from muster.launcher.front.auth import RequireKey
 from muster.launcher.front.exchange import INTERNAL_ERROR, Attended, Exchange, Json, error_response, json_response
-from muster.launcher.front.generation import Generator
+from muster.launcher.front.generation import Served
+from muster.launcher.front.params import CALL_PATH
 from muster.launcher.front.routes.chat import chat
 from muster.launcher.front.routes.completions import complete
 from muster.launcher.front.routes.generate import generate
 from muster.launcher.front.routes.openai import check_model
+from muster.launcher.front.routes.python import call
+
+Handler = Callable[[Served, Exchange], Awaitable[None]]
 
 
-def build_app(generator: Generator, settings: ServerSettings, model_name: str) -> FastAPI:
+class Catalog(Protocol):
+    def attend(self) -> AbstractAsyncContextManager[Served]:
+        """The model for one request."""
+
+    async def listed(self) -> Served: ...
+
+
+def build_app(catalog: Catalog, settings: ServerSettings, token: str) -> FastAPI:
     """A route that is added later may raise RequestError too, and is behind the API key like these."""
     app = FastAPI(openapi_url=None, docs_url=None, redoc_url=None)
     for kind in (RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
-    if settings.api_key is not None:
-        if not settings.api_key.strip():
-            raise ConfigError("--api-key is empty; give a key, or leave the flag out to serve without one")
-        app.add_middleware(RequireKey, key=settings.api_key.strip())
+    app.add_middleware(RequireKey, key=settings.api_key and settings.api_key.strip(), token=token)
 
-    def post(path: str, handle: Callable[[Exchange], Awaitable[None]]) -> None:
+    def post(path: str, handle: Handler, max_body_bytes: int = settings.max_body_bytes) -> None:
+        async def attend(exchange: Exchange) -> None:
+            async with catalog.attend() as served:
+                await handle(served, exchange)
+
         async def endpoint(_: Request) -> Response:
-            return Attended(handle, settings.max_body_bytes)
+            return Attended(attend, max_body_bytes)
 
         app.add_route(path, endpoint, methods=["POST"])
 
-    names = tuple(dict.fromkeys((model_name, *settings.served_model_aliases)))
-    post("/v1/completions", partial(complete, generator, names))
-    post("/v1/chat/completions", partial(chat, generator, names))
-    post("/generate", partial(generate, generator))
+    post("/v1/completions", complete)
+    post("/v1/chat/completions", chat)
+    post("/generate", generate)
+    post(CALL_PATH, call, sys.maxsize)
     created = int(time.time())
 
-    def describe(name: str) -> Json:
+    def describe(served: Served, name: str) -> Json:
         model: Json = {"id": name, "object": "model", "created": created, "owned_by": "muster"}
         with contextlib.suppress(RequestError):  # not known until the ranks are up
-            model["max_model_len"] = generator.engine.max_request_tokens
+            model["max_model_len"] = served.generator.engine.max_request_tokens
         return model
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": list(map(describe, names))})
+        served = await catalog.listed()
+        return json_response({"object": "list", "data": [describe(served, name) for name in served.names]})
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:
-        check_model(name, names)
-        return json_response(describe(name if name in names else model_name))
+        check_model(name, (served := await catalog.listed()).names)
+        return json_response(describe(served, name if name in served.names else served.names[0]))
 
     return app
 

@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from muster.errors import RequestError
 from muster.launcher.front.exchange import error_response
+from muster.launcher.front.params import CALL_PATH
 
 OPEN_PATHS = frozenset({"/health", "/live"})  # probes carry no key
 
@@ -15,19 +16,21 @@ OPEN_PATHS = frozenset({"/health", "/live"})  # probes carry no key
 class RequireKey:
     """Middleware, so that it covers every route, whenever it was added. HTTP Basic is there for browsers."""
 
-    def __init__(self, app: ASGIApp, key: str) -> None:
+    def __init__(self, app: ASGIApp, key: str | None, token: str) -> None:
         self._app = app
-        self._digest = hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+        self._key, self._token = key and _digest(key), _digest(token)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or scope["path"] in OPEN_PATHS or self._admits(scope):
+        path = scope.get("path")
+        wanted = self._token if path == CALL_PATH else None if path in OPEN_PATHS else self._key
+        if not wanted or self._admits(scope, wanted):
             await self._app(scope, receive, send)
             return
         message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
         challenge = {"WWW-Authenticate": 'Basic realm="muster", charset="UTF-8"'}
         await error_response(RequestError(message, status=401, code="invalid_api_key"), challenge)(scope, receive, send)
 
-    def _admits(self, scope: Scope) -> bool:
+    def _admits(self, scope: Scope, digest: bytes) -> bool:
         scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
         given = given.strip()
         if scheme.lower() == b"basic":
@@ -38,4 +41,8 @@ class RequireKey:
         elif scheme.lower() != b"bearer":
             return False
         # Digests have one length, so the time taken does not give the key's away.
-        return hmac.compare_digest(hashlib.sha256(given).digest(), self._digest)
+        return hmac.compare_digest(hashlib.sha256(given).digest(), digest)
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()

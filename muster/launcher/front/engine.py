@@ -10,7 +10,8 @@ class TokenStream(Protocol):
     def __aiter__(self) -> AsyncIterator[list[Token]]:
         """Yields what has arrived since the last time, until a token has `finish` set.
 
-        A restart shows only as a pause. Raises RequestError if the request fails.
+        A restart shows only as a pause. An empty list ends it for its length, on a replica with less room than before.
+        Raises RequestError if the request fails.
         """
 
     def close(self, *, finished: bool = False) -> None:

@@ -18,7 +18,6 @@ logger = logging.getLogger(__name__)
 Json = dict[str, Any]
 
 BODY_TIMEOUT_S = 120
-STALL_TIMEOUT_S = 300
 INTERNAL_ERROR = "the server failed on this request; its log has the cause"
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _EVENT_HEADERS = [
@@ -54,29 +53,22 @@ class Exchange:
 
     async def stream(self, events: AsyncGenerator[Json]) -> None:
         """Server-sent events, then [DONE]. The status has gone out by the time of a failure, so that is an event."""
-        await self._send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_HEADERS)})
+        send, encode = self._send, msgspec.json.encode
+        await send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_HEADERS)})
         failure = None
         try:
             async with aclosing(events):
                 async for event in events:
-                    if not await self._write(msgspec.json.encode(event)):
-                        return
+                    await send(
+                        {"type": "http.response.body", "body": b"data: %b\n\n" % encode(event), "more_body": True}
+                    )
         except RequestError as error:
             failure = _error_body(error)
         except Exception:
             logger.exception("a streamed response failed")
             failure = _error_body(RequestError(INTERNAL_ERROR, status=500))
-        if failure is None or await self._write(msgspec.json.encode(failure)):
-            await self._write(b"[DONE]", more=False)
-
-    async def _write(self, data: bytes, more: bool = True) -> bool:
-        """False if the client has stopped reading."""
-        try:
-            async with asyncio.timeout(STALL_TIMEOUT_S):
-                await self._send({"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": more})
-        except OSError:  # TimeoutError is one
-            return False
-        return True
+        last = b"data: %b\n\n" % encode(failure) if failure else b""
+        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
 
 
 class Attended(Response):

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Collection, Sequence
 from contextlib import aclosing
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import msgspec
 
@@ -77,6 +77,9 @@ class _Choice:
             pieces.append(self._release(self._stops, piece, delta) if self._stops else piece)
             if delta.finish:
                 break
+        if not tokens:
+            delta.finish, rest = "length", self._detokenizer.flush()
+            pieces.append(self._release(self._stops, rest, delta) if self._stops else rest)
         self.token_count += len(delta.tokens)
         delta.text = "".join(pieces)
         return delta
@@ -241,6 +244,11 @@ class Generator:
         if tokenizer.surely_exceeds(prompt, limit):
             raise too_long(f"over {limit} tokens", limit, param)
         return tokenizer.encode(prompt, add_special_tokens=params.add_special_tokens)
+
+
+class Served(NamedTuple):
+    names: tuple[str, ...]  # the first is its own
+    generator: Generator
 
 
 def too_long(size: str, limit: int, param: str) -> RequestError:

@@ -3,12 +3,14 @@
 import hashlib
 import secrets
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import msgspec
 
 from muster.errors import RequestError
 from muster.workers.messages import Sampling
 
+CALL_PATH = "/muster/call"
 MAX_CHOICES = 1024  # prompts times n
 MAX_STOPS = 64
 MAX_STOP_CHARS = 256
@@ -46,7 +48,7 @@ class Params(msgspec.Struct, frozen=True, kw_only=True):
     def stops(self) -> list[str]:
         return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
 
-    def check(self, vocab: int) -> None:
+    def check(self, vocab: int | None) -> None:
         for name, (low, high) in _NUMBER_RANGES.items():
             value = getattr(self, name)
             if not isinstance(value, int | float) or not low <= value <= high:  # NaN fails the comparison too
@@ -67,7 +69,8 @@ class Params(msgspec.Struct, frozen=True, kw_only=True):
             )
         if len(self.stop_token_ids) > MAX_STOPS:
             raise RequestError(f"stop_token_ids takes up to {MAX_STOPS} ids", param="stop_token_ids")
-        check_ids(self.stop_token_ids, vocab, "stop_token_ids")
+        if vocab is not None:
+            check_ids(self.stop_token_ids, vocab, "stop_token_ids")
 
     def sampling(self, choice: int, max_tokens: int, eos_ids: Collection[int], vocab: int) -> Sampling:
         greedy = self.temperature < _GREEDY_BELOW or self.top_p < _GREEDY_BELOW
@@ -83,6 +86,14 @@ class Params(msgspec.Struct, frozen=True, kw_only=True):
             repetition_penalty=float(self.repetition_penalty),
             logprobs=None if self.logprobs is None else min(self.logprobs, vocab),
         )
+
+
+class Call(msgspec.Struct, frozen=True):
+    """What the Python API sends to CALL_PATH."""
+
+    prompts: list[Any]
+    params: Params
+    stream: bool
 
 
 def check_choices(count: int, param: str) -> None:

@@ -2,43 +2,19 @@
 
 import asyncio
 import contextlib
-import errno
 import socket
 from collections.abc import Generator
 
 import uvicorn
 from starlette.types import ASGIApp
 
-from muster.errors import ConfigError, DeploymentError
+from muster.errors import DeploymentError
+from muster.launcher.front.connections import Connections
+from muster.launcher.network import BACKLOG
 
-_BACKLOG = 2048
 _KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, so that they never reuse one as it closes
 _START_TIMEOUT_S = 30
 _CLOSE_TIMEOUT_S = 2
-
-
-def bind(host: str, port: int) -> socket.socket:
-    """Takes the port now, so that a clash shows before any weights are loaded."""
-    name = host.removeprefix("[").removesuffix("]")
-    try:
-        found = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"--host {host!r} is not an address or a known name ({error})") from error
-    family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    with contextlib.ExitStack() as on_failure:
-        try:
-            # asyncio turns Nagle's algorithm off only on sockets that name their protocol.
-            sock = on_failure.enter_context(socket.socket(family, kind, protocol))
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            sock.bind(address)
-            sock.listen(_BACKLOG)  # until a socket listens, a second one may bind its port
-        except OSError as error:
-            if error.errno == errno.EADDRINUSE:
-                raise ConfigError(f"port {port} on {host} is already in use; choose another with --port") from error
-            remedy = "choose another --port" if error.errno == errno.EACCES else "--host must name this machine"
-            raise ConfigError(f"cannot listen on {host} port {port} ({error.strerror}); {remedy}") from error
-        on_failure.pop_all()
-    return sock
 
 
 class _Uvicorn(uvicorn.Server):
@@ -56,7 +32,7 @@ class _Uvicorn(uvicorn.Server):
 
 
 class HttpServer:
-    """Serves `app` on a socket from `bind`, and closes that socket when it stops."""
+    """Serves `app` on a socket that listens, and closes that socket when it stops."""
 
     def __init__(self, app: ASGIApp, sock: socket.socket) -> None:
         self._app = app
@@ -70,10 +46,12 @@ class HttpServer:
         config = uvicorn.Config(
             self._app,
             log_config=None,
+            http=Connections().protocol(),
             lifespan="off",
             ws="none",
             server_header=False,
-            backlog=_BACKLOG,
+            access_log=False,
+            backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
         )
         server = _Uvicorn(config)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import muster
 from muster.configs.wording import in_units
 from muster.errors import ConfigError
+from muster.launcher.cluster.ray_internals import ignore_rules
 
 MAX_BYTES = 95 << 20  # Ray's job server takes a request of 100 MiB
 MAX_FILES = 20_000
@@ -57,9 +58,7 @@ def working_folder(folder: Path) -> Archive:
 
 def _walk(folder: Path, ignored: Sequence[Ignored], above: Sequence[Path]) -> Iterator[tuple[Path, int]]:
     """Follows links, except those that lead in a circle. `above` are the real folders that we are inside."""
-    from ray._private.runtime_env.packaging import get_excludes_from_ignore_files
-
-    ignored = [*ignored, *get_excludes_from_ignore_files(folder, include_gitignore=True, logger=_QUIET)]
+    ignored = [*ignored, *ignore_rules(folder, _QUIET)]
     for path in sorted(folder.iterdir()):
         if path.name in _NEVER_SENT or not path.exists() or any(rule(path) for rule in ignored):
             continue

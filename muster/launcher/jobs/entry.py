@@ -4,7 +4,7 @@ Ray runs an entry point through a shell, and shows it, the metadata and the runt
 So the arguments, variables and settings come apart from these, in a parcel that the submitter put into the cluster's
 key-value store, which the Jobs API can write but not read. This takes it out and becomes the `muster` command.
 
-Only the standard library is imported at the top, so that a missing package gets a message.
+No other package is imported at the top, so that a missing package gets a message.
 """
 
 import contextlib
@@ -14,6 +14,8 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
+
+from muster.launcher.cluster.ray_internals import Store
 
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 _VARIABLES_KEY = "MUSTER_JOB_VARIABLES_KEY"
@@ -33,9 +35,7 @@ def parcel_name(job_id: str) -> str:
 
 def adopt_variables() -> None:
     """Ray calls this in each worker of the job as it starts."""
-    from ray.experimental.internal_kv import _internal_kv_get
-
-    _set_variables(json.loads(_internal_kv_get(os.environ[_VARIABLES_KEY]) or "{}"))
+    _set_variables(json.loads(Store(None).get(os.environ[_VARIABLES_KEY]) or "{}"))
 
 
 def _set_variables(variables: Mapping[str, str]) -> None:
@@ -46,10 +46,10 @@ def _set_variables(variables: Mapping[str, str]) -> None:
 
 
 @contextlib.contextmanager
-def _shared_with_workers(store: Any, job_id: str, variables: Mapping[str, str]) -> Iterator[None]:
+def _shared_with_workers(store: Store, job_id: str, variables: Mapping[str, str]) -> Iterator[None]:
     """What `env_vars` in a runtime environment would do, without showing the values."""
     key = f"muster/{job_id}/variables"
-    store.internal_kv_put(key.encode(), json.dumps(variables).encode(), True, None, _STORE_S)
+    store.put(key, json.dumps(variables).encode())
     config = json.loads(os.environ[_JOB_CONFIG])
     config["runtime_env"]["worker_process_setup_hook"] = "muster.launcher.jobs.entry.adopt_variables"
     config["runtime_env"].setdefault("env_vars", {})[_VARIABLES_KEY] = key
@@ -57,16 +57,14 @@ def _shared_with_workers(store: Any, job_id: str, variables: Mapping[str, str]) 
     try:
         yield
     finally:
-        store.internal_kv_del(key.encode(), False, None, _STORE_S)
+        store.delete(key)
 
 
 def _run(job_id: str) -> None:
-    from ray._raylet import GcsClient  # type: ignore[attr-defined]
-
-    store, key = GcsClient(address=os.environ["RAY_ADDRESS"]), f"gcs://{parcel_name(job_id)}".encode()
-    if not (data := store.internal_kv_get(key, None, _STORE_S)):
+    store, key = Store(None, os.environ["RAY_ADDRESS"], _STORE_S), f"gcs://{parcel_name(job_id)}"
+    if not (data := store.get(key)):
         sys.exit("error: the job's arguments are gone, since Ray keeps them for ten minutes only; submit it again")
-    store.internal_kv_del(key, False, None, _STORE_S)
+    store.delete(key)
     parcel = Parcel(*json.loads(data))
     _set_variables(parcel.variables | parcel.own_variables)
     command, *arguments = parcel.arguments

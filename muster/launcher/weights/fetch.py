@@ -13,7 +13,7 @@ import msgspec
 from muster.configs.source import ModelSource
 from muster.configs.wording import listed
 from muster.errors import ModelError
-from muster.launcher.cluster.environment import child_environment
+from muster.launcher.processes import with_muster
 from muster.workers.checkpoint_files import INDEX_FILE, SINGLE_FILE, Stages, check_checkpoint
 
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
@@ -56,7 +56,7 @@ class Fetch:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,  # the client's warnings name signed URLs
-                env=child_environment() | hub_settings,
+                env=with_muster() | hub_settings,
                 start_new_session=True,
             )
             threading.Thread(target=self._follow, args=(self._downloader, places[0]), daemon=True).start()

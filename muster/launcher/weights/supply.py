@@ -25,7 +25,7 @@ Announce = Callable[[str], None]
 _POLL_S = 0.25
 _ANNOUNCE_S = 5
 _CANCEL_S = 2
-_fetches: dict[str, Fetch] = {}  # on a node, in its agent
+_fetches: dict[str, Fetch] = {}  # on a node, in its caller
 
 
 def is_random(source: ModelSource, settings: ModelSettings) -> bool:
@@ -53,7 +53,7 @@ def local_checkpoint(
     if is_random(source, settings):
         return None
     node = socket.gethostname()
-    with contextlib.closing(Fetch(source, _hub_settings(source))) as fetch:
+    with contextlib.closing(Fetch(source, hub_variables(source))) as fetch:
         return _see_through(source, lambda nodes: {node: fetch.progress}, [node], announce, stall_s)[node]
 
 
@@ -75,16 +75,14 @@ def provision(
     members = list(layers)
     if is_random(source, settings.model):
         return {member.name: None for member in members}
-    from muster.launcher.cluster.nodes import collect  # imports Ray
-
     by_name, key, stall_s = {member.name: member for member in members}, uuid.uuid4().hex, settings.health.load_timeout
-    hub_settings = _hub_settings(source)
+    hub_settings = hub_variables(source)
 
     def poll(nodes: Sequence[str]) -> dict[str, Progress]:
         asked = (by_name[node] for node in nodes)
         calls = {each: cluster.submit(each, _poll, key, source, hub_settings, layers[each]) for each in asked}
         reports = {}
-        for member, answer in collect(calls, stall_s).items():
+        for member, answer in cluster.collect(calls, stall_s).items():
             if isinstance(answer, MusterError):
                 raise answer
             reports[member.name] = answer
@@ -93,7 +91,8 @@ def provision(
     try:
         return dict(_see_through(source, poll, list(by_name), announce, stall_s))
     finally:
-        cluster.ask(members, _cancel, key, timeout_s=_CANCEL_S)
+        with contextlib.suppress(ClusterError):  # it is closing, and that ends them
+            cluster.ask(members, _cancel, key, timeout_s=_CANCEL_S)
 
 
 def _poll(key: str, source: ModelSource, hub_settings: dict[str, str], layers: Collection[int]) -> Progress:
@@ -110,7 +109,7 @@ def _cancel(key: str) -> None:
         fetch.close()
 
 
-def _hub_settings(source: ModelSource) -> dict[str, str]:
+def hub_variables(source: ModelSource) -> dict[str, str]:
     """The driver's, with its token even if `hf auth login` left that in a file."""
     if source.kind != "hub":
         return {}

@@ -14,7 +14,7 @@ GREEDY = {"max_tokens": NEW_TOKENS, "temperature": 0}
 
 @pytest.fixture(scope="module")
 def deployment():
-    with muster.Deployment(deploy(tiny_checkpoint(MODEL))) as running:
+    with deploy(tiny_checkpoint(MODEL)) as running:
         yield running
 
 
@@ -41,8 +41,8 @@ def test_leaving_a_stream_gives_the_request_up(deployment):
     for _ in deployment.stream([1, 2, 3], max_tokens=4000):
         assert deployment.status().running == 1
         break
-    status = deployment.status()
-    assert status.running == status.waiting == 0 and status.generated_tokens - before < 4000
+    status = wait_for(lambda: (now := deployment.status()).running == now.waiting == 0 and now)
+    assert status.generated_tokens - before < 4000
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_a_bad_request_raises_our_error(deployment, prompt, sampling, complaint)
 
 def test_closing_fails_what_is_open_and_keeps_the_status_readable():
     with ThreadPoolExecutor(1) as thread:
-        with muster.Deployment(deploy(tiny_checkpoint(MODEL))) as deployment:
+        with deploy(tiny_checkpoint(MODEL)) as deployment:
             open_request = thread.submit(deployment.generate, [1, 2, 3], max_tokens=4000)
             wait_for(lambda: deployment.status().running)
         assert isinstance(open_request.exception(10), muster.RequestError)

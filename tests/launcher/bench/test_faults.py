@@ -1,5 +1,6 @@
 import json
 
+from muster.configs.options import load_settings
 from muster.launcher.bench.faults_round import Usage, growth, run_round
 from tests.support.commands import Background
 from tests.support.llama import MODEL, llama
@@ -19,7 +20,9 @@ def test_a_short_round_through_ray_loses_nothing():
 
 def test_wrong_tokens_are_noticed():
     with llama(before=wrong_after_a_restart()) as deployment:
-        outcome = run_round(deployment, 1, clients=2, seed=0, on_fault=lambda *_: None)
+        outcome = run_round(
+            deployment, load_settings({"model": str(MODEL)}), 1, clients=2, seed=0, on_fault=lambda *_: None
+        )
     assert outcome.wrong_tokens > 0 and outcome.failures == [f"{outcome.wrong_tokens} tokens wrong"]
 
 

@@ -15,10 +15,11 @@ from click.testing import CliRunner
 
 from muster.errors import ConfigError, MusterError
 from muster.launcher.cli.main import cli
-from muster.launcher.control.journal import LogLine
-from muster.launcher.directory import local, records, remote
-from muster.launcher.directory.local import LocalDirectory
+from muster.launcher.controller import client
 from muster.launcher.processes import ProcessId
+from muster.launcher.registry import local, records
+from muster.launcher.registry.local import LocalRegistry
+from muster.launcher.registry.records import LogLine
 from tests.support import sabotage
 from tests.support.checkpoints import NEW_TOKENS
 from tests.support.commands import Background, muster
@@ -150,7 +151,7 @@ def test_a_secret_that_a_rank_prints_or_raises_is_in_no_log_status_or_report(sta
 
 
 def test_a_suspended_launcher_is_reported_and_recovers_and_a_killed_one_is_known_to_be_stale(monkeypatch):
-    monkeypatch.setattr(remote, "_ANSWER_S", 0.5)
+    monkeypatch.setattr(client, "_ANSWER_S", 0.5)
     with subprocess.Popen([sys.executable, "-c", LAUNCHER], stdout=subprocess.PIPE) as launcher:
         try:
             ranks = [ProcessId.of(int(pid)) for pid in launcher.stdout.readline().split()]
@@ -158,7 +159,7 @@ def test_a_suspended_launcher_is_reported_and_recovers_and_a_killed_one_is_known
             complaint = str(run("status"))
             assert f"pid {launcher.pid} on" in complaint and "may be suspended" in complaint
             wait_for(lambda: not any(rank.find() for rank in ranks), what="the ranks to exit by themselves")
-            monkeypatch.setattr(remote, "_ANSWER_S", 60)
+            monkeypatch.setattr(client, "_ANSWER_S", 60)
             launcher.send_signal(signal.SIGCONT)
             wait_for(lambda: "serves again" in run("logs"))
             ranks = [ProcessId.of(rank["pid"]) for rank in json.loads(run("status", "--json"))["ranks"]]
@@ -174,12 +175,13 @@ def test_a_suspended_launcher_is_reported_and_recovers_and_a_killed_one_is_known
 
 def test_what_is_kept_is_bounded_and_damage_is_passed_over(monkeypatch):
     with llama(name="first"):
-        record = LocalDirectory().find("first").record
+        record = LocalRegistry().find("first").record
     monkeypatch.setattr(records, "ENDED_KEPT", 2)
     monkeypatch.setattr(local, "_LOG_BYTES", 1000)
-    directory, lines = LocalDirectory(), [LogLine(number, 0, 0, "x") for number in range(1, 500)]
+    directory, lines = LocalRegistry(), [LogLine(number, 0, 0, "x") for number in range(1, 500)]
     for number in range(4):
-        with directory.claim(f"n{number}") as claim:
+        with directory.claim(f"n{number}"):
+            claim = directory.folder(f"n{number}")
             claim.write(record := msgspec.structs.replace(record, name=f"n{number}", started=record.started + 1))
             for line in lines:
                 claim.append([line])

@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from muster.launcher.cluster import keeper
+from muster.launcher.cluster import ray_node
 from muster.launcher.cluster.private import PrivateRay
 from tests.support.deployments import wait_for
 
@@ -14,13 +14,13 @@ from tests.support.deployments import wait_for
 def test_only_a_timeout_is_tried_again(monkeypatch):
     failures = [Exception("The current node timed out during startup."), TimeoutError(), ValueError("another version")]
     cleared = []
-    monkeypatch.setattr(keeper, "_end_children", lambda: cleared.append(len(failures)))
+    monkeypatch.setattr(ray_node, "_end_children", lambda: cleared.append(len(failures)))
 
     def start():
         raise failures.pop(0)
 
     with pytest.raises(ValueError, match="another version"):
-        keeper._until_started(start)
+        ray_node._until_started(start)
     assert cleared == [2, 1]
 
 
@@ -28,10 +28,10 @@ def test_only_a_timeout_is_tried_again(monkeypatch):
 @pytest.mark.parametrize("part", ["gcs_server", "raylet"])
 def test_a_part_that_gets_no_cpu_for_rays_30_s_does_not_end_the_start(part):
     def started():
-        return next((each for each in psutil.Process(ray._keeper.pid).children() if each.name() == part), None)
+        return next((each for each in psutil.Process(ray._process.pid).children() if each.name() == part), None)
 
     with contextlib.closing(PrivateRay(0, timeout_s=280)) as ray:
         (frozen := wait_for(started, 120)).send_signal(signal.SIGSTOP)
         assert ray.address().startswith("127.0.0.1:")
-        assert "Starting Ray again" in (ray.folder / "keeper.log").read_text()
+        assert "Starting Ray again" in (ray.folder / "node.log").read_text()
         assert not frozen.is_running() or frozen.status() == psutil.STATUS_ZOMBIE

@@ -15,8 +15,9 @@ from huggingface_hub import try_to_load_from_cache
 from muster.configs.geometry import Geometry, GroupedAttention, Rope
 from muster.configs.server import ServerSettings
 from muster.launcher.front.app import build_app
-from muster.launcher.front.generation import Generator
-from muster.launcher.front.server import HttpServer, bind
+from muster.launcher.front.generation import Generator, Served
+from muster.launcher.front.server import HttpServer
+from muster.launcher.network import bind
 from muster.workers.messages import Token
 from tests.support.needs import lacking
 
@@ -92,10 +93,23 @@ class ScriptedEngine:
         return sum(not stream.closed for stream in self.streams)
 
 
+class OneModel:
+    def __init__(self, served):
+        self._served = served
+
+    def attend(self):
+        return contextlib.nullcontext(self._served)
+
+    async def listed(self):
+        return self._served
+
+
 class Front:
     def __init__(self, text, host="127.0.0.1", **settings):
         self.engine, self.text = ScriptedEngine(), text
-        self.app = build_app(Generator(self.engine, text, geometry()), ServerSettings(**settings), MODEL)
+        server = ServerSettings(**settings)
+        names = (MODEL, *server.served_model_aliases)
+        self.app = build_app(OneModel(Served(names, Generator(self.engine, text, geometry()))), server, "token")
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()

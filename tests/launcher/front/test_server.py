@@ -7,8 +7,9 @@ import pytest
 from fastapi import FastAPI
 
 from muster.errors import ConfigError
-from muster.launcher.front.server import HttpServer, bind
+from muster.launcher.front.server import HttpServer
 from muster.launcher.front.text import Text
+from muster.launcher.network import bind
 from tests.launcher.front.harness import HANG, Front
 from tests.support.deployments import wait_for
 

@@ -6,6 +6,7 @@ import secrets
 import select
 import socket
 import time
+from collections.abc import Callable
 
 from muster.errors import ClusterError, ConfigError
 from muster.launcher.cluster.forming.line import (
@@ -21,8 +22,8 @@ from muster.launcher.cluster.forming.line import (
     proves,
 )
 from muster.launcher.cluster.forming.roster import Roster
-from muster.launcher.cluster.keeper import NodeSpec
 from muster.launcher.cluster.private import OwnNode
+from muster.launcher.cluster.ray_node import NodeSpec
 from muster.launcher.network import is_loopback, parse_address
 from muster.topology.probe import local_node
 from muster.version import __version__
@@ -35,7 +36,18 @@ _POLL_S = 0.2
 
 
 class Follower:
-    def __init__(self, roster: Roster, token: str, timeout_s: float) -> None:
+    """`runs_here` says whether a detached deployment of that name has processes on this node."""
+
+    def __init__(
+        self,
+        roster: Roster,
+        token: str,
+        timeout_s: float,
+        runs_here: Callable[[str], bool] = lambda name: False,
+        on_joined: Callable[[str], None] = lambda host: None,
+    ) -> None:
+        self._runs_here, self._on_joined = runs_here, on_joined
+        self._detached: str | None = None
         self._roster, self._token, self._timeout_s = roster, token, timeout_s
         self._in_cluster = False
         self._leave_at: float | None = None
@@ -46,6 +58,17 @@ class Follower:
 
     def run(self) -> int:
         """Returns node 0's exit status, or 0 after `leave_within`. This node's Ray is down by then."""
+        while True:
+            try:
+                return self._lend()
+            except ClusterError as error:
+                # Its ranks serve on. Node 0 forms the cluster anew when it is back, and takes them back.
+                if self._detached is None or not (self._in_cluster or self._runs_here(self._detached)):
+                    raise
+                log.warning("Calling node 0 again: %s", error)
+                self._in_cluster = False
+
+    def _lend(self) -> int:
         with contextlib.ExitStack() as closers:
             node = OwnNode(self._token)
             try:
@@ -99,6 +122,7 @@ class Follower:
             raise ConfigError(f"node 0 turned this node away: {refusal.reason}") from None
         if not proves(welcome.proof, self._token, "leader", nonce):
             raise ClusterError(f"what answers at {roster.address} does not have this node's token")
+        self._detached = welcome.detached
 
     def _serve(self, line: Line, node: OwnNode) -> None:
         """Node 0 keeps the deadlines from here on, and the line breaks if it is lost."""
@@ -117,7 +141,7 @@ class Follower:
                 raise
             line.send(Joined())
             self._in_cluster = True
-            log.info("Joined as %s. Node 0 shows the output; this command ends when it does.", host)
+            self._on_joined(host)
             if (first := self._next(line, node)) is node:
                 raise ClusterError(f"Ray on this node has ended: {node.last_words()}")
         if first is line:

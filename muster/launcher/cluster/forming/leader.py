@@ -48,7 +48,8 @@ class _Follower:
 class RollCall:
     """Answers from the moment it is made. A follower that is started again may take its place back."""
 
-    def __init__(self, roster: Roster, token: str, timeout_s: float) -> None:
+    def __init__(self, roster: Roster, token: str, timeout_s: float, detached: str | None = None) -> None:
+        self._detached = detached
         self._roster, self._token, self._timeout_s = roster, token, timeout_s
         self._listener = _listen(roster.address)
         self._changed = threading.Condition()  # guards all that follows
@@ -66,9 +67,11 @@ class RollCall:
             hosts = [follower.line.own_host for follower in self._followers.values()]
         return next((host for host in hosts if not is_loopback(host)), LOOPBACK)
 
-    def assemble(self, head: str, announce: Callable[[str], None]) -> None:
+    def assemble(self, head: str, announce: Callable[[str], None], *, wait: bool = True) -> None:
         """Has every node start Ray and join `head`."""
         self._tell_all(Join(head))
+        if not wait:
+            return
         remedy = f"Check that no firewall stands between the nodes: Ray uses many ports, {head} among them"
         self._wait(lambda follower: follower.joined, "start Ray", max(_RAY_START_S, self._timeout_s), remedy, announce)
 
@@ -89,8 +92,8 @@ class RollCall:
         deadline, said = time.monotonic() + timeout_s, None
         while True:
             with self._changed:
-                if self._failure is not None:
-                    raise ClusterError(self._failure)
+                if self._failure is not None or isinstance(self._order, Dismiss):
+                    raise ClusterError(self._failure or "the deployment is stopping")
                 seats = ((rank, self._followers.get(rank)) for rank in range(1, self._roster.nnodes))
                 late = [
                     one.name if one else self._roster.describe(rank) for rank, one in seats if not (one and done(one))
@@ -131,7 +134,7 @@ class RollCall:
                 if objection := self._objection(hello, nonce):
                     self._turn_away(line, objection)
                     return
-                line.send(Welcome(proof(self._token, "leader", hello.nonce)))
+                line.send(Welcome(proof(self._token, "leader", hello.nonce), self._detached))
                 if self._order is not None:
                     line.send(self._order)
                 self._followers[hello.node_rank] = follower

@@ -34,6 +34,7 @@ class Hello(Message, frozen=True):
 
 class Welcome(Message, frozen=True):
     proof: str
+    detached: str | None = None  # the name of a deployment that goes on without node 0
 
 
 class Join(Message, frozen=True):

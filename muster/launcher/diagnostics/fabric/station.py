@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from muster.errors import ClusterError
+from muster.launcher.children import Child, NoAnswer
 from muster.launcher.cluster.environment import node_environment, own_variables
-from muster.launcher.diagnostics.children import Child, NoAnswer
 from muster.launcher.diagnostics.fabric.tcp import Responder
 from muster.launcher.diagnostics.fabric.trial import RankResult, Trial
 from muster.launcher.diagnostics.masking import Masker

@@ -20,7 +20,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from muster.launcher.diagnostics.children import brief, describe, how_it_ended
+from muster.launcher.children import brief, describe, how_it_ended
 from muster.launcher.diagnostics.fabric.trial import DONE, GPU_STAGES, RankResult, Trial
 from muster.workers.collectives import host_store, join_store, join_world
 from muster.workers.nccl import log_to, nccl_complaint, nccl_transports, read_log

@@ -16,7 +16,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 import muster
-from muster.launcher.diagnostics.children import search_path
+from muster.launcher.children import search_path
 from muster.launcher.diagnostics.report import Package, Software, Toolchain, Toolkit
 from muster.launcher.diagnostics.requirements import FOUNDATIONS, KERNELS, MUSTER, OPTIONAL, REQUIRED
 from muster.version import __version__

@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Iterator
 
-from muster.launcher.diagnostics.children import describe
+from muster.launcher.children import describe
 from muster.launcher.diagnostics.report import Gap
 
 # By module, which has a function named after each part. In a module, the likeliest to hang comes last.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch as pytorch
 
-from muster.launcher.diagnostics.children import brief
+from muster.launcher.children import brief
 from muster.launcher.diagnostics.report import Torch
 
 _LIBRARY = re.compile(r" (/.*/lib(nccl|cudnn|cudart|cuda)\.so[\d.]*)$", re.MULTILINE)

@@ -7,7 +7,7 @@ from typing import Any
 from muster.errors import RequestError
 from muster.launcher.front.conversation import Conversation, Tool, check_tools
 from muster.launcher.front.exchange import Exchange, Json
-from muster.launcher.front.generation import Delta, Generator, too_long
+from muster.launcher.front.generation import Delta, Served, too_long
 from muster.launcher.front.history import Message
 from muster.launcher.front.replies.reader import ReplyReader
 from muster.launcher.front.routes.bodies import Neutral, finite, read_fields, read_object, unsupported
@@ -33,11 +33,11 @@ class ChatBody(OpenAIBody, kw_only=True):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: list[Tool] = []  # noqa: RUF012  (msgspec copies an empty default)
+    tools: list[Tool] = []
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
+    chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False
@@ -93,7 +93,8 @@ class _Reply:
         return {"token": token_text(self._tokenizer, index), "logprob": finite(logprob), "bytes": spelled}
 
 
-async def chat(generator: Generator, names: tuple[str, ...], exchange: Exchange) -> None:
+async def chat(served: Served, exchange: Exchange) -> None:
+    names, generator = served
     given = read_object(exchange.body)
     body = read_fields(given, ChatBody, _NEUTRAL)
     check_model(body.model, names)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from muster.launcher.front.exchange import Exchange, Json
-from muster.launcher.front.generation import Delta, Generator
+from muster.launcher.front.generation import Delta, Served
 from muster.launcher.front.routes.bodies import Neutral, finite, read_fields, read_object, read_prompts, unsupported
 from muster.launcher.front.routes.openai import NEUTRAL_OPENAI, Envelope, OpenAIBody, check_model, token_text
 from muster.launcher.front.tokenizer import Tokenizer
@@ -20,7 +20,8 @@ class CompletionBody(OpenAIBody, kw_only=True):
     add_special_tokens: bool = True
 
 
-async def complete(generator: Generator, names: tuple[str, ...], exchange: Exchange) -> None:
+async def complete(served: Served, exchange: Exchange) -> None:
+    names, generator = served
     body = read_fields(read_object(exchange.body), CompletionBody, _NEUTRAL)
     check_model(body.model, names)
     tokenizer = generator.text.tokenizer

@@ -10,7 +10,7 @@ import msgspec
 
 from muster.errors import RequestError
 from muster.launcher.front.exchange import Exchange, Json
-from muster.launcher.front.generation import Delta, Generation, Generator
+from muster.launcher.front.generation import Delta, Generation, Served
 from muster.launcher.front.params import Params
 from muster.launcher.front.routes.bodies import (
     ANY_VALUE,
@@ -93,7 +93,8 @@ class _Result:
         return finite(logprob), index, self._speller.decode([index]) if self._speller else None
 
 
-async def generate(generator: Generator, exchange: Exchange) -> None:
+async def generate(served: Served, exchange: Exchange) -> None:
+    generator = served.generator
     body = read_fields(read_object(exchange.body), GenerateBody, _NEUTRAL)
     if (body.text is None) == (body.input_ids is None):
         raise RequestError("give either text or input_ids", param="text")

@@ -1,0 +1,124 @@
+"""One process as its agent knows it: through its reaper's socket and its output pipes."""
+
+import contextlib
+import os
+import signal
+import socket
+import time
+from collections.abc import Iterator
+
+import msgspec
+
+from muster.launcher.agent import store
+from muster.launcher.agent.messages import Exit, Output, Process, ProcessReport, Stream
+from muster.launcher.agent.reaper import Life, Signal, in_memory
+from muster.launcher.processes import Activity, ActivityMeter, end_processes
+
+_BACKLOG_BYTES = 1 << 20  # of a process whose output may be skipped
+_PIPE_BYTES = 1 << 16
+_STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
+
+
+def read_process(descriptor: int) -> Process:
+    return msgspec.msgpack.decode(os.pread(descriptor, os.fstat(descriptor).st_size, 0), type=Process)
+
+
+class Supervised:
+    """`descriptors` are those in the store: its description, its reaper's socket, and its pipes."""
+
+    def __init__(self, descriptors: list[int]) -> None:
+        self.descriptors = descriptors
+        described, self.link, *pipes = descriptors
+        self.process = msgspec.structs.replace(read_process(described), spec=b"")
+        self.life = Life()
+        self.heard_at = time.monotonic()
+        self._pipes = dict(zip(pipes, _STREAMS, strict=False))
+        self._reaper_lost = False
+        self._backlog, self._skipped = bytearray(), 0
+        self._meter = ActivityMeter()
+        self._asked = 0
+        self.signal(0)
+
+    @classmethod
+    def start(cls, watchdog: socket.socket, process: Process, listener: int | None) -> "Supervised":
+        ours, theirs = (end.detach() for end in store.pair())
+        pipes = [os.pipe() for _ in range(1 + process.lossless)]
+        kept = [in_memory(msgspec.msgpack.encode(process)), ours, *(read for read, _ in pipes)]
+        for descriptor in kept[1:]:
+            os.set_blocking(descriptor, False)
+        given = [theirs, pipes[0][1], pipes[-1][1]]
+        request = store.Request("keep", "process", process.name, len(kept))
+        store.ask(watchdog, request, [*kept, *given, *([] if listener is None else [listener])])
+        for descriptor in set(given):
+            os.close(descriptor)
+        return cls(kept)
+
+    def watched(self, *, may_send: bool) -> list[int]:
+        """The descriptors to wait on."""
+        pipes = list(self._pipes) if may_send or not self.process.lossless else []
+        return pipes if self._reaper_lost else [self.link, *pipes]
+
+    def signal(self, number: int, trouble: str | None = None) -> None:
+        if not number or number != self._asked:
+            self._asked = number
+            with contextlib.suppress(OSError):  # `listen` will notice
+                os.write(self.link, msgspec.msgpack.encode(Signal(number, trouble)))
+
+    def listen(self) -> bool:
+        """Takes in what has come. Returns whether its life has changed."""
+        before = self.life
+        with contextlib.suppress(BlockingIOError):
+            while not self._reaper_lost:
+                try:
+                    self.life = msgspec.msgpack.decode(os.read(self.link, 4096), type=Life)
+                except (ConnectionError, msgspec.DecodeError):  # nothing was read
+                    self._lose_reaper()
+        if not self.process.lossless:
+            for _, data in self._read(_BACKLOG_BYTES):
+                self._backlog += data
+            if (excess := len(self._backlog) - _BACKLOG_BYTES) > 0:
+                del self._backlog[:excess]
+                self._skipped += excess
+        return self.life != before
+
+    def take_output(self, most_bytes: int) -> list[Output]:
+        name = self.process.name
+        if self.process.lossless:
+            return [Output(name, stream, data) for stream, data in self._read(most_bytes)]
+        gap = b"\n[%b bytes of output skipped]\n" % f"{self._skipped:,}".encode() if self._skipped else b""
+        data, self._skipped = gap + self._backlog[:most_bytes], 0
+        del self._backlog[:most_bytes]
+        return [Output(name, "stdout", data)] if data else []
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self._backlog)
+
+    @property
+    def gone(self) -> bool:
+        return self.life.cleared and not self._backlog and (self._reaper_lost or not self._pipes)
+
+    def activity(self) -> Activity | None:
+        return None if self.life.process is None or self.life.exit else self._meter.read(self.life.process)
+
+    def report(self) -> ProcessReport:
+        life, beat_s, silence_s = self.life, self.process.beat_s, time.monotonic() - self.heard_at
+        activity = self.activity() if beat_s is not None and silence_s > 2 * beat_s else None
+        return ProcessReport(life.process and life.process.pid, life.exit, self.gone, silence_s, activity)
+
+    def _read(self, most_bytes: int) -> Iterator[tuple[Stream, bytes]]:
+        for pipe, stream in list(self._pipes.items()):
+            with contextlib.suppress(BlockingIOError):
+                if data := os.read(pipe, min(most_bytes, _PIPE_BYTES)):
+                    yield stream, data
+                else:
+                    del self._pipes[pipe]
+
+    def _lose_reaper(self) -> None:
+        """What has slipped away is now the watchdog's, and ends with that."""
+        self._reaper_lost = True
+        if self.life.process is not None:
+            end_processes([self.life.process], 1)
+        trouble = "was killed along with muster's process that watched over it"
+        exit = self.life.exit or Exit(-signal.SIGKILL, time.monotonic(), trouble=trouble)
+        self.life = msgspec.structs.replace(self.life, exit=exit, cleared=True)

@@ -1,0 +1,183 @@
+"""A deployment as a Python program, or a command, holds it."""
+
+import atexit
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, Unpack, overload
+
+from muster.configs.settings import Settings
+from muster.errors import DeploymentError, MusterError, RequestError
+from muster.launcher.api.calls import Caller, Completion, is_batch
+from muster.launcher.api.keywords import SamplingKeywords
+from muster.launcher.cluster.access import ClusterAccess
+from muster.launcher.controller.attached import Attached
+from muster.launcher.controller.client import Client, NoController
+from muster.launcher.controller.detached import detach
+from muster.launcher.controller.hosting import Hosting
+from muster.launcher.controller.launch import Launch, native
+from muster.launcher.controller.ray_hosting import RayHosting
+from muster.launcher.registry.journal import Journal
+from muster.launcher.registry.messages import AskAccess, AskStatus
+from muster.launcher.status import Status
+from muster.launcher.weights import check_local_weights
+from muster.topology.plan import Plan
+
+_POLL_S = 0.05
+_WAIT_S = 0.25
+_FIRST_ANSWER_S = 120
+
+Prompt = str | Sequence[int]
+
+
+class Deployment:
+    """Made by `muster.launch` or `muster.connect`. Any thread may use it."""
+
+    def __init__(
+        self, client: Client, attached: Attached | None = None, closers: contextlib.ExitStack | None = None
+    ) -> None:
+        self._client, self._attached, self._closers = client, attached, closers or contextlib.ExitStack()
+        self._closed = False
+        self._caller: Caller | None = None
+        self._plan: Plan | None = None
+        self._last: Status | None = None
+        atexit.register(self.close)
+
+    @property
+    def name(self) -> str:
+        """What `muster status`, `logs` and `stop` know it by."""
+        return self._client.record.name
+
+    @property
+    def url(self) -> str:
+        """Of the first front. An OpenAI client's base URL is this and /v1."""
+        return self._client.record.url
+
+    @property
+    def plan(self) -> Plan:
+        """Where the ranks are now. A recovery may have moved some."""
+        if not self._closed and (answer := self._client.ask(AskAccess())) is not None:
+            self._plan = answer.plan or self._plan
+        if self._plan is None:
+            raise DeploymentError(f"the deployment {self.name} has no ranks")
+        return self._plan
+
+    def status(self) -> Status:
+        """What GET /status gives. It can still be read after `close`."""
+        if self._last is None or not self._closed or self._attached is not None:
+            self._last = self._client.status()
+        return self._last
+
+    @overload
+    def generate(self, prompt: Prompt, **sampling: Unpack[SamplingKeywords]) -> Completion: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompt: Sequence[Prompt], **sampling: Unpack[SamplingKeywords]) -> list[Completion]: ...
+    def generate(self, prompt: Any, **sampling: Unpack[SamplingKeywords]) -> Completion | list[Completion]:
+        """Completes text or token ids. A list of prompts runs as a batch and gives a list. Raises RequestError."""
+        batch = is_batch(prompt)
+        completions = self._open_caller().whole(prompt if batch else [prompt], sampling)
+        return completions if batch else completions[0]
+
+    def stream(self, prompt: Prompt, **sampling: Unpack[SamplingKeywords]) -> Iterator[Completion]:
+        """Yields a completion piece by piece. Leaving the loop early gives the request up."""
+        if is_batch(prompt):
+            raise RequestError("stream takes one prompt", param="prompt")
+        yield from self._open_caller().pieces(prompt, sampling)
+
+    def wait(self) -> None:
+        """Blocks until it has been stopped, or raises DeploymentError once it has failed for good."""
+        while self._check() is not None:
+            self._attached.join(_WAIT_S) if self._attached else time.sleep(_WAIT_S)
+
+    def stop(self) -> None:
+        """Lets open requests finish and ends it, as `muster stop` does. Returns when its GPUs are free."""
+        self._client.stop()
+        self.close()
+
+    def close(self) -> None:
+        """Ends a deployment that this program owns, and fails its open requests. Any other goes on serving."""
+        if self._closed:
+            return
+        with contextlib.suppress(MusterError):
+            self._last = self._last or self._client.record.latest or self._client.record.final
+        self._closed = True
+        atexit.unregister(self.close)
+        if self._attached is not None:
+            self._attached.stop(drain=False)
+            self._attached.join()
+            self._plan = self._attached.controller.plan() or self._plan
+            self._client.still_runs()
+        self._client.close()
+        self._closers.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<muster.Deployment {self.name} at {self.url}>"
+
+    def _open_caller(self) -> Caller:
+        if self._closed:
+            raise DeploymentError(f"the deployment {self.name} is closed")
+        if self._caller is None:
+            self._caller = Caller(self._client)
+        return self._caller
+
+    def _check(self, timeout_s: float | None = None) -> Status | None:
+        """None once it has been stopped. Raises if it has failed."""
+        try:
+            answer = self._client.ask(AskStatus(), timeout_s)
+        except NoController:
+            if timeout_s is not None or not self._client.record.detached:
+                raise
+            return self._client.record.latest
+        record = self._client.record
+        if error := record.error if answer is None else answer.error:
+            raise error.error()
+        if answer is None and record.final is None:
+            raise self._client.killed()
+        return answer.status if answer else None
+
+    def _await_start(self, on_progress: Callable[[Status], None]) -> None:
+        """Bounded by --cluster-timeout and --load-timeout. `muster stop` acts on it as Ctrl-C does."""
+        try:
+            while (status := self._check(_FIRST_ANSWER_S)) is not None and status.state not in ("draining", "stopped"):
+                on_progress(status)
+                if status.state != "starting":
+                    return
+                time.sleep(_POLL_S * (1 + len(status.ranks) // 64))
+            raise KeyboardInterrupt
+        except BaseException:
+            if self._attached is None:
+                with contextlib.suppress(MusterError):
+                    self._client.stop(drain=False)
+            self.close()
+            raise
+
+
+def start(
+    settings: Settings,
+    *,
+    on_progress: Callable[[Status], None] = lambda status: None,
+    hosting: Callable[[Launch], Hosting] | None = None,
+) -> Deployment:
+    """Returns once it serves."""
+    launch = Launch.of_model(settings)
+    try:
+        access = ClusterAccess(launch.settings) if hosting is None else None
+        if access is not None and access.on_this_machine:
+            access.check_fit(launch.source.geometry)
+            check_local_weights(launch.source, settings.model)
+        if settings.cluster.detach:
+            deployment = Deployment(detach(launch, forms_cluster=access is not None and access.forms_cluster))
+        else:
+            host = hosting(launch) if hosting else RayHosting(access, real_gpus_only=True)  # type: ignore[arg-type]
+            attached = Attached(launch, host, native, Journal())
+            deployment = Deployment(attached.client(), attached)
+    finally:
+        launch.close()
+    deployment._await_start(on_progress)
+    return deployment

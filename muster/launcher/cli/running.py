@@ -1,0 +1,105 @@
+"""`muster run` while it runs: the controller has a thread, and this one has the terminal and the signals."""
+
+import contextlib
+import logging
+import os
+import queue
+import shlex
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from muster.configs.settings import Settings
+from muster.launcher.cli.tagged import TaggedOutput
+from muster.launcher.cli.terminal import err
+from muster.launcher.cluster.access import ClusterAccess
+from muster.launcher.controller.attached import Attached
+from muster.launcher.controller.launch import Launch
+from muster.launcher.controller.ray_hosting import RayHosting
+from muster.launcher.registry.journal import Journal
+from muster.launcher.workloads.program.output import RunOutput
+from muster.launcher.workloads.program.program import Program
+from muster.launcher.workloads.program.workload import ProgramWorkload
+
+_TICK_S = 0.1
+_TERMINAL_S = 2  # that a run which was stopped waits for its reader
+
+
+def run_program(name: str, settings: Settings, program: Program, folder: Path) -> int:
+    """The exit status of a run that succeeded or was stopped. Raises ProgramError for one that failed."""
+    access, output = ClusterAccess(settings), RunOutput(folder, program.unit)
+    workload, journal = ProgramWorkload(access.settings, program, output), Journal()
+    if access.on_this_machine:
+        access.check_fit(None)
+        workload.check_here()
+    journal.on_activity = lambda doing: output.unshown.put(
+        lambda: err.print(f"muster: {doing}", style="dim", soft_wrap=True)
+    )
+    launch = Launch(access.settings, name, shlex.quote(Path(program.command[0]).name), "run")
+    with _log_in_turn(output):
+        attached = Attached(launch, RayHosting(access, real_gpus_only=False), lambda *_: workload, journal)
+        return _attend(attached, workload, output)
+
+
+def _attend(attached: Attached, workload: ProgramWorkload, output: RunOutput) -> int:
+    received, shown = signal.SIGTERM.value, threading.Event()
+
+    def exit_status() -> int:
+        if (attempt := workload.latest) is None:
+            return 128 + received
+        return attempt.error.exit_status if attempt.error else attempt.outcome.exit_status
+
+    def on_signal(number: int, _: object = None) -> None:
+        nonlocal received
+        received = number
+        attached.stop(drain=False, number=signal.SIGTERM if number == signal.SIGHUP else number)
+
+    def outlast_the_terminal() -> None:
+        """Output on a pipe that nobody reads must not keep a stopped run from ending."""
+        while not attached.join(_TICK_S):
+            output.hurried = attached.controller.is_told_to_stop
+        if attached.controller.is_told_to_stop and not shown.wait(_TERMINAL_S):
+            os._exit(exit_status())
+
+    attached.controller.exit_status = exit_status
+    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if callable(signal.getsignal(each)):
+            signal.signal(each, on_signal)
+    threading.Thread(target=outlast_the_terminal, daemon=True).start()
+    terminal = TaggedOutput(output.unit, {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer})
+    while not (attached.join(0) and output.unshown.empty()):
+        with contextlib.suppress(queue.Empty):
+            if isinstance(piece := output.unshown.get(timeout=_TICK_S / 5), tuple):
+                terminal.write(*piece)
+            elif piece is None:
+                terminal.end()
+            else:
+                terminal.end_line()
+                piece()
+        terminal.show_overdue()
+        if terminal.reader_left:
+            terminal.reader_left = False
+            on_signal(signal.SIGTERM)
+    shown.set()
+    if error := attached.controller.error or (workload.latest and workload.latest.error):
+        raise error
+    return exit_status()
+
+
+@contextlib.contextmanager
+def _log_in_turn(output: RunOutput) -> Iterator[None]:
+    """The controller must never wait for the terminal, and its lines belong between the program's."""
+    logger = logging.getLogger("muster")
+    handlers = list(logger.handlers)
+
+    class InTurn(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            output.unshown.put(lambda: [handler.handle(record) for handler in handlers])
+
+    logger.handlers[:] = [InTurn()]
+    try:
+        yield
+    finally:
+        logger.handlers[:] = handlers

@@ -1,0 +1,18 @@
+"""Nodes that are to be emptied: by `muster drain`, whose marks are in the head's store, or by Ray itself."""
+
+from muster.launcher.cluster.nodes import Cluster
+from muster.launcher.cluster.ray_internals import Store, draining_node_ids
+
+_NAMESPACE = b"muster.drained"
+_ANSWER_S = 3
+
+
+def drained_nodes(cluster: Cluster) -> frozenset[str]:
+    marked = Store(_NAMESPACE, timeout_s=_ANSWER_S).starting_with()
+    leaving = draining_node_ids()
+    return frozenset([*marked, *(member.name for member in cluster.members() if member.id in leaving)])
+
+
+def mark(node: str, *, drained: bool) -> None:
+    store = Store(_NAMESPACE)
+    store.put(node, b"-") if drained else store.delete(node)

@@ -1,0 +1,108 @@
+"""The launcher's part in a deployment that outlives it: it starts this machine's agent, which starts a controller."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+
+import msgspec
+from msgspec.structs import replace
+
+from muster.configs.settings import Settings
+from muster.errors import ConfigError
+from muster.launcher.agent.messages import CONTROLLER, Orders, Process, as_variables
+from muster.launcher.agent.start import Daemonize, daemonize
+from muster.launcher.cluster.environment import launcher_variables
+from muster.launcher.cluster.session import lasting_address
+from muster.launcher.controller.client import Client
+from muster.launcher.controller.launch import Launch, agent_orders
+from muster.launcher.controller.state import HOME, State
+from muster.launcher.registry.local import LocalRegistry
+from muster.launcher.registry.records import Entry, Record, entries
+from muster.launcher.registry.spec import without_secrets
+from muster.launcher.weights import hub_variables
+
+
+class ControllerSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """Watchdogs hold it in memory. It is stored nowhere, since it has the deployment's secrets."""
+
+    name: str
+    id: str
+    agent: str = HOME  # that starts this controller
+    settings: Settings
+    url: str
+    token: str
+    variables: dict[str, str]  # the launcher's
+
+
+def standby_orders(
+    spec: ControllerSpec, environment: Mapping[str, str], *, everywhere: bool
+) -> Callable[[str], Orders]:
+    """A Ray that muster starts has its head where the controller is, so no other node can take over."""
+    plain = agent_orders(spec.settings, environment)
+
+    def orders(key: str) -> Orders:
+        controller = Process(
+            name=CONTROLLER,
+            module="muster.launcher.controller.main",
+            environment=as_variables(spec.variables),
+            spec=msgspec.msgpack.encode(replace(spec, agent=key)),
+            grace_s=10,
+        )
+        return replace(plain(key), controller=controller if everywhere or key == HOME else None)
+
+    return orders
+
+
+def detach(launch: Launch, *, forms_cluster: bool, start: Daemonize = daemonize) -> Client:
+    """Takes over `launch`."""
+    registry, given = LocalRegistry(), launch.settings
+    settings = (
+        given
+        if forms_cluster
+        else replace(given, cluster=replace(given.cluster, address=lasting_address(given.cluster)))
+    )
+    with contextlib.closing(launch), contextlib.ExitStack() as closers:
+        launch.record = replace(launch.record, detached=True, spec=msgspec.Raw(msgspec.json.encode(launch.spec)))
+        if former := forms_cluster and _left_running(registry, given):
+            launch.record = replace(former, pid=launch.record.pid, control=launch.record.control, remote_control=None)
+            launch.state = msgspec.json.decode(former.state, type=State)
+        launch.state.launched_as = without_secrets(given)
+        name, folder = launch.record.name, registry.folder(launch.record.name)
+        variables = launcher_variables() | hub_variables(launch.state.sources[max(launch.state.sources)])
+        spec = ControllerSpec(
+            name=name,
+            id=launch.record.id,
+            settings=settings,
+            url=launch.record.url,
+            token=launch.token,
+            variables=variables,
+        )
+        orders = standby_orders(spec, launch.environment, everywhere=False)(HOME)
+        try:
+            lock = closers.enter_context(registry.claim(name, keep=bool(former)))
+            orders = replace(orders, first=True, record=str(folder.record))
+            folder.write(replace(launch.record, agents=()))
+            launch.start_agent(orders, start, [lock])
+            record = replace(
+                launch.record, state=msgspec.Raw(msgspec.json.encode(launch.state)), version=launch.record.version + 1
+            )
+            folder.write(record := replace(record, agents=(launch.state.agents[HOME].address.endpoint, *record.agents)))
+        except OSError as error:
+            raise ConfigError(
+                f"--detach needs a record: {error}. Set XDG_STATE_HOME to a folder that you can write"
+            ) from None
+    return Client(registry, Entry(record, running=True))
+
+
+def _left_running(registry: LocalRegistry, settings: Settings) -> Record | None:
+    """The deployment on a cluster that this same command formed, before this machine or its processes went down."""
+    for record, running in entries(registry):
+        if record.detached and record.final is None and record.latest is not None and not running:
+            before = msgspec.json.decode(record.state, type=State).launched_as
+            if before == without_secrets(settings):
+                return record
+            if before is not None and before.cluster.dist_init_addr == settings.cluster.dist_init_addr:
+                raise ConfigError(
+                    f"{record.name} may still run on the other nodes. The command that launched it takes it back, and "
+                    f"`muster stop {record.name}` ends it"
+                )
+    return None

@@ -1,0 +1,296 @@
+"""The fronts, as the controller keeps them running, tells them where the replicas are, and adds up what they count."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import Callable, Sequence
+from urllib.parse import urlsplit
+
+import msgspec
+
+from muster.configs.settings import Settings
+from muster.errors import ConfigError, DeploymentError, MusterError
+from muster.launcher.agent.messages import Output, Port, Process
+from muster.launcher.controller.agents import Agents
+from muster.launcher.controller.state import HOME, FrontState, State
+from muster.launcher.front.messages import Conviction, FrontBeat, FrontSpec, Load, Pulse, Snapshot, Start, Table, Totals
+from muster.launcher.network import Address, is_loopback, is_wildcard
+from muster.launcher.registry.journal import Journal, level_of
+from muster.launcher.status import FrontStatus, Status
+from muster.launcher.workloads.base import Member, Surroundings, ending
+from muster.launcher.workloads.output import LastLines
+
+HTTP_PORT = "http"
+_HUNG_S = 60  # busy and silent
+_STABLE_S = 10
+_ANSWER_S = 1
+_REBIND_S = 5
+
+_decode = msgspec.msgpack.Decoder(FrontBeat).decode
+
+
+class _Front:
+    """One start of one."""
+
+    def __init__(self, number: int, state: FrontState, short_lives: int = 0) -> None:
+        self.number, self.state, self.short_lives = number, state, short_lives
+        self.member = Member(f"front {number}.{state.starts}", state.at)
+        self.began = time.monotonic()
+        self.beat: FrontBeat | None = None
+        self.output = LastLines()
+        self.stop_signal = 0
+        self.asked = 0  # its latest question that has been taken up
+        self.told: tuple[int, float] = (0, 0.0)  # the version of the table, and when
+        self.pulse: tuple[Pulse | None, float] = (None, 0.0)
+
+    @property
+    def is_live(self) -> bool:
+        return self.beat is not None and not (self.stop_signal or self.member.exit or self.member.lost)
+
+
+class Fronts:
+    backlogged = False
+
+    def __init__(
+        self,
+        state: State,
+        agents: Agents,
+        journal: Journal,
+        settings: Settings,
+        url: str,
+        token: str,
+        tick_s: float,
+        on_question: Callable[[Callable[[Status], None]], None],
+    ) -> None:
+        """`settings` have the API key, and `url` the port that the launcher has bound."""
+        self._home_port = urlsplit(url).port or 0
+        self._state, self._agents, self._journal = state, agents, journal
+        self._settings, self._token, self._tick_s, self._on_question = settings, token, tick_s, on_question
+        self._fronts = [_Front(number, each) for number, each in enumerate(state.fronts)]
+        self._table = Table(version=time.time_ns())  # so that it differs from any earlier controller's
+        self._question = 0
+        self._heard = asyncio.Event()
+        self._unbound: dict[str | None, float] = {}  # nodes whose port was refused, and when
+        self.convictions: list[Conviction] = []
+        self.failure: MusterError | None = None  # of a first start
+
+    def add(self, node: str | None) -> None:
+        self._state.fronts.append(state := FrontState(node=node, at=node))
+        self._fronts.append(_Front(len(self._fronts), state))
+
+    def spread(self, nodes: Sequence[str]) -> None:
+        """Starts the fronts after the first. Only a front that listens on every address is of use on another node."""
+        server = self._settings.server
+        named = server.front_nodes or (nodes if is_wildcard(server.host) else ())
+        others = [node for node in named if node != self._state.home_node and self._agents.key_of(node) != HOME]
+        places = [None, *others]
+        while len(self._fronts) < server.fronts:
+            self.add(places[len(self._fronts) % len(places)])
+
+    # As the agents' `Owner`.
+
+    def process(self, member: Member, around: Surroundings) -> Process | None:
+        front = self._front(member)
+        pause_s = min(30, 0.25 * (2**front.short_lives - 1))
+        if time.monotonic() < front.began + pause_s or not isinstance(self._agents.port(member.node, HTTP_PORT), int):
+            return None
+        server, health = self._settings.server, self._settings.health
+        spec = FrontSpec(
+            name=member.name,
+            agent=around.endpoint,
+            server=server,
+            health=health,
+            token=self._token,
+            tick_s=self._tick_s,
+        )
+        return Process(
+            name=member.name,
+            module="muster.launcher.front.main",
+            spec=msgspec.msgpack.encode(spec),
+            listener=HTTP_PORT,
+            beat_s=self._tick_s,
+        )
+
+    def hear(self, member: Member, payload: bytes, now: float) -> bool:
+        front, beat = self._front(member), _decode(payload)
+        before, front.beat = front.beat or FrontBeat(), beat
+        for level, text in beat.notes:
+            if level >= logging.WARNING or not (front.number or front.state.starts):
+                self._journal.note(text, level_of(level))
+        self.convictions += [each for each in beat.convictions if each not in before.convictions]
+        if beat.question != front.asked:
+            front.asked = beat.question
+            self._on_question(
+                lambda status: self._agents.mail(member, Snapshot(beat.question, status, self.totals(front)))
+            )
+        self._heard.set()
+        self._heard = asyncio.Event()
+        urgent = self._table.urgent and beat.load != before.load
+        return urgent or _outline(beat) != _outline(before)
+
+    def printed(self, member: Member, output: Output) -> None:
+        front = self._front(member)
+        self._journal.printed(None, (f"front {front.number}: {line}" for line in front.output.add(output.data)))
+
+    # Keeping them.
+
+    def observe(self, now: float, refuge: Callable[[], str | None]) -> None:
+        """`refuge` names a node for a front whose own is lost."""
+        for front in list(self._fronts):
+            member, state = front.member, front.state
+            activity = member.report.activity if member.report and member.current else None
+            limit_s = self._settings.health.heartbeat_timeout
+            if front.beat is None and activity != "stopped":
+                limit_s = self._settings.health.load_timeout
+            if (
+                not front.stop_signal
+                and activity
+                and member.silence_s > (max(limit_s, _HUNG_S) if activity == "busy" else limit_s)
+            ):
+                self._journal.note(f"Front {front.number} is frozen: no word for {member.silence_s:.1f} s", "error")
+                front.stop_signal = signal.SIGKILL
+            if member.lost:
+                self._replace(front, refuge(), "its node is lost", now)
+            elif member.exit and member.gone:
+                self._replace(front, state.at, f"its process (pid {member.pid}) {ending(member.exit)}", now)
+            elif state.at != state.node and self._agents.is_heard(state.node):
+                self._replace(front, state.node, "its own node is back", now)
+            elif isinstance(refusal := self._agents.port(member.node, HTTP_PORT), str):
+                self._on_refusal(member.node, refusal, now)
+
+    def declare(self, now: float) -> None:
+        server = self._settings.server
+        for front in self._fronts:
+            node = front.member.node
+            self._agents.need(front.state.node)
+            if (host := self._host_on(node)) is not None and now - self._unbound.get(node, -_REBIND_S) >= _REBIND_S:
+                self._agents.hold(
+                    node, Port(HTTP_PORT, host, self._home_port if node is None else server.port, listen=True)
+                )
+            self._agents.run(front.member, self, front.stop_signal)
+
+    def publish(self, table: Table, now: float) -> None:
+        """`table` may have any version."""
+        if msgspec.structs.replace(table, version=self._table.version) != self._table:
+            self._table = msgspec.structs.replace(table, version=self._table.version + 1)
+        live = self._live()
+        for front in live:
+            assert front.beat is not None
+            version, told_at = front.told
+            if front.beat.table != self._table.version and (version != self._table.version or now - told_at > 1):
+                front.told = self._table.version, now
+                self._agents.mail(front.member, self._table)
+            pulse = Pulse(
+                Load.total(each.beat.load for each in live if each is not front and each.beat), self._question
+            )
+            if pulse != front.pulse[0] or now - front.pulse[1] >= self._tick_s:
+                front.pulse = pulse, now
+                self._agents.mail(front.member, pulse)
+
+    async def refresh(self) -> None:
+        """Has each front say where it stands, after it has taken in the current table."""
+        self._question = question = self._question + 1
+        self.publish(self._table, time.monotonic())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_ANSWER_S):
+                while any(each.beat and each.beat.answered < question and each.member.current for each in self._live()):
+                    await self._heard.wait()
+
+    # What they have said.
+
+    def all_have(self, version: int | None = None) -> bool:
+        """Whether every front that could take a request knows that version of the table."""
+        version = version or self._table.version
+        unheard = [each for each in self._fronts if each.beat is None and each.member.expected and not each.member.exit]
+        return all(beat.table >= version for beat in self._beats()) and not any(each.member.current for each in unheard)
+
+    @property
+    def table(self) -> Table:
+        return self._table
+
+    @property
+    def version(self) -> int:
+        return self._table.version
+
+    def serve(self, model: int) -> bool:
+        beats = self._beats()
+        return len(beats) == len(self._fronts) and all(model in beat.models for beat in beats)
+
+    def cannot_load(self, model: int) -> MusterError | None:
+        return next((beat.failures[model].error() for beat in self._beats() if model in beat.failures), None)
+
+    def have_probed(self, start: Start) -> bool:
+        return bool(beats := self._beats()) and all(start in beat.probed for beat in beats)
+
+    def load(self) -> Load:
+        return Load.total(beat.load for beat in self._beats())
+
+    def tokens_per_s(self) -> float:
+        return sum(beat.tokens_per_s for beat in self._beats())
+
+    def totals(self, but_for: _Front | None = None) -> Totals:
+        return sum((each.beat.totals for each in self._fronts if each.beat and each is not but_for), self._state.totals)
+
+    def statuses(self) -> tuple[FrontStatus, ...]:
+        return tuple(
+            FrontStatus(
+                pid=None if front.member.exit else front.member.pid,
+                node=self._agents.display_name(self._agents.key_of(front.member.node)),
+                url=self._url(front.member.node),
+            )
+            for front in self._fronts
+        )
+
+    def _live(self) -> list[_Front]:
+        return [front for front in self._fronts if front.is_live]
+
+    def _beats(self) -> list[FrontBeat]:
+        return [front.beat for front in self._live() if front.beat]
+
+    def _front(self, member: Member) -> _Front:
+        return next((front for front in self._fronts if front.member is member), None) or _Front(0, FrontState())
+
+    def _host_on(self, node: str | None) -> str | None:
+        """An address of the launcher's machine stands for each node's own."""
+        host, key = self._settings.server.host, self._agents.key_of(node)
+        if key == HOME or is_wildcard(host) or is_loopback(host):
+            return host
+        return self._state.agents[key].host if key in self._state.agents else None
+
+    def _url(self, node: str | None) -> str | None:
+        host, port = self._host_on(node), self._agents.port(node, HTTP_PORT)
+        if host is None or not isinstance(port, int):
+            return None
+        agent = self._state.agents.get(self._agents.key_of(node))
+        return f"http://{Address(agent.host if is_wildcard(host) and agent and agent.host else host.strip('[]'), port)}"
+
+    def _replace(self, front: _Front, node: str | None, cause: str, now: float) -> None:
+        if front.member.lost and self._agents.lost(node):
+            return
+        if not self._state.has_served:
+            lines = "\n".join(front.output.last_words()[0])
+            self.failure = DeploymentError(f"front {front.number} did not start: {cause}\n{lines}".strip())
+            return
+        where = self._agents.display_name(self._agents.key_of(node))
+        self._journal.note(f"Starting front {front.number} again on {where}: {cause}", "warning")
+        if front.beat is not None:
+            self._state.totals += front.beat.totals
+        front.state.at, front.state.starts = node, front.state.starts + 1
+        short_lives = min(front.short_lives + 1, 8) if front.beat is None and now - front.began < _STABLE_S + 30 else 0
+        self._fronts[front.number] = _Front(front.number, front.state, short_lives)
+
+    def _on_refusal(self, node: str | None, refusal: str, now: float) -> None:
+        message = f"a front on {self._agents.display_name(self._agents.key_of(node))}: {refusal}"
+        if not self._state.has_served:
+            self.failure = ConfigError(message)
+        elif node not in self._unbound:
+            self._journal.note(f"Cannot start {message}", "error")
+        if now - self._unbound.get(node, -2 * _REBIND_S) > _REBIND_S + 1:
+            self._unbound[node] = now
+
+
+def _outline(beat: FrontBeat) -> object:
+    """What calls for action when it changes."""
+    return beat.table, beat.models, beat.failures, beat.convictions, beat.probed, beat.load.open.get(0)

@@ -1,0 +1,92 @@
+"""What every start begins with: the checks that need no cluster, the name, the port, and this machine's agent."""
+
+import contextlib
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from muster.configs.settings import Settings
+from muster.configs.source import ModelSource, find_model
+from muster.errors import ConfigError
+from muster.launcher.agent.messages import Orders
+from muster.launcher.agent.start import Daemonize, new_orders, start_agent, with_environment
+from muster.launcher.controller.controller import tick_s
+from muster.launcher.controller.fronts import HTTP_PORT
+from muster.launcher.controller.state import HOME, AgentState, State
+from muster.launcher.network import Address, bind
+from muster.launcher.registry.records import Record
+from muster.launcher.registry.spec import Revision, Spec, without_secrets
+from muster.launcher.state import deployment_name
+from muster.launcher.status import Kind
+from muster.launcher.workloads.base import Workload
+from muster.launcher.workloads.native.workload import Native
+from muster.workers.wire import Endpoint
+
+
+class Launch:
+    """Making one takes the port. Close it once the agent has been started, or has failed to."""
+
+    def __init__(self, settings: Settings, name: str, model: str, kind: Kind) -> None:
+        self.listener = bind(settings.server.host, settings.server.port) if kind == "launch" else None
+        self.settings, self.token = settings, secrets.token_urlsafe(24)
+        self.environment = dict(os.environ)  # taken now: joining a private Ray puts its token among our variables
+        self.spec, self.state = Spec(revisions=(Revision(settings=without_secrets(settings)),)), State()
+        self.record = Record(
+            name=name,
+            model=model,
+            url=f"http://{Address(*self.listener.getsockname()[:2])}" if self.listener else "",
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            started=time.time(),
+            control=Endpoint("", b""),
+            kind=kind,
+        )
+
+    @classmethod
+    def of_model(cls, settings: Settings) -> "Launch":
+        if (model := settings.model.model) is None:
+            raise ConfigError("name a model: a hub name, a folder, or the preset `demo`")
+        if settings.server.api_key is not None and not settings.server.api_key.strip():
+            raise ConfigError("--api-key is empty; give a key, or leave the flag out to serve without one")
+        name = deployment_name(settings.cluster.name, model)
+        launch = cls(with_absolute_paths(settings), name, settings.server.served_model_name or model, "launch")
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(launch.close)
+            launch.state.sources[launch.spec.wanted.model] = find_model(settings.model)
+            on_failure.pop_all()
+        return launch
+
+    @property
+    def source(self) -> ModelSource:
+        return self.state.sources[self.spec.wanted.model]
+
+    def start_agent(self, orders: Orders, daemonize: Daemonize, held: Sequence[int] = ()) -> None:
+        ports = {HTTP_PORT: self.listener} if self.listener else {}
+        address = start_agent(orders, ports=ports, held=held, detached=self.record.detached, start=daemonize)
+        self.state.agents[HOME] = AgentState(address=address, hostname=self.record.host)
+
+    def close(self) -> None:
+        if self.listener is not None:
+            self.listener.close()
+
+
+def with_absolute_paths(settings: Settings) -> Settings:
+    """Fronts run elsewhere, and later."""
+    template = settings.server.chat_template
+    if template is None or not (path := Path(template).expanduser()).is_file():
+        return settings
+    return replace(settings, server=replace(settings.server, chat_template=str(path.absolute())))
+
+
+def native(revision: Revision, state: State) -> Workload:
+    return Native(revision.settings, state.sources[revision.model])
+
+
+def agent_orders(settings: Settings, environment: Mapping[str, str]) -> Callable[[str], Orders]:
+    """`environment` is for this machine's processes. Other nodes have their own."""
+    return lambda key: with_environment(new_orders(tick_s(settings)), environment if key == HOME else {})

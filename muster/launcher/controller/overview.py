@@ -1,0 +1,163 @@
+"""How a deployment is doing, as users and fronts are told. It only reads."""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from muster.errors import MusterError
+from muster.launcher.controller.agents import Agents
+from muster.launcher.controller.fronts import Fronts
+from muster.launcher.controller.replica import Replica
+from muster.launcher.controller.state import State
+from muster.launcher.controller.uplink import Uplink
+from muster.launcher.front.messages import Model, Route, Table
+from muster.launcher.registry.journal import Journal
+from muster.launcher.registry.records import Record
+from muster.launcher.registry.spec import Spec
+from muster.launcher.status import Fault, ProcessStatus, Status
+from muster.launcher.status import State as Condition
+from muster.topology.plan import RankPlan
+
+
+@dataclass(frozen=True)
+class Overview:
+    record: Record
+    spec: Spec
+    state: State
+    replicas: Mapping[int, Replica]
+    fronts: Fronts
+    agents: Agents
+    uplink: Uplink
+    journal: Journal
+    error: MusterError | None
+    ending: bool  # open requests are no longer waited for
+
+    @property
+    def condition(self) -> Condition:
+        if self.error is not None:
+            return "failed"
+        if self.ending or self.spec.stop_by is not None:
+            return "stopped" if self.ending else "draining"
+        if not self.state.has_served:
+            return "starting"
+        # One that is being added has not been missed yet.
+        counted = [each for each in self.state.replicas if each.has_served or each.phase == "given_up"]
+        serving = sum(each.phase == "serving" for each in counted)
+        if all(each.phase == "serving" or each.leaving_since is not None for each in counted):
+            return "degraded" if self.uplink.trouble else "serving"
+        return "degraded" if serving else "recovering"
+
+    @property
+    def fault(self) -> Fault | None:
+        """The latest of those that keep a replica from serving now."""
+        faults = [each.fault for each in self.state.replicas if each.fault and (self.error or not self.ending)]
+        return max(faults, key=lambda fault: fault.time, default=None)
+
+    def detail(self) -> str:
+        if self.error is not None:
+            return str(self.error).partition("\n")[0]
+        if fault := self.fault:
+            return fault.headline()
+        if self.condition == "starting":
+            place, doing = self._awaited() or (None, "")
+            return f"waiting for rank {place.rank} on {place.node}: {doing}" if place else self.journal.activity
+        return (not self.ending and self.uplink.trouble) or self.condition
+
+    def status(self) -> Status:
+        now, load, totals, replicas = time.monotonic(), self.fronts.load(), self.fronts.totals(), self.replicas.values()
+        requests = {each: 0 if self.ending else load.requests.get(each.state.id, 0) for each in replicas}
+        # A lead holds requests back too, when its cache is full. Its count is a heartbeat old, hence the bound.
+        running = sum(
+            count - min(count, each.attempt.usage.waiting) for each, count in requests.items() if each.attempt
+        )
+        agents = self.agents
+        return Status(
+            name=self.record.name,
+            model=self.record.model,
+            state=self.condition,
+            detail=self.detail(),
+            uptime_s=round(max(0, time.time() - self.record.started), 3),
+            restarts=self.state.restarts,
+            running=running,
+            waiting=0 if self.ending else sum(load.open.values()) - running,
+            generated_tokens=int(totals.counts.get("generated_tokens", 0)),
+            tokens_per_s=round(self.fronts.tokens_per_s(), 1),
+            replicas=tuple(each.status(requests[each], stopped=self.ending) for each in replicas),
+            ranks=tuple(rank for each in replicas for rank in each.ranks(now)),
+            faults=tuple(self.journal.faults),
+            events=tuple(self.journal.events),
+            kind=self.record.kind,
+            revision=(self.spec.fallback or self.spec.target).revision,
+            controller=ProcessStatus(pid=os.getpid(), node=agents.display_name(self.state.controller_at)),
+            agents=tuple(
+                ProcessStatus(pid=link.report.pid if link.report else None, node=agents.display_name(key))
+                for key, link in agents.links.items()
+            ),
+            fronts=self.fronts.statuses(),
+        )
+
+    def table(self) -> Table:
+        spec, wanted = self.spec, self.spec.wanted
+        revisions = [*(spec.revision(each.revision) for each in self.state.replicas), wanted]
+        models = {each.model: each for each in revisions if each.model != wanted.model} | {wanted.model: wanted}
+        routes: dict[str, list[Route]] = {"serving": [], "starting": []}
+        for replica in self.replicas.values():
+            if (service := replica.state.service) is not None:
+                route = Route(
+                    start=replica.current_start,
+                    model=spec.revision(replica.state.revision).model,
+                    inbox=service.inbox,
+                    max_request_tokens=service.max_request_tokens,
+                    width=replica.workload.settings.engine.max_running_requests,
+                    leaving=replica.state.leaving_since is not None,
+                )
+                routes[replica.state.phase].append(route)
+        refusal = None if spec.stop_by is None else "The server is shutting down."
+        if self.ending:
+            refusal = f"The deployment has failed: {self.detail()}" if self.error else "The server was stopped."
+        changing = spec.stop_by is not None or any(each.leaving_since is not None for each in self.state.replicas)
+        return Table(
+            version=0,
+            state=self.condition,
+            health=self._health(),
+            models=[
+                Model(
+                    number=number,
+                    source=self.state.sources[number],
+                    settings=each.settings.model,
+                    server=each.settings.server,
+                )
+                for number, each in models.items()
+            ],
+            routes=routes["serving"],
+            canaries=routes["starting"],
+            crashes=[replica.crash for replica in self.replicas.values() if replica.crash],
+            quarantine=[fingerprint for fingerprint, _ in self.state.quarantine],
+            capacity=max(1, spec.target.replicas or 0) * wanted.settings.engine.max_running_requests,
+            max_queued=wanted.settings.server.max_queued_requests,
+            has_served=self.state.has_served,
+            urgent=changing or len(self.state.fronts) > 1,
+            refusal=refusal,
+            ending=self.ending,
+            head=self.state.head,
+        )
+
+    def _health(self) -> dict[str, str | int | None]:
+        """This route needs no key, so it gives no log line and no exception text, which might quote a prompt."""
+        if fault := self.fault:
+            return {"fault": fault.kind, "rank": fault.rank, "node": fault.node, "gpu_id": fault.gpu_id}
+        if self.condition == "starting":
+            if (awaited := self._awaited()) is None:
+                return {"detail": self.detail()}
+            return {
+                "detail": self.detail(),
+                "rank": awaited[0].rank,
+                "node": awaited[0].node,
+                "gpu_id": awaited[0].gpu_id,
+            }
+        return {"detail": "Ray's head does not answer"} if self.uplink.trouble and not self.ending else {}
+
+    def _awaited(self) -> tuple[RankPlan, str] | None:
+        attempts = (each.attempt for each in self.replicas.values() if each.attempt and each.state.phase == "starting")
+        return next(filter(None, (attempt.awaited(time.monotonic()) for attempt in attempts)), None)

@@ -1,0 +1,170 @@
+"""Finding hardware for replicas, and holding exactly the GPUs that are in use or retired."""
+
+import asyncio
+import threading
+import time
+from collections import Counter
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from muster.configs.layout import Layout
+from muster.configs.wording import listed
+from muster.errors import ClusterError, MusterError
+from muster.launcher.cluster.placement import GpuKey, Placement, gpu_keys
+from muster.launcher.controller.agents import Agents
+from muster.launcher.controller.hosting import Hosting, Wish
+from muster.launcher.controller.state import ReplicaState, Shortfall, State
+from muster.launcher.controller.threads import Work
+from muster.launcher.controller.uplink import Uplink
+from muster.launcher.registry.journal import Journal
+from muster.launcher.status import StoredError
+from muster.launcher.workloads.base import Verdict, Workload
+
+_EVIDENCE_TO_RETIRE = 2
+_NOW_S = 5  # for a deployment that serves: requests may be waiting, so it takes what is free now
+_RESERVE_S = 180  # beyond the wish's own time
+
+
+class Placer:
+    def __init__(
+        self, state: State, hosting: Hosting, uplink: Uplink, agents: Agents, work: Work, journal: Journal
+    ) -> None:
+        self._state, self._hosting, self._uplink, self._agents = state, hosting, uplink, agents
+        self._work, self._journal = work, journal
+        self._reserving = asyncio.Lock()
+        self.pending: list[Placement] = []  # reserved, and being checked and filled
+        self._held: object = None  # what the last `hold` was about
+        self._holding: asyncio.Task[None] | None = None
+
+    @property
+    def retired(self) -> set[GpuKey]:
+        evidence = self._state.gpu_evidence
+        return {
+            (node, gpu) for node in evidence for gpu, count in evidence[node].items() if count >= _EVIDENCE_TO_RETIRE
+        }
+
+    def count(self, replica: ReplicaState, verdict: Verdict) -> None:
+        fault = verdict.fault
+        for place in replica.placement.plan.ranks:
+            if verdict.against_gpu and place.gpu_device and (place.node, place.gpu_id) == (fault.node, fault.gpu_id):
+                counts = self._state.gpu_evidence.setdefault(place.node, {})
+                counts[place.gpu_device] = counts.get(place.gpu_device, 0) + verdict.against_gpu
+                return
+
+    async def grow(self, workload: Workload, revision: int, count: int | None) -> list[Placement]:
+        """Raises MusterError if they do not all fit."""
+        settings, first = workload.settings, count is None
+        layout = self._state.layouts.get(revision, settings.layout)
+        if count is not None:  # --nnodes counted the nodes of the first plan, whose replicas may have shared them
+            layout = replace(layout, dp=count, nnodes=layout.nnodes if layout.device == "cpu" else None)
+        await self._uplink.ready()
+        if first or self._uplink.may_grow:
+            await self._work.call(self._hosting.await_gpus, replace(settings, layout=layout), self._uplink.announcer())
+        if first:
+            self._journal.announce("planning and reserving")
+        timeout_s = settings.cluster.cluster_timeout if first else _NOW_S
+        placement = await self._place(workload, layout, timeout_s, self.retired, None)
+        plan = placement.plan
+        parts = placement.split() if workload.replicated else [placement]
+        one = replace(layout, tp=plan.tp, pp=plan.pp, dp=parts[0].plan.dp, device=plan.device)
+        if workload.replicated:
+            one = replace(one, nnodes=len(parts[0].sites) if plan.device == "cpu" else None)
+        self._state.layouts.setdefault(revision, one)
+        return parts
+
+    async def move(self, replica: ReplicaState, workload: Workload, dp_rank: int) -> None:
+        """Off lost nodes and retired GPUs. Where the rest does not suffice, it gets a `shortfall`."""
+        places, retired = replica.placement.plan.ranks, self.retired
+        lost = [f"node {node}" for node in replica.placement.sites if self._agents.lost(node)]
+        bad = dict.fromkeys(
+            f"GPU {each.gpu_id} of {each.node}" for each in places if (each.node, each.gpu_device) in retired
+        )
+        timeout_s = _NOW_S if workload.replicated else workload.settings.cluster.cluster_timeout
+        for names, gpus in [([*lost, *bad], retired), *([(lost, set())] if lost and retired else [])]:
+            try:
+                replica.placement = await self._place(
+                    workload, self._state.layouts[replica.revision], timeout_s, gpus, replica
+                )
+            except MusterError as error:
+                reason = f"The cluster does not suffice without {', '.join(names)}: {error}"
+            else:
+                replica.shortfall = None
+                if workload.replicated:
+                    self._journal.note(f"Replica {dp_rank} is planned again without {', '.join(names)}", "warning")
+                return
+        if replica.shortfall is None and workload.replicated:
+            patience_s = workload.policy.node_patience_s
+            waiting = f"Waiting up to {patience_s:g} s for {listed(lost)} to answer"
+            self._journal.note(f"{waiting if lost else f'Replica {dp_rank} stays where it is'}. {reason}", "warning")
+        replica.shortfall = Shortfall(time.time(), StoredError.of(ClusterError(reason)))
+
+    def tidy(self, *, keep_spare: bool) -> None:
+        """Gives back what is not in use, and reserves again what Ray has forgotten. A roll-out keeps its spare GPUs."""
+        about = self._wanted(), self._uplink.view.nodes
+        if about != self._held and self._holding is None and self._uplink.is_up and not keep_spare:
+            self._holding = self._work.start(self._hold(about))
+
+    @property
+    def is_tidy(self) -> bool:
+        return not self._uplink.is_up or (
+            self._holding is None and self._held == (self._wanted(), self._uplink.view.nodes)
+        )
+
+    def _in_use(self, but_for: ReplicaState | None = None) -> list[Placement]:
+        replicas = [each for each in self._state.replicas if each is not but_for and each.phase != "given_up"]
+        return [*(each.placement for each in replicas), *self.pending]
+
+    def _wanted(self) -> set[GpuKey]:
+        """A retired GPU stays reserved, since Ray would hand it to the next that asks."""
+        return self.retired.union(*(gpu_keys(each.plan.ranks) for each in self._in_use()))
+
+    async def _hold(self, about: object) -> None:
+        try:
+            async with self._reserving:
+                lacking = await self._work.call(self._hosting.hold, self._wanted())
+        except MusterError:
+            await asyncio.sleep(1)
+        else:
+            self._held = about
+            if here := sorted(f"{node}:{gpu}" for node, gpu in lacking if node in self._uplink.view.nodes.values()):
+                self._journal.note(f"Ray has not reserved these GPUs for us again: {listed(here)}", "warning")
+        finally:
+            self._holding = None
+
+    async def _place(
+        self, workload: Workload, layout: Layout, timeout_s: float, bad: Collection[GpuKey], moving: ReplicaState | None
+    ) -> Placement:
+        await self._uplink.ready()
+        async with self._reserving:
+            others = [place for each in self._in_use(moving) for place in each.plan.ranks]
+            wish = Wish(
+                replace(workload.settings, layout=layout),
+                timeout_s,
+                without_nodes=self._agents.lost_nodes | self._uplink.view.drained,
+                without_gpus={*bad, *gpu_keys(others)},
+                crowding=Counter(place.node for place in others),
+            )
+            self._held = None
+            try:
+                async with asyncio.timeout(timeout_s + _RESERVE_S):
+                    self.pending.append(placement := await self._work.call(self._hosting.reserve, workload, wish))
+            except TimeoutError:
+                raise ClusterError(f"Ray has not answered for {timeout_s + _RESERVE_S:g} s") from None
+        try:
+            if not self._state.has_served:
+                for warning in placement.plan.warnings:
+                    self._journal.note(warning, "warning")
+            announce, given_up = self._uplink.announcer(), threading.Event()
+
+            def progress(activity: str) -> None:
+                if given_up.is_set():
+                    raise ClusterError("it is no longer wanted")
+                announce(activity)
+
+            try:
+                return await self._work.call(self._hosting.prepare, workload, placement, progress, check=moving is None)
+            finally:
+                given_up.set()
+        finally:
+            self.pending.remove(placement)

@@ -1,0 +1,152 @@
+"""From the spec and what is observed to what must be done. One pure function, which the controller calls in a loop."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from muster.launcher.controller.restarts import back_off_s, is_spent
+from muster.launcher.controller.state import ReplicaState, Shortfall
+from muster.launcher.registry.spec import Spec
+from muster.launcher.workloads.base import Policy
+
+RETRY_S = 2  # between a replica's searches for hardware
+REGROW_S = 10  # the same, for a replica that is missing
+
+
+@dataclass(frozen=True)
+class Seen:
+    state: ReplicaState
+    policy: Policy
+    busy: bool = False  # a front has, or may yet send, a request that needs it
+    lost: bool = False  # it has a lost node
+    doubtful: bool = False  # or a GPU that has been retired
+    drained: bool = False  # or a node that is to be emptied
+
+
+@dataclass(frozen=True)
+class Observed:
+    replicas: Sequence[Seen]
+    has_served: bool = True
+    busy: bool = False  # a request is open
+    growing: bool = False
+    shortfall: Shortfall | None = None  # of the last growth, unless hardware or the spec has changed since
+
+
+@dataclass(frozen=True)
+class Grow:
+    """Finds hardware for all of these new replicas, or for none. A count of None is the settings' own."""
+
+    revision: int
+    count: int | None
+
+
+@dataclass(frozen=True)
+class Order:
+    verb: Literal["start", "move", "retire", "clear", "remove", "give_up"]
+    replica: int
+
+
+@dataclass(frozen=True)
+class Conclude:
+    """`settle`: all is as the spec says. `revert`: the change under way has failed. `fail`: so has the deployment."""
+
+    verb: Literal["settle", "revert", "fail", "finish"]
+    culprit: int | None = None  # a replica; without one, the cause is the shortfall
+
+
+Action = Grow | Order | Conclude
+
+_RUNNING = ("starting", "serving")
+
+
+def reconcile(spec: Spec, observed: Observed, now: float) -> list[Action]:
+    replicas = [seen.state for seen in observed.replicas]
+    stopping = spec.stop_by is not None and (not observed.busy or now >= spec.stop_by)
+    if stopping or (replicas and all(each.phase == "done" for each in replicas)):
+        actions: list[Action] = [Order("clear", each.id) for each in replicas if each.phase in _RUNNING]
+        return actions if actions or any(each.phase == "clearing" for each in replicas) else [Conclude("finish")]
+    if failure := _failure(spec, observed):
+        return [failure]
+    actions = [order for seen in observed.replicas if (order := _keep(seen, now))]
+    return actions if spec.stop_by is not None else [*actions, *_resize(spec, observed, now)]
+
+
+def _failure(spec: Spec, observed: Observed) -> Conclude | None:
+    staying = [seen.state for seen in observed.replicas if seen.state.leaving_since is None]
+    given_up = [each for each in staying if each.phase == "given_up"]
+    if not observed.has_served:
+        return Conclude("fail", given_up[0].id if given_up else None) if given_up or observed.shortfall else None
+    if spec.fallback is not None:
+        rolling = spec.fallback.revision != spec.target.revision
+        for each in given_up:
+            if each.revision == spec.target.revision and (rolling or not each.has_served):
+                return Conclude("revert", each.id)
+    elif given_up and len(given_up) == len(observed.replicas) >= (spec.target.replicas or 0):
+        return Conclude("fail", max(given_up, key=lambda each: each.since).id)
+    return None
+
+
+def _keep(seen: Seen, now: float) -> Order | None:
+    """One replica's next step, whatever the others do."""
+    state, policy = seen.state, seen.policy
+    if state.leaving_since is not None:
+        waited_for = seen.busy and now < state.leaving_since + policy.drain_s
+        if state.phase == "clearing" or (state.phase == "serving" and waited_for):
+            return None
+        return Order("clear" if state.phase in _RUNNING else "remove", state.id)
+    if state.phase != "placed":
+        return None
+    # What broke a first start would most likely break the next, after as long a wait.
+    if state.fault and (is_spent(state.lives, policy) or not (state.has_served or policy.retries_first_start)):
+        return Order("give_up", state.id)
+    if state.shortfall is None and (seen.lost or seen.doubtful):
+        return Order("move", state.id)
+    if seen.lost and state.shortfall is not None:
+        if now >= (state.fault.time if state.fault else state.since) + policy.node_patience_s:
+            return Order("give_up", state.id)
+        return Order("move", state.id) if now >= state.shortfall.at + RETRY_S else None
+    backs_off = (
+        state.fault is not None and now < state.lives[-1].ended + back_off_s(state.lives, policy)
+        if state.lives
+        else False
+    )
+    return None if backs_off else Order("start", state.id)  # a doubtful GPU is better than none
+
+
+def _resize(spec: Spec, observed: Observed, now: float) -> Iterator[Action]:
+    """Brings count and revision to the target. An old replica goes only when a new one serves, or needs room."""
+    revision, wanted = spec.target
+    if wanted is None:
+        yield from [Grow(revision, None)] * (not observed.growing)
+        return
+    staying = sorted((seen for seen in observed.replicas if seen.state.leaving_since is None), key=_worth)
+    fresh = [seen.state for seen in staying if seen.state.revision == revision and not seen.drained]
+    stale = [seen.state for seen in staying if seen.state.revision != revision or seen.drained]
+    serving = sum(each.phase == "serving" for each in fresh)
+    useless = [each for each in stale if each.phase == "given_up" or not each.has_served]
+    surplus = [*fresh[: max(0, len(fresh) - wanted)], *(useless or stale[: max(0, serving + len(stale) - wanted)])]
+    if surplus:
+        yield from (Order("retire", each.id) for each in surplus)
+        return
+    leaving = len(staying) < len(observed.replicas)
+    settled = all(each.has_served or each.phase == "given_up" for each in fresh)
+    if observed.growing or leaving or (stale and not settled):
+        return
+    outdated = [each for each in stale if each.revision != revision]
+    if len(fresh) == wanted:
+        yield from [Conclude("settle")] * (spec.fallback is not None and settled and not stale)
+    elif observed.shortfall is None:
+        yield Grow(revision, 1 if stale else wanted - len(fresh))
+    elif outdated and len(staying) >= wanted:
+        yield Order("retire", outdated[0].id)
+    elif spec.fallback is not None and (outdated or len(staying) < wanted):
+        yield Conclude("revert")
+    elif outdated:  # there is no way back, so the replicas that are not wanted must make room
+        yield Order("retire", outdated[0].id)
+    elif now >= observed.shortfall.at + REGROW_S:
+        yield Grow(revision, 1)
+
+
+def _worth(seen: Seen) -> tuple[bool, bool, bool, int]:
+    """Those that would be missed least come first."""
+    return seen.state.phase != "given_up", seen.state.phase == "serving", seen.busy, -seen.state.id

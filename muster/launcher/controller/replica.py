@@ -1,0 +1,200 @@
+"""One replica under supervision: it follows its processes from phase to phase, and leaves decisions to `reconcile`."""
+
+import time
+from collections.abc import Callable
+
+from muster.errors import DeploymentError, MusterError
+from muster.launcher.controller.agents import Agents
+from muster.launcher.controller.restarts import is_spent, with_life
+from muster.launcher.controller.state import Life, Phase, ReplicaState
+from muster.launcher.front.messages import Start
+from muster.launcher.registry.journal import Journal
+from muster.launcher.status import Fault, RankStatus, ReplicaStatus, State, StoredError
+from muster.launcher.workloads.base import Attempt, Setup, Verdict, Workload, fault_at, rank_status
+from muster.topology.plan import Plan, RankPlan
+
+_SLOW_TO_GO_S = 30
+_LEFT_BEHIND_S = 120
+
+
+class Replica:
+    def __init__(self, state: ReplicaState, workload: Workload, journal: Journal, deployment: str) -> None:
+        self.state, self.workload, self._journal, self._deployment = state, workload, journal, deployment
+        self.attempt: Attempt | None = None  # the latest
+        self.places = list(state.placement.plan.ranks)  # as the deployment numbers them
+        self.stop_signal = 0
+        self.ready_since = 0.0  # of a start that has yet to answer a probe
+        self.crash: tuple[Start, str] | None = None  # its last fault, if a request may have caused it
+        self._error: MusterError | None = None
+        self._adopted_fault = self._told_slow = False
+
+    @property
+    def dp_rank(self) -> int:
+        return self.places[0].dp_rank
+
+    @property
+    def nodes(self) -> list[str]:
+        return list(self.state.placement.sites)
+
+    @property
+    def current_start(self) -> Start:
+        return Start(self.state.id, self.state.starts - 1)
+
+    @property
+    def error(self) -> MusterError:
+        return self._error or (self.state.error.error() if self.state.error else DeploymentError("it was given up"))
+
+    def renumber(self, places: list[RankPlan]) -> None:
+        self.places = places
+        if self.attempt is not None and [each.node for each in self.attempt.places] == [each.node for each in places]:
+            self.attempt.places = places
+
+    def start(self, plan: Plan, places: list[RankPlan]) -> None:
+        """`places` are its own in `plan`."""
+        state = self.state
+        if state.starts:
+            self._journal.note(self.workload.restarting(self.dp_rank, state.starts))
+        state.starts += 1
+        self.enter("starting")
+        self._begin(plan, places)
+
+    def adopt(self, plan: Plan, places: list[RankPlan]) -> None:
+        """Takes over from an earlier controller. A start that was under way goes on."""
+        state = self.state
+        if state.phase == "moving":
+            state.phase = "placed"
+        if state.phase in ("starting", "serving", "clearing"):
+            attempt = self._begin(plan, places)
+            for member in attempt.members:
+                member.expected = state.phase != "starting"
+            if state.phase == "clearing":
+                self.stop_signal, self._adopted_fault = attempt.stop_signal, True
+
+    def clear(self, number: int | None = None) -> None:
+        assert self.attempt is not None
+        self.stop_signal, self.state.service = number or self.attempt.stop_signal, None
+        self.enter("clearing")
+
+    def give_up(self, error: MusterError) -> None:
+        self._error, self.state.error = error, StoredError.of(error)
+        self.enter("given_up")
+
+    def enter(self, phase: Phase) -> None:
+        self.state.phase, self.state.since = phase, time.time()
+
+    def observe(self, now: float, *, has_requests: bool, proven: Callable[[], bool | str]) -> Verdict | None:
+        """`proven` says whether it may take requests, or why it never will. Returns a verdict once it is final."""
+        state, attempt = self.state, self.attempt
+        if attempt is None or state.phase not in ("starting", "serving", "clearing"):
+            return None
+        if state.phase == "clearing":
+            return self._finish_clearing(attempt)
+        fault = attempt.fault(now, has_requests=has_requests)
+        if fault is None and state.phase == "starting" and attempt.is_up:
+            state.service = attempt.service
+            if (proof := proven()) is True:
+                self._serve()
+            elif proof:
+                fault = fault_at(self.places[0], "stuck", proof, time.time())
+        if fault is not None:
+            self._take_fault(attempt, fault)
+        elif attempt.is_done:
+            attempt.conclude(None)
+            self.enter("done")
+        return None
+
+    def declare(self, agents: Agents, now: float) -> None:
+        if self.state.phase not in ("done", "given_up"):
+            for node in self.nodes:
+                agents.need(node)
+        if (attempt := self.attempt) is not None and self.state.phase in ("starting", "serving", "clearing"):
+            for node, port in attempt.ports():
+                agents.hold(node, port)
+            for member in attempt.members:
+                agents.run(member, attempt, self.stop_signal)
+            for member, message in attempt.mail(now):
+                agents.mail(member, message)
+
+    def status(self, requests: int, *, stopped: bool) -> ReplicaStatus:
+        state, attempt = self.state, self.attempt
+        shown: State = "recovering" if state.has_served else "starting"
+        if state.phase == "given_up":
+            shown = "failed"
+        elif stopped or state.phase == "done":
+            shown = "stopped"
+        elif state.leaving_since is not None or state.phase == "serving":
+            shown = "serving" if state.leaving_since is None else "draining"
+        service = state.service or (attempt and attempt.service)
+        return ReplicaStatus(
+            dp_rank=self.dp_rank,
+            state=shown,
+            restarts=max(0, state.starts - 1),
+            requests=requests,
+            kv_tokens=service.kv_tokens if service else 0,
+            kv_tokens_used=attempt.usage.kv_tokens_used if attempt and state.phase == "serving" else 0,
+            id=state.id,
+            revision=state.revision,
+        )
+
+    def ranks(self, now: float) -> list[RankStatus]:
+        if self.attempt is not None:
+            return self.attempt.ranks(now)
+        return [rank_status(place, "stopped" if self.state.starts else "starting") for place in self.places]
+
+    def _begin(self, plan: Plan, places: list[RankPlan]) -> Attempt:
+        state, number = self.state, self.state.starts - 1
+        name, sites = f"replica {state.id}.{number}", state.placement.sites
+        setup = Setup(self._deployment, name, number, plan, places, sites, self._journal, state.phase == "serving")
+        self.attempt, self.stop_signal = self.workload.attempt(setup), 0
+        self.attempt.places, self.ready_since = self.places, 0.0
+        self._adopted_fault = self._told_slow = False
+        return self.attempt
+
+    def _serve(self) -> None:
+        state = self.state
+        if self.workload.replicated and state.fault is not None:
+            self._journal.note(
+                f"Replica {self.dp_rank} serves again, {time.time() - state.fault.time:.1f} s after its fault"
+            )
+        elif self.workload.replicated:
+            self._journal.note(f"Replica {self.dp_rank} serves", aloud=False)
+        state.has_served, state.fault, state.error, state.shortfall = True, None, None, None
+        self.enter("serving")
+
+    def _take_fault(self, attempt: Attempt, fault: Fault) -> None:
+        state, served_s = self.state, fault.time - self.state.since if self.state.phase == "serving" else 0.0
+        if state.phase == "serving" and attempt.suspects_requests(fault):
+            self.crash = self.current_start, fault.headline()
+        state.lives = with_life(state.lives, Life(state.starts - 1, fault.time, served_s), self.workload.policy)
+        state.fault, state.shortfall = fault, None
+        self._error = DeploymentError(fault.describe())
+        state.error = StoredError.of(self._error)
+        self._journal.faults.append(fault)
+        self.clear()
+
+    def _finish_clearing(self, attempt: Attempt) -> Verdict | None:
+        """A killed process may hold its GPU's memory for a while, and the next start would not find it free."""
+        state, waited_s = self.state, time.time() - self.state.since
+        if left := [member for member in attempt.members if not member.gone]:
+            if self.stop_signal != attempt.stop_signal or waited_s < _SLOW_TO_GO_S + self.workload.policy.grace_s:
+                return None
+            who = f"process {left[0].pid} on {left[0].node}"
+            if not self._told_slow:
+                self._told_slow = True
+                self._journal.note(
+                    f"Replica {self.dp_rank} waits for {who}, which was killed but is still there", "warning"
+                )
+            if waited_s < _LEFT_BEHIND_S + self.workload.policy.grace_s:
+                return None
+            self._journal.note(f"Going on without waiting for {who}, which may still hold memory", "warning")
+        first_sight = state.fault if state.lives and state.lives[-1].attempt == state.starts - 1 else None
+        verdict = attempt.conclude(None if self._adopted_fault else first_sight)
+        self.enter("placed")
+        if verdict is not None:
+            if first_sight and first_sight in (faults := self._journal.faults):
+                faults[faults.index(first_sight)] = verdict.fault
+            state.fault, self._error, state.error = verdict.fault, verdict.error, StoredError.of(verdict.error)
+            policy = self.workload.policy
+            if (state.has_served or policy.retries_first_start) and not is_spent(state.lives, policy):
+                self._journal.note(str(verdict.error), "error" if self.workload.replicated else "warning")
+        return verdict

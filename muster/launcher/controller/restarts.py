@@ -1,0 +1,35 @@
+"""Whether and when a replica is started again. Pure functions of its past lives."""
+
+import itertools
+from collections.abc import Collection, Sequence
+
+from muster.launcher.controller.state import Life
+from muster.launcher.workloads.base import Policy
+
+LASTING_S = 60  # a life that served this long ends a run of short ones
+_STABLE_S = 1.0  # one that served this long was sound, so the next start need not back off
+_MOST_BACK_OFF_S = 30
+
+
+def with_life(lives: Sequence[Life], life: Life, policy: Policy) -> list[Life]:
+    """Keeps no more than a verdict can need, also after a refund."""
+    return [*lives, life][-(policy.restarts + 8) :]
+
+
+def refunded(lives: Sequence[Life], attempts: Collection[int]) -> list[Life]:
+    return [life for life in lives if life.attempt not in attempts]
+
+
+def is_spent(lives: Sequence[Life], policy: Policy) -> bool:
+    """Too many in the window; or too many short ones in a row, which slow starts would keep out of any window."""
+    recent = sum(lives[-1].ended - life.ended <= policy.window_s for life in lives)
+    return max(recent, _run_shorter_than(lives, LASTING_S)) > policy.restarts
+
+
+def back_off_s(lives: Sequence[Life], policy: Policy) -> float:
+    run = _run_shorter_than(lives, _STABLE_S) * policy.backs_off
+    return run and min(_MOST_BACK_OFF_S, 0.25 * 2 ** min(run, 8))
+
+
+def _run_shorter_than(lives: Sequence[Life], seconds: float) -> int:
+    return sum(1 for _ in itertools.takewhile(lambda life: life.served_s < seconds, reversed(lives)))

@@ -1,0 +1,88 @@
+"""What a controller must remember for the next one: what runs where. Whatever else it knows, it can hear again."""
+
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from muster.configs.layout import Layout
+from muster.configs.settings import Settings
+from muster.configs.source import ModelSource
+from muster.launcher.agent.messages import AgentAddress, Term
+from muster.launcher.cluster.placement import Placement
+from muster.launcher.front.messages import Totals
+from muster.launcher.status import Fault, StoredError
+from muster.launcher.workloads.base import Service
+from muster.workers.wire import Endpoint
+
+HOME = ""  # the key of the agent that the launcher started itself; the others go by their node's name
+
+# A replica goes round placed, starting, serving and clearing. It is moving while it looks for other hardware.
+Phase = Literal["placed", "moving", "starting", "serving", "clearing", "done", "given_up"]
+
+
+class Life(NamedTuple):
+    """A start that ended in a fault."""
+
+    attempt: int
+    ended: float
+    served_s: float
+
+
+class Shortfall(NamedTuple):
+    """A search for hardware that failed."""
+
+    at: float
+    error: StoredError
+
+
+class ReplicaState(msgspec.Struct, kw_only=True):
+    """Times are since the epoch."""
+
+    id: int
+    revision: int
+    placement: Placement
+    phase: Phase = "placed"
+    since: float = 0.0  # when it entered that phase
+    starts: int = 0
+    has_served: bool = False
+    service: Service | None = None
+    lives: list[Life] = []
+    fault: Fault | None = None  # what keeps it from serving now
+    error: StoredError | None = None  # the same, as it would end the deployment
+    shortfall: Shortfall | None = None  # since that fault
+    leaving_since: float | None = None
+
+
+class AgentState(msgspec.Struct, kw_only=True):
+    address: AgentAddress
+    hostname: str
+    host: str | None = None  # its node's address
+    remote: Endpoint | None = None  # for other machines, where `address` is for its own
+
+
+class FrontState(msgspec.Struct, kw_only=True):
+    node: str | None = None  # where it belongs; None is where the deployment was launched
+    at: str | None = None  # where it is
+    starts: int = 0
+
+
+class State(msgspec.Struct, kw_only=True):
+    term: Term = 0
+    controller_at: str = HOME  # the agent that runs the controller
+    agents: dict[str, AgentState] = {}
+    replicas: list[ReplicaState] = []
+    fronts: list[FrontState] = []
+    next_replica: int = 0
+    restarts: int = 0
+    has_served: bool = False
+    sources: dict[int, ModelSource] = {}  # by `Revision.model`
+    layouts: dict[int, Layout] = {}  # by revision: one replica's, with every `auto` as it was first resolved
+    gpu_evidence: dict[str, dict[str, int]] = {}  # by node and device
+    quarantine: list[tuple[bytes, float]] = []  # fingerprints, each with the time that it was added
+    totals: Totals = msgspec.field(default_factory=Totals)  # of fronts that are gone
+    launched_as: Settings | None = None
+    # Of the cluster:
+    head: str | None = None
+    home_node: str | None = None
+    home_host: str | None = None
+    names: dict[str, str] = {}  # by Ray's node id

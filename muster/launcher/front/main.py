@@ -1,0 +1,55 @@
+"""A front's process: `python -m muster.launcher.front.main`. Its agent hands it a socket that listens already."""
+
+import asyncio
+import faulthandler
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+
+import uvloop
+
+from muster.launcher.agent.messages import LISTENER_VARIABLE
+from muster.launcher.front.app import build_app
+from muster.launcher.front.front import Front
+from muster.launcher.front.messages import FrontSpec
+from muster.launcher.front.routes.health import health_routes
+from muster.launcher.front.server import HttpServer
+from muster.workers.agent_link import read_spec
+
+_FLUSH_S = 1.5  # for clients to read the end of their streams
+
+
+def run_front(spec: FrontSpec) -> None:
+    faulthandler.enable()
+    sys.setswitchinterval(0.0005)  # the loop lets go of the interpreter lock at each write, to threads that tokenize
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
+    uvloop.run(_serve(spec, socket.socket(fileno=int(os.environ[LISTENER_VARIABLE]))))
+
+
+async def _serve(spec: FrontSpec, listener: socket.socket) -> None:
+    front = Front(spec)
+    logging.getLogger("muster").addHandler(front)
+    logging.getLogger("muster").setLevel(logging.INFO)
+    app = build_app(front.models, spec.server, spec.token)
+    app.include_router(health_routes(front))
+    server = HttpServer(app, listener)
+    await server.start()
+    running = asyncio.create_task(front.run())
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, running.cancel)
+    try:
+        await asyncio.wait([running])
+        if not running.cancelled():
+            running.result()
+    finally:
+        front.router.end("The server was stopped.")
+        await server.stop(_FLUSH_S)
+        front.close()
+
+
+if __name__ == "__main__":
+    run_front(read_spec(FrontSpec))
+    os._exit(0)  # a thread may still be loading a tokenizer

@@ -1,0 +1,18 @@
+"""One start of a replica, as a front uses it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from muster.launcher.front.messages import Route
+from muster.launcher.front.router.request import Request
+from muster.workers.inbox import ToLead
+
+
+@dataclass(eq=False)
+class Link:
+    route: Route
+    send: Callable[[ToLead], None]
+    heard_at: float  # its last tokens, or when it last got work while it had none
+    requests: dict[int, Request] = field(default_factory=dict)  # by ticket
+    tokens: int = 0  # that those requests hold
+    usable: bool = True  # not while its connection is broken, or while it is stalled with no controller to judge it

@@ -1,0 +1,64 @@
+"""What has happened in a deployment: its events, its faults and what its ranks printed."""
+
+import bisect
+import itertools
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+from muster.launcher.diagnostics.masking import Masker
+from muster.launcher.printable import printable
+from muster.launcher.registry.records import LogLine
+from muster.launcher.status import Event, Fault
+
+log = logging.getLogger("muster")
+
+LINE_CHARS = 4000
+KEPT_LINES = 20_000
+
+Level = Literal["info", "warning", "error"]
+
+
+class Journal:
+    """Keeps the recent past, in bounded memory and without secrets."""
+
+    def __init__(self, *, aloud: bool = True, next_line: int = 1) -> None:
+        """If it is `aloud`, it also logs its events."""
+        self.events: deque[Event] = deque(maxlen=50)
+        self.faults: deque[Fault] = deque(maxlen=10)
+        self.lines: deque[LogLine] = deque(maxlen=KEPT_LINES)
+        self.activity = "starting"  # what the deployment is doing apart from its ranks
+        self.on_lines: Callable[[list[LogLine]], None] = lambda lines: None
+        self.on_activity: Callable[[str], None] = lambda activity: None
+        self._aloud, self._numbers = aloud, itertools.count(next_line)
+        self.mask = Masker().log
+
+    def note(self, message: str, level: Level = "info", *, aloud: bool = True) -> None:
+        """It is not to be `aloud` if the launcher's user is told in another way."""
+        message = printable(self.mask(message))
+        self.events.append(Event(time=time.time(), level=level, message=message.partition("\n")[0]))
+        self.printed(None, message.split("\n"))
+        if aloud and self._aloud:
+            log.log(logging.getLevelNamesMapping()[level.upper()], "%s", message)
+
+    def announce(self, activity: str) -> None:
+        self.activity = activity
+        self.printed(None, [activity])
+        self.on_activity(activity)
+
+    def printed(self, rank: int | None, texts: Iterable[str]) -> None:
+        now = time.time()
+        if lines := [LogLine(next(self._numbers), now, rank, self.mask(text)[:LINE_CHARS]) for text in texts]:
+            self.lines.extend(lines)
+            self.on_lines(lines)
+
+    def lines_after(self, number: int, limit: int) -> list[LogLine]:
+        first = bisect.bisect_right(lines := list(self.lines), number, key=lambda line: line.number)
+        return lines[first : first + limit]
+
+
+def level_of(number: int) -> Level:
+    """`number` is one of `logging`'s."""
+    return "error" if number >= logging.ERROR else "warning" if number >= logging.WARNING else "info"

@@ -1,0 +1,221 @@
+"""What the controller asks of any workload. One supervisor serves all."""
+
+import math
+import signal
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
+
+from muster.configs.geometry import Geometry
+from muster.configs.settings import Settings
+from muster.errors import MusterError
+from muster.launcher.agent.messages import Exit, Output, Port, Process, ProcessReport
+from muster.launcher.cluster.placement import Site
+from muster.launcher.registry.journal import Journal
+from muster.launcher.status import Fault, FaultKind, RankState, RankStatus
+from muster.topology.plan import Plan, RankPlan
+from muster.workers.wire import Endpoint
+
+if TYPE_CHECKING:
+    from muster.launcher.cluster.access import Grant
+
+_PLACE_FIELDS = [name for name in RankStatus.__struct_fields__ if name in RankPlan.__struct_fields__]
+_SIGNAL_HINTS: dict[int, str] = {signal.SIGBUS: "; a full /dev/shm can cause that"}
+
+
+@dataclass(eq=False)
+class Member:
+    """One process, as its agent last reported it."""
+
+    name: str
+    node: str | None  # None is where the deployment was launched
+    report: ProcessReport | None = None
+    current: bool = False  # whether that report is recent
+    lost: str | None = None  # why its node counts as lost
+    clock_offset: float = 0.0  # the controller's monotonic clock less the node's
+    expected: bool = False  # it has been started before, so it is not started again
+
+    @property
+    def exit(self) -> Exit | None:
+        return self.report.exit if self.report else None
+
+    @property
+    def pid(self) -> int | None:
+        return self.report.pid if self.report else None
+
+    @property
+    def silence_s(self) -> float:
+        return self.report.silence_s if self.report else 0.0
+
+    @property
+    def gone(self) -> bool:
+        """As far as can be known."""
+        return self.lost is not None or (self.report.gone if self.report else not self.expected)
+
+
+class Surroundings(NamedTuple):
+    """What a process needs to know of its agent."""
+
+    endpoint: Endpoint
+    ports: Mapping[str, int]  # of all nodes, those that are held by now
+    is_controllers: bool  # it shares the controller's machine, so no link can part them
+
+
+class Policy(NamedTuple):
+    """When a replica is started again."""
+
+    restarts: int
+    window_s: float = math.inf  # in which that many are allowed
+    retries_first_start: bool = False
+    backs_off: bool = True
+    silence_s: float = 5.0  # after which a node that does not answer is lost
+    node_patience_s: float = 0.0  # for a lost node that nothing can replace
+    drain_s: float = 0.0  # for its requests, when it is retired
+    grace_s: float = 0.0  # for its processes, when they are told to stop
+
+
+class Setup(NamedTuple):
+    """One start of a replica."""
+
+    deployment: str
+    name: str  # its processes' names begin with this
+    number: int  # from 0
+    plan: Plan  # with the other replicas of its revision
+    places: list[RankPlan]  # its own, in that plan
+    sites: Mapping[str, Site]
+    journal: Journal
+    served: bool  # under an earlier controller
+
+
+class Service(msgspec.Struct, frozen=True):
+    """How fronts use a replica that serves."""
+
+    inbox: Endpoint
+    kv_tokens: int
+    max_request_tokens: int
+
+
+class Usage(NamedTuple):
+    waiting: int = 0  # requests that it holds back
+    kv_tokens_used: int = 0
+
+
+class Verdict(NamedTuple):
+    fault: Fault
+    error: MusterError  # to end with, if there is no restart
+    against_gpu: int = 0  # 2 retires the fault's GPU
+
+
+class Attempt(ABC):
+    """One start of a replica, from its processes' launch to their end. `places` follow the deployment's numbering."""
+
+    stop_signal: int = signal.SIGKILL
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.places = setup, list(setup.places)
+        self.members: list[Member] = []
+
+    def ports(self) -> list[tuple[str, Port]]:
+        """Each with its node."""
+        return []
+
+    @abstractmethod
+    def process(self, member: Member, around: Surroundings) -> Process | None:
+        """None while it cannot be started yet."""
+
+    def hear(self, member: Member, payload: bytes, now: float) -> bool:
+        """Takes a post. Returns whether it is news."""
+        return False
+
+    def mail(self, now: float) -> list[tuple[Member, msgspec.Struct]]:
+        return []
+
+    @abstractmethod
+    def printed(self, member: Member, output: Output) -> None: ...
+
+    @property
+    def backlogged(self) -> bool:
+        """Whether its output must wait."""
+        return False
+
+    @property
+    @abstractmethod
+    def is_up(self) -> bool: ...
+
+    @property
+    def service(self) -> Service | None:
+        return None
+
+    @property
+    def usage(self) -> Usage:
+        return Usage()
+
+    @property
+    def is_done(self) -> bool:
+        return False
+
+    @abstractmethod
+    def fault(self, now: float, *, has_requests: bool) -> Fault | None:
+        """The first, as far as can be told at once."""
+
+    def suspects_requests(self, fault: Fault) -> bool:
+        return False
+
+    @abstractmethod
+    def conclude(self, fault: Fault | None) -> Verdict | None:
+        """Once its processes are gone, with all that is known by then. `fault` is None if it was stopped."""
+
+    def awaited(self, now: float) -> tuple[RankPlan, str] | None:
+        """The rank that its start is waiting for, and what that is doing."""
+        return None
+
+    @abstractmethod
+    def ranks(self, now: float) -> list[RankStatus]: ...
+
+
+class Workload(ABC):
+    replicated = True  # otherwise all of a plan's ranks are one replica, and fail together
+    geometry: Geometry | None = None
+
+    def __init__(self, settings: Settings, policy: Policy) -> None:
+        self.settings, self.policy = settings, policy
+
+    @abstractmethod
+    def prepare(self, grant: "Grant", announce: Callable[[str], None], *, check: bool) -> Mapping[str, str | None]:
+        """Checks the nodes and fetches what they need. Returns each one's checkpoint. Called on a thread of its own."""
+
+    @abstractmethod
+    def attempt(self, setup: Setup) -> Attempt: ...
+
+    @abstractmethod
+    def restarting(self, dp_rank: int, restarts: int) -> str:
+        """The words for it."""
+
+    @abstractmethod
+    def no_restart_left(self, error: MusterError, dp_rank: int, restarts: int) -> MusterError: ...
+
+
+def rank_status(place: RankPlan, state: RankState, **known: Any) -> RankStatus:
+    fields = {name: getattr(place, name) for name in _PLACE_FIELDS}
+    fields["weight_bytes"] = None  # the plan's figure is an estimate
+    return RankStatus(state=state, **fields | known)
+
+
+def fault_at(place: RankPlan, kind: FaultKind, detail: str, time: float, **more: Any) -> Fault:
+    fields: dict[str, Any] = {"phase": "serving"} | more
+    return Fault(kind=kind, rank=place.rank, node=place.node, gpu_id=place.gpu_id, detail=detail, time=time, **fields)
+
+
+def ending(exit: Exit) -> str:
+    """As in "rank 3 ..."."""
+    if exit.trouble is not None:
+        return exit.trouble
+    if exit.status >= 0:
+        return f"exited with status {exit.status}"
+    if exit.out_of_memory:
+        return "was killed by the kernel, as its node ran out of memory"
+    names = {known.value: known.name for known in signal.Signals}
+    return f"was killed by {names.get(-exit.status, f'signal {-exit.status}')}{_SIGNAL_HINTS.get(-exit.status, '')}"

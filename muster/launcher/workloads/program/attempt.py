@@ -1,0 +1,135 @@
+"""One start of a program on all of its nodes."""
+
+import functools
+import os
+import signal
+import time
+from collections import defaultdict
+
+from muster.configs.health import HealthSettings
+from muster.launcher.agent.messages import Output, Port, Process, as_variables
+from muster.launcher.cluster.placement import rank_environment
+from muster.launcher.network import Address
+from muster.launcher.status import Fault, RankState, RankStatus
+from muster.launcher.workloads.base import Attempt, Member, Setup, Surroundings, Verdict, ending, fault_at, rank_status
+from muster.launcher.workloads.output import LastLines
+from muster.launcher.workloads.program.output import RunOutput
+from muster.launcher.workloads.program.program import Command, Program, Rendezvous, commands_of
+from muster.launcher.workloads.program.report import Outcome, ProgramError, describe_failure
+
+_DEFAULTS = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}  # as under torchrun
+_JOURNAL_LINES = 100  # of each piece of output; its log file has all
+
+
+class ProgramAttempt(Attempt):
+    stop_signal = signal.SIGTERM
+
+    def __init__(
+        self, setup: Setup, program: Program, folder: str | None, health: HealthSettings, output: RunOutput
+    ) -> None:
+        super().__init__(setup)
+        self._program, self._folder, self._health, self._output = program, folder, health, output
+        # A new port each time, so that nothing left of the last start can join this one.
+        self._port = f"{setup.name}/master"
+        self._numbers: dict[Member, int] = {}
+        self._member_of: list[Member] = []  # by rank
+        by_number: dict[int, Member] = {}
+        for place in setup.places:
+            number = place.node_rank if program.per_node else place.rank
+            member = by_number.setdefault(number, Member(f"{setup.name}/{number}", place.node))
+            self._numbers[member] = number
+            self._member_of.append(member)
+        self.members = list(self._numbers)
+        self._lines: dict[tuple[Member, str], LastLines] = defaultdict(LastLines)
+        self.error: ProgramError | None = None
+        output.begin(list(by_number))
+
+    def ports(self) -> list[tuple[str, Port]]:
+        return [(self.places[0].node, Port(self._port))]
+
+    def process(self, member: Member, around: Surroundings) -> Process | None:
+        if (port := around.ports.get(self._port)) is None:
+            return None
+        command = self._commands(port)[self._numbers[member]]
+        return Process(
+            name=member.name,
+            arguments=list(map(os.fsencode, command.arguments)),
+            defaults=as_variables(_DEFAULTS),
+            environment=as_variables(command.environment),
+            folder=self._folder,
+            lossless=True,
+            grace_s=self._health.drain_timeout,
+            lease_s=None if around.is_controllers else self._health.orphan_timeout,
+        )
+
+    def printed(self, member: Member, output: Output) -> None:
+        number = self._numbers[member]
+        self._output.write(number, output.stream, output.data)
+        lines = self._lines[member, output.stream].add(output.data)
+        if (skipped := len(lines) - _JOURNAL_LINES) > 0:
+            lines = [f"[{skipped:,} lines are only in {self._output.path(number)}]", *lines[skipped:]]
+        self.setup.journal.printed(number, lines)
+
+    @property
+    def backlogged(self) -> bool:
+        return self._output.backlogged
+
+    @property
+    def is_up(self) -> bool:
+        return all(member.report for member in self.members)
+
+    @property
+    def is_done(self) -> bool:
+        return all(member.exit and not member.exit.status and member.gone for member in self.members)
+
+    @property
+    def outcome(self) -> Outcome:
+        ended = [(member.exit.at + member.clock_offset, member) for member in self.members if member.exit]
+        return Outcome(
+            nodes={number: str(member.node) for member, number in self._numbers.items()},
+            exits={self._numbers[one]: one.exit for _, one in sorted(ended, key=lambda pair: pair[0]) if one.exit},
+            lost={str(member.node): member.lost for member in self.members if member.lost and not member.exit},
+        )
+
+    def fault(self, now: float, *, has_requests: bool) -> Fault | None:
+        outcome = self.outcome
+        for place, member in zip(self.places, self._member_of, strict=True):
+            number = self._numbers[member]
+            if place.node in outcome.lost:
+                return fault_at(place, "unreachable", outcome.lost[place.node], time.time())
+            if not outcome.lost and [number] == outcome.failures[:1]:
+                log = tuple(map(self.setup.journal.mask, self._output.last_lines(number)))
+                return fault_at(place, "dead", f"it {ending(outcome.exits[number])}", time.time(), log=log)
+        return None
+
+    def conclude(self, fault: Fault | None) -> Verdict | None:
+        for (member, _), lines in self._lines.items():
+            self.setup.journal.printed(self._numbers[member], lines.finish())
+        self._output.end()
+        if fault is None:
+            return None
+        outcome = self.outcome
+        self.error = ProgramError(describe_failure(outcome, self._output), outcome.exit_status or 1)
+        return Verdict(self.fault(0, has_requests=False) or fault, self.error)
+
+    def ranks(self, now: float) -> list[RankStatus]:
+        pairs = zip(self.places, self._member_of, strict=True)
+        return [rank_status(place, _state(member), pid=member.pid) for place, member in pairs]
+
+    @functools.lru_cache(1)  # noqa: B019
+    def _commands(self, port: int) -> list[Command]:
+        setup, addresses = self.setup, {node: site.address for node, site in self.setup.sites.items()}
+        master = Address(addresses[setup.places[0].node], port)
+        meeting = Rendezvous(setup.deployment, master, addresses, setup.number, self._health.max_restarts)
+        return commands_of(
+            self._program,
+            setup.plan,
+            meeting,
+            lambda place, devices: rank_environment(setup.sites[place.node], setup.plan, place, devices),
+        )
+
+
+def _state(member: Member) -> RankState:
+    if exit := member.exit:
+        return "dead" if exit.status and not exit.told_to_stop else "stopped"
+    return "unreachable" if member.lost else "serving" if member.report else "starting"

@@ -1,0 +1,102 @@
+"""Any distributed program, started as torchrun would."""
+
+import json
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from muster.configs.settings import Settings
+from muster.configs.wording import counted, listed
+from muster.errors import ConfigError, MusterError
+from muster.launcher.diagnostics.preflight import preflight
+from muster.launcher.workloads.base import Attempt, Policy, Setup, Workload
+from muster.launcher.workloads.program.attempt import ProgramAttempt
+from muster.launcher.workloads.program.command import check_command, check_on_ray_node
+from muster.launcher.workloads.program.output import RunOutput
+from muster.launcher.workloads.program.program import Program, check_per_node
+from muster.launcher.workloads.program.report import ProgramError
+from muster.topology.plan import Plan
+
+if TYPE_CHECKING:
+    from muster.launcher.cluster.access import Grant
+
+log = logging.getLogger(__name__)
+
+
+class ProgramWorkload(Workload):
+    replicated = False
+
+    def __init__(self, settings: Settings, program: Program, output: RunOutput) -> None:
+        health = settings.health
+        policy = Policy(
+            health.max_restarts,
+            retries_first_start=True,
+            backs_off=False,
+            silence_s=health.orphan_timeout,
+            grace_s=health.drain_timeout,
+        )
+        super().__init__(settings, policy)
+        self._program, self._output = program, output
+        self._folder = None if _job_has_working_dir() else str(Path.cwd())
+        self.latest: ProgramAttempt | None = None
+
+    def check_here(self) -> None:
+        """For a run on this machine alone, before anything is started."""
+        executable = self._program.command[0]
+        if fault := check_command(executable, self._folder, {**os.environ, **self._program.variables}).fault:
+            raise ConfigError(f"{executable} {fault}")
+
+    def prepare(self, grant: "Grant", announce: Callable[[str], None], *, check: bool) -> Mapping[str, str | None]:
+        """Whatever would stop the program on one node is found before it starts on any."""
+        cluster, reservation, plan = grant
+        if self._program.per_node and (misfit := check_per_node(self._program, plan)):
+            log.warning("%s", misfit)
+        executable, nodes = self._program.command[0], dict.fromkeys(place.node for place in plan.ranks)
+        members = [] if cluster.private else [reservation.survey.members[node] for node in nodes]
+        faults, folders = defaultdict(list), defaultdict(list)
+        for member, answer in cluster.ask(
+            members, check_on_ray_node, executable, self._folder, self._program.variables
+        ).items():
+            if isinstance(answer, MusterError):
+                raise answer
+            if answer.fault is not None:
+                faults[answer.fault].append(member.name)
+            if self._folder not in (None, answer.folder):
+                folders[answer.folder].append(member.name)
+        for folder, there in folders.items():
+            log.warning(
+                "%s does not exist on %s, where the program runs in %s instead", self._folder, listed(there), folder
+            )
+        if faults:
+            raise ConfigError("; ".join(f"{executable} {fault} on {listed(on)}" for fault, on in faults.items()))
+        preflight(grant, self.settings, announce, serving=False)
+        return nodes
+
+    def attempt(self, setup: Setup) -> Attempt:
+        name = Path(self._program.command[0]).name
+        setup.journal.announce(f"starting {name}: {_summary(setup.plan)}; logs in {self._output.folder}")
+        self.latest = ProgramAttempt(setup, self._program, self._folder, self.settings.health, self._output)
+        return self.latest
+
+    def restarting(self, dp_rank: int, restarts: int) -> str:
+        return f"Starting again: restart {restarts} of {self.policy.restarts}."
+
+    def no_restart_left(self, error: MusterError, dp_rank: int, restarts: int) -> MusterError:
+        spent = f"\nThat was after {counted(restarts, 'restart')}." if restarts else ""
+        return ProgramError(f"{error}{spent}", error.exit_status)
+
+
+def _job_has_working_dir() -> bool:
+    """If so, Ray has unpacked it on every node, and our agents start in it."""
+    return "working_dir" in json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env", {})
+
+
+def _summary(plan: Plan) -> str:
+    gpus: dict[str, list[str]] = defaultdict(list)
+    for place in plan.ranks:
+        gpus[place.node] += [] if place.gpu_id is None else [str(place.gpu_id)]
+    nodes = [f"{node} (GPU {','.join(dict.fromkeys(ids))})" if ids else node for node, ids in gpus.items()]
+    return f"{counted(len(plan.ranks), 'rank')} on {listed(nodes, most=8)}"
