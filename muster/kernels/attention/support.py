@@ -9,9 +9,9 @@ from packaging.version import Version
 
 from muster.configs.backends import Demand, IndexerSizes, device_refusal
 from muster.errors import ConfigError
-from muster.kernels.attention.hopper.compiler import nvrtc
 from muster.kernels.attention.interface import GroupedShape, LatentShape, Limits
 from muster.kernels.card import Card
+from muster.kernels.cuda.compiler import nvrtc
 
 
 class _Package(NamedTuple):

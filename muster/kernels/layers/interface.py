@@ -75,16 +75,22 @@ class LayerKernels(Protocol):
         A row of `table` is a position's cosines, then its sines. A negative position counts as 0.
         """
 
-    def gated_silu(self, x: Tensor) -> Tensor:
-        """silu(first half) * second half."""
-
     def linear(self, x: Tensor, weight: Weight) -> Tensor: ...
 
-    def scores(self, x: Tensor, weight: Tensor) -> Tensor:
-        """A product in float32, for results that are ranked: router scores and logits."""
+    def normed_linear(self, x: Tensor, gain: Tensor, eps: float, weight: Weight) -> Tensor:
+        """`linear` of `rms_norm`."""
 
-    def route(self, scores: Tensor, bias: Tensor, routing: Routing) -> Route:
-        """Sigmoid routing within the best groups. Of equal ranks the lower id wins."""
+    def heads_linear(self, x: Tensor, matrices: Tensor, weight: Weight) -> Tensor:
+        """Each head of x, [tokens, heads, in], through its own matrix, [heads, out, in]; then `linear` of all."""
+
+    def mlp(self, x: Tensor, gate_up: Weight, down: Weight) -> Tensor:
+        """down(silu(gate x) * up x), where the first half of the rows of `gate_up` is the gate."""
+
+    def scores(self, x: Tensor, weight: Tensor) -> Tensor:
+        """A product in float32, for results that are ranked."""
+
+    def route(self, x: Tensor, router: Tensor, bias: Tensor, routing: Routing) -> Route:
+        """Sigmoid routing by the `scores` of x and `router`, within the best groups. The lower id wins a tie."""
 
     def experts(self, x: Tensor, route: Route, gate_up: Weight, down: Weight) -> Tensor:
         """The weighted sum of the gated MLPs that each token visits."""

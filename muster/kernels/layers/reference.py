@@ -37,14 +37,22 @@ def rope(query: Tensor, key: Tensor, out: Tensor, positions: Tensor, table: Tens
         target.copy_(torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2).flatten(-2))
 
 
-def gated_silu(x: Tensor) -> Tensor:
-    gate, up = x.float().chunk(2, -1)
-    return (functional.silu(gate) * up).to(x.dtype)
-
-
 def linear(x: Tensor, weight: Weight) -> Tensor:
     values, scale, bias = weight
     return functional.linear(x, values if scale is None else dequantize(values, scale, FP8_BLOCK, x.dtype), bias)
+
+
+def normed_linear(x: Tensor, gain: Tensor, eps: float, weight: Weight) -> Tensor:
+    return linear(rms_norm(x, gain, eps), weight)
+
+
+def heads_linear(x: Tensor, matrices: Tensor, weight: Weight) -> Tensor:
+    return linear(torch.bmm(x.transpose(0, 1), matrices.mT).transpose(0, 1).flatten(1), weight)
+
+
+def mlp(x: Tensor, gate_up: Weight, down: Weight) -> Tensor:
+    gate, up = linear(x, gate_up).float().chunk(2, -1)
+    return linear((functional.silu(gate) * up).to(x.dtype), down)
 
 
 def scores(x: Tensor, weight: Tensor) -> Tensor:
@@ -53,8 +61,8 @@ def scores(x: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([functional.linear(x.float(), band.float()) for band in weight.split(_BAND_ROWS)], 1)
 
 
-def route(scores: Tensor, bias: Tensor, routing: Routing) -> Route:
-    chances = scores.sigmoid()
+def route(x: Tensor, router: Tensor, bias: Tensor, routing: Routing) -> Route:
+    chances = scores(x, router).sigmoid()
     ranks = chances + bias
     if routing.active_groups < routing.groups:
         grouped = ranks.unflatten(1, (routing.groups, -1))
@@ -84,8 +92,7 @@ def experts(x: Tensor, route: Route, gate_up: Weight, down: Weight) -> Tensor:
         first, second = (
             Weight(w.values[expert], w.scale if w.scale is None else w.scale[expert]) for w in (gate_up, down)
         )
-        result = linear(gated_silu(linear(x[tokens], first)), second)
-        total.index_add_(0, tokens, result * route.weights[tokens, visits, None])
+        total.index_add_(0, tokens, mlp(x[tokens], first, second) * route.weights[tokens, visits, None])
     return total.to(x.dtype)
 
 

@@ -81,8 +81,7 @@ class Latent:
         expand = load.plain(
             cut(f"{name}.kv_b_proj", sizes.heads * width, sizes.kv_lora_rank, rows=channels(heads, width))
         )
-        self._absorb, to_values = expand.unflatten(0, (len(heads), width)).split([sizes.nope_dim, sizes.v_dim], 1)
-        self._to_values = to_values.mT
+        self._absorb, self._to_values = expand.unflatten(0, (-1, width)).split([sizes.nope_dim, sizes.v_dim], 1)
         self._out = load.linear(
             cut(f"{name}.o_proj", hidden, sizes.heads * sizes.v_dim, columns=channels(heads, sizes.v_dim))
         )
@@ -95,7 +94,7 @@ class Latent:
                 own_gates = kernels.linear(x, self._index_gates)
         query, index_key, latent, rope_key, gates = kernels.linear(x, self._down).split(self._down_widths, 1)
         if self._up is not None:
-            query = kernels.linear(kernels.rms_norm(query, self._query_norm, self._eps), self._up)
+            query = kernels.normed_linear(query, self._query_norm, self._eps, self._up)
         side.join()
 
         query_width = heads * (sizes.nope_dim + sizes.rope_dim)
@@ -111,9 +110,7 @@ class Latent:
             absorbed, latent = self._absorbed(query, latent, rope_key, flow)
 
         mixed = self._backend.attend(cache, absorbed, latent, rope_key, flow.chosen)
-        values = x.new_empty(len(x), heads, sizes.v_dim)
-        torch.bmm(mixed.transpose(0, 1), self._to_values, out=values.transpose(0, 1))
-        return kernels.linear(values.flatten(1), self._out)
+        return kernels.heads_linear(mixed, self._to_values, self._out)
 
     def _absorbed(self, query: Tensor, latent: Tensor, rope_key: Tensor, flow: Flow) -> tuple[Tensor, Tensor]:
         """The queries in the latent's space, and the normed latent. Turns `rope_key` in place."""

@@ -16,7 +16,7 @@ class Dense:
         self._down = parts.loader.linear(down, bias=parts.geometry.mlp_bias and parts.adds_bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(self._kernels.gated_silu(self._kernels.linear(x, self._gate_up)), self._down)
+        return self._kernels.mlp(x, self._gate_up, self._down)
 
 
 class Mixture:
@@ -41,7 +41,7 @@ class Mixture:
         )
 
     def __call__(self, x: Tensor) -> Tensor:
-        route = self._kernels.route(self._kernels.scores(x, self._router), self._router_bias, self._routing)
+        route = self._kernels.route(x, self._router, self._router_bias, self._routing)
         result = self._kernels.experts(x, route, self._gate_up, self._down)
         return result if self._shared is None else result.add_(self._shared(x))
 

@@ -1,12 +1,14 @@
-"""The Triton layer kernels against their references. Under TRITON_INTERPRET=1 the small cases run on a CPU."""
+"""The GPU's layer kernels against their references. Under TRITON_INTERPRET=1 the small cases run on a CPU."""
 
 import os
+import shutil
 
 import pytest
 import torch
 
 from muster.kernels.attention.buffers import new_buffers
 from muster.kernels.attention.interface import Limits
+from muster.kernels.card import Card
 from muster.kernels.layers import reference
 from muster.kernels.layers.interface import Entries, Routing, SamplerState, Weight
 
@@ -14,6 +16,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
 pytestmark = pytest.mark.skipif(not INTERPRETED and not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 DTYPES = [torch.float32] if INTERPRETED else [torch.float32, torch.bfloat16]
+STORED = [*DTYPES, torch.float8_e4m3fn]
 EXACT = {torch.float32: 1e-5, torch.bfloat16: 8e-3}
 # Rounding activations to e4m3 costs 2.6% of a product; the interpreter's conversion is cruder than the hardware's.
 FP8_ERROR = 0.15 if INTERPRETED else 0.035
@@ -23,12 +26,40 @@ def large(*cases):
     return [] if INTERPRETED else list(cases)
 
 
+def working(stored, roundings):
+    """The activations' dtype, and the error allowed, where FP8 would cost `roundings` times FP8_ERROR."""
+    return (DTYPES[-1], roundings * FP8_ERROR) if stored == torch.float8_e4m3fn else (stored, 3 * EXACT[stored])
+
+
 @pytest.fixture
-def gpu():
+def gpu(monkeypatch):
     torch.manual_seed(0)
     pytest.importorskip("triton")
     from muster.kernels.layers import gpu
 
+    if INTERPRETED:
+        from tests.kernels.simulation import mend_interpreter
+
+        mend_interpreter(monkeypatch)
+    return gpu
+
+
+@pytest.fixture(params=["portable", "hopper"])
+def matmuls(gpu, monkeypatch, request):
+    """The kernels, with the products that suit it sent to the Hopper kernel, or with none."""
+    from muster.kernels.layers.gpu import hopper, matmul
+
+    if request.param == "hopper" and INTERPRETED and shutil.which("g++"):
+        from tests.kernels.simulation import EmulatedKernel
+
+        monkeypatch.setattr(hopper, "Kernel", EmulatedKernel)
+        monkeypatch.setattr(hopper, "tensor_map", lambda *fields: fields)
+        monkeypatch.setattr(
+            matmul, "_card", lambda device: Card((9, 0), 4, 80_000)
+        )  # so small cases fill and refill it
+    elif request.param == "hopper" and (INTERPRETED or torch.cuda.get_device_capability() != (9, 0)):
+        pytest.skip("needs a Hopper GPU, or g++ to emulate one")
+    monkeypatch.setattr(hopper, "runs_on", lambda card: request.param == "hopper")
     return gpu
 
 
@@ -81,12 +112,6 @@ def test_rope_turns_only_its_own_channels(gpu, dtype, interleaved, width):
     assert error(got, wanted) < EXACT[dtype]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_gated_silu(gpu, dtype):
-    x = noise(19, 400, dtype=dtype) * 4
-    assert error(gpu.gated_silu(x), reference.gated_silu(x)) < EXACT[dtype]
-
-
 @pytest.mark.parametrize(
     ("tokens", "rows", "depth"),
     [
@@ -94,19 +119,50 @@ def test_gated_silu(gpu, dtype):
         (20, 200, 208),
         (70, 320, 256),
         (2, 70, 4096),
-        *large((1, 2240, 7168), (32, 7168, 2048), (32, 11264, 1536), (128, 2240, 7168), (4000, 2240, 7168)),
+        *large((1, 2240, 7168), (9, 7168, 2304), (32, 7168, 2048), (50, 11264, 1536), (96, 11264, 1536)),
+        *large((128, 2240, 7168), (200, 7168, 2048), (4000, 2240, 7168)),
     ],
 )
-def test_fp8_linear(gpu, tokens, rows, depth):
+def test_fp8_linear(matmuls, tokens, rows, depth):
     x = noise(tokens, depth + 16, dtype=DTYPES[-1])[:, 16:]
     x[:, :128] = 0  # a block without a largest value to scale by
     matrix = weight(rows, depth, dtype=torch.float8_e4m3fn)._replace(bias=0.1 * noise(rows, dtype=x.dtype))
-    assert error(gpu.linear(x, matrix), reference.linear(x, matrix)) < FP8_ERROR * 1.3
+    assert error(matmuls.linear(x, matrix), reference.linear(x, matrix)) < FP8_ERROR * 1.3
 
 
-def test_scores_are_not_rounded_to_the_input_format(gpu):
+@pytest.mark.parametrize("stored", STORED)
+@pytest.mark.parametrize(("tokens", "hidden", "width"), [(3, 2048, 128), *large((19, 576, 200), (300, 4096, 1024))])
+def test_mlp_with_biases(matmuls, stored, tokens, hidden, width):
+    dtype, limit = working(stored, 3.5)
+    x = noise(tokens, hidden, dtype=dtype)
+    shapes = (2 * width, hidden), (hidden, width)
+    weights = [weight(*shape, dtype=stored)._replace(bias=noise(shape[0], dtype=dtype) / 2) for shape in shapes]
+    assert error(matmuls.mlp(x, *weights), reference.mlp(x, *weights)) < limit
+
+
+@pytest.mark.parametrize("stored", STORED)
+@pytest.mark.parametrize(("tokens", "width"), [(3, 336), *large((200, 1536))])
+def test_normed_linear(matmuls, stored, tokens, width):
+    dtype, limit = working(stored, 1.3)
+    given = 5 * noise(tokens, width + 16, dtype=dtype)[:, 16:], noise(width), 1e-6, weight(200, width, dtype=stored)
+    assert error(matmuls.normed_linear(*given), reference.normed_linear(*given)) < limit
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize(
+    ("tokens", "heads", "width", "depth"),
+    [(3, 2, 256, 128), (2, 3, 16, 32), *large((35, 16, 128, 512), (300, 16, 128, 512))],
+)
+def test_heads_linear(matmuls, stored, tokens, heads, width, depth):
+    dtype, limit = working(stored, 1.3)
+    x, matrices = noise(tokens, heads, 2, depth, dtype=dtype)[:, :, 0], noise(heads, 16 + width, depth, dtype=dtype)
+    given = x, matrices[:, 16:], weight(200, heads * width, dtype=stored)
+    assert error(matmuls.heads_linear(*given), reference.heads_linear(*given)) < limit
+
+
+def test_scores_are_not_rounded_to_the_input_format(matmuls):
     x, matrix = noise(3, 256, dtype=DTYPES[-1]), noise(100, 256, dtype=DTYPES[-1])
-    assert error(gpu.scores(x, matrix), reference.scores(x, matrix)) < 1e-5
+    assert error(matmuls.scores(x, matrix), reference.scores(x, matrix)) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -117,30 +173,53 @@ def test_scores_are_not_rounded_to_the_input_format(gpu):
         (18, Routing(3, 3, 2, 1.0, False, range(6, 12), True)),
     ],
 )
-def test_route(gpu, routed, routing):
-    scores, bias = noise(6 if INTERPRETED else 200, routed), 0.1 * noise(routed)
+@pytest.mark.parametrize("tokens", [3, *large(100, 300)])
+def test_route(matmuls, routed, routing, tokens):
+    # In sixteenths, so that the scores are exact in any order of summation.
+    x, router = (
+        ((size * noise(count, 1024)).round() / 16).to(DTYPES[-1]) for count, size in ((tokens, 4), (routed, 2))
+    )
+    bias = 0.1 * noise(routed)
     for tied in (False, True):
-        got, wanted = (kernels.route(scores * (not tied), bias * (not tied), routing) for kernels in (gpu, reference))
+        given = x * (not tied), router, bias * (not tied), routing
+        got, wanted = matmuls.route(*given), reference.route(*given)
         assert torch.equal(got.experts, wanted.experts)
         torch.testing.assert_close(got.weights, wanted.weights)
 
 
 def test_nan_scores_still_visit_distinct_experts(gpu):
     routing = Routing(3, 3, 2, 1.0, True, range(18), False)
-    visited = gpu.route(torch.full((1, 18), torch.nan, device=DEVICE), noise(18), routing).experts[0].tolist()
+    visited = gpu.route(torch.nan * noise(1, 32), noise(18, 32), noise(18), routing).experts[0].tolist()
     assert len(set(visited)) == 3 and set(visited) <= set(range(18))
 
 
-@pytest.mark.parametrize("stored", [*DTYPES, torch.float8_e4m3fn])
-@pytest.mark.parametrize(("tokens", "depth"), [(1, 1), (21, 1), *large((70, 1), (1000, 1), (2, 16), (70, 16))])
-def test_experts(gpu, stored, tokens, depth):
-    fp8 = stored == torch.float8_e4m3fn
-    dtype, hidden, width = (DTYPES[-1], 256 * depth, 128) if fp8 else (stored, 144 * depth, 40)
+@pytest.mark.parametrize("stored", STORED)
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "width"),
+    [(1, 256, 128), (21, 144, 40), (9, 256, 256), *large((1, 7168, 256), (70, 4096, 128), (1000, 7168, 256))],
+)
+def test_experts(matmuls, stored, tokens, hidden, width):
+    dtype, limit = working(stored, 3.5)
     x, routing = noise(tokens, hidden, dtype=dtype), Routing(2, 1, 1, 2.5, True, range(2, 6), True)
-    route = reference.route(noise(tokens, 8), 0.1 * noise(8), routing)
+    route = reference.route(noise(tokens, 8), torch.eye(8, device=DEVICE), 0.1 * noise(8), routing)
     weights = weight(5, 2 * width, hidden, dtype=stored), weight(5, hidden, width, dtype=stored)
-    limit = 3.5 * FP8_ERROR if fp8 else 3 * EXACT[dtype]
-    assert error(gpu.experts(x, route, *weights), reference.experts(x, route, *weights)) < limit
+    assert error(matmuls.experts(x, route, *weights), reference.experts(x, route, *weights)) < limit
+
+
+@pytest.mark.parametrize(("tokens", "held"), [(40, 7), (1100, 3), *large((8192, 256))])
+def test_every_visit_is_in_one_tile_of_its_expert(gpu, tokens, held):
+    from muster.kernels.layers.gpu.mixture import _groups
+
+    visited = (torch.rand(tokens, held + 1, device=DEVICE).argsort(1)[:, :2] - 1).int()
+    _, height, tiles, counts, members = _groups(visited, held)
+    starts = [start for start in tiles.tolist() if start >= 0]
+    assert starts == sorted(starts) == tiles[: len(starts)].tolist()
+    found = [
+        (visit, expert)
+        for expert, first in (divmod(start, tokens) for start in starts)
+        for visit in members[expert, first : min(first + height, int(counts[expert]))].tolist()
+    ]
+    assert sorted(found) == [(visit, expert) for visit, expert in enumerate(visited.flatten().tolist()) if expert >= 0]
 
 
 @pytest.mark.parametrize("vocab", [300, *large(129280)])

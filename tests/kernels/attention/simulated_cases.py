@@ -17,7 +17,7 @@ from tests.kernels.attention.rig import (
     hard_scores,
     latent,
 )
-from tests.kernels.attention.simulation import EmulatedKernel, mend_interpreter
+from tests.kernels.simulation import EmulatedKernel, mend_interpreter
 
 CPU = torch.device("cpu")
 LIMITS = Limits(max_tokens=40, max_requests=4, max_context=320)

@@ -4,7 +4,7 @@
 // latent channels, which share a scale in the FP8 cache, and 16 rope channels. It multiplies the e4m3 values as they
 // are, widened to float16, and puts the scales on the scores and on the weights: 32 numbers a key instead of 512.
 // Defines: HEADS (8, 16 or 32), FP8, DENSE (`table` is the page table, not each token's slots), STAGES, RESIDENT.
-#include "common.cuh"
+#include "cache.cuh"
 
 constexpr int KEYS = 32, BANDS = HEADS / 8;  // keys in a tile; groups of 8 heads
 constexpr int TOKEN_BYTES = FP8 ? FP8_TOKEN_BYTES : 2 * (LATENT + ROPE), CHUNKS = TOKEN_BYTES / 16;

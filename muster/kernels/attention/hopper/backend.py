@@ -3,16 +3,17 @@
 import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from muster.configs.engine import PAGE_TOKENS, pages_for
 from muster.kernels.attention import formats
-from muster.kernels.attention.hopper.driver import Kernel
 from muster.kernels.attention.interface import Batch, IndexerInput, LatentShape, Limits, Span
 from muster.kernels.attention.portable.backend import TritonKernels
 from muster.kernels.card import Card
+from muster.kernels.cuda.driver import Kernel
 
 _WARPGROUP = 128
 _TILE_KEYS = 32
@@ -31,11 +32,13 @@ _WIDE_FROM = 1024  # tokens times heads, from which a block takes 32 heads and s
 
 @functools.cache
 def _load(source: str, name: str, device: torch.device, **defines: int) -> Kernel:
-    return Kernel(source, name, defines, device)
+    return Kernel(Path(__file__).with_name(source), name, defines, device)
 
 
 class HopperKernels(TritonKernels):
     """Dense prefill and the bfloat16 cache's store stay with Triton."""
+
+    bytes_per_score = 4
 
     def __init__(self, shape: LatentShape, limits: Limits, device: torch.device, card: Card) -> None:
         super().__init__(shape, limits, device, card)
@@ -139,7 +142,7 @@ class HopperKernels(TritonKernels):
         """Two blocks for each multiprocessor, or as many as fit while the splits are few. Each adds to the merge."""
         count = self.card.multiprocessors
         wanted = max(2 * count // blocks, min(resident * count // blocks, 5))
-        return max(1, min(wanted, max(16, _MAX_SPLITS // blocks), keys // _TILE_KEYS))
+        return max(1, min(wanted, max(16, 2 * _MAX_SPLITS // blocks), _MAX_SPLITS, keys // _TILE_KEYS))
 
     def _attend(self, kv: Tensor, query: Tensor, table: Tensor, keys: int, batch: Batch) -> tuple[Tensor, Tensor]:
         tokens, heads, _ = query.shape

@@ -1,6 +1,6 @@
 // Joins the parts of a split attention by their log-sum-exps. `sharers` neighbouring lanes (1, 2, 4 or 8) share 8
 // channels of a head and take up to 8 parts each, so that every load is in flight at once.
-#include "common.cuh"
+#include "cache.cuh"
 
 SHARED_BYTES(0)
 

@@ -1,6 +1,6 @@
 // The indexer's preparation: LayerNorm (keys only), rope, Hadamard, quantise, store. A warp takes a token's key or
 // four of its query heads, so both branches run side by side. Defines: HEADS, INTERLEAVED.
-#include "common.cuh"
+#include "cache.cuh"
 
 SHARED_BYTES(0)
 

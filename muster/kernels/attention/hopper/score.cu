@@ -1,7 +1,7 @@
 // Indexer scores over the paged FP8 keys. A block is one warpgroup, and a page is one product's 64 rows: each warp
 // streams its own 16 keys of it, so the loop needs no block-wide barrier.
 // Defines: HEADS (32 or 64), STAGES, RESIDENT, and QUERIES: 1 for decode, 4 for consecutive tokens of one request.
-#include "common.cuh"
+#include "cache.cuh"
 
 constexpr int PREFETCHED_PAGES = 2;
 

@@ -1,5 +1,5 @@
 // Quantises a step's latents into the 656-byte cache: a block a token, a warp a tile of 128 channels.
-#include "common.cuh"
+#include "cache.cuh"
 
 SHARED_BYTES(0)
 

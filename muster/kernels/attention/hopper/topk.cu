@@ -7,7 +7,7 @@
 // It does not let the next kernel start early, whose blocks would pile onto the multiprocessors that it leaves free.
 // Defines: THREADS; CLUSTER; ALONE, the length up to which one block is quicker than a cluster with its barriers; and
 // SLICE, the most scores that a block can be given.
-#include "common.cuh"
+#include "cache.cuh"
 
 constexpr int BINS = 1024, OWN_BINS = BINS / THREADS, WARPS = THREADS / 32;
 constexpr int CANDIDATES = 256, DIGIT_BITS = 10, POSITION_BITS = 28, KEY_BITS = 32 + POSITION_BITS;

@@ -11,6 +11,7 @@ from torch import Tensor
 from muster.kernels.attention.interface import Batch, GroupedShape, LatentShape
 from muster.kernels.attention.portable.fp8 import PAGE, load_latents
 from muster.kernels.card import Card
+from muster.kernels.overlap import follow_previous, let_next_start, overlaps, wait_for_previous
 
 MAX_SPLITS = 64
 _LN2 = tl.constexpr(math.log(2))
@@ -33,7 +34,7 @@ def tiling_for(shape: GroupedShape | LatentShape, card: Card, *, shared_keys: bo
         heads, keys = triton.next_power_of_2(shape.heads // shape.kv_heads), 64 if shape.head_dim <= 128 else 32
         if shared_keys:
             return Tiling(64 // min(heads, 64), min(heads, 64), keys, 4, 3 if roomy else 2, 2)
-        return Tiling(1, min(max(heads, 16), 64), keys, 4, 3 if roomy else 2, 4)
+        return Tiling(1, min(max(heads, 16), 64), keys, 4, 7 if roomy else 2, 2 if roomy else 4)
     most = 64 if roomy else 32 if card.shared_bytes > 128_000 else 16
     heads = min(triton.next_power_of_2(shape.heads), most)
     rows = most if shared_keys else max(heads, 16)
@@ -71,12 +72,15 @@ def attend(
         query, *query.stride()[:2], kv, table, table.stride(0), batch.positions, batch.rows, blocks, parts, part_lse,
         shape.scale / math.log(2), heads, kv_heads, width, padded, rope, kv.stride(1), topk, kv.dtype == torch.uint8,
         card.native_fp8, tiling.tokens, tiling.heads, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
+        launch_pdl=overlaps(),
     )  # fmt: skip
     if splits == 1:
         return parts[:, :, 0], part_lse[:, :, 0]
     out, lse = query.new_empty(tokens, heads, width), part_lse.new_empty(tokens, heads)
     channels = min(padded, 256)
-    _merge[tokens * heads, padded // channels](parts, part_lse, out, lse, splits, width, channels, MAX_SPLITS, 16)
+    _merge[tokens * heads, padded // channels](
+        parts, part_lse, out, lse, splits, width, channels, MAX_SPLITS, 16, launch_pdl=overlaps()
+    )
     return out, lse
 
 
@@ -94,6 +98,7 @@ def _attend(
     PER_GROUP: tl.constexpr = (GROUP + BLOCK_HEADS - 1) // BLOCK_HEADS
     block = tl.program_id(0) // (KV_HEADS * PER_GROUP)
     kv_head = tl.program_id(0) // PER_GROUP % KV_HEADS
+    wait_for_previous()
     if blocks is None:
         first, count = block, 1
     else:
@@ -150,6 +155,7 @@ def _attend(
         mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None])
         total, peak = total * fade + tl.sum(weights, 1), new_peak
 
+    let_next_start()  # no sooner, or its programs would pile onto the few multiprocessors with room
     part = (token * HEADS + head) * tl.num_programs(1) + tl.program_id(1)
     divisor = tl.where(total > 0, total, 1.0)
     tl.store(parts + part[:, None] * WIDTH + channel, mixed * (1 / divisor)[:, None], real[:, None] & inside)
@@ -163,6 +169,7 @@ def _merge(
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+    follow_previous()
     sums = tl.load(part_lse + row * splits + tl.arange(0, MOST), tl.arange(0, MOST) < splits, -float("inf"))
     peak = tl.maximum(tl.max(sums), -1e30)
     total = tl.sum(tl.exp(sums - peak))

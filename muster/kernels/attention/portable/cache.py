@@ -9,6 +9,7 @@ from muster.configs.engine import PAGE_TOKENS
 from muster.kernels.attention.interface import LatentShape
 from muster.kernels.attention.portable.fp8 import PAGE, load_latents, quantize
 from muster.kernels.card import Card
+from muster.kernels.overlap import follow_previous, overlaps
 
 
 def store_pair(kv: Tensor, slots: Tensor, first: Tensor, second: Tensor) -> None:
@@ -16,7 +17,7 @@ def store_pair(kv: Tensor, slots: Tensor, first: Tensor, second: Tensor) -> None
     _, heads, width = first.shape
     _store_pair[(len(slots),)](
         kv, slots, first, *first.stride()[:2], second, *second.stride()[:2], heads, width, second.shape[2],
-        triton.next_power_of_2(heads * width),
+        triton.next_power_of_2(heads * width), launch_pdl=overlaps(),
     )  # fmt: skip
 
 
@@ -26,7 +27,7 @@ def store_latents(kv: Tensor, slots: Tensor, latent: Tensor, rope_key: Tensor) -
         return
     _store_fp8[(len(slots),)](
         kv, slots, latent, latent.stride(0), rope_key, rope_key.stride(0), latent.shape[1], rope_key.shape[1],
-        kv.shape[2], num_warps=1,
+        kv.shape[2], num_warps=1, launch_pdl=overlaps(),
     )  # fmt: skip
 
 
@@ -56,6 +57,7 @@ def _store_pair(
     HEADS: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
+    follow_previous()
     slot = tl.load(slots + token).to(tl.int64)
     if slot >= 0:
         at = tl.arange(0, BLOCK)
@@ -73,6 +75,7 @@ def _store_fp8(
 ) -> None:  # fmt: skip
     TILES: tl.constexpr = (LATENT + 127) // 128
     token = tl.program_id(0).to(tl.int64)
+    follow_previous()
     slot = tl.load(slots + token).to(tl.int64)
     if slot >= 0:
         channel = tl.arange(0, TILES)[:, None] * (LATENT // TILES) + tl.arange(0, LATENT // TILES)

@@ -10,6 +10,7 @@ from muster.kernels.attention import formats
 from muster.kernels.attention.interface import Batch, IndexerInput, IndexerShape
 from muster.kernels.attention.portable.fp8 import PAGE, quantize, widen
 from muster.kernels.card import Card
+from muster.kernels.overlap import follow_previous, overlaps
 
 _EPS = tl.constexpr(formats.INDEX_NORM_EPS)
 _PREPARE_ROWS = 16
@@ -25,6 +26,7 @@ def prepare(index: Tensor, given: IndexerInput, batch: Batch, sizes: IndexerShap
         given.query, *given.query.stride()[:2], given.key, given.key.stride(0), given.gates, *given.gates.stride(),
         given.norm_weight, given.norm_bias, given.rope_table, batch.positions, batch.slots, index, query, gates, tokens,
         sizes.heads, sizes.head_dim, given.rope_table.shape[1], sizes.rope_interleaved, _PREPARE_ROWS,
+        launch_pdl=overlaps(),
     )  # fmt: skip
     return query, gates
 
@@ -41,6 +43,7 @@ def score(
     _score[blocks, splits](
         index, query, gates, batch.positions, batch.rows, batch.page_table, batch.page_table.stride(0), scores,
         scores.stride(0), tokens, topk, heads, head_dim, padded, queries, card.native_fp8, num_stages=4,
+        launch_pdl=overlaps(),
     )  # fmt: skip
     return scores
 
@@ -82,6 +85,7 @@ def _prepare(
     row = tl.where(is_key, tl.program_id(0), tl.program_id(0) - key_programs).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     token = tl.where(is_key, row, row // HEADS)
     real = token < tokens
+    follow_previous()
     if is_key:
         source = key + token[:, None] * key_token
         values = tl.load(source + channel, real[:, None], 0.0).to(tl.float32)
@@ -116,6 +120,7 @@ def _score(
 ) -> None:  # fmt: skip
     """One program scores a share of the pages for QUERIES consecutive tokens of one request."""
     first = (tl.num_programs(0) - 1 - tl.program_id(0)) * QUERIES
+    follow_previous()
     length = tl.load(positions + tl.minimum(first + QUERIES, tokens) - 1) + 1
     pages = tl.cdiv(length, PAGE)
     share = tl.maximum(tl.cdiv(pages, tl.num_programs(1)), 2)

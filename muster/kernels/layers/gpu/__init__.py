@@ -1,20 +1,22 @@
-"""The layer kernels in Triton. Products of unquantised matrices are left to cuBLAS."""
+"""The layer kernels for a GPU. They are in Triton, but for the products that matmul.py sends elsewhere."""
 
-from muster.kernels.layers.gpu.activation import gated_silu
-from muster.kernels.layers.gpu.matmul import linear, scores
-from muster.kernels.layers.gpu.mixture import experts, route
+from muster.kernels.layers.gpu.dense import heads_linear, linear, mlp, normed_linear, scores
+from muster.kernels.layers.gpu.mixture import experts
 from muster.kernels.layers.gpu.norm import add_rms_norm, rms_norm
 from muster.kernels.layers.gpu.rotary import rope
+from muster.kernels.layers.gpu.routing import route
 from muster.kernels.layers.gpu.sampling import sample
 from muster.kernels.layers.gpu.tokens import lay_out, look_up
 
 __all__ = [
     "add_rms_norm",
     "experts",
-    "gated_silu",
+    "heads_linear",
     "lay_out",
     "linear",
     "look_up",
+    "mlp",
+    "normed_linear",
     "rms_norm",
     "rope",
     "route",

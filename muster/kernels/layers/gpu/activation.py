@@ -1,54 +1,82 @@
-"""What happens to activations on their way into a matmul: the gate of an MLP, and rounding to FP8."""
-
-from typing import NamedTuple
+"""What happens between two matmuls: the sum of a split product, a bias, the gate of an MLP, and rounding to FP8."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from muster.kernels.layers.gpu.operands import MOST_PARTS, ROOMY_REGISTERS, Operand
 from muster.kernels.layers.interface import FP8_BLOCK, FP8_MAX
+from muster.kernels.overlap import let_next_start, overlaps, wait_for_previous
 
-_ROWS = 16  # in one program
-
-
-class Operand(NamedTuple):
-    values: Tensor  # [rows, width]
-    scale: Tensor | None  # for FP8 values: float32 [rows, ceil(width / FP8_BLOCK)]
+_MANY_BLOCKS = 2048  # past this, a program takes 16 of them rather than 8
+_BLOCK, _LARGEST = tl.constexpr(FP8_BLOCK), tl.constexpr(FP8_MAX)
 
 
-def gated_silu(x: Tensor) -> Tensor:
-    return prepare(x, gated=True, fp8=False).values
+def prepare(
+    parts: Tensor, dtype: torch.dtype, bias: Tensor | None = None, *, gated: bool = False, waits_first: bool = False
+) -> Operand:
+    """From `parts`, [count, rows, width], added in a fixed order: atomic sums would differ from run to run.
+
+    With `waits_first`, the next kernel starts only once all before this one have ended.
+    """
+    count, rows, width = parts.shape
+    if count == 1 and parts.dtype == dtype and bias is None and not gated:
+        return Operand(parts[0], None)
+    width //= 2 if gated else 1
+    out = Operand.empty(rows, width, dtype, parts.device)
+    blocks = rows * triton.cdiv(width, FP8_BLOCK)
+    each = 8 if blocks <= _MANY_BLOCKS else 16
+    _prepare[(triton.cdiv(blocks, each),)](
+        parts, bias, *out, count, rows, width, parts.stride(1), int(waits_first), 1 if count == 1 else MOST_PARTS,
+        gated, each, maxnreg=ROOMY_REGISTERS, launch_pdl=overlaps(),
+    )  # fmt: skip
+    return out
 
 
-def prepare(x: Tensor, *, gated: bool, fp8: bool) -> Operand:
-    if not gated and not fp8:
-        return Operand(x, None)
-    rows, width = len(x), x.shape[1] // (2 if gated else 1)
-    blocks = triton.cdiv(width, FP8_BLOCK)
-    values = x.new_empty(rows, width, dtype=torch.float8_e4m3fn if fp8 else x.dtype)
-    scale = x.new_empty(rows, blocks, dtype=torch.float32) if fp8 else None
-    grid = (triton.cdiv(rows, _ROWS) * blocks,)
-    _prepare[grid](x, values, scale, rows, width, x.stride(0), gated, _ROWS, FP8_BLOCK, FP8_MAX)
-    return Operand(values, scale)
-
-
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["count", "rows", "waits_first"])
 def _prepare(
-    x: tl.tensor, out: tl.tensor, scales: tl.tensor, rows: tl.tensor, width: tl.tensor, stride: tl.tensor,
-    GATED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, LARGEST: tl.constexpr,
+    parts: tl.tensor, bias: tl.tensor, out: tl.tensor, scales: tl.tensor, count: tl.tensor, rows: tl.tensor,
+    width: tl.tensor, stride: tl.tensor, waits_first: tl.tensor, MOST: tl.constexpr, GATED: tl.constexpr,
+    BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    blocks = tl.cdiv(width, BLOCK)
-    block = tl.program_id(0) % blocks
-    row = (tl.program_id(0) // blocks * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    channel = block * BLOCK + tl.arange(0, BLOCK)[None, :]
-    inside = (row[:, None] < rows) & (channel < width)
-    source = x + row[:, None] * stride + channel
-    values = tl.load(source, inside, 0.0).to(tl.float32)
+    job, blocks = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)[:, None], tl.cdiv(width, _BLOCK)
+    row, block = (job // blocks).to(tl.int64), job % blocks
+    channel = block * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+    inside = (row < rows) & (channel < width)
+    if waits_first:
+        wait_for_previous()
+    let_next_start()
+    wait_for_previous()
+    values = _total(parts + row * stride, bias, channel, inside, count, rows * stride, MOST)
     if GATED:
-        values *= tl.sigmoid(values) * tl.load(source + width, inside, 0.0).to(tl.float32)
+        up = _total(parts + row * stride, bias, width + channel, inside, count, rows * stride, MOST)
+        values *= tl.sigmoid(values) * up
+    store_blocks(out, scales, values, row, block, row < rows, width)
+
+
+@triton.jit
+def _total(
+    starts: tl.tensor, bias: tl.tensor, channel: tl.tensor, inside: tl.tensor, count: tl.tensor, stride: tl.tensor,
+    MOST: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    total = tl.load(starts + channel, inside, 0.0).to(tl.float32)
+    for part in tl.static_range(1, MOST):
+        total += tl.load(starts + part * stride + channel, inside & (part < count), 0.0)
+    if bias is not None:
+        total += tl.load(bias + channel, inside, 0.0).to(tl.float32)
+    return total
+
+
+@triton.jit
+def store_blocks(
+    out: tl.tensor, scales: tl.tensor, values: tl.tensor, row: tl.tensor, block: tl.tensor, real: tl.tensor,
+    width: tl.tensor,
+) -> None:  # fmt: skip
+    """Writes into an `Operand`. `values` is float32 [n, FP8_BLOCK]; `row`, `block` and `real` broadcast to [n, 1]."""
+    channel = block * _BLOCK + tl.arange(0, _BLOCK)[None, :]
     if scales is not None:
-        scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10) / LARGEST
-        tl.store(scales + row * blocks + block, scale, row < rows)
-        values = tl.clamp(values * (1 / scale)[:, None], -LARGEST, LARGEST)
-    tl.store(out + row[:, None] * width + channel, values.to(out.dtype.element_ty), inside)
+        scale = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), 1e-10) / _LARGEST
+        tl.store(scales + row * tl.cdiv(width, _BLOCK) + block, scale, real)
+        values = tl.clamp(values * (1 / scale), -_LARGEST, _LARGEST)
+    tl.store(out + row * width + channel, values.to(out.dtype.element_ty), real & (channel < width))

@@ -1,108 +1,94 @@
-"""Routing and grouped experts. Every launch's size follows from the number of tokens alone, so it can be captured."""
+"""Grouped experts. Every launch's size follows from the number of tokens alone, so it can be captured."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from muster.kernels.layers.gpu.activation import prepare
-from muster.kernels.layers.gpu.matmul import Groups, matmul, tile_rows
-from muster.kernels.layers.interface import Route, Routing, Weight
+from muster.kernels.layers.gpu.matmul import matmul
+from muster.kernels.layers.gpu.operands import ROOMY_REGISTERS, Groups
+from muster.kernels.layers.interface import Route, Weight
+from muster.kernels.overlap import follow_previous, overlaps
 
-_GROUP_BLOCK = 256
+_GROUP_BLOCKS = 512, 2048
 _SUM_BLOCK = 1024
 
 
-def route(scores: Tensor, bias: Tensor, routing: Routing) -> Route:
-    visits, group_size = routing.active + routing.shared, scores.shape[1] // routing.groups
-    result = Route(scores.new_empty(len(scores), visits, dtype=torch.int32), scores.new_empty(len(scores), visits))
-    _route[(len(scores),)](
-        scores, bias, *result, scores.stride(0), routing.held.start, len(routing.held), routing.scaling,
-        routing.groups, group_size, routing.active_groups, routing.active, visits, routing.normalize,
-        *map(triton.next_power_of_2, (routing.groups, group_size, visits)), num_warps=1,
-    )  # fmt: skip
-    return result
-
-
 def experts(x: Tensor, route: Route, gate_up: Weight, down: Weight) -> Tensor:
-    (tokens, hidden), visits, held = x.shape, route.experts.numel(), len(gate_up.values)
-    rows = tile_rows(min(tokens, 2 * visits / held))  # twice the mean, so that most experts need a single tile
-    groups = Groups(
-        route.experts.new_zeros(held + 1),
-        route.experts.new_empty(held, tokens),  # a token visits an expert once at most
-        route.experts.new_empty(min(visits, held + visits // rows)),
+    (tokens, hidden), groups = x.shape, _groups(route.experts, len(gate_up.values))
+    given = prepare(x[None], gate_up.values.dtype, waits_first=True)  # so the matmuls may read the groups at once
+    inner = prepare(matmul(given, gate_up, x.dtype, groups), down.values.dtype, gated=True)
+    results, out = matmul(inner, down, x.dtype, groups, most_parts=1), x.new_empty(x.shape)
+    _sum_visits[tokens, triton.cdiv(hidden, _SUM_BLOCK)](
+        results, *route, out, hidden, route.experts.shape[1], _SUM_BLOCK, maxnreg=ROOMY_REGISTERS, launch_pdl=overlaps()
     )
-    _group[(triton.cdiv(visits, _GROUP_BLOCK),)](route.experts, *groups, visits, held, tokens, rows, _GROUP_BLOCK)
-
-    inner, results = x.new_empty(visits, gate_up.values.shape[1]), x.new_empty(visits, hidden)
-    matmul(prepare(x, gated=False, fp8=gate_up.scale is not None), gate_up, inner, rows, groups)
-    matmul(prepare(inner, gated=True, fp8=down.scale is not None), down, results, rows, groups)
-    out = x.new_empty(x.shape)
-    _sum_visits[tokens, triton.cdiv(hidden, _SUM_BLOCK)](results, *route, out, hidden, visits // tokens, _SUM_BLOCK)
     return out
 
 
-@triton.jit(do_not_specialize=["first_held", "held"])
-def _route(
-    scores: tl.tensor, bias: tl.tensor, experts_out: tl.tensor, weights_out: tl.tensor, stride: tl.tensor,
-    first_held: tl.tensor, held: tl.tensor, scaling: tl.tensor, GROUPS: tl.constexpr, SIZE: tl.constexpr,
-    ACTIVE_GROUPS: tl.constexpr, ACTIVE: tl.constexpr, VISITS: tl.constexpr, NORMALIZE: tl.constexpr,
-    GROUP_BLOCK: tl.constexpr, SIZE_BLOCK: tl.constexpr, VISIT_BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    token, group, member = tl.program_id(0), tl.arange(0, GROUP_BLOCK), tl.arange(0, SIZE_BLOCK)[None, :]
-    expert, real = group[:, None] * SIZE + member, (group[:, None] < GROUPS) & (member < SIZE)
-    chance = tl.sigmoid(tl.load(scores + token * stride + expert, real, 0.0))
-    rank = chance + tl.load(bias + expert, real, 0.0)
-    # Whatever the scores, NaN too, the visits must be distinct experts: later kernels index by them.
-    rank = tl.where(real, tl.where(rank > -1e30, rank, -1e30), float("-inf"))
-
-    if ACTIVE_GROUPS < GROUPS:
-        strength = tl.max(rank, 1)
-        if SIZE > 1:
-            best = tl.min(tl.where(rank == strength[:, None], member, SIZE_BLOCK), 1)
-            strength += tl.max(tl.where(member == best[:, None], float("-inf"), rank), 1)
-        other, own = strength[None, :], strength[:, None]
-        ahead = (other > own) | ((other == own) & (group[None, :] < group[:, None]))
-        rank = tl.where(tl.sum(ahead.to(tl.int32), 1)[:, None] < ACTIVE_GROUPS, rank, tl.minimum(rank, -1e35))
-
-    visit = tl.arange(0, VISIT_BLOCK)
-    picks, weights = tl.zeros((VISIT_BLOCK,), tl.int32), tl.zeros((VISIT_BLOCK,), tl.float32)
-    for place in tl.static_range(ACTIVE):
-        pick = tl.min(tl.where(rank == tl.max(rank), expert, GROUPS * SIZE))
-        picks = tl.where(visit == place, pick - first_held, picks)
-        weights = tl.where(visit == place, tl.sum(tl.where(real & (expert == pick), chance, 0.0)), weights)
-        rank = tl.where(expert == pick, float("-inf"), rank)
-    if NORMALIZE:
-        weights /= tl.sum(weights) + 1e-20
-    picks = tl.where((picks >= 0) & (picks < held), picks, -1)
-    tl.store(experts_out + token * VISITS + visit, tl.where(visit < ACTIVE, picks, held), visit < VISITS)
-    tl.store(weights_out + token * VISITS + visit, tl.where(visit < ACTIVE, weights * scaling, 1.0), visit < VISITS)
+def _tile_rows(wanted: float) -> int:
+    return 8 if wanted <= 4 else 16 if wanted <= 16 else 32 if wanted <= 64 else 64
 
 
-@triton.jit(do_not_specialize=["visits", "held", "capacity", "rows"])
+def _groups(visited: Tensor, held: int) -> Groups:
+    tokens, visits = len(visited), visited.numel()
+    rows = _tile_rows(min(tokens, 2 * visits / held))  # twice the mean, so that most experts need a single tile
+    if tokens == 1:
+        return Groups(visits, rows, visited[0])
+    block = _GROUP_BLOCKS[visits > _GROUP_BLOCKS[0]]
+    programs = triton.cdiv(visits, block)
+    tiles = visited.new_empty(min(visits, held + visits // rows))
+    counts = (visited.new_empty if programs == 1 else visited.new_zeros)(held + 1)
+    members = visited.new_empty(held, tokens)  # a token visits an expert once at most
+    _group[(programs,)](
+        visited, tiles, counts, members, visits, len(tiles), tokens, rows, held, triton.next_power_of_2(held), block,
+        num_warps=8, launch_pdl=overlaps(),
+    )  # fmt: skip
+    return Groups(visits, rows, tiles, counts, members)
+
+
+@triton.jit(do_not_specialize=["visits", "most_tiles", "capacity", "rows"])
 def _group(
-    visited: tl.tensor, counts: tl.tensor, members: tl.tensor, tiles: tl.tensor, visits: tl.tensor, held: tl.tensor,
-    capacity: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr,
+    visited: tl.tensor, tiles: tl.tensor, counts: tl.tensor, members: tl.tensor, visits: tl.tensor,
+    most_tiles: tl.tensor, capacity: tl.tensor, rows: tl.tensor, HELD: tl.constexpr, HELD_BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The order within a group varies from run to run. No result does, as a row's product is the same in any tile."""
-    visit = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    """The order within a group varies from run to run. No result does, as a row's product is the same in any tile.
+
+    A lone program clears the counts itself. Of several, the last to finish lists the tiles; counts[HELD] tells which.
+    """
+    visit, each = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, HELD_BLOCK)
+    follow_previous()
     expert = tl.load(visited + visit, visit < visits, -1)
+    last = tl.num_programs(0) == 1
+    if last:
+        tl.store(counts + each, 0, each < HELD)
+    tl.debug_barrier()
     place = tl.atomic_add(counts + expert, 1, expert >= 0, sem="relaxed")
     tl.store(members + expert * capacity + place, visit, expert >= 0)
-    opens = (expert >= 0) & (place % rows == 0)
-    tile = tl.atomic_add(counts + held + tl.zeros_like(visit), 1, opens, sem="relaxed")
-    tl.store(tiles + tile, expert * capacity + place, opens)
+    tl.debug_barrier()
+    if not last:
+        last = tl.atomic_add(counts + HELD, 1) == tl.num_programs(0) - 1
+    if last:
+        # An expert's tiles are neighbours, so they run together and its weights are read from memory once.
+        needed = tl.cdiv(tl.load(counts + each, each < HELD, 0, volatile=True), rows)
+        first = tl.cumsum(needed, 0) - needed
+        for tile in range(tl.max(needed)):
+            tl.store(tiles + first + tile, each * capacity + tile * rows, tile < needed)
+        for unused in range(tl.sum(needed), most_tiles, HELD_BLOCK):
+            tl.store(tiles + unused + each, -1, unused + each < most_tiles)
 
 
 @triton.jit
 def _sum_visits(
-    results: tl.tensor, visited: tl.tensor, weights: tl.tensor, out: tl.tensor, width: tl.tensor, VISITS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    results: tl.tensor, visited: tl.tensor, weights: tl.tensor, out: tl.tensor, width: tl.tensor,
+    VISITS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    follow_previous()
     total = tl.zeros((BLOCK,), tl.float32)
     for place in tl.static_range(VISITS):
         visit = token * VISITS + place
-        computed = (channel < width) & (tl.load(visited + visit) >= 0)
-        total += tl.load(results + visit * width + channel, computed, 0.0).to(tl.float32) * tl.load(weights + visit)
+        # Another rank's visit was never written. It is read all the same, so that no load waits for another.
+        result = tl.load(results + visit * width + channel, channel < width).to(tl.float32)
+        total += tl.where(tl.load(visited + visit) >= 0, result * tl.load(weights + visit), 0.0)
     tl.store(out + token * width + channel, total, channel < width)

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from muster.kernels.overlap import follow_previous, overlaps
+
 _HEADS = 16  # in one program
 
 
@@ -12,7 +14,7 @@ def rope(query: Tensor, key: Tensor, out: Tensor, positions: Tensor, table: Tens
     _rope[len(query), triton.cdiv(max(query.shape[1], key.shape[1]), _HEADS)](
         query, key, out, positions, table, query.shape[1], key.shape[1],
         *query.stride()[:2], *key.stride()[:2], *out.stride()[:2],
-        pairs, triton.next_power_of_2(pairs), _HEADS, interleaved,
+        pairs, triton.next_power_of_2(pairs), _HEADS, interleaved, launch_pdl=overlaps(),
     )  # fmt: skip
 
 
@@ -25,6 +27,7 @@ def _rope(
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     head, pair = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
+    follow_previous()
     angles = table + tl.maximum(tl.load(positions + token), 0).to(tl.int64) * (2 * PAIRS) + pair
     cos, sin = tl.load(angles, pair < PAIRS), tl.load(angles + PAIRS, pair < PAIRS)
     first = 2 * pair if INTERLEAVED else pair

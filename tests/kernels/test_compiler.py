@@ -1,11 +1,15 @@
 """The real NVRTC, which needs no GPU."""
 
+from pathlib import Path
+
 import pytest
 
 from muster.errors import ConfigError
-from muster.kernels.attention.hopper import compiler
+from muster.kernels.attention import hopper
+from muster.kernels.cuda import compiler
 
 pytest.importorskip("cuda.bindings")
+SOURCES = Path(hopper.__file__).parent
 
 
 @pytest.fixture(autouse=True)
@@ -15,13 +19,13 @@ def cache(tmp_path, monkeypatch):
 
 
 def test_a_kernel_is_compiled_and_a_torn_copy_is_replaced(cache):
-    code = compiler.cubin("merge.cu", {})
+    code = compiler.cubin(SOURCES / "merge.cu", {})
     assert code.startswith(b"\x7fELF") and b"merge_splits" in code and b"shared_bytes" in code
     (stored,) = cache.iterdir()
     stored.write_bytes(stored.read_bytes()[:-9])
-    assert compiler.cubin("merge.cu", {}) == code == stored.read_bytes()[32:]
+    assert compiler.cubin(SOURCES / "merge.cu", {}) == code == stored.read_bytes()[32:]
 
 
 def test_a_failure_quotes_the_compiler():
     with pytest.raises(ConfigError, match=r'(?s)could not compile topk.cu: .*"CLUSTER" is undefined'):
-        compiler.cubin("topk.cu", {})
+        compiler.cubin(SOURCES / "topk.cu", {})

@@ -24,6 +24,7 @@ using std::min;
 
 #define INLINE inline
 #define __global__
+#define __grid_constant__
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
 #define SHARED_BYTES(bytes) int shared_bytes = bytes;
@@ -36,6 +37,7 @@ struct alignas(16) uint4 { u32 x, y, z, w; };
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
 inline uint2 make_uint2(u32 x, u32 y) { return {x, y}; }
+inline float2 make_float2(float x, float y) { return {x, y}; }
 inline uint4 make_uint4(u32 x, u32 y, u32 z, u32 w) { return {x, y, z, w}; }
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 
@@ -54,6 +56,7 @@ struct Block {
 struct Copy {
   u8* target;
   const void* source;
+  int bytes = 16;
 };
 struct Fiber {
   ucontext_t start;
@@ -167,20 +170,60 @@ template <class T> T* in_block(T* pointer, int rank) {
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
 inline void prefetch_l2(const void*, u32) {}
+inline void prefetch_word(const void*) {}
 inline void publish_shared() {}
 inline void begin_products() {}
 inline void commit_products() {}
 template <int PENDING, int N> void wait_for_products(float (&)[N]) {}
 
+template <class T> void store_if(bool wanted, void* target, T value) {
+  if (wanted) *static_cast<T*>(target) = value;
+}
+
 inline void copy_async(u32 target, const void* source, bool real = true) {
   if ((target | size_t(source)) % 16 || target + 16 > shared_bytes) abort();
   fiber->copies.back().push_back({block->shared + target, real ? source : nullptr});
+}
+inline void copy_word_async(u32 target, const void* source) {
+  if ((target | size_t(source)) % 4 || target + 4 > shared_bytes) abort();
+  fiber->copies.back().push_back({block->shared + target, source, 4});
 }
 inline void commit_copies() { fiber->copies.emplace_back(); }
 template <int PENDING> void wait_for_copies() {
   for (; fiber->copies.size() > PENDING + 1; fiber->copies.pop_front())
     for (const Copy& copy : fiber->copies.front())
-      copy.source ? memcpy(copy.target, copy.source, 16) : memset(copy.target, 0, 16);
+      copy.source ? memcpy(copy.target, copy.source, copy.bytes) : memset(copy.target, 0, 16);
+}
+
+struct TensorMap {
+  const u8* start;
+  i64 height, width, box_height;  // a box is 128 bytes wide
+};
+struct Arrival {
+  int bytes;
+  u8 expected, arrived, laps;
+  static void add(u64* arrival, int threads, int bytes) {
+    Arrival& own = *reinterpret_cast<Arrival*>(arrival);
+    own.arrived += threads, own.bytes += bytes;
+    if (own.arrived == own.expected && own.bytes == 0) own.arrived = 0, own.laps++;
+  }
+};
+inline void open_arrivals(u64* arrivals, int count, u8 expected) {
+  if (shared_address(arrivals + count) > shared_bytes) abort();
+  std::fill_n(reinterpret_cast<Arrival*>(arrivals), count, Arrival{0, expected});
+}
+inline void expect_bytes(u64* arrival, u32 bytes) { Arrival::add(arrival, 1, bytes); }
+inline void arrive_with_copies(u64* arrival) { commit_copies(), wait_for_copies<0>(), Arrival::add(arrival, 1, 0); }
+inline void copy_box(void* target, const TensorMap& map, int left, int top, u64* arrival, u64) {
+  if (shared_address(target) % 1024 || left + 128 > map.width) abort();
+  for (int at = 0; at < 128 * map.box_height; at++)
+    static_cast<u8*>(target)[at ^ (at >> 7 & 7) << 4] =
+        top + at / 128 < map.height ? map.start[(top + at / 128) * map.width + left + at % 128] : 0;
+  Arrival::add(arrival, 0, -128 * map.box_height);
+}
+inline void wait_for_arrival(u64* arrival, int lap) {
+  while (reinterpret_cast<Arrival*>(arrival)->laps % 2 == lap)
+    if (!_setjmp(fiber->resume)) _longjmp(scheduler, 1);
 }
 
 template <bool TRANSPOSED> void read_matrices(u32 (&out)[4], u32 row) {
@@ -237,5 +280,20 @@ template <int N> void product_fp8(float (&c)[N], const u32 (&a)[4], u32 b, u32 o
       c[i] += from_fp8(all[4 * g + k % 16 / 4][i / 2 % 2 + k / 16 * 2] >> k % 4 * 8) *
               from_fp8(block->shared[at ^ (at >> 7 & 7) << 4]);
     }
+  }
+}
+
+inline u64 describe(u32 matrix) { return matrix; }
+inline u64 moved(u64 matrix, u32 bytes) { return matrix + bytes; }
+template <bool E4M3, int N> void product(float (&c)[N], u64 a, u64 b, bool add) {
+  const int warp = threadIdx.x % 128 / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  auto value = [](u32 at) {
+    const u8* bytes = block->shared + (at ^ (at >> 7 & 7) << 4);
+    return E4M3 ? from_fp8(*bytes) : __uint_as_float(*reinterpret_cast<const u16*>(bytes) << 16);
+  };
+  for (int i = 0; i < N; i++) {
+    if (!add) c[i] = 0;
+    for (u32 k = 0; k < 32; k += E4M3 ? 1 : 2)
+      c[i] += value(a + 128 * (16 * warp + g + i / 2 % 2 * 8) + k) * value(b + 128 * (i / 4 * 8 + 2 * t + i % 2) + k);
   }
 }

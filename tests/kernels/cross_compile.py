@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels for GPUs that are not here: python -m tests.kernels.attention.cross_compile 80 100 120"""
+"""Compiles the Triton kernels for GPUs that are not here: python -m tests.kernels.cross_compile 80 100 120"""
 
 import sys
 from unittest import mock
@@ -11,7 +11,8 @@ from muster.kernels.attention.interface import Limits
 from muster.kernels.attention.pipeline import GpuLatent
 from muster.kernels.attention.portable.backend import TritonGrouped, TritonKernels
 from muster.kernels.card import Card
-from muster.kernels.layers.gpu import matmul, mixture
+from muster.kernels.layers import gpu
+from muster.kernels.layers.gpu import hopper, matmul
 from muster.kernels.layers.interface import Route, Weight
 from tests.kernels.attention.rig import Rig, grouped, latent
 
@@ -41,13 +42,16 @@ def launch_matmuls(card):
         scale = torch.empty(*shape[:-2], shape[-2] // 128, shape[-1] // 128) if card.native_fp8 else None
         return Weight(torch.empty(shape, dtype=dtype), scale)
 
-    with mock.patch.object(matmul, "_card", lambda device: card):
+    with (
+        mock.patch.object(matmul, "_card", lambda device: card),
+        mock.patch.object(hopper, "runs_on", lambda card: False),
+    ):
         for tokens in (1, 32, 1024):
             x = torch.empty(tokens, 4096, dtype=torch.bfloat16)
             for columns in (512, 4608, 16384) if card.native_fp8 else ():
-                matmul.linear(x, weight(columns, 4096))
+                gpu.linear(x, weight(columns, 4096))
             route = Route(torch.zeros(tokens, 2, dtype=torch.int32), torch.empty(tokens, 2))
-            mixture.experts(x, route, weight(2, 512, 4096), weight(2, 4096, 256))
+            gpu.experts(x, route, weight(2, 512, 4096), weight(2, 4096, 256))
 
 
 def compile_for(capability):

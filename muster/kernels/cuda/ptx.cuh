@@ -19,8 +19,8 @@ template <class T> INLINE T& shared_memory() {
 
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// A kernel may start while the one before it still runs. Each waits before it lets its own successor start, so all
-// that is older than the previous kernel, such as the step's metadata, may be read before the wait.
+// A kernel may start while earlier ones still run; ../overlap.py has the rules. Each attention kernel waits before it
+// lets its successor start, so all but the first in a row of them may read the step's metadata before their wait.
 INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
@@ -28,12 +28,55 @@ INLINE void prefetch_l2(const void* source, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 }
 
+INLINE void prefetch_word(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+
+// Without the branch that the compiler would put round each of a run of stores.
+INLINE void store_if(bool wanted, void* target, u32 value) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2;}" ::"r"(int(wanted)), "l"(target), "r"(value));
+}
+INLINE void store_if(bool wanted, void* target, float2 pair) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3};}" ::"r"(int(wanted)), "l"(target),
+               "f"(pair.x), "f"(pair.y));
+}
+
 // Copies 16 bytes to shared memory in the background, or writes zeros and reads nothing.
 INLINE void copy_async(u32 target, const void* source, bool real = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(real ? 16 : 0));
 }
+INLINE void copy_word_async(u32 target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source));
+}
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;"); }
 template <int PENDING> INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+// The tensor copy engine. A lap of an arrival ends when `expected` threads have arrived and their bytes have landed.
+// `expect_bytes` counts as one of them.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+INLINE void open_arrivals(u64* arrivals, int count, int expected) {
+  for (int i = 0; i < count; i++)
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(arrivals + i)), "r"(expected) : "memory");
+  asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
+}
+INLINE void expect_bytes(u64* arrival, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(arrival)), "r"(bytes) : "memory");
+}
+INLINE void copy_box(void* target, const TensorMap& map, int left, int top, u64* arrival, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+               "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(target)), "l"(&map), "r"(left), "r"(top),
+               "r"(shared_address(arrival)), "l"(policy) : "memory");
+}
+// Arrives once this thread's `copy_async` and `copy_word_async` so far have landed.
+INLINE void arrive_with_copies(u64* arrival) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(arrival)) : "memory");
+}
+// `lap` is 0 for an arrival's first lap, and then alternates.
+INLINE void wait_for_arrival(u64* arrival, int lap) {
+  for (u32 done = 0; !done;)
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(done) : "r"(shared_address(arrival)), "r"(lap) : "memory");
+}
 
 // Four 8 x 16-byte matrices; lane i names row i % 8 of matrix i / 8.
 INLINE void load_matrices(u32 (&out)[4], u32 row) {
@@ -103,13 +146,17 @@ template <int PENDING, int N> INLINE void wait_for_products(float (&c)[N]) {
   for (int i = 0; i < N; i++) asm volatile("" : "+f"(c[i])::"memory");
 }
 
+// How a product names an operand in shared memory, and the same operand some bytes further on.
+INLINE u64 describe(u32 matrix) { return ((matrix & 0x3FFFF) / 16 + (1 << 16)) | u64(1024 >> 4) << 32 | 1ull << 62; }
+INLINE u64 moved(u64 matrix, u32 bytes) { return matrix >> 32 << 32 | (u32(matrix) + bytes / 16); }
+
 // c[64 x 2N] (+)= a[64 x 32] b[2N x 32]^T in e4m3. Rows of b are 128 bytes apart, with 16-byte chunk j of row r stored
 // at j ^ (r % 8), from a 1024-byte boundary; `b` is that boundary, and `offset` counts bytes from it.
 #define FOUR(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
 #define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
 #define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "r"(int(add))
 template <int N> INLINE void product_fp8(float (&c)[N], const u32 (&a)[4], u32 b, u32 offset, bool add) {
-  const u64 descriptor = ((b & 0x3FFFF) / 16 + (1 << 16) + offset / 16) | u64(1024 >> 4) << 32 | 1ull << 62;
+  const u64 descriptor = moved(describe(b), offset);
   if constexpr (N == 16)
     asm volatile("{.reg .pred p; setp.ne.b32 p, %21, 0; wgmma.mma_async.sync.aligned.m64n32k32.f32.e4m3.e4m3 "
                  "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20, p, 1, 1;}"
@@ -119,4 +166,27 @@ template <int N> INLINE void product_fp8(float (&c)[N], const u32 (&a)[4], u32 b
                  "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,"
                  "%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, p, 1, 1;}"
                  : SIXTEEN(0), SIXTEEN(16) : OPERANDS);
+}
+
+// c[64 x 2N] (+)= a[64 x 32 bytes] b[2N x 32 bytes]^T, in e4m3 or bfloat16. Both lie in shared memory as b does above.
+#define NAMES_4 "%3,%4,%5,%6"
+#define NAMES_8 NAMES_4 ",%7,%8,%9,%10"
+#define NAMES_16 NAMES_8 ",%11,%12,%13,%14,%15,%16,%17,%18"
+#define NAMES_32 NAMES_16 ",%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34"
+#define NAMES_48 NAMES_32 ",%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50"
+#define NAMES_64 NAMES_48 ",%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65,%66"
+#define WGMMA(shape, names, tail, ...)                                                                         \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" shape " {" names "}, " \
+               "%0, %1, p, 1, 1" tail ";}" : "+l"(a), "+l"(b), "+r"(adds), __VA_ARGS__)
+#define PRODUCT(count, width, ...)                                                     \
+  if constexpr (N == count && E4M3) WGMMA(#width "k32.f32.e4m3.e4m3", NAMES_##count, "", __VA_ARGS__); \
+  else if constexpr (N == count) WGMMA(#width "k16.f32.bf16.bf16", NAMES_##count, ", 0, 0", __VA_ARGS__)
+template <bool E4M3, int N> INLINE void product(float (&c)[N], u64 a, u64 b, bool add) {
+  int adds = add;
+  PRODUCT(4, 8, FOUR(0));
+  PRODUCT(8, 16, FOUR(0), FOUR(4));
+  PRODUCT(16, 32, SIXTEEN(0));
+  PRODUCT(32, 64, SIXTEEN(0), SIXTEEN(16));
+  PRODUCT(48, 96, SIXTEEN(0), SIXTEEN(16), SIXTEEN(32));
+  PRODUCT(64, 128, SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48));
 }

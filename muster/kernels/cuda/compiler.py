@@ -1,4 +1,4 @@
-"""Compiles the .cu files beside this one with NVRTC, which torch's CUDA builds bring along, and keeps the results."""
+"""Compiles .cu files with NVRTC, which torch's CUDA builds bring along, and keeps the results."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ import torch
 
 from muster.errors import ConfigError
 
-SOURCES = Path(__file__).parent
+HEADERS = Path(__file__).parent
 
 
 @functools.cache
@@ -37,8 +37,10 @@ def checked(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
-def cubin(source: str, defines: Mapping[str, int], architecture: str = "sm_90a") -> bytes:
-    texts = {path.name: path.read_bytes() for path in (SOURCES / source, *sorted(SOURCES.glob("*.cuh")))}
+def cubin(source: Path, defines: Mapping[str, int], architecture: str = "sm_90a") -> bytes:
+    """`source` may include the headers beside it, and those beside this file."""
+    headers = sorted({*HEADERS.glob("*.cuh"), *source.parent.glob("*.cuh")})
+    texts = {path.name: path.read_bytes() for path in (source, *headers)}
     options = [f"-arch={architecture}", "-std=c++17", *(f"-D{name}={int(value)}" for name, value in defines.items())]
     digest = hashlib.sha256(repr((texts, options, torch.version.cuda)).encode()).hexdigest()
     path = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "muster" / "kernels" / digest
@@ -46,7 +48,7 @@ def cubin(source: str, defines: Mapping[str, int], architecture: str = "sm_90a")
         stored = path.read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():  # the driver would read past the end of a torn file
             return stored[32:]
-    code = _compile(source, texts, options)
+    code = _compile(source.name, texts, options)
     with contextlib.suppress(OSError):  # without a writable home, every start compiles
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:

@@ -13,9 +13,10 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from muster.kernels.attention.hopper import compiler, driver
+from muster.kernels.cuda import compiler, driver
 
 assert os.environ.get("TRITON_INTERPRET") == "1", "Triton must be told before it is first imported"
+EMULATOR = Path(__file__).parent / "emulator" / "ptx.cuh"
 
 
 class EmulatedKernel:
@@ -27,10 +28,12 @@ class EmulatedKernel:
     @functools.cached_property
     def _library(self):
         with tempfile.TemporaryDirectory() as folder:
-            for path in (*compiler.SOURCES.glob("*.cu*"), Path(__file__).parent / "emulator" / "ptx.cuh"):
+            for path in (*compiler.HEADERS.glob("*.cuh"), *self._source.parent.glob("*.cu*"), EMULATOR):
                 shutil.copy(path, folder)
-            program = f"""#include "{self._source}"
-                extern "C" [[gnu::visibility("default")]] void launch(u32 x, u32 y, int threads, const i64* words) {{
+            program = f"""#include "{self._source.name}"
+                extern "C" [[gnu::visibility("default")]]
+                void launch(u32 x, u32 y, int threads, int bytes, const i64* words) {{
+                  if (bytes) shared_bytes = bytes;
                   run_grid({self._name}, x, y, threads, words);
                 }}"""
             flags = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
@@ -42,8 +45,8 @@ class EmulatedKernel:
             subprocess.run(command, input=program, text=True, cwd=folder, check=True, timeout=120)
             return ctypes.CDLL(f"{folder}/kernel.so")
 
-    def __call__(self, grid, threads, *arguments):
-        self._library.launch(*grid, threads, driver.pack(arguments))
+    def __call__(self, grid, threads, *arguments, shared_bytes=0):
+        self._library.launch(*grid, threads, shared_bytes, driver.pack(arguments))
 
 
 def mend_interpreter(patch):

@@ -1,0 +1,104 @@
+"""Sizes and launches matmul.cu, which takes Hopper's products of few rows and all its experts."""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from muster.errors import ConfigError
+from muster.kernels.card import Card
+from muster.kernels.cuda.compiler import nvrtc
+from muster.kernels.cuda.driver import Kernel, tensor_map
+from muster.kernels.layers.gpu.operands import Groups, Operand
+from muster.kernels.layers.interface import Weight
+
+_THREADS, _COLUMNS, _STEP, _MOST_STAGES = 128, 64, 128, 16  # as in matmul.cu
+_HEIGHTS = (8, 16, 32, 64, 96, 128)
+
+# From sweeps over whole layers on an H200.
+_SMALL_BYTES = 8 << 20  # a matrix under this, such as a router, cannot fill the GPU with tall tiles
+_MOST_ROWS = {"fp8": 128, "small": 128, "plain": 32}  # past these, Triton or cuBLAS is as fast
+_SHALLOW_TURNS = 7  # a block with fewer spends its time starting
+
+
+class Tile(NamedTuple):
+    rows: int
+    unroll: int
+    resident: int  # the blocks that divide a multiprocessor's shared memory among them
+    shares: int  # the blocks that divide the depth, each writing a part
+    sweep: int  # the tiles of columns that one block takes
+    read_once: bool  # the weights are the first to leave the L2 cache
+
+
+@functools.cache
+def runs_on(card: Card) -> bool:
+    try:
+        return card.capability == (9, 0) and bool(nvrtc())
+    except ConfigError:
+        return False
+
+
+def suits(x: Tensor, weights: Tensor, grouped: bool) -> bool:
+    item, (height, depth) = weights.element_size(), weights.shape[-2:]
+    if weights.dtype not in (torch.float8_e4m3fn, torch.bfloat16) or depth * item % (2 * _STEP):
+        return False
+    offsets = x.data_ptr(), weights.data_ptr(), *(stride * item for stride in x.stride()[:-1])
+    if height % (_COLUMNS if x.ndim == 3 else 2) or any(offset % 16 for offset in offsets):
+        return False
+    kind = "fp8" if item == 1 else "small" if weights.nbytes < _SMALL_BYTES else "plain"
+    return grouped or len(x) <= _MOST_ROWS[kind]
+
+
+def _dense_tile(rows: int, columns: int, steps: int, most_parts: int, card: Card) -> Tile:
+    height = next(each for each in _HEIGHTS if each >= rows)
+    if columns * steps * _STEP < _SMALL_BYTES:
+        height = min(height, 32)
+    unroll, tiles = 4 if height <= 32 and steps % 4 == 0 else 2, cdiv(rows, height) * cdiv(columns, _COLUMNS)
+    shares = max(1, min(most_parts, steps // unroll, card.multiprocessors // tiles))
+    # While blocks are few, each takes a whole multiprocessor, or they would pile onto those that come free first.
+    return Tile(height, unroll, 1 if tiles <= card.multiprocessors else 2, shares, 1, rows <= height)
+
+
+def _grouped_tile(groups: Groups, columns: int, steps: int, most_parts: int, card: Card) -> Tile:
+    height, tiles = groups.tile_rows, len(groups.tiles) * cdiv(columns, _COLUMNS)
+    unroll = 4 if height in (8, 32) and steps % 4 == 0 else 2
+    if (sweep := min(_SHALLOW_TURNS * unroll // steps, cdiv(tiles, 4 * card.multiprocessors))) > 1:
+        return Tile(height, unroll, 4, 1, sweep, height <= 16)
+    shares = max(1, min(most_parts, steps // unroll, 2 * card.multiprocessors // tiles))
+    return Tile(height, unroll, 3 if height == 16 else 2, shares, 1, height == 8)
+
+
+@functools.cache
+def _kernel(device: torch.device, **defines: int) -> Kernel:
+    return Kernel(Path(__file__).with_name("matmul.cu"), "matmul", defines, device)
+
+
+def matmul(
+    x: Operand, weight: Weight, dtype: torch.dtype, groups: Groups | None, most_parts: int, card: Card
+) -> Tensor:
+    """Where x is [rows, heads, depth], each head has a matrix of its own, and their results lie side by side."""
+    values, item = weight.values, weight.values.element_size()
+    (height, depth), heads = values.shape[-2:], x.values.shape[1] if x.values.ndim == 3 else 1
+    pitch = values.stride(0) // depth if values.ndim == 3 else 0  # in rows, from one matrix of a stack to the next
+    rows, _, tiles, counts, members = groups or (len(x.values), 0, None, None, None)
+    columns, steps = heads * height, depth * item // _STEP
+    sizes = columns, steps, most_parts, card
+    tile = _grouped_tile(groups, *sizes) if groups else _dense_tile(rows, *sizes)
+    out = values.new_empty(tile.shares, rows, columns, dtype=dtype if tile.shares == 1 else torch.float32)
+
+    stage_bytes = tile.unroll * ((_COLUMNS + tile.rows) * _STEP + 4 * (tile.rows + 2))
+    rest_bytes = 8 * _MOST_STAGES + 12 * tile.rows
+    room = (card.shared_bytes + 1024) // tile.resident - 1024 - rest_bytes  # the driver adds a KiB to each block
+    stages = min(max(2, room // stage_bytes), cdiv(steps // tile.unroll, tile.shares) * tile.sweep, _MOST_STAGES)
+    grid = tile.shares * cdiv(columns, _COLUMNS * tile.sweep), cdiv(rows, tile.rows) if tiles is None else len(tiles)
+    _kernel(values.device, ROWS=tile.rows, UNROLL=tile.unroll, FP8=item == 1)(
+        grid, _THREADS, x.values, x.values.stride(0) * item, x.values.stride(1) * item, x.scale, weight.scale,
+        tiles, counts, members, groups.capacity if groups else 0, rows // len(x.values), out,
+        out.dtype == torch.float32, rows, columns, height, pitch, steps, tile.shares, tile.sweep, stages,
+        tile.read_once, *tensor_map(values.data_ptr(), (len(values) - 1) * pitch + height, depth * item, _COLUMNS),
+        shared_bytes=stages * stage_bytes + rest_bytes,
+    )  # fmt: skip
+    return out
