@@ -14,7 +14,7 @@ from muster.kernels.attention.portable.backend import TritonKernels
 from muster.kernels.attention.portable.cache import dequantize_pages, repage
 from muster.kernels.attention.runs import Run, join, runs_by, vector_rows
 
-SCORE_BYTES = 256 << 20  # the most that the indexer's scores take at once
+SCORE_BYTES = 256 << 20  # the most that the indexer's scores and their top-k take at once
 
 
 class _Selection(NamedTuple):
@@ -102,7 +102,8 @@ class GpuLatent(PagedBackend[LatentShape]):
         if width <= self._topk:
             return [_Selection(Run(tokens, cut(self.batch, tokens)), 0, False)]
         count = tokens.stop - tokens.start
-        pieces = -(-count // max(1, self._score_bytes // (4 * PAGE_TOKENS * pages_for(width))))
+        row_bytes = self.kernels.bytes_per_score * PAGE_TOKENS * pages_for(width)
+        pieces = -(-count // max(1, self._score_bytes // row_bytes))
         edges = [tokens.start + count * piece // pieces for piece in range(pieces + 1)]
         parts = map(slice, edges[:-1], edges[1:])
         return [_Selection(Run(part, cut(self.batch, part)), width, one_request) for part in parts]

@@ -62,6 +62,8 @@ class FlashMla:
 
 
 class SglKernels(TritonKernels):
+    bytes_per_score = 4
+
     def __init__(self, shape: LatentShape, limits: Limits, device: torch.device, card: Card) -> None:
         super().__init__(shape, limits, device, card)
         self._flash_mla = FlashMla(shape)

@@ -63,6 +63,8 @@ class TritonGrouped(PagedBackend[GroupedShape]):
 class TritonKernels:
     """The stages of latent attention. The other GPU backends derive from this and replace the stages that they have."""
 
+    bytes_per_score = 8  # its own four, and what the top-k's rounds hand on
+
     def __init__(self, shape: LatentShape, limits: Limits, device: torch.device, card: Card) -> None:
         self.shape, self.limits, self.device, self.card = shape, limits, device, card
         self.tiling = attend.tiling_for(shape, card, shared_keys=False)
