@@ -76,7 +76,8 @@ def _open(
     planned: tuple[str, ...] | None,
 ) -> Any:
     capability, demand = card.capability if card else None, demand_of(shape, limits)
-    passed_over: list[str] = []
+    unsuited = card and refusal("triton", capability, demand)  # no list names it then, and torch is far slower
+    passed_over = [f"; not triton, since {unsuited}"] if unsuited else []
     for candidate in (planned or suited(capability, demand)) if name == "auto" else [name]:
         lacks = (machine_refusal(part, card) for part in parts_of(candidate))
         reason = refusal(candidate, capability, demand) or next(filter(None, lacks), None)
