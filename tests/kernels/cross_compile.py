@@ -13,7 +13,7 @@ from muster.kernels.attention.portable.backend import TritonGrouped, TritonKerne
 from muster.kernels.card import Card
 from muster.kernels.layers import gpu
 from muster.kernels.layers.gpu import hopper, matmul
-from muster.kernels.layers.interface import Route, Weight
+from muster.kernels.layers.interface import Routing, Weight
 from tests.kernels.attention.rig import Rig, grouped, latent
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
@@ -34,8 +34,8 @@ class AbsentGpu:
         return 0
 
 
-def launch_matmuls(card):
-    """Each kind of tile, dense and for experts."""
+def launch_layers(card):
+    """Norms, routing, and each kind of tile, dense and for experts."""
     dtype = torch.float8_e4m3fn if card.native_fp8 else torch.bfloat16
 
     def weight(*shape):
@@ -50,7 +50,9 @@ def launch_matmuls(card):
             x = torch.empty(tokens, 4096, dtype=torch.bfloat16)
             for columns in (512, 4608, 16384) if card.native_fp8 else ():
                 gpu.linear(x, weight(columns, 4096))
-            route = Route(torch.zeros(tokens, 2, dtype=torch.int32), torch.empty(tokens, 2))
+            gpu.add_rms_norm(x, x, torch.empty(4096), 1e-6)
+            routing = Routing(2, 2, 1, 1.0, True, range(2), False)
+            route = gpu.route(x.float(), torch.empty(8, 4096), torch.empty(8), routing)
             gpu.experts(x, route, weight(2, 512, 4096), weight(2, 4096, 256))
 
 
@@ -75,7 +77,7 @@ def compile_for(capability):
         for tokens in (1, 128):
             rig.backend.plan(rig.stage([(tokens, 2304)]))
             rig.run(*rig.inputs(tokens))
-    launch_matmuls(card)
+    launch_layers(card)
     triton.JITFunction.run = run
     return list(compiled.values())
 
