@@ -44,16 +44,15 @@ def _error_body(error: RequestError) -> Json:
 
 class Exchange:
     def __init__(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        self.body = body
+        self.body, self.scope, self.send = body, scope, send
         self._asgi = scope, receive, send
-        self._send = send
 
     async def answer(self, value: Any) -> None:
         await json_response(value)(*self._asgi)
 
     async def stream(self, events: AsyncGenerator[Json]) -> None:
         """Server-sent events, then [DONE]. The status has gone out by the time of a failure, so that is an event."""
-        send, encode = self._send, msgspec.json.encode
+        send, encode = self.send, msgspec.json.encode
         await send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_HEADERS)})
         failure = None
         try:

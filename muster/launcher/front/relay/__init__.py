@@ -1,0 +1,1 @@
+"""Passing requests on to another HTTP server, and its replies back."""
