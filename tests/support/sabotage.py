@@ -93,6 +93,16 @@ def every_rank_waits_for_another(spec):
 
 
 @hook
+def expect_transports(spec, *transports):
+    """It cannot live in a GPU test's file: importing that touches CUDA, in the process that forks the ranks."""
+
+    def check(peers, *_):
+        assert peers.transports == transports, peers.transports
+
+    _ahead_of(Peers, "drain", check)
+
+
+@hook
 def wrong_after_a_restart(spec):
     if spec.attempt:
         logits = Stage.logits

@@ -7,7 +7,6 @@ import torch
 from msgspec.structs import replace
 
 from muster.configs.hf_config import read_geometry
-from muster.workers.collectives import Peers
 from muster.workers.messages import Sampling
 from tests.support.checkpoints import FP8, tiny_checkpoint
 from tests.support.deployments import deploy, wait_for
@@ -21,6 +20,7 @@ from tests.support.engines import (
     without_choices,
 )
 from tests.support.nextn import with_nextn
+from tests.support.sabotage import expect_transports
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
@@ -61,18 +61,8 @@ def test_ranks_that_speculate_agree_with_one_that_does_not(tmp_path, tp, pp):
     assert median_error(f"nextn at tp {tp}, pp {pp}", errors) < 0.03 and len(errors) > 20
 
 
-def expect_sockets(spec):
-    connect = Peers.connect
-
-    def checked(self, *arguments):
-        connect(self, *arguments)
-        assert self.transports == ("NET/Socket",), self.transports
-
-    Peers.connect = checked
-
-
 def test_fp8_checkpoint_stays_near_float32_at_tp_2(tmp_path):
     folder, requests = without_choices(FP8, tmp_path), teacher_forced(FP8)[0][::3]
     exact = LocalEngine(folder).run([replace(r, sampling=Sampling(max_tokens=2, logprobs=256)) for r in requests])
-    errors = logprob_errors(ask(folder, requests, tp=2, before=expect_sockets), exact)
+    errors = logprob_errors(ask(folder, requests, tp=2, before=expect_transports("NET/Socket")), exact)
     assert median_error("FP8 at tp 2", errors) < 0.15 and max(errors) < 0.3
