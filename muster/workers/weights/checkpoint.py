@@ -32,6 +32,8 @@ _NEEDLESS = re.compile(r"rotary_emb\.(inv_freq|(cos|sin)_cached)$|^(vision_tower
 class Checkpoint:
     """Each file stays open until `finish`. No mapping outlives a read, so host memory holds only the parts in hand."""
 
+    waits = True
+
     def __init__(
         self, folder: Path, geometry: Geometry, layers: Collection[int] | None = None, *, pinned: bool = False
     ) -> None:

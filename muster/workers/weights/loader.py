@@ -121,6 +121,9 @@ class Loader:
 
     def _read_ahead(self, pieces: Iterable[_Piece]) -> Iterator[tuple[_Piece, tuple[Tensor, Tensor | None]]]:
         """Each piece with its values and scales. While the caller copies one to the device, threads read the next."""
+        if not self._source.waits:
+            yield from ((piece, self._read(piece.part)) for piece in pieces)
+            return
         ahead: deque[tuple[_Piece, Future[tuple[Tensor, Tensor | None]]]] = deque()
         with ThreadPoolExecutor(_READERS, "reader") as readers:
             for piece in pieces:

@@ -18,6 +18,7 @@ SCALE_SUFFIX = "_scale_inv"
 
 class Source(Protocol):
     token_modules: tuple[str, str]  # that embed tokens and that score them; twice the same where they are tied
+    waits: bool  # for a disk, so that reading in threads pays. Otherwise they only contend for the interpreter.
 
     def is_quantized(self, name: str) -> bool:
         """Whether the matrix is FP8, with its block scales under name + SCALE_SUFFIX."""
@@ -42,6 +43,7 @@ class Seeded:
     A CPU and a GPU draw different numbers.
     """
 
+    waits = False
     _BAND_ELEMENTS = 1 << 23
     _FP8_SPREAD = 64  # the deviation of stored FP8 values: far from both underflow and the largest, 448
     _NEVER_QUANTIZED = ("embed_tokens", "lm_head", "mlp.gate.", "weights_proj")

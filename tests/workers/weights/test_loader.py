@@ -190,6 +190,8 @@ def test_reads_go_on_while_a_piece_is_copied(monkeypatch):
     copying, arrived = [threading.Event() for _ in range(8)], [threading.Event() for _ in range(8)]
 
     class Slow(Seeded):
+        waits = True
+
         def read(self, name, shape, rows, columns):
             assert rows.start == 0 or copying[rows.start - 1].wait(60)
             arrived[rows.start].set()
