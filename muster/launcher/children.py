@@ -8,17 +8,21 @@ import selectors
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, TypeVar
 
 import msgspec
 
 from muster.launcher.processes import WATCH_S, ActivityMeter, ProcessId
 
+T = TypeVar("T")
+
 _START = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); import {__name__} as c; c.serve(*sys.argv[2:])"
 _TAIL_BYTES = 4096
 _REASON_CHARS = 400
+_LAST_WORDS_S = 2
 
 
 class NoAnswer(Exception):
@@ -33,75 +37,100 @@ def search_path() -> list[str]:
 
 
 class Child:
-    """Sends on whatever `module.main(*arguments)` yields. With a `lifetime_s` it then ends, even as an orphan."""
+    """Sends on whatever `module.main(*arguments)` yields. With a `lifetime_s` it then ends, even as an orphan.
+
+    `environment` is on top of this process's, where None takes a variable out.
+    """
 
     def __init__(
         self,
         module: str,
         *arguments: str,
         lifetime_s: float = 0,
-        environment: Mapping[str, str] = {},
+        environment: Mapping[str, str | None] = {},
         pass_fds: Sequence[int] = (),
     ) -> None:
+        variables = {**os.environ, "OMP_NUM_THREADS": "1", **environment}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _START, json.dumps(search_path()), str(lifetime_s), module, *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             bufsize=0,
-            env={**os.environ, "OMP_NUM_THREADS": "1", **environment},
+            env={name: value for name, value in variables.items() if value is not None},
             pass_fds=pass_fds,
-            start_new_session=True,
+            start_new_session=True,  # Ctrl-C is for its parent, which takes things down in order
         )
+        assert self._process.stdin is not None and self._process.stdout is not None
+        self.pid, self._orders, self._answers = self._process.pid, self._process.stdin, self._process.stdout
         self._began = time.monotonic()
         self._unread = self._tail = b""
+        self._reader = threading.Thread(target=self._read_output, name="muster child", daemon=True)
+        self._reader.start()
+
+    @property
+    def output(self) -> str:
+        """The last of what it has printed."""
+        return self._tail.decode(errors="replace")
+
+    @property
+    def has_news(self) -> bool:
+        """Whether it has begun an answer, or has ended."""
+        return bool(self._unread) or self._is_readable(0)
+
+    def fileno(self) -> int:
+        """Readable when there is news that `receive` has not taken in."""
+        return self._answers.fileno()
 
     def send(self, message: object) -> None:
-        assert self._process.stdin is not None
         with contextlib.suppress(BrokenPipeError):  # `receive` will say why
-            self._process.stdin.write(msgspec.json.encode(message) + b"\n")
+            self._orders.write(msgspec.json.encode(message) + b"\n")
 
     def receive(self, deadline: float) -> Any:
         """`deadline` is on `time.monotonic`. Raises NoAnswer."""
-        answers, output = self._process.stdout, self._process.stderr
-        assert answers is not None and output is not None
-        with selectors.DefaultSelector() as selector:
-            for stream in (answers, output):
-                selector.register(stream, selectors.EVENT_READ)
-            while b"\n" not in self._unread:
-                ready = {key.fileobj for key, _ in selector.select(max(0, deadline - time.monotonic()))}
-                if answers not in ready and time.monotonic() >= deadline:
-                    raise self._overdue()
-                if output in ready:
-                    self._tail = (self._tail + (chunk := output.read(1 << 16)))[-_TAIL_BYTES:]
-                    if not chunk:
-                        selector.unregister(output)
-                if answers in ready:
-                    self._unread += (chunk := answers.read(1 << 16))
-                    if not chunk:
-                        raise self._ended()
+        while b"\n" not in self._unread:
+            if not self._is_readable(max(0, deadline - time.monotonic())):
+                raise self._overdue()
+            if not (chunk := self._answers.read(1 << 16)):
+                raise self._ended()
+            self._unread += chunk
         line, _, self._unread = self._unread.partition(b"\n")
         return json.loads(line)
 
-    def close(self) -> None:
+    def close(self, grace_s: float = 0) -> None:
+        """Closes its input, and gives it that long to end by itself."""
+        self._orders.close()
+        deadline = time.monotonic() + grace_s
+        while time.monotonic() < deadline and self._is_running():
+            time.sleep(0.01)
         self._kill()
-        for stream in (self._process.stdin, self._process.stdout, self._process.stderr):
-            assert stream is not None
-            stream.close()
+        self._answers.close()
+
+    def _is_readable(self, timeout_s: float) -> bool:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._answers, selectors.EVENT_READ)
+            return bool(selector.select(timeout_s))
+
+    def _is_running(self) -> bool:
+        """Does not reap it."""
+        unreaped = self._process.returncode is None
+        return unreaped and os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+
+    def _read_output(self) -> None:
+        assert self._process.stderr is not None
+        with self._process.stderr as output:
+            while chunk := output.read(1 << 16):
+                self._tail = (self._tail + chunk)[-_TAIL_BYTES:]
 
     def _kill(self) -> None:
         if self._process.returncode is None:  # until it is reaped, its group's id cannot pass to a stranger
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+                os.killpg(self.pid, signal.SIGKILL)
             with contextlib.suppress(subprocess.TimeoutExpired):  # one that is stuck in a driver cannot be killed
                 self._process.wait(0.5)
 
     def _overdue(self) -> NoAnswer:
-        waited, meter, identity = (
-            f"{time.monotonic() - self._began:.0f} s",
-            ActivityMeter(),
-            ProcessId.of(self._process.pid),
-        )
+        waited, meter, identity = f"{time.monotonic() - self._began:.0f} s", ActivityMeter(), ProcessId.of(self.pid)
         meter.read(identity)
         time.sleep(WATCH_S)
         if meter.read(identity) == "busy":
@@ -110,7 +139,8 @@ class Child:
 
     def _ended(self) -> NoAnswer:
         self._kill()
-        return NoAnswer("failed", how_it_ended(self._process.returncode, self._tail.decode(errors="replace")))
+        self._reader.join(_LAST_WORDS_S)
+        return NoAnswer("failed", how_it_ended(self._process.returncode, self.output))
 
 
 def how_it_ended(status: int | None, output: str) -> str:
@@ -129,15 +159,22 @@ def describe(error: BaseException) -> str:
     return brief(f"{type(error).__name__}: {error}")
 
 
+def read_order(kind: type[T]) -> T:
+    """In the child: what its parent has sent."""
+    return msgspec.json.decode(sys.stdin.buffer.readline(), type=kind)
+
+
 def serve(lifetime_s: str, module: str, *arguments: str) -> NoReturn:
     """The child's side."""
     signal.setitimer(signal.ITIMER_REAL, float(lifetime_s))  # SIGALRM kills without the interpreter's help
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints must not pass for an answer
     try:
-        for answer in importlib.import_module(module).main(*arguments):
-            print(json.dumps(msgspec.to_builtins(answer)), file=answers, flush=True)
+        with contextlib.closing(importlib.import_module(module).main(*arguments)) as work:
+            for answer in work:
+                print(json.dumps(msgspec.to_builtins(answer)), file=answers, flush=True)
     except BaseException as error:
-        print(describe(error), file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):  # its parent is gone
+            print(describe(error), file=sys.stderr, flush=True)
         os._exit(1)
     os._exit(0)  # an orderly exit costs half a second once torch is loaded

@@ -13,6 +13,7 @@ from tests.support.checkpoints import FP8, NEW_TOKENS, golden, tiny_checkpoint
 from tests.support.commands import Background, muster
 from tests.support.deployments import wait_for
 from tests.support.hub import REPO, Hub
+from tests.support.streams import Stream
 
 
 def arguments(cluster, model, *flags):
@@ -58,6 +59,27 @@ def test_tp_across_two_nodes_with_weights_that_each_downloads(ray_cluster, hub):
         assert "hf_secret" not in launch.output
     fetched = sorted((each.client, each.name) for each in hub.transfers)
     assert fetched == [(ray_cluster[index].address, name) for index in (1, 2) for name in hub.shards]
+
+
+@pytest.mark.thorough
+def test_a_stop_does_not_wait_for_the_download_of_a_replica_that_has_moved(ray_cluster, hub):
+    """Its second front is on a node that has neither the tokenizer nor the hub's token."""
+    flags = ["--exclude", "node0", "--fronts", 2, "--front-nodes", "node2", "--heartbeat-timeout", 3]
+    command = arguments(ray_cluster, REPO, *flags, "--drain-timeout", 2)
+    with Background(*command, host=ray_cluster[0], env=hub.environment).serving() as launch:
+        assert launch.status()["ranks"][0]["node"] == "node1"
+        hub.hang_at = 100_000
+        try:
+            ray_cluster[1].crash()
+            wait_for(lambda: ray_cluster[2].address in {each.client for each in hub.transfers}, 120)
+            with ray_cluster[0].network():
+                waiting = Stream(launch.url, [1], 1)
+            wait_for(lambda: launch.status()["waiting"])
+            launch.process.terminate()
+            assert launch.process.wait(60) == 0 and "stopped" in waiting.ended().error["message"]
+            wait_for(lambda: not any(map(is_downloader, ray_cluster[2].processes())))
+        finally:
+            ray_cluster.renew(1)
 
 
 def is_downloader(pid):

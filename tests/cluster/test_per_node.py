@@ -1,15 +1,20 @@
 """The same command on every node, with no Ray cluster beforehand."""
 
 import contextlib
+import os
+import re
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.support.checkpoints import NEW_TOKENS, golden, tiny_checkpoint
-from tests.support.commands import Background, muster
+from tests.support.commands import Background, Detached, muster
 from tests.support.deployments import wait_for
 from tests.support.namespaces import Network
+from tests.support.streams import Stream, get
 
 MODEL = "glm_moe_dsa"
 
@@ -69,6 +74,59 @@ def test_under_slurm_nodes_need_no_flags_and_drain_together(network):
         assert [node.process.wait(30) for node in nodes] == [0, 0, 0]
         assert "Node 0 has finished" in nodes[2].output and "(raylet)" not in leader.output
         assert_no_trace(network)
+
+
+@contextlib.contextmanager
+def detached_on_two_nodes(network, name):
+    """Yields node 0's launch, and a function that runs its command again."""
+    flags = ("--dp", 2, "--fronts", 2, "--host", "0.0.0.0", "--port", 30000, "--skip-preflight", "--nnodes", 2)
+    flags = (tiny_checkpoint(MODEL), *flags, "--dist-init-addr", "node0:5000", "--node-rank")
+    with Detached(name, *flags, 1, host=network[1]) as follower, Detached(name, *flags, 0, host=network[0]) as leader:
+        assert follower.process.wait(180) == 0 and "This node serves until `muster stop`" in follower.output
+        yield leader.serving(), lambda: Detached(name, *flags, 0, host=network[0])
+
+
+def test_a_detached_cluster_is_formed_anew_around_its_ranks_when_the_controller_is_killed(network):
+    with detached_on_two_nodes(network, "formed") as (leader, _):
+        before = leader.status()
+        assert [rank["node"] for rank in before["ranks"]] == ["node0", "node1"]
+        os.kill(before["controller"]["pid"], signal.SIGKILL)
+        wait_for(lambda: leader.status()["controller"] != before["controller"], 120)
+        assert leader.greedy(golden(MODEL)[0][0], NEW_TOKENS) == golden(MODEL)[0][1]
+        after = leader.status()
+        assert [rank["pid"] for rank in after["ranks"]] == [rank["pid"] for rank in before["ranks"]]
+        assert (after["state"], after["restarts"], after["fronts"]) == ("serving", 0, before["fronts"])
+        assert muster("stop", "formed", host=network[1]).stderr == "formed is stopped.\n"
+        assert_no_trace(network)
+
+
+@pytest.mark.thorough
+def test_node_0_takes_its_replicas_back_and_the_others_can_stop_without_it(network):
+    def crash_node_0():
+        network[0].crash()
+        for folder in network.folder.glob("node0/muster-*"):  # as a reboot would
+            shutil.rmtree(folder)
+
+    def status():
+        with network[1].network():
+            return get(before["fronts"][1]["url"] + "/status").json()
+
+    with detached_on_two_nodes(network, "back") as (leader, again):
+        before, (prompt, tokens) = leader.status(), golden(MODEL)[0]
+        crash_node_0()
+        wait_for(lambda: re.search("Ray's head at .* does not answer", status()["detail"]))
+        with network[1].network():
+            assert Stream(before["fronts"][1]["url"], prompt, NEW_TOKENS).result() == tokens
+        with again().serving() as leader:
+            after = wait_for(lambda: (now := leader.status())["restarts"] and now["state"] == "serving" and now, 120)
+            assert [replica["restarts"] for replica in after["replicas"]] == [1, 0]
+            assert after["ranks"][1]["pid"] == before["ranks"][1]["pid"] and after["fronts"][1] == before["fronts"][1]
+            assert leader.greedy(prompt, NEW_TOKENS) == tokens
+            wait_for(lambda: "raylet" in {psutil.Process(pid).name() for pid in network[1].processes()}, 120)
+
+            crash_node_0()
+            assert muster("stop", "back", host=network[1]).stderr == "back is stopped.\n"
+            assert_no_trace(network)
 
 
 def test_a_node_that_never_joins_is_named_on_every_node(network):

@@ -62,8 +62,7 @@ def test_a_launch_outlives_a_cut_link_and_a_killed_node_and_is_managed_from_anot
             log = muster("logs", "tough", *at, host=ray_cluster[1]).stdout
             assert "planned again without node node1" in log and "[rank 1] INFO Start 3 of rank 1" in log
         finally:
-            ray_cluster.join(2)
-            wait_for(lambda: ray_cluster.python("print(sum(n['Alive'] for n in ray.nodes()))") == "3", 60, "3 nodes")
+            ray_cluster.renew(2)
 
 
 def test_a_launcher_killed_while_loading_frees_its_name_and_a_lost_cause_fails_its_ray_job(ray_cluster):
@@ -110,3 +109,45 @@ def test_gpus_come_back_after_each_start_a_move_and_a_killed_driver(ray_cluster)
     pids = json.loads(done.stdout.splitlines()[-1])
     wait_for(lambda: not any(os.path.lexists(f"/proc/{pid}/fd/1") for pid in pids), what="the ranks to end")
     wait_for(lambda: ray_cluster.python("print(ray.available_resources().get('GPU'))") == "6.0", 60, "6 free GPUs")
+
+
+@pytest.mark.thorough
+def test_a_lost_node_that_nothing_can_replace_is_waited_for_and_then_given_up(ray_cluster):
+    flags = launch_on(ray_cluster, "--exclude", "node0,node2", "--heartbeat-timeout", 3)
+    with Background(*flags, host=ray_cluster[0]).serving() as launch:
+        try:
+            with ray_cluster.cut(1):
+                launch.wait_for_line("Waiting up to 18 s for node node1 to answer")
+            assert launch.greedy(PROMPT, len(EXPECTED)) == EXPECTED
+            assert launch.status()["restarts"] == 1
+
+            ray_cluster[1].crash()
+            with ray_cluster[0].network():
+                waiting = Stream(launch.url, PROMPT, 1)
+            assert launch.process.wait(120) == 1
+            assert "The deployment has failed" in waiting.ended().error["message"]
+            last = launch.output.rpartition("error: ")[2]
+            assert last.startswith("rank 0 on node1 is unreachable") and "does not suffice without node node1" in last
+        finally:
+            ray_cluster.renew(1)
+
+
+def test_of_launches_that_take_one_ended_name_on_the_cluster_one_wins(ray_cluster):
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+from muster.launcher.registry.records import Record
+from muster.launcher.registry.shared import ClusterRegistry
+from muster.workers.wire import Endpoint
+
+def claim(started, job):
+    fields = {"name": "again", "model": "", "url": "", "host": "", "pid": 1, "control": Endpoint("", b"")}
+    registry.claim(Record(started=started, job=job, **fields))
+
+registry = ClusterRegistry()
+claim(0, "ended")
+with ThreadPoolExecutor(8) as pool:
+    claims = [pool.submit(claim, started, registry.own_job) for started in range(1, 9)]
+winners = [started for started, each in enumerate(claims, 1) if not each.exception()]
+print(winners == [registry.find("again").record.started])
+"""
+    assert ray_cluster.python(script) == "True"

@@ -5,6 +5,8 @@ import re
 import signal
 import sys
 
+import pytest
+
 from tests.support.commands import Background, muster
 from tests.support.deployments import wait_for
 
@@ -79,5 +81,21 @@ def test_a_lost_node_is_named_and_the_run_moves_off_it(ray_cluster):
             run.process.send_signal(signal.SIGINT)
             assert run.process.wait(60) == 0
         finally:
-            ray_cluster.join(1)
-            wait_for(lambda: ray_cluster.python("print(sum(n['Alive'] for n in ray.nodes()))") == "3", 60, "3 nodes")
+            ray_cluster.renew(1)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("through", ["address", "jobs_url"])
+def test_a_submitted_run_is_found_at_either_address(ray_cluster, through):
+    at, name = ["--address", getattr(ray_cluster, through)], f"by-{through}"
+    flags = ["--name", name, "--device", "cpu", "--dp", 2, "--nnodes", 2, "--skip-preflight"]
+    submit = ["submit", "--address", ray_cluster.jobs_url, "run", *flags]
+    with Background(*submit, "--", "sh", "-c", "echo I am $RANK; sleep 600", host=ray_cluster[2]) as run:
+        try:
+            run.wait_for_line(r"(?s)I am \d.*I am \d")
+            status = json.loads(muster("status", name, "--json", *at, host=ray_cluster[2]).stdout)
+            assert (status["name"], status["state"]) == (name, "serving" if through == "address" else "running")
+            assert muster("logs", name, "--rank", 1, *at, host=ray_cluster[2]).stdout.endswith("[rank 1] I am 1\n")
+        finally:
+            stop = muster("stop", name, *at, host=ray_cluster[2])
+        assert (stop.returncode, run.process.wait(60)) == (0, 128 + signal.SIGTERM)

@@ -11,8 +11,9 @@ import ray
 from muster.configs.options import load_settings
 from muster.errors import ConfigError
 from muster.launcher.api import deployment as api
-from tests.support.deployments import ranks_on_logical_gpus, wait_for
+from tests.support.deployments import wait_for
 from tests.support.llama import EXPECTED, MODEL, PROMPT
+from tests.support.logical_gpus import ranks_on_logical_gpus
 from tests.support.streams import Stream
 
 

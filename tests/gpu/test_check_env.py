@@ -94,7 +94,7 @@ def test_two_nodes_sum_over_sockets_and_say_so(monkeypatch):
     nodes, device = ("a", "b"), os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     environments = {node: {"NCCL_HOSTID": node, "NCCL_IB_DISABLE": "1"} for node in nodes}
     with Session(InThreads(), dict.fromkeys(nodes), None, environments) as session:
-        session.await_stations(30)
+        session.await_peers(30)
         print(session.await_testers(nodes, 120))
         all_reduce = AllReduce(session, dict.fromkeys(nodes, (device,)), timeout_s=15)
         findings = list(all_reduce.run(measure=True))

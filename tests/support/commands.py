@@ -30,10 +30,10 @@ def muster(*arguments, host=None, env=None, cwd=None, timeout=120):
 class Background:
     """`muster ARGUMENTS` in a session of its own, for use in `with`. Leaving ends whatever is left of it."""
 
-    def __init__(self, *arguments, host=None, env=None, cwd=None, wrapper=()):
+    def __init__(self, *arguments, host=None, env=None, cwd=None, wrapper=(), program=MUSTER):
         self._host, self._mark = host, uuid.uuid4().hex
         self._output = Path(tempfile.mkdtemp(prefix="muster-test-")) / "output"
-        command = [*map(str, wrapper), *MUSTER, *map(str, arguments)]
+        command = [*map(str, wrapper), *program, *map(str, arguments)]
         environment = (
             (host.environment if host else dict(os.environ)) | {_MARK: self._mark, "SPT_NOENV": "1"} | (env or {})
         )
@@ -109,3 +109,38 @@ class Background:
                 if process.environ().get(_MARK) == self._mark:
                     found.append(process)
         return found
+
+
+class Detached(Background):
+    """`muster launch ARGUMENTS --detach`. Leaving stops it: where it was launched, or from another host through Ray."""
+
+    def __init__(self, name, *arguments, host=None, env=None, stop_from=None, **options):
+        super().__init__("launch", *arguments, "--name", name, "--detach", host=host, env=env, **options)
+        self._name, self._env, self._stop_from = name, env, stop_from
+        self._address = ["--address", arguments[arguments.index("--address") + 1]] if stop_from else []
+
+    def __exit__(self, failure, *_):
+        try:
+            if failure:
+                print(self.muster("logs").stdout)
+            muster("stop", self._name, *self._address, host=self._stop_from or self._host, env=self._env)
+        finally:
+            super().__exit__(failure)
+
+    def serving(self, timeout_s=180):
+        assert self.process.wait(timeout_s) == 0, self.output
+        return super().serving()
+
+    def muster(self, command, *flags):
+        """About this deployment, where it was launched."""
+        return muster(command, self._name, *flags, host=self._host, env=self._env)
+
+
+@contextlib.contextmanager
+def suspended(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()

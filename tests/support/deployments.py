@@ -1,6 +1,5 @@
 """Real deployments without Ray: the controller, an agent, a front and the ranks, forked with torch loaded."""
 
-import contextlib
 import functools
 import multiprocessing
 import os
@@ -8,7 +7,6 @@ import sys
 import time
 import traceback
 from multiprocessing.reduction import DupFd
-from unittest import mock
 
 import msgspec
 
@@ -24,12 +22,12 @@ from muster.launcher.front.messages import FrontSpec
 from muster.launcher.network import LOOPBACK
 from muster.launcher.processes import ProcessId
 from muster.launcher.weights import local_checkpoint
-from muster.launcher.workloads.native import attempt
 from muster.topology.described import equal_nodes
 from muster.topology.planner import make_plan
 from muster.topology.probe import local_node
 from muster.workers.rank import run_rank
 from muster.workers.spec import WorkerSpec
+from tests.support.logical_gpus import on_the_cpu
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["muster.workers.worker", "tests.support.sabotage", __name__])
@@ -47,22 +45,6 @@ def deploy(model, *, before=None, on_progress=lambda status: None, logical_gpus=
 
 def held_gpus(deployment):
     return {int(device) for _, device in deployment._attached.controller.context.hosting.held}
-
-
-def on_the_cpu(spec):
-    ranks = tuple(msgspec.structs.replace(place, attention_backends=None) for place in spec.plan.ranks)
-    return msgspec.structs.replace(spec, plan=msgspec.structs.replace(spec.plan, device="cpu", ranks=ranks))
-
-
-@contextlib.contextmanager
-def ranks_on_logical_gpus():
-    """Meanwhile, this process's launches reserve a real Ray's logical GPUs, and their ranks compute on the CPU."""
-    hosting = api.RayHosting
-    with (
-        mock.patch.object(api, "RayHosting", lambda access, **_: hosting(access, real_gpus_only=False)),
-        mock.patch.object(attempt, "WorkerSpec", lambda **fields: on_the_cpu(WorkerSpec(**fields))),
-    ):
-        yield
 
 
 def wait_for(condition, timeout_s=30, what=None):

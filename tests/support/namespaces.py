@@ -179,6 +179,13 @@ class RayCluster(Network):
         """Starts Ray on a host other than the head: at first, and again after `crash`."""
         self._start(index, "--address", self.address, env=env)
 
+    def renew(self, index):
+        """Ends all that runs on such a host, and returns when Ray knows it as a new node and no longer as the old."""
+        self[index].crash()
+        self.join(index)
+        alive = "print(sum(node['Alive'] for node in ray.nodes()))"
+        assert any(self.python(alive) == str(len(self.hosts)) for _ in range(100))
+
     def _start(self, index, *role, env=None):
         sizes = ["--num-cpus", 0 if index else 1, "--num-gpus", self.gpus[index], "--object-store-memory", 80 << 20]
         role = [*role, "--node-ip-address", self[index].address, "--include-log-monitor=false"]

@@ -15,6 +15,7 @@ from muster.errors import MusterError
 from muster.launcher.agent import store
 from muster.launcher.agent.messages import (
     AGENT,
+    ANOTHER_IS_IN_CHARGE,
     CONTROLLER,
     Assignment,
     End,
@@ -60,6 +61,7 @@ class Agent:
         self._batch = self._received = 0
         self._output_at = self._report_at = 0.0
         self._standby = Standby(time.monotonic(), first=orders.first and not self._processes, jitter_s=random.random())
+        self._kept = b""  # the record that a controller elsewhere last sent
         self._end: tuple[bytes | None, End] | None = None  # with who asked
 
     def run(self) -> None:
@@ -119,6 +121,7 @@ class Agent:
             case Mail():
                 self._listener.send(message.process.encode(), msgspec.Raw(message.payload))
             case Keep():
+                self._kept = message.record
                 self._keep(message.record)
             case End():
                 self._end = peer, message
@@ -170,25 +173,30 @@ class Agent:
             self._end = None, End(None)
             return
         self._silence_s += elapsed_s
+        if (owner := self._orders.owner) is None:
+            self._stand_by()
+            return
         for process in self._processes.values():
             if (lease_s := process.process.lease_s) is not None and self._silence_s > lease_s:
                 process.signal(signal.SIGKILL, f"was killed, as its node heard nothing from muster for {lease_s:g} s")
-        if (owner := self._orders.owner) is not None and self._silence_s > _OWNERLESS_S and not owner.find():
+        if self._silence_s > _OWNERLESS_S and not owner.find():
             self._end = None, End(None)
-        self._stand_by()
 
     def _stand_by(self) -> None:
         if (template := self._orders.controller) is None or self._end is not None:
             return
         own = self._processes.get(CONTROLLER)
         status = own.life.exit.status if own and own.life.exit and own.life.cleared else None
+        if status == ANOTHER_IS_IN_CHARGE and self._kept:  # it may have written over that before it knew
+            self._keep(self._kept)
+            self._kept = b""
         match self._standby.decide(
             time.monotonic(), present=bool(own), status=status, activity=own.activity() if own else None
         ):
             case "end":
                 self._end = None, End(None)
             case "kill" if own:
-                own.signal(signal.SIGKILL)
+                own.kill_alone()
             case "start":
                 for output in own.take_output(_BATCH_BYTES // 8) if own else ():
                     with contextlib.suppress(OSError):
@@ -227,8 +235,11 @@ class Agent:
 
     def _finish(self, asker: bytes | None, end: End) -> None:
         """A front is given a moment to end its streams with an error."""
-        for process in self._processes.values():
-            process.signal(signal.SIGTERM if process.process.listener else signal.SIGKILL)
+        for name, process in self._processes.items():
+            if name == CONTROLLER:
+                process.kill_alone()
+            else:
+                process.signal(signal.SIGTERM if process.process.listener else signal.SIGKILL)
         deadline = time.monotonic() + _END_S
         while time.monotonic() < deadline and not all(process.life.cleared for process in self._processes.values()):
             time.sleep(0.01)

@@ -41,7 +41,7 @@ class Process(msgspec.Struct, frozen=True, kw_only=True):
     beat_s: float | None = None  # how often it posts; one that is overdue is looked at
     lossless: bool = False  # its two streams stay apart, and it waits for their reader
     grace_s: float = 2  # from its first signal until it is killed
-    lease_s: float | None = None  # it is killed when the controller has been silent for this long
+    lease_s: float | None = None  # it is killed when an attached controller has been silent for this long
 
 
 class Port(msgspec.Struct, frozen=True):

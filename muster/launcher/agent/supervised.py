@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 
 import msgspec
+import psutil
 
 from muster.launcher.agent import store
 from muster.launcher.agent.messages import Exit, Output, Process, ProcessReport, Stream
@@ -63,6 +64,12 @@ class Supervised:
             self._asked = number
             with contextlib.suppress(OSError):  # `listen` will notice
                 os.write(self.link, msgspec.msgpack.encode(Signal(number, trouble)))
+
+    def kill_alone(self) -> None:
+        """Its children get a moment to clear up after themselves."""
+        with contextlib.suppress(psutil.Error):
+            if process := self.life.process and self.life.process.find():
+                process.kill()
 
     def listen(self) -> bool:
         """Takes in what has come. Returns whether its life has changed."""

@@ -8,19 +8,17 @@ import os
 import select
 import signal
 import socket
-import sys
 import time
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from typing import NoReturn
-
-import msgspec
 
 from muster.launcher.agent import store
 from muster.launcher.agent.agent import Agent
 from muster.launcher.agent.messages import Orders, as_text
 from muster.launcher.agent.reaper import Reaper, Spawn, spawn
 from muster.launcher.agent.supervised import read_process
+from muster.launcher.children import read_order
 from muster.launcher.processes import ProcessId, adopt_orphans, kill_descendants, raise_descriptor_limit
 
 _HUNG_S = 30
@@ -30,7 +28,7 @@ _SHORT_LIFE_S, _MOST_SHORT_LIVES = 0.5, 10
 
 def main() -> Iterator[ProcessId]:
     """As a `Child`: becomes a daemon, and answers with that one's identity."""
-    orders, ports = msgspec.json.decode(sys.stdin.buffer.readline(), type=tuple[Orders, dict[str, int]])
+    orders, ports = read_order(tuple[Orders, dict[str, int]])
     if not (daemon := os.fork()):
         _in_child(lambda: keep_watch(orders, ports, spawn))
     while os.getsid(daemon) != daemon and not os.waitpid(daemon, os.WNOHANG)[0]:  # until then it would end with us

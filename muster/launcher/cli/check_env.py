@@ -12,10 +12,10 @@ from muster.errors import ConfigError
 from muster.launcher.cli.options import setting_options
 from muster.launcher.cli.terminal import err, out
 from muster.launcher.diagnostics import check
-from muster.launcher.diagnostics.markdown import report_markdown, sheets_markdown
+from muster.launcher.diagnostics.markdown import report_markdown, tables_markdown
 from muster.launcher.diagnostics.report import SCHEMA
-from muster.launcher.diagnostics.saved import changes_sheet, compare, read_report
-from muster.launcher.diagnostics.view import render_report, render_sheets
+from muster.launcher.diagnostics.saved import changes_table, compare, read_report
+from muster.launcher.diagnostics.view import render_report, render_tables
 
 _LONGEST_S = 3600
 
@@ -76,9 +76,9 @@ def _show_changes(before: Path, after: Path, *, as_json: bool, markdown: bool) -
     elif not changes:
         click.echo("Nothing changed.")
     elif markdown:
-        click.echo(sheets_markdown([changes_sheet(changes)]))
+        click.echo(tables_markdown([changes_table(changes)]))
     else:
-        out.print(render_sheets([changes_sheet(changes)]))
+        out.print(render_tables([changes_table(changes)]))
 
 
 def _print_json(document: object) -> None:

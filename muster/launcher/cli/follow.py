@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import sys
 import time
 from collections.abc import Iterator
 
@@ -11,7 +10,7 @@ import msgspec
 
 from muster.configs.settings import Settings
 from muster.errors import ClusterError, MusterError
-from muster.launcher.children import Child, NoAnswer
+from muster.launcher.children import Child, NoAnswer, read_order
 from muster.launcher.cluster.forming.follower import Follower
 from muster.launcher.cluster.forming.roster import Roster, find_roster, shared_token
 from muster.launcher.registry.local import LocalRegistry
@@ -61,7 +60,7 @@ def _detach(roster: Roster, timeout_s: float) -> int:
 
 def main() -> Iterator[str | StoredError]:
     """As a `Child`: follows in a daemon, and answers once that has joined or failed to."""
-    roster, timeout_s = msgspec.json.decode(sys.stdin.buffer.readline(), type=tuple[Roster, float])
+    roster, timeout_s = read_order(tuple[Roster, float])
     answers, answer = os.pipe()
     if os.fork():
         os.close(answer)

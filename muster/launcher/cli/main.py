@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import os
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -76,4 +77,14 @@ def main() -> None:
         status = error.exit_code
     except (click.Abort, KeyboardInterrupt):
         status = _INTERRUPTED
-    sys.exit(status if isinstance(status, int) else 0)
+    _exit(status if isinstance(status, int) else 0)
+
+
+def _exit(status: int) -> None:
+    if "ray" in sys.modules:
+        from muster.launcher.cluster.session import is_abandoned
+
+        if is_abandoned():  # Ray's own exit would wait for its head
+            sys.stdout.flush()
+            os._exit(status)
+    sys.exit(status)

@@ -80,7 +80,7 @@ def stop(name: str | None, address: str | None) -> None:
 
         return stop_job(url, name)
     with open_registry(address) as registry, _chosen(registry, name) as deployment:
-        was_running = deployment.running
+        was_running = deployment.running or (deployment.record.detached and deployment.record.final is None)
         deployment.stop()
         final = deployment.record.final
         if was_running and final is not None and final.state == "failed":

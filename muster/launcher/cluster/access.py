@@ -5,13 +5,11 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from msgspec.structs import replace
-
 from muster.configs.geometry import Geometry
 from muster.configs.settings import Settings
 from muster.errors import ConfigError
 from muster.launcher.cluster.forming.leader import RollCall
-from muster.launcher.cluster.forming.roster import find_roster, shared_token
+from muster.launcher.cluster.forming.roster import find_roster, shared_token, with_nnodes
 from muster.launcher.cluster.private import OwnNode, PrivateRay
 from muster.launcher.cluster.ray_node import NodeSpec
 from muster.launcher.cluster.session import already_connected, shared_address
@@ -37,7 +35,7 @@ class ClusterAccess:
     """
 
     def __init__(self, settings: Settings, outlived_by: str | None = None) -> None:
-        self.settings, self._outlived_by = settings, outlived_by
+        self.settings, self._outlived_by = with_nnodes(settings), outlived_by
         self._roster = find_roster(settings)
         self._address = None if self._roster else shared_address(settings.cluster)
         self._own: OwnNode | None = None
@@ -53,7 +51,6 @@ class ClusterAccess:
             if already_connected():
                 raise ConfigError("this process is connected to a Ray cluster, so it cannot form another")
             self._token = shared_token()
-            self.settings = replace(settings, layout=replace(settings.layout, nnodes=self._roster.nnodes))
         elif self.on_this_machine:
             if (nnodes := settings.layout.nnodes or 1) > 1:
                 raise ConfigError(

@@ -20,8 +20,9 @@ from ray.util.placement_group import (
 )
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from muster.launcher.cluster.nodes import HEAD_RESOURCE, Cluster, Member, describe_ray_error
+from muster.launcher.cluster.nodes import Cluster, Member, describe_ray_error
 from muster.launcher.cluster.placement import GpuKey
+from muster.launcher.cluster.ray_internals import HEAD_RESOURCE
 
 log = logging.getLogger(__name__)
 

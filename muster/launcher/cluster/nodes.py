@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,13 +13,13 @@ import ray
 
 from muster.errors import ClusterError, MusterError
 from muster.launcher.cluster.private import OwnNode, PrivateRay
+from muster.launcher.cluster.ray_internals import HEAD_RESOURCE
 from muster.launcher.cluster.ray_node import NODE_RANK_LABEL
-from muster.launcher.cluster.session import ray_session
+from muster.launcher.cluster.session import abandon_session, ray_session
 
 T = TypeVar("T")
 
 NODE_ID_LABEL = "ray.io/node-id"
-HEAD_RESOURCE = "node:__internal_head__"
 CALL_S = 60  # a first call starts a Python on the node
 _LOOK_S = 0.25
 
@@ -59,6 +59,7 @@ class Cluster:
         self._callers: dict[str, Any] = {}
         # By node id. A node keeps its name when a namesake comes or goes, and gets it back if it returns.
         self.names: dict[str, str] = {}
+        self.former_names: Collection[str] = ()  # in a cluster that is formed anew, whose nodes call one by one
         self._lock = threading.Lock()
 
     def members(self) -> list[Member]:
@@ -73,7 +74,8 @@ class Cluster:
                 host, node_id, address = row["NodeManagerHostname"], row["NodeID"], row["NodeManagerAddress"]
                 label = row["Labels"].get(NODE_RANK_LABEL)
                 if node_id not in self.names:
-                    choices = [host] * (hosts[host] == 1) + [f"{host}@{label or address}", f"{host}@{node_id[:8]}"]
+                    longer = [f"{host}@{label or address}", f"{host}@{node_id[:8]}"]
+                    choices = [host] * (hosts[host] == 1 and longer[0] not in self.former_names) + longer
                     self.names[node_id] = next(name for name in choices if name not in taken)
                     taken.add(self.names[node_id])
                 gpus, node_rank = int(row["Resources"].get("GPU", 0)), int(label) if label else None
@@ -128,6 +130,11 @@ class Cluster:
         """Whatever waits on the cluster calls this often, so that a stop need not wait for it."""
         if self.interrupted.is_set():
             raise ClusterError("the deployment is stopping")
+
+    def abandon(self) -> None:
+        """Before `close`, if the head is down."""
+        self._callers.clear()
+        abandon_session()
 
     def close(self) -> None:
         with self._lock:

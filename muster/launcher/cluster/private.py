@@ -3,25 +3,25 @@
 Imports no Ray, so that Ray can be starting while this process does other work.
 """
 
-import contextlib
+import errno
 import os
 import secrets
-import select
-import subprocess
-import sys
+import shutil
 import tempfile
+import time
 from pathlib import Path
 
-import msgspec
-
 from muster.errors import ClusterError
+from muster.launcher.children import Child, NoAnswer
+from muster.launcher.cluster import ray_node
 from muster.launcher.cluster.ray_node import NodeSpec
 from muster.launcher.network import LOOPBACK, without_proxy
-from muster.launcher.processes import ProcessId, end_processes, with_muster
+from muster.launcher.processes import with_muster
 
 _START_S = 120  # the least that a node gets to start, however short --cluster-timeout is
 _STOP_S = 20
 _MAX_FOLDER_CHARS = 38  # Ray adds about 68 for its sockets, whose paths stop at 107
+_LEAST_FREE_BYTES = 4 << 20
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # On any system, this keeps Ray from seeking an address of its own by aiming a socket at a public resolver.
@@ -39,10 +39,17 @@ _OTHER_CLUSTER = (
 
 def short_temp_folder() -> Path:
     """A new folder that only this user can read, with a path short enough for Ray."""
-    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    parent = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
     if len(parent) + len("/muster-12345678") > _MAX_FOLDER_CHARS or not Path(parent).is_dir():
         parent = "/tmp"
-    return Path(tempfile.mkdtemp(prefix="muster-", dir=parent)).absolute()
+    try:
+        if shutil.disk_usage(parent).free < _LEAST_FREE_BYTES:
+            raise OSError(errno.ENOSPC, "its disk is full")
+        return Path(tempfile.mkdtemp(prefix="muster-", dir=parent)).absolute()
+    except OSError as error:
+        raise ClusterError(
+            f"Ray cannot keep its files in {parent}: {error.strerror}. Make room, or set RAY_TMPDIR to another folder"
+        ) from None
 
 
 class OwnNode:
@@ -53,57 +60,38 @@ class OwnNode:
         self.folder = short_temp_folder()
         self.credentials = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
         self.on_loopback = False
-        inherited = {name: value for name, value in with_muster().items() if name not in _OTHER_CLUSTER}
-        self._log = self.folder / "node.log"
         self._address: str | None = None
-        self._late = False
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "muster.launcher.cluster.ray_node", str(self.folder)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=_DEFAULTS | inherited | _QUIET | without_proxy() | self.credentials,
-                start_new_session=True,  # Ctrl-C is for the controller, which takes things down in order
-            )
-        assert self._process.stdin is not None and self._process.stdout is not None
-        self._orders, self._reports = self._process.stdin, self._process.stdout
+        own = _DEFAULTS | with_muster() | _QUIET | without_proxy() | self.credentials
+        self.process = Child(ray_node.__name__, str(self.folder), environment={**own, **dict.fromkeys(_OTHER_CLUSTER)})
 
     def start(self, spec: NodeSpec) -> None:
         self.on_loopback = spec.host == LOOPBACK
-        with contextlib.suppress(BrokenPipeError):  # `address` will say why
-            self._orders.write(msgspec.json.encode(spec) + b"\n")
-            self._orders.flush()
+        self.process.send(spec)
 
     def address(self) -> str:
         """The address of the node's cluster."""
         if self._address is None:
-            answered, _, _ = select.select([self], [], [], self._timeout_s)
-            self._address = self._reports.readline().decode().strip() if answered else ""
-            self._late = not answered
-        if not self._address:
-            within = f" within {self._timeout_s:g} s (--cluster-timeout)" * self._late
-            raise ClusterError(f"Ray did not start{within}: {self.last_words() or 'it printed nothing'}")
+            try:
+                self._address = str(self.process.receive(time.monotonic() + self._timeout_s))
+            except NoAnswer as error:
+                within = f" within {self._timeout_s:g} s (--cluster-timeout)" * (error.kind != "failed")
+                raise ClusterError(f"Ray did not start{within}: {error}") from None
         return self._address
 
     def fileno(self) -> int:
         """Readable when the node is up or has failed; after `address`, when it has died."""
-        return self._reports.fileno()
+        return self.process.fileno()
 
     def last_words(self) -> str:
+        """Of a node that has died."""
         try:
-            return "\n".join(self._log.read_text(errors="replace").strip().splitlines()[-5:])
-        except OSError:
-            return ""
+            return str(self.process.receive(time.monotonic()))
+        except NoAnswer as error:
+            return str(error)
 
     def close(self) -> None:
-        with contextlib.suppress(BrokenPipeError):
-            self._orders.close()
-        self._reports.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_STOP_S)
-        if self._process.poll() is None:
-            end_processes([ProcessId.of(self._process.pid)], _STOP_S)
+        self.process.close(_STOP_S)
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 class PrivateRay(OwnNode):

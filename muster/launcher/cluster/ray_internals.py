@@ -12,6 +12,7 @@ from typing import Any
 
 from muster.errors import ClusterError
 
+HEAD_RESOURCE = "node:__internal_head__"
 _STORE_S = 10
 
 
@@ -49,6 +50,14 @@ class Store:
             return call(key.encode(), *arguments, self._namespace, timeout=self._timeout_s)
         except ray.exceptions.RayError as error:
             raise ClusterError(f"Ray's head does not answer: {error}") from None
+
+
+def head_answers(timeout_s: float) -> bool:
+    try:
+        Store(None, timeout_s=timeout_s).get("muster")
+    except ClusterError:
+        return False
+    return True
 
 
 def job_is_alive(job: str | None) -> bool:
@@ -108,6 +117,8 @@ def quiet_init(*, on_loopback: bool) -> Iterator[None]:
         _replaced(worker, "listen_error_messages", lambda *_: None),
         # And it would swap 127.0.0.1 for an outward address, which it finds by aiming a socket at a public resolver.
         _replaced(ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER and not on_loopback),
+        # Its own handler of SIGTERM prints a stack, and aborts the process if that cannot be written.
+        _replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
     ):
         yield
 

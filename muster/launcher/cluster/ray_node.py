@@ -1,8 +1,7 @@
-"""The process that holds one Ray node of muster's own: `python -m muster.launcher.cluster.ray_node FOLDER`.
+"""The `Child` that holds one Ray node of muster's own.
 
-It reads a `NodeSpec` from standard input and reports the cluster's address on standard output, which it closes if Ray
-fails, then or later. When standard input closes, which it does however its parent ends, it takes the node down and
-removes FOLDER.
+It is sent a `NodeSpec`, answers with the cluster's address, and ends if Ray fails, then or later. When its input
+closes, which it does however its parent ends, it takes the node down and removes its folder.
 """
 
 import contextlib
@@ -13,11 +12,12 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
-from typing import TextIO, TypeVar
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import msgspec
 
+from muster.errors import ClusterError
 from muster.launcher.cluster.ray_internals import node_starter
 from muster.launcher.processes import ProcessId, end_processes, own_id
 
@@ -35,23 +35,19 @@ class NodeSpec(msgspec.Struct, frozen=True, kw_only=True):
     node_rank: int | None = None
 
 
-def main(folder: str) -> None:
-    report = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
+def main(folder: str) -> Iterator[str]:
     signal.signal(signal.SIGTERM, lambda *_: None)  # the parent alone decides when this ends
     specs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    leaving = threading.Thread(target=_leave_with_parent, args=(folder, specs))
-    leaving.start()
+    taking_down = threading.Lock()
+    threading.Thread(target=_leave_with_parent, args=(folder, specs, taking_down), daemon=True).start()
     try:
-        _run_node(folder, specs, report)
-    except Exception as error:
-        print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
-    with contextlib.suppress(OSError):
-        report.close()
-    leaving.join()
+        yield from _run_node(folder, specs)
+    finally:
+        with taking_down:
+            _take_down(folder)
 
 
-def _run_node(folder: str, specs: "queue.SimpleQueue[bytes]", report: TextIO) -> None:
+def _run_node(folder: str, specs: "queue.SimpleQueue[bytes]") -> Iterator[str]:
     start = node_starter()
     spec = msgspec.json.decode(specs.get(), type=NodeSpec)
     node = _until_started(
@@ -65,10 +61,10 @@ def _run_node(folder: str, specs: "queue.SimpleQueue[bytes]", report: TextIO) ->
             temp_dir=folder,
         )
     )
-    print(node.address, file=report, flush=True)
+    yield node.address
     while not (dead := node.dead_processes()):
         time.sleep(_WATCH_S)
-    print(", ".join(f"Ray's {name} ended with status {process.returncode}" for name, process in dead), flush=True)
+    raise ClusterError(", ".join(f"Ray's {name} ended with status {process.returncode}" for name, process in dead))
 
 
 def _until_started(start: Callable[[], T]) -> T:
@@ -83,12 +79,18 @@ def _until_started(start: Callable[[], T]) -> T:
             _end_children()
 
 
-def _leave_with_parent(folder: str, specs: "queue.SimpleQueue[bytes]") -> None:
+def _leave_with_parent(folder: str, specs: "queue.SimpleQueue[bytes]", taking_down: threading.Lock) -> None:
     for line in sys.stdin.buffer:
         specs.put(line)
+    with taking_down:
+        _take_down(folder)
+        os.killpg(0, signal.SIGKILL)  # its own session: itself, and whatever was orphaned on the way
+
+
+def _take_down(folder: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)  # at once, as this process may be killed in a moment
     _end_children()
     shutil.rmtree(folder, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)  # its own session: itself, and whatever was orphaned on the way
 
 
 def _end_children() -> None:
@@ -101,7 +103,3 @@ def _end_children() -> None:
             break
         end_processes(children, timeout_s=10)
         time.sleep(0.02)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])

@@ -36,6 +36,9 @@ def lasting_address(settings: ClusterSettings) -> str:
 
 
 def already_connected() -> bool:
+    abandoned, _Connection.abandoned = _Connection.abandoned, None
+    if abandoned is not None:
+        abandoned.close()
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
@@ -46,6 +49,19 @@ class _Connection:
     users = 0
     closers = contextlib.ExitStack()
     private: PrivateRay | None = None
+    opened = False  # by muster
+    abandoned: contextlib.ExitStack | None = None
+
+
+def abandon_session() -> None:
+    """Ray is slow to leave a head that is down. So that is put off until this process needs Ray again, or exits."""
+    with _Connection.lock:
+        if _Connection.opened and _Connection.users == 1:
+            _Connection.abandoned, _Connection.opened = _Connection.closers.pop_all(), False
+
+
+def is_abandoned() -> bool:
+    return _Connection.abandoned is not None
 
 
 @contextlib.contextmanager
@@ -63,7 +79,7 @@ def ray_session(address: str | OwnNode) -> Iterator[PrivateRay | None]:
                     _join_own(address, closers)
                 else:
                     _join_shared(address, closers)
-                _Connection.closers = closers.pop_all()
+                _Connection.closers, _Connection.opened = closers.pop_all(), True
             _Connection.private = address if isinstance(address, PrivateRay) else None
         _Connection.users += 1
     try:
@@ -72,7 +88,7 @@ def ray_session(address: str | OwnNode) -> Iterator[PrivateRay | None]:
         with _Connection.lock:
             _Connection.users -= 1
             if not _Connection.users:
-                _Connection.private = None
+                _Connection.private, _Connection.opened = None, False
                 _Connection.closers.close()
 
 
@@ -118,7 +134,7 @@ def _join_shared(address: str, closers: contextlib.ExitStack) -> None:
             "From outside the cluster, use `muster submit --address http://HOST:8265 ...`"
         )
     if address != "auto":
-        _check_head(target := parse_address(address, source), source)
+        check_head(target := parse_address(address, source), source)
         address = str(target)
     if not ray_internals.a_node_runs_here():  # Ray would look for a minute
         raise ClusterError(
@@ -129,7 +145,7 @@ def _join_shared(address: str, closers: contextlib.ExitStack) -> None:
     _init(address, closers)
 
 
-def _check_head(target: Address, source: str) -> None:
+def check_head(target: Address, source: str) -> None:
     """Ray itself would retry for minutes, both where nothing listens and where something else does."""
     try:
         connection = socket.create_connection(target, timeout=_REACH_S)

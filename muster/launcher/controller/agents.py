@@ -106,7 +106,9 @@ class Agents:
             self._connect(link)
 
     def key_of(self, node: str | None) -> str:
-        return HOME if node is None or self._hosting.private else node
+        """A Ray that muster starts runs below the controller, and an agent started through it would end with that."""
+        is_home = self._hosting.private or (self._hosting.starts_ray and node == self._state.home_node)
+        return HOME if node is None or is_home else node
 
     def node_of(self, key: str) -> str | None:
         """As Ray knows it, if it does."""
@@ -204,9 +206,9 @@ class Agents:
         connection = Connection[FromAgent](endpoint, self._name, FromAgent, silence_s=_FIRST_WORD_S)
         link.connection, link.silence_s = Driven(connection, functools.partial(self._hear, link)), 0.0
 
-    def _disconnect(self, link: Link) -> None:
+    def _disconnect(self, link: Link, *, flush: bool = False) -> None:
         if link.connection is not None:
-            link.connection.close()
+            link.connection.close(flush=flush)
         link.connection = link.report = link.assignment = None
         link.clock_offset, link.kept = math.inf, 0
         link.started.clear()
@@ -300,7 +302,7 @@ class Agents:
             link.errand = self._work.start(self._ask_after(link, silence_s + _FIRST_WORD_S * (link.report is None)))
         elif not needed and not self._is_here(link) and link.report is not None and not link.report.processes:
             link.connection.send(End(self._state.term, b""))
-            link.connection.close(flush=True)
+            self._disconnect(link, flush=True)
             del self.links[link.key], self._state.agents[link.key]
 
     async def _start(self, link: Link) -> None:

@@ -433,7 +433,7 @@ class Controller:
     def _refuge(self) -> str | None:
         """A node for a front: one that has none, or else the controller's."""
         taken = {self.agents.key_of(each.at) for each in self.state.fronts}
-        free = [node for node in self._nodes() if node not in taken and self.agents.is_heard(node)]
+        free = [node for node in self._nodes() if self.agents.key_of(node) not in taken and self.agents.is_heard(node)]
         return free[0] if free else self.state.controller_at or None
 
     def _declare_others(self, now: float) -> None:
@@ -453,7 +453,7 @@ class Controller:
     def _record(self, now: float) -> None:
         recorder = self.recorder
         if recorder.record.detached:
-            recorder.remember(self.spec, self.state, self._for_strangers)
+            recorder.remember(self.spec, self.state, self.fronts.statuses(), self._for_strangers)
             if now - self._shared_at > _SHARE_S:
                 self._shared_at = now
                 self.agents.share(recorder.record.version, recorder.encoded)
@@ -495,7 +495,7 @@ class Controller:
             finally:
                 hosting.close(status, reason, head_is_down=self.uplink.is_lost)
 
-        with contextlib.suppress(TimeoutError):
+        with contextlib.suppress(TimeoutError, MusterError):
             await asyncio.wait_for(self.work.call(leave), _CLOSE_S)
         recorder.write_last(final)
         if recorder.record.detached:

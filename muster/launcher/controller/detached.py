@@ -20,6 +20,8 @@ from muster.launcher.registry.records import Entry, Record, entries
 from muster.launcher.registry.spec import without_secrets
 from muster.launcher.weights import hub_variables
 
+_CONTROLLER_MODULE = "muster.launcher.controller.main"
+
 
 class ControllerSpec(msgspec.Struct, frozen=True, kw_only=True):
     """Watchdogs hold it in memory. It is stored nowhere, since it has the deployment's secrets."""
@@ -42,10 +44,9 @@ def standby_orders(
     def orders(key: str) -> Orders:
         controller = Process(
             name=CONTROLLER,
-            module="muster.launcher.controller.main",
+            module=_CONTROLLER_MODULE,
             environment=as_variables(spec.variables),
             spec=msgspec.msgpack.encode(replace(spec, agent=key)),
-            grace_s=10,
         )
         return replace(plain(key), controller=controller if everywhere or key == HOME else None)
 
@@ -63,8 +64,11 @@ def detach(launch: Launch, *, forms_cluster: bool, start: Daemonize = daemonize)
     with contextlib.closing(launch), contextlib.ExitStack() as closers:
         launch.record = replace(launch.record, detached=True, spec=msgspec.Raw(msgspec.json.encode(launch.spec)))
         if former := forms_cluster and _left_running(registry, given):
-            launch.record = replace(former, pid=launch.record.pid, control=launch.record.control, remote_control=None)
+            own = launch.record
+            launch.record = replace(former, pid=own.pid, url=own.url, control=own.control, remote_control=None)
             launch.state = msgspec.json.decode(former.state, type=State)
+            for front in launch.state.fronts:
+                front.starts += front.at is None  # it went down with this node, and the next needs a name of its own
         launch.state.launched_as = without_secrets(given)
         name, folder = launch.record.name, registry.folder(launch.record.name)
         variables = launcher_variables() | hub_variables(launch.state.sources[max(launch.state.sources)])

@@ -11,14 +11,16 @@ from urllib.parse import urlsplit
 import msgspec
 
 from muster.configs.settings import Settings
+from muster.configs.wording import listed, quoted
 from muster.errors import ConfigError, DeploymentError, MusterError
-from muster.launcher.agent.messages import Output, Port, Process
+from muster.launcher.agent.messages import Output, Port, Process, as_variables
 from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.state import HOME, FrontState, State
 from muster.launcher.front.messages import Conviction, FrontBeat, FrontSpec, Load, Pulse, Snapshot, Start, Table, Totals
 from muster.launcher.network import Address, is_loopback, is_wildcard
 from muster.launcher.registry.journal import Journal, level_of
 from muster.launcher.status import FrontStatus, Status
+from muster.launcher.weights import hub_variables
 from muster.launcher.workloads.base import Member, Surroundings, ending
 from muster.launcher.workloads.output import LastLines
 
@@ -83,6 +85,10 @@ class Fronts:
     def spread(self, nodes: Sequence[str]) -> None:
         """Starts the fronts after the first. Only a front that listens on every address is of use on another node."""
         server = self._settings.server
+        if unknown := [node for node in server.front_nodes if node not in self._state.names.values()]:
+            known = listed(sorted(self._state.names.values()), 16)
+            self.failure = ConfigError(f"--front-nodes: the cluster has no node {quoted(unknown[0])}, only {known}")
+            return
         named = server.front_nodes or (nodes if is_wildcard(server.host) else ())
         others = [node for node in named if node != self._state.home_node and self._agents.key_of(node) != HOME]
         places = [None, *others]
@@ -108,6 +114,7 @@ class Fronts:
         return Process(
             name=member.name,
             module="muster.launcher.front.main",
+            environment=as_variables(hub_variables(*filter(None, self._state.sources.values()))),  # for its tokenizer
             spec=msgspec.msgpack.encode(spec),
             listener=HTTP_PORT,
             beat_s=self._tick_s,

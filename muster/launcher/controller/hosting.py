@@ -68,6 +68,7 @@ class Hosting(Protocol):
     def interrupt(self) -> None:
         """Has all that is waiting raise. Does not block."""
 
-    def release(self) -> None: ...
+    def release(self) -> None:
+        """Raises ClusterError if Ray's head does not answer."""
 
     def close(self, status: int, reason: str, *, head_is_down: bool) -> None: ...

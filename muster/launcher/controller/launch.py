@@ -15,6 +15,7 @@ from muster.configs.source import ModelSource, find_model
 from muster.errors import ConfigError
 from muster.launcher.agent.messages import Orders
 from muster.launcher.agent.start import Daemonize, new_orders, start_agent, with_environment
+from muster.launcher.cluster.forming.roster import with_nnodes
 from muster.launcher.controller.controller import tick_s
 from muster.launcher.controller.fronts import HTTP_PORT
 from muster.launcher.controller.state import HOME, AgentState, State
@@ -54,7 +55,9 @@ class Launch:
         if settings.server.api_key is not None and not settings.server.api_key.strip():
             raise ConfigError("--api-key is empty; give a key, or leave the flag out to serve without one")
         name = deployment_name(settings.cluster.name, model)
-        launch = cls(with_absolute_paths(settings), name, settings.server.served_model_name or model, "launch")
+        launch = cls(
+            with_absolute_paths(with_nnodes(settings)), name, settings.server.served_model_name or model, "launch"
+        )
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(launch.close)
             launch.state.sources[launch.spec.wanted.model] = find_model(settings.model)

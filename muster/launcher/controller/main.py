@@ -92,19 +92,21 @@ def _take_over(spec: ControllerSpec, record: Record | None) -> tuple[Record, Sta
     """The head's store lets only one do so, and only one that can reach the head."""
     if record is not None and _answers(record):
         raise Replaced
-    try:
-        head = record and msgspec.json.decode(record.state, type=State).head
-        _SESSION.enter_context(ray_session(head or str(spec.settings.cluster.address)))
-        from muster.launcher.registry.shared import ClusterRegistry  # imports Ray
+    from muster.launcher.registry.shared import ClusterRegistry, read_from_outside  # imports Ray
 
-        cluster = ClusterRegistry()
-        if (entry := cluster.find(spec.name)) is not None:
-            if entry.record.id != spec.id or entry.record.final is not None:
+    try:
+        asked = record and record.remote_control
+        head = (record and msgspec.json.decode(record.state, type=State).head) or str(spec.settings.cluster.address)
+        if (shared := read_from_outside(head, spec.name)) is not None:
+            if shared.id != spec.id or shared.final is not None:
+                _leave_last_word(spec, shared)
                 raise _Over
-            if record is None or entry.record.version > record.version:
-                record = entry.record
-        if record is None or _answers(record):
+            if record is None or shared.version > record.version:
+                record = shared
+        if record is None or (record.remote_control != asked and _answers(record)):
             raise Replaced
+        _SESSION.enter_context(ray_session(head))
+        cluster = ClusterRegistry()
         state = msgspec.json.decode(record.state, type=State)
         # A term that was taken and never recorded is that of a controller which is starting, or did not get far.
         if (term := cluster.latest_term(record)) > state.term:
@@ -118,6 +120,12 @@ def _take_over(spec: ControllerSpec, record: Record | None) -> tuple[Record, Sta
         raise Replaced from None
     state.term, state.controller_at = term, spec.agent
     return replace(record, version=record.version + 1000), state  # past what the last controller may have written alone
+
+
+def _leave_last_word(spec: ControllerSpec, shared: Record) -> None:
+    """For a node that was out of reach when the deployment ended."""
+    if (own := _own_record(spec)) is not None:
+        LocalRegistry().bury(shared if shared.id == own.id else own.ended(None))
 
 
 def _answers(record: Record) -> bool:

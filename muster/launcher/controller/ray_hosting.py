@@ -14,8 +14,10 @@ from muster.launcher.agent.messages import Orders
 from muster.launcher.agent.start import Daemonize, daemonize, ray_node_environment, start_agent, with_environment
 from muster.launcher.cluster.access import ClusterAccess, Grant
 from muster.launcher.cluster.placement import GpuKey, Placement
+from muster.launcher.cluster.ray_internals import head_answers
 from muster.launcher.controller.hosting import Announce, Joined, View, Wish
 from muster.launcher.controller.state import AgentState, State
+from muster.launcher.controller.uplink import HEAD_SILENCE_S
 from muster.launcher.network import choose_interface, local_interfaces, resolve_host
 from muster.launcher.processes import ProcessId
 from muster.launcher.registry.local import LocalRegistry
@@ -40,7 +42,7 @@ class RayHosting:
         self._nic = access.settings.cluster.nic
         self.private, self.starts_ray, self.daemonize = access.on_this_machine, access.starts_ray, daemonize
         self._closers, self._interrupted = contextlib.ExitStack(), threading.Event()
-        self._connected = False
+        self._connected = self._head_is_down = False
 
     def begin(self) -> None:
         self._access.begin()
@@ -55,6 +57,7 @@ class RayHosting:
 
             cluster.check()
             cluster.names |= state.names
+            cluster.former_names = {*state.agents, state.home_node or ""}
             self._cluster = cluster
             self._reservation = Reservation(cluster, real_gpus_only=self._real_gpus_only, owner=self._owner)
             if self._owner is not None and not self.starts_ray:
@@ -117,13 +120,18 @@ class RayHosting:
 
     def release(self) -> None:
         if self._connected:
+            self._head_is_down = not head_answers(HEAD_SILENCE_S)  # it may have gone down a moment ago
+            if self._head_is_down:
+                raise ClusterError("Ray's head does not answer")
             self._reservation.close()
 
     def close(self, status: int, reason: str, *, head_is_down: bool) -> None:
+        head_is_down |= self._head_is_down
         try:
             self._access.dismiss(status, reason)
-            if not head_is_down:  # or Ray would wait for it
-                self._closers.close()
+            if head_is_down and self._connected:
+                self._cluster.abandon()
+            self._closers.close()
         finally:
             self._access.close(force=head_is_down)
 

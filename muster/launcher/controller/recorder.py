@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from muster.errors import ClusterError
 from muster.launcher.controller.state import State
 from muster.launcher.controller.threads import Work
-from muster.launcher.registry.local import Folder
+from muster.launcher.registry.local import Folder, remove_socket
 from muster.launcher.registry.records import LogLine, Record
 from muster.launcher.registry.spec import Spec
 from muster.launcher.state import private_folder, state_folder, write_private
@@ -32,15 +32,17 @@ class Recorder:
         self._cluster: ClusterRegistry | None = None
         self._published: tuple[int, float] = (-1, 0.0)
         self._publishing: asyncio.Task[None] | None = None
+        self._fronts: object = None  # as last recorded
         self.replaced = False  # by a controller with a later term
 
     def update(self, **fields: Any) -> None:
         self._write(replace(self.record, version=self.record.version + 1, **fields))
 
-    def remember(self, spec: Spec, state: State, more: Callable[[], dict[str, Any]]) -> None:
+    def remember(self, spec: Spec, state: State, fronts: object, more: Callable[[], dict[str, Any]]) -> None:
         """For a detached deployment, before anything that was decided is sent to an agent."""
         raw_spec, raw_state = (msgspec.Raw(msgspec.json.encode(each)) for each in (spec, state))
-        if (raw_spec, raw_state) != (self.record.spec, self.record.state):
+        if (raw_spec, raw_state, fronts) != (self.record.spec, self.record.state, self._fronts):
+            self._fronts = fronts
             self.update(spec=raw_spec, state=raw_state, **more())
 
     async def join(self, term: int) -> None:
@@ -67,6 +69,7 @@ class Recorder:
                 self._cluster.write(final, lines)
 
     def write_last(self, final: Record) -> None:
+        remove_socket(final)  # a detached controller is killed before it could
         self._write(final)
 
     def _write(self, record: Record) -> None:

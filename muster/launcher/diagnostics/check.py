@@ -50,7 +50,7 @@ def check_env(
             with Session(reach, addresses, cluster.nic, environments) if testing else contextlib.nullcontext() as test:
                 nodes, tested = _gather(reach, targets, timeout_s), None
                 if test is not None:
-                    test.await_stations(max(0.5, began + timeout_s * _SHARE_TO_GREET - time.monotonic()))
+                    test.await_peers(max(0.5, began + timeout_s * _SHARE_TO_GREET - time.monotonic()))
                     for node in nodes:
                         if "node" in node.gaps:
                             test.leave_out(node.name)

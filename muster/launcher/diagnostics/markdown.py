@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from muster.launcher.diagnostics.report import Report
-from muster.launcher.diagnostics.sheets import Sheet, printable, remarks, sheets, verdict
+from muster.launcher.diagnostics.tables import TextTable, printable, remarks, tables, verdict
 
 
 def report_markdown(report: Report) -> str:
@@ -13,15 +13,15 @@ def report_markdown(report: Report) -> str:
         where = f" on {_code(', '.join(remark.nodes))}" if remark.nodes else ""
         lines.append(f"- **{remark.level}**, {_code(remark.check)}{where}: {_code(remark.message)}")
         lines += [f"  - fix: {_code(remark.fix)}"] if remark.fix else []
-    return "\n".join([*lines, "", sheets_markdown(sheets(report))])
+    return "\n".join([*lines, "", tables_markdown(tables(report))])
 
 
-def sheets_markdown(all_sheets: Sequence[Sheet]) -> str:
+def tables_markdown(all_tables: Sequence[TextTable]) -> str:
     lines = []
-    for sheet in all_sheets:
-        header = sheet.header or ("", "")
-        lines += [f"### {sheet.title}", "", _row(header), _row(["---"] * len(header))]
-        lines += [_row([_cell(cell) for cell in row]) for row in sheet.rows]
+    for table in all_tables:
+        header = table.header or ("", "")
+        lines += [f"### {table.title}", "", _row(header), _row(["---"] * len(header))]
+        lines += [_row([_cell(cell) for cell in row]) for row in table.rows]
         lines.append("")
     return "\n".join(lines)
 

@@ -92,7 +92,7 @@ def _findings(grant: "Grant", settings: Settings, announce: Callable[[str], None
     addresses = {each.name: None if cluster.private else each.address for each in members}
     environments = dict.fromkeys(devices, launcher_variables())
     with Session(reach, addresses, settings.cluster.nic, environments) as session, contextlib.ExitStack() as closers:
-        session.await_stations(TIMEOUT_S)
+        session.await_peers(TIMEOUT_S)
         targets = {
             node: {peer: session.addresses[peer] for peer in peers if peer in session.addresses}
             for node, peers in planned_peers(plan, serving=serving).items()

@@ -13,7 +13,7 @@ from muster.errors import ConfigError
 from muster.launcher.diagnostics.facts import Facts, absent, facts, location
 from muster.launcher.diagnostics.masking import Masker
 from muster.launcher.diagnostics.report import SCHEMA, NodeReport, Report
-from muster.launcher.diagnostics.sheets import Sheet
+from muster.launcher.diagnostics.tables import TextTable
 
 MAX_BYTES = 64 * 2**20
 _SPEED_CHANGE = 2  # times; measurements wander by less
@@ -63,9 +63,9 @@ def compare(before: Report, after: Report) -> list[Change]:
     return [*changes, *_speed_changes(before, after), *_finding_changes(before, after, renamed)]
 
 
-def changes_sheet(changes: list[Change]) -> Sheet:
+def changes_table(changes: list[Change]) -> TextTable:
     rows: list[tuple[str, ...]] = [(each.node or "", each.what, each.before, each.after) for each in changes]
-    return Sheet("Changes", ("node", "what", "before", "after"), rows)
+    return TextTable("Changes", ("node", "what", "before", "after"), rows)
 
 
 def _presence(node: NodeReport | None) -> str:

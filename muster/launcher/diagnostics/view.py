@@ -13,7 +13,7 @@ from muster.launcher.diagnostics.check import TIMEOUT_S, build_report
 from muster.launcher.diagnostics.examine import examine
 from muster.launcher.diagnostics.facts import GPU_MODELS, UNKNOWN, facts
 from muster.launcher.diagnostics.report import Report
-from muster.launcher.diagnostics.sheets import Sheet, passed_checks, printable, remarks, sheets, verdict
+from muster.launcher.diagnostics.tables import TextTable, passed_checks, printable, remarks, tables, verdict
 
 _STYLES = {"ok": "green", "warning": "yellow", "error": "bold red"}
 _SUMMARY_PARTS = ("system", "limits", "software", "nvidia")  # none of them imports torch
@@ -22,13 +22,13 @@ _SUMMARY_PARTS = ("system", "limits", "software", "nvidia")  # none of them impo
 def render_report(report: Report) -> RenderableType:
     heading = Text("Findings", "bold")
     ending = Text(printable(verdict(report)), "bold green" if report.ok else "bold red")
-    return Group(render_sheets(sheets(report)), heading, _indented(_findings(report)), Text(), ending)
+    return Group(render_tables(tables(report)), heading, _indented(_findings(report)), Text(), ending)
 
 
-def render_sheets(all_sheets: Sequence[Sheet]) -> RenderableType:
+def render_tables(all_tables: Sequence[TextTable]) -> RenderableType:
     def parts() -> Iterator[RenderableType]:
-        for sheet in all_sheets:
-            yield from (Text(sheet.title, "bold"), _indented(_table(sheet)), Text())
+        for table in all_tables:
+            yield from (Text(table.title, "bold"), _indented(_draw(table)), Text())
 
     return Group(*parts())
 
@@ -53,16 +53,16 @@ def _indented(table: Table) -> RenderableType:
     return Padding(table, (0, 0, 0, 2), expand=False)
 
 
-def _table(sheet: Sheet) -> Table:
-    if sheet.title.startswith("Packages"):  # many short rows
-        sheet = sheet._replace(rows=_flowed(sheet.rows))
-    table = Table(box=None, show_header=sheet.header is not None, header_style="dim", pad_edge=False)
-    for number in range(len(sheet.rows[0])):
-        label = sheet.header is None and number == 0 and len(sheet.rows[0]) > 1
-        table.add_column(sheet.header[number] if sheet.header else "", overflow="fold", style="dim" if label else "")
-    for number, row in enumerate(sheet.rows):
-        table.add_row(*(Text(printable(cell)) for cell in row), style="yellow" if number in sheet.marked else None)
-    return table
+def _draw(table: TextTable) -> Table:
+    if table.title.startswith("Packages"):  # many short rows
+        table = table._replace(rows=_flowed(table.rows))
+    drawn = Table(box=None, show_header=table.header is not None, header_style="dim", pad_edge=False)
+    for number in range(len(table.rows[0])):
+        label = table.header is None and number == 0 and len(table.rows[0]) > 1
+        drawn.add_column(table.header[number] if table.header else "", overflow="fold", style="dim" if label else "")
+    for number, row in enumerate(table.rows):
+        drawn.add_row(*(Text(printable(cell)) for cell in row), style="yellow" if number in table.marked else None)
+    return drawn
 
 
 def _flowed(rows: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:

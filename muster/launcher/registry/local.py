@@ -49,6 +49,7 @@ class LocalRegistry:
         return lines
 
     def bury(self, final: Record) -> None:
+        remove_socket(final)
         with contextlib.suppress(OSError):
             self.folder(final.name).write(final)
 

@@ -34,7 +34,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     host: str
     pid: int  # of the controller
     started: float  # since the epoch; tells it from a later deployment of the same name
-    control: Endpoint = msgspec.field(name="desk")  # the controller's socket
+    control: Endpoint = msgspec.field(name="desk")  # the controller's socket, under its first stored name
     job: str | None = None  # the controller's Ray job, in a cluster's records
     final: Status | None = None  # once it has ended in good order
     kind: Kind = "launch"

@@ -9,9 +9,12 @@ import ray
 from muster.errors import ClusterError, ConfigError
 from muster.launcher.cluster.holdings import release_all
 from muster.launcher.cluster.ray_internals import Store, job_is_alive
+from muster.launcher.cluster.session import check_head
+from muster.launcher.network import parse_address
 from muster.launcher.registry.local import LocalRegistry
 from muster.launcher.registry.records import Entry, LogLine, Record, decode_lines, decode_record, encode_lines, outdated
 
+_RECORDS = b"muster.records"
 _LOG_BYTES = 1 << 20  # of an ended deployment; the head keeps it in memory
 
 
@@ -21,7 +24,7 @@ class ClusterRegistry:
         self.address: str = context.gcs_address
         self.where = f"on the cluster at {self.address}"
         self.own_job: str = context.get_job_id()
-        self._records, self._logs = Store(b"muster.records"), Store(b"muster.logs")
+        self._records, self._logs = Store(_RECORDS), Store(b"muster.logs")
         self._claims = Store(b"muster.claims")  # the store can create a key if it is absent, but not compare and swap
 
     def names(self) -> list[str]:
@@ -90,3 +93,10 @@ class ClusterRegistry:
     def _read(self, name: str) -> Record | None:
         data = self._records.get(name)
         return decode_record(data, f"of {name} {self.where}") if data else None
+
+
+def read_from_outside(head: str, name: str) -> Record | None:
+    """Needs no connection to Ray, and so works on a node that Ray has written off."""
+    check_head(parse_address(head, "Ray's address"), "the deployment's head")
+    data = Store(_RECORDS, head).get(name)
+    return decode_record(data, f"of {name} on the cluster at {head}") if data else None

@@ -1,6 +1,6 @@
-"""The process that downloads a hub model's weights: `python -m muster.launcher.weights.download ORDER`.
+"""The `Child` that downloads a hub model's weights.
 
-It writes a `Progress` a line, and ends when its standard input closes. Being a process of its own, it can be stopped at
+It is sent an `Order`, and answers with one `Progress` after another. Being a process of its own, it can be stopped at
 any moment, and takes the driver's hub settings, which the hub's client reads only once.
 
 The client fetches the files, over Xet where the hub offers it. It starts a file anew after an interruption. Nodes that
@@ -10,15 +10,11 @@ share a cache each take the files that no other has locked.
 import contextlib
 import fcntl
 import hashlib
-import os
 import re
-import select
 import shutil
-import sys
-import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +24,7 @@ from huggingface_hub import constants, errors
 
 from muster.configs.wording import in_units, quoted
 from muster.errors import ModelError
+from muster.launcher.children import read_order
 from muster.launcher.weights.fetch import Order, Progress
 from muster.launcher.weights.hub import explain, outlast, status_of
 from muster.workers.checkpoint_files import INDEX_FILE, SINGLE_FILE, read_index
@@ -181,29 +178,14 @@ def _size(path: Path) -> int | None:
         return None
 
 
-def main(order: Order) -> None:
-    download, speaking = Download(order), threading.Lock()
-
-    def report(progress: Progress, exit_status: int | None = None) -> None:
-        with speaking:
-            with contextlib.suppress(OSError):
-                os.write(1, msgspec.json.encode(progress) + b"\n")
-            if exit_status is not None:
-                os._exit(exit_status)
-
-    def keep_reporting() -> None:
-        while not select.select([0], [], [], _REPORT_S)[0]:
-            report(download.progress())
-        os._exit(1)
-
-    threading.Thread(target=keep_reporting, daemon=True).start()
-    try:
-        download.run()
-    except Exception as error:
+def main() -> Iterator[Progress]:
+    order = read_order(Order)
+    download = Download(order)
+    done = ThreadPoolExecutor(1).submit(download.run)
+    while not wait([done], _REPORT_S).done:
+        yield download.progress()
+    if (error := done.exception()) is None:
+        yield msgspec.structs.replace(download.progress(), folder=order.snapshot)
+    else:
         cause = str(error) if isinstance(error, ModelError) else explain(error)
-        report(Progress(failure=f"{order.repo} is not whole in the cache, and cannot be downloaded: {cause}"), 1)
-    report(download.progress(), 0)
-
-
-if __name__ == "__main__":
-    main(msgspec.json.decode(sys.argv[1], type=Order))
+        yield Progress(failure=f"{order.repo} is not whole in the cache, and cannot be downloaded: {cause}")

@@ -1,10 +1,7 @@
 """One node's way to the files of its stages: they are there already, or a child process downloads them."""
 
-import contextlib
 import os
-import subprocess
-import sys
-import threading
+import time
 from collections.abc import Collection
 from pathlib import Path
 
@@ -13,11 +10,11 @@ import msgspec
 from muster.configs.source import ModelSource
 from muster.configs.wording import listed
 from muster.errors import ModelError
-from muster.launcher.processes import with_muster
+from muster.launcher.children import Child, NoAnswer
 from muster.workers.checkpoint_files import INDEX_FILE, SINGLE_FILE, Stages, check_checkpoint
 
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
-_EXIT_S = 10
+_LINE_S = 10
 
 
 class Order(msgspec.Struct, frozen=True):
@@ -36,50 +33,41 @@ class Progress(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Fetch:
-    """`progress` is always current. A download ends with `close`, or with this process, and keeps its whole files."""
+    """A download ends with `close`, or with this process, and keeps its whole files."""
 
     def __init__(
         self, source: ModelSource, hub_settings: dict[str, str], layers: Collection[int] | None = None
     ) -> None:
         self._stages = stages = Stages.of(source.geometry, layers)
-        self._downloader: subprocess.Popen[bytes] | None = None
+        self._downloader: Child | None = None
         places = _snapshots(source) if source.kind == "hub" else [Path(str(source.folder))]
         if source.kind != "hub":
-            self.progress = Progress(folder=str(_checked(places[0], stages)))
+            self._progress = Progress(folder=str(_checked(places[0], stages)))
         elif whole := next((place for place in places if _is_whole(place, stages)), None):
-            self.progress = Progress(folder=str(whole))
+            self._progress = Progress(folder=str(whole))
         else:
-            self.progress = Progress()
-            order = msgspec.json.encode(Order(source.name, str(source.commit), str(places[0]), stages))
-            self._downloader = subprocess.Popen(
-                [sys.executable, "-P", "-m", "muster.launcher.weights.download", order.decode()],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,  # the client's warnings name signed URLs
-                env=with_muster() | hub_settings,
-                start_new_session=True,
-            )
-            threading.Thread(target=self._follow, args=(self._downloader, places[0]), daemon=True).start()
+            self._progress, self._downloader = Progress(), Child(f"{__package__}.download", environment=hub_settings)
+            self._downloader.send(Order(source.name, str(source.commit), str(places[0]), stages))
+
+    @property
+    def progress(self) -> Progress:
+        while self._downloader is not None and self._downloader.has_news:
+            try:
+                self._progress = msgspec.convert(self._downloader.receive(time.monotonic() + _LINE_S), Progress)
+                if self._progress.folder is not None:
+                    _checked(Path(self._progress.folder), self._stages)
+            except NoAnswer:  # its last line is not quoted, since the client's warnings name signed URLs
+                self._progress = Progress(failure="the download's process has ended early; run again to resume")
+            except ModelError as error:
+                self._progress = Progress(failure=str(error))
+            if self._progress.folder or self._progress.failure:
+                self.close()
+        return self._progress
 
     def close(self) -> None:
-        if self._downloader is not None and self._downloader.stdin is not None:
-            self._downloader.kill()
-            self._downloader.stdin.close()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._downloader.wait(_EXIT_S)
-
-    def _follow(self, downloader: "subprocess.Popen[bytes]", snapshot: Path) -> None:
-        assert downloader.stdout is not None
-        with downloader.stdout, contextlib.suppress(msgspec.DecodeError):  # a line cut short by its death
-            for line in downloader.stdout:
-                self.progress = msgspec.json.decode(line, type=Progress)
-        if self.progress.failure is None:
-            try:
-                if status := downloader.wait():
-                    raise ModelError(f"the download's process ended with status {status}; run again to resume")
-                self.progress = msgspec.structs.replace(self.progress, folder=str(_checked(snapshot, self._stages)))
-            except ModelError as error:
-                self.progress = Progress(failure=str(error))
+        downloader, self._downloader = self._downloader, None
+        if downloader is not None:
+            downloader.close()
 
 
 def _checked(folder: Path, stages: Stages | None) -> Path:

@@ -1,7 +1,9 @@
 """`muster run` on a private Ray."""
 
+import json
 import os
 import re
+import signal
 
 import pytest
 
@@ -25,6 +27,7 @@ sleep 600
 def test_a_run_keeps_the_users_setting_restarts_and_leaves_nothing_when_killed(tmp_path):
     flags = ["--dp", 2, "--device", "cpu", "--max-restarts", 1, "--env", "GIVEN=x y", "--log-dir", tmp_path / "logs"]
     variables = {"HOME": str(tmp_path), "MINE": "kept", "RAY_AUTH_TOKEN": "theirs"}
+    variables |= (state := {"XDG_STATE_HOME": str(tmp_path)})
     with Background(
         "run", *flags, "--", "sh", "-c", SCRIPT, cwd=tmp_path, env=variables, wrapper=["nice", "-1"]
     ) as run:
@@ -33,8 +36,40 @@ def test_a_run_keeps_the_users_setting_restarts_and_leaves_nothing_when_killed(t
         setting = re.escape(f"in {tmp_path} home {tmp_path} has kept,x y,theirs.\nnice {min(19, os.nice(0) + 1)}\n")
         starts = re.findall(rf"start (\d) port (\d+) {setting}", (tmp_path / "logs" / "rank-0.log").read_text())
         assert [start for start, _ in starts] == ["0", "1"] and starts[0][1] != starts[1][1]
+        assert "[rank 1] waiting 1" in muster("logs", "--rank", 1, env=state).stdout
         run.process.kill()
         wait_for(lambda: not run.processes(), 30, "all of its processes to end")
+
+
+@pytest.mark.parametrize(
+    "end", ["SIGTERM", *(pytest.param(each, marks=pytest.mark.thorough) for each in ("muster stop", "closed pipe"))]
+)
+def test_a_run_ends_though_nobody_reads_its_output(end, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    state, wrapper = {"XDG_STATE_HOME": str(tmp_path)}, ["sh", "-c", 'exec "$@" > "$0" 2>&1', pipe]
+    with (
+        Background("run", "--device", "cpu", "--name", "loud", "--", "yes", env=state, wrapper=wrapper) as run,
+        pipe.open("rb") as reader,
+    ):
+        assert b"[rank 0] y\n" in reader
+        status = json.loads(muster("status", "--json", env=state).stdout)
+        assert (status["name"], status["kind"], status["state"]) == ("loud", "run", "serving")
+        if end == "muster stop":
+            assert muster("stop", env=state).stderr == "loud is stopped.\n"
+        else:
+            run.process.terminate() if end == "SIGTERM" else reader.close()
+        assert run.process.wait(60) == 128 + signal.SIGTERM
+        wait_for(lambda: not run.processes(), 30, "all of its processes to end")
+
+
+@pytest.mark.thorough
+def test_a_run_outlives_its_ray_and_keeps_its_exit_status(tmp_path):
+    script = "echo ready; while [ ! -e go ]; do sleep 0.02; done; exit 7"
+    with Background("run", "--device", "cpu", "--", "sh", "-c", script, cwd=tmp_path) as run:
+        run.wait_for_line(r"\[rank 0\] ready")
+        next(each for each in run.processes() if each.name() == "gcs_server").kill()
+        (tmp_path / "go").touch()
+        assert run.process.wait(60) == 7 and run.processes() == []
 
 
 @pytest.mark.parametrize(

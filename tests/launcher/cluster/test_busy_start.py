@@ -28,10 +28,10 @@ def test_only_a_timeout_is_tried_again(monkeypatch):
 @pytest.mark.parametrize("part", ["gcs_server", "raylet"])
 def test_a_part_that_gets_no_cpu_for_rays_30_s_does_not_end_the_start(part):
     def started():
-        return next((each for each in psutil.Process(ray._process.pid).children() if each.name() == part), None)
+        return next((each for each in psutil.Process(ray.process.pid).children() if each.name() == part), None)
 
     with contextlib.closing(PrivateRay(0, timeout_s=280)) as ray:
         (frozen := wait_for(started, 120)).send_signal(signal.SIGSTOP)
         assert ray.address().startswith("127.0.0.1:")
-        assert "Starting Ray again" in (ray.folder / "node.log").read_text()
+        assert "Starting Ray again" in ray.process.output
         assert not frozen.is_running() or frozen.status() == psutil.STATUS_ZOMBIE

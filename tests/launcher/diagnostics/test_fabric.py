@@ -38,7 +38,7 @@ def three_nodes(tmp_path_factory):
     (folder / "sitecustomize.py").write_text(SABOTAGE)
     environments = {"a": {}, "b": {"PYTHONPATH": str(folder), "FAULT": str(folder / "fault")}, "c": {}}
     with Session(InThreads(), dict.fromkeys("abc"), None, environments) as session:
-        session.await_stations(60)
+        session.await_peers(60)
         assert all(isinstance(store, Address) for store in session.await_testers("abc", 120).values())
         yield session, folder / "fault"
 

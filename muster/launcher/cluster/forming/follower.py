@@ -9,14 +9,14 @@ import time
 from collections.abc import Callable
 
 from muster.errors import ClusterError, ConfigError
-from muster.launcher.cluster.forming.line import (
+from muster.launcher.cluster.forming.channel import (
     Challenge,
+    Channel,
     Dismiss,
     Dismissed,
     Hello,
     Join,
     Joined,
-    Line,
     Welcome,
     proof,
     proves,
@@ -49,7 +49,7 @@ class Follower:
         self._runs_here, self._on_joined = runs_here, on_joined
         self._detached: str | None = None
         self._roster, self._token, self._timeout_s = roster, token, timeout_s
-        self._in_cluster = False
+        self._in_cluster = self._has_processes = False
         self._leave_at: float | None = None
 
     def leave_within(self, grace_s: float) -> None:
@@ -66,15 +66,15 @@ class Follower:
                 if self._detached is None or not (self._in_cluster or self._runs_here(self._detached)):
                     raise
                 log.warning("Calling node 0 again: %s", error)
-                self._in_cluster = False
+                self._in_cluster, self._has_processes = False, self._runs_here(self._detached)
 
     def _lend(self) -> int:
         with contextlib.ExitStack() as closers:
             node = OwnNode(self._token)
             try:
-                if (line := self._call()) is not None:
-                    closers.callback(line.close)  # last, as it tells node 0 that this node is down
-                    self._serve(line, node)
+                if (channel := self._call()) is not None:
+                    closers.callback(channel.close)  # last, as it tells node 0 that this node is down
+                    self._serve(channel, node)
             except Dismissed as end:
                 if end.status:
                     log.error("node 0 ended with status %d%s", end.status, end.reason and f": {end.reason}")
@@ -89,16 +89,18 @@ class Follower:
                 node.close()
         return 0
 
-    def _call(self) -> Line | None:
+    def _call(self) -> Channel | None:
         """Node 0 may be started later, and its name may not resolve until then."""
         address, deadline = self._roster.address, time.monotonic() + self._timeout_s
         log.info("Node %d of %d: calling node 0 at %s", self._roster.node_rank, self._roster.nnodes, address)
         while not self._is_due():
+            if self._has_processes and not self._runs_here(str(self._detached)):  # it was stopped without node 0
+                break
             with contextlib.ExitStack() as closers:
                 try:
                     dial_s = min(_DIAL_S, self._timeout_s)
-                    line = Line(closers.enter_context(socket.create_connection(address, dial_s)), self._timeout_s)
-                    self._introduce(line)
+                    channel = Channel(closers.enter_context(socket.create_connection(address, dial_s)), self._timeout_s)
+                    self._introduce(channel)
                 except (OSError, UnicodeError) as error:
                     if time.monotonic() > deadline:
                         raise ClusterError(
@@ -108,46 +110,46 @@ class Follower:
                         ) from None
                 else:
                     closers.pop_all()
-                    return line
+                    return channel
             time.sleep(_POLL_S)
         return None
 
-    def _introduce(self, line: Line) -> None:
+    def _introduce(self, channel: Channel) -> None:
         roster, nonce, answer_s = self._roster, secrets.token_hex(16), min(_ANSWER_S, self._timeout_s)
         try:
-            answer = proof(self._token, "follower", line.receive(Challenge, answer_s).nonce)
-            line.send(Hello(answer, nonce, roster.node_rank, roster.nnodes, socket.gethostname(), __version__))
-            welcome = line.receive(Welcome, answer_s)
+            answer = proof(self._token, "follower", channel.receive(Challenge, answer_s).nonce)
+            channel.send(Hello(answer, nonce, roster.node_rank, roster.nnodes, socket.gethostname(), __version__))
+            welcome = channel.receive(Welcome, answer_s)
         except Dismissed as refusal:
             raise ConfigError(f"node 0 turned this node away: {refusal.reason}") from None
         if not proves(welcome.proof, self._token, "leader", nonce):
             raise ClusterError(f"what answers at {roster.address} does not have this node's token")
         self._detached = welcome.detached
 
-    def _serve(self, line: Line, node: OwnNode) -> None:
-        """Node 0 keeps the deadlines from here on, and the line breaks if it is lost."""
+    def _serve(self, channel: Channel, node: OwnNode) -> None:
+        """Node 0 keeps the deadlines from here on, and the channel breaks if it is lost."""
         log.info("Node 0 answered, and is gathering the others.")
-        if self._next(line) is None:
+        if self._next(channel) is None:
             return
-        head = line.receive(Join, _ANSWER_S).head
-        host = parse_address(head, "the head's address").host if is_loopback(line.own_host) else line.own_host
+        head = channel.receive(Join, _ANSWER_S).head
+        host = parse_address(head, "the head's address").host if is_loopback(channel.own_host) else channel.own_host
         node.start(NodeSpec(gpus=len(local_node().gpus), host=host, head=head, node_rank=self._roster.node_rank))
-        if (first := self._next(line, node)) is node:
+        if (first := self._next(channel, node)) is node:
             try:
                 node.address()
             except ClusterError as error:
                 with contextlib.suppress(OSError):
-                    line.send(Joined(failure=str(error)))
+                    channel.send(Joined(failure=str(error)))
                 raise
-            line.send(Joined())
+            channel.send(Joined())
             self._in_cluster = True
             self._on_joined(host)
-            if (first := self._next(line, node)) is node:
+            if (first := self._next(channel, node)) is node:
                 raise ClusterError(f"Ray on this node has ended: {node.last_words()}")
-        if first is line:
-            line.receive(Dismiss, _ANSWER_S)
+        if first is channel:
+            channel.receive(Dismiss, _ANSWER_S)
 
-    def _next(self, *sources: Line | OwnNode) -> Line | OwnNode | None:
+    def _next(self, *sources: Channel | OwnNode) -> Channel | OwnNode | None:
         """The first that has news, or None when it is time to leave."""
         told = False
         while not self._is_due():

@@ -13,14 +13,14 @@ from dataclasses import dataclass
 
 from muster.configs.wording import listed, quoted
 from muster.errors import ClusterError, ConfigError
-from muster.launcher.cluster.forming.line import (
+from muster.launcher.cluster.forming.channel import (
     Challenge,
+    Channel,
     Dismiss,
     Dismissed,
     Hello,
     Join,
     Joined,
-    Line,
     Welcome,
     proof,
     proves,
@@ -40,7 +40,7 @@ _POLL_S = 0.2
 
 @dataclass
 class _Follower:
-    line: Line
+    channel: Channel
     name: str
     joined: bool = False
 
@@ -64,7 +64,7 @@ class RollCall:
         remedy = f"Start the same command there, and check that it can reach {self._roster.address}"
         self._wait(lambda follower: True, f"join at {self._roster.address}", self._timeout_s, remedy, announce)
         with self._changed:
-            hosts = [follower.line.own_host for follower in self._followers.values()]
+            hosts = [follower.channel.own_host for follower in self._followers.values()]
         return next((host for host in hosts if not is_loopback(host)), LOOPBACK)
 
     def assemble(self, head: str, announce: Callable[[str], None], *, wait: bool = True) -> None:
@@ -84,7 +84,7 @@ class RollCall:
         with self._changed:
             self._changed.wait_for(lambda: not self._followers, _FAREWELL_S)
             for follower in self._followers.values():
-                follower.line.close()
+                follower.channel.close()
 
     def _wait(
         self, done: Callable[[_Follower], bool], deed: str, timeout_s: float, remedy: str, say: Callable[[str], None]
@@ -113,7 +113,7 @@ class RollCall:
             self._order = order
             for follower in self._followers.values():
                 with contextlib.suppress(OSError):
-                    follower.line.send(order)
+                    follower.channel.send(order)
 
     def _accept(self) -> None:
         while self._listener.fileno() >= 0:
@@ -126,17 +126,17 @@ class RollCall:
 
     def _attend(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError, Dismissed):
-            line, nonce = Line(connection, self._timeout_s), secrets.token_hex(16)
-            line.send(Challenge(nonce))
-            hello = line.receive(Hello, _HELLO_S)
-            follower = _Follower(line, f"node {hello.node_rank} ({hello.hostname})")
+            channel, nonce = Channel(connection, self._timeout_s), secrets.token_hex(16)
+            channel.send(Challenge(nonce))
+            hello = channel.receive(Hello, _HELLO_S)
+            follower = _Follower(channel, f"node {hello.node_rank} ({hello.hostname})")
             with self._changed:
                 if objection := self._objection(hello, nonce):
-                    self._turn_away(line, objection)
+                    self._turn_away(channel, objection)
                     return
-                line.send(Welcome(proof(self._token, "leader", hello.nonce), self._detached))
+                channel.send(Welcome(proof(self._token, "leader", hello.nonce), self._detached))
                 if self._order is not None:
-                    line.send(self._order)
+                    channel.send(self._order)
                 self._followers[hello.node_rank] = follower
                 self._changed.notify_all()
             try:
@@ -155,17 +155,17 @@ class RollCall:
             return f"--node-rank {hello.node_rank} is taken by {seated.name}; give each node its own"
         return None
 
-    def _turn_away(self, line: Line, objection: str) -> None:
-        note = f"The node at {line.peer_host} was turned away: {objection}"
+    def _turn_away(self, channel: Channel, objection: str) -> None:
+        note = f"The node at {channel.peer_host} was turned away: {objection}"
         if note not in self._turned_away and len(self._turned_away) < 16:
             self._turned_away[note] = None
             log.warning("%s", note)
-        line.send(Dismiss(ConfigError.exit_status, objection))
+        channel.send(Dismiss(ConfigError.exit_status, objection))
 
     def _watch(self, follower: _Follower) -> None:
         """Until it hangs up."""
         while True:
-            report = follower.line.receive(Joined, None)
+            report = follower.channel.receive(Joined, None)
             with self._changed:
                 follower.joined = report.failure is None
                 self._failure = self._failure or (report.failure and f"{follower.name}: {report.failure}")

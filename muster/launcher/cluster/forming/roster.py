@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from muster.configs.settings import Settings
 from muster.errors import ConfigError
 from muster.launcher.cluster.forming.slurm import slurm_step
@@ -58,6 +60,12 @@ def find_roster(settings: Settings, environ: Mapping[str, str] = os.environ) -> 
     if node_rank >= nnodes:
         raise ConfigError(f"--node-rank {node_rank} is past --nnodes {nnodes}, whose nodes are 0 to {nnodes - 1}")
     return Roster(nnodes, node_rank, parse_address(address, "--dist-init-addr"), hosts)
+
+
+def with_nnodes(settings: Settings) -> Settings:
+    """The plan spans all nodes of a cluster that is formed for it, also where Slurm gave their number."""
+    roster = find_roster(settings)
+    return replace(settings, layout=replace(settings.layout, nnodes=roster.nnodes)) if roster else settings
 
 
 def shared_token(environ: Mapping[str, str] = os.environ) -> str:

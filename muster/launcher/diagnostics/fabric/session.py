@@ -6,7 +6,7 @@ from functools import partial
 from typing import Self, TypeVar
 
 from muster.errors import MusterError
-from muster.launcher.diagnostics.fabric import station, tcp
+from muster.launcher.diagnostics.fabric import peer, tcp
 from muster.launcher.diagnostics.fabric.rounds import Group, Pair
 from muster.launcher.diagnostics.fabric.trial import RankResult, Trial
 from muster.launcher.diagnostics.reach import Answers, Reach, ask
@@ -38,7 +38,7 @@ class Session:
         self._reach = reach
         self._opening = reach.start(
             {
-                node: partial(station.open_station, (self.token, node), address, nic, environments.get(node))
+                node: partial(peer.open_peer, (self.token, node), address, nic, environments.get(node))
                 for node, address in ray_addresses.items()
             }
         )
@@ -48,13 +48,13 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         nodes = [*self.addresses] or [*self._opening(0)]
-        ask(self._reach, {node: partial(station.close_station, (self.token, node)) for node in nodes}, _CLOSE_S)
+        ask(self._reach, {node: partial(peer.close_peer, (self.token, node)) for node in nodes}, _CLOSE_S)
 
     @property
     def nodes(self) -> list[str]:
         return [node for node in self.addresses if node not in self.lost]
 
-    def await_stations(self, timeout_s: float) -> None:
+    def await_peers(self, timeout_s: float) -> None:
         self.addresses = self._sift(self._opening(timeout_s))
 
     def leave_out(self, node: str) -> None:
@@ -79,7 +79,7 @@ class Session:
         return list(self._sift(ask(self._reach, calls, 2 * tcp.PATIENCE_S + _SLACK_S)).values())
 
     def await_testers(self, nodes: Collection[str], timeout_s: float) -> Answers[Address]:
-        calls = {node: partial(station.store_address, (self.token, node), timeout_s) for node in nodes}
+        calls = {node: partial(peer.store_address, (self.token, node), timeout_s) for node in nodes}
         return ask(self._reach, calls, timeout_s + _SLACK_S)
 
     def run_trials(
@@ -100,10 +100,10 @@ class Session:
                         measure=measure,
                         timeout_s=timeout_s,
                     )
-                    calls[node] = partial(station.run_trial, (self.token, node), trial)
+                    calls[node] = partial(peer.run_trial, (self.token, node), trial)
                     first += len(devices[node])
         unready = {node: answer for node, answer in stores.items() if isinstance(answer, MusterError)}
-        return {**ask(self._reach, calls, timeout_s + station.REPORT_S + _SLACK_S), **unready}
+        return {**ask(self._reach, calls, timeout_s + peer.REPORT_S + _SLACK_S), **unready}
 
     def _sift(self, answers: Answers[T]) -> dict[str, T]:
         self.lost |= {node: str(answer) for node, answer in answers.items() if isinstance(answer, MusterError)}

@@ -15,7 +15,7 @@ _ABOUT_GPUS = {"GPUs", "CUDA", "Attention backends"}
 _LOCATED = {"Python", "nvcc", "NCCL", "torch"}
 
 
-class Sheet(NamedTuple):
+class TextTable(NamedTuple):
     title: str
     header: tuple[str, ...] | None  # None for rows of a label and a value
     rows: list[tuple[str, ...]]
@@ -60,14 +60,14 @@ def verdict(report: Report) -> str:
     return f"Not ready: {counted(len(errors), 'error')}{f' (see {listed(nodes)})' if nodes else ''} and {warnings}."
 
 
-def sheets(report: Report) -> list[Sheet]:
+def tables(report: Report) -> list[TextTable]:
     answering = [node for node in report.nodes if "node" not in node.gaps]
-    found = [*_fact_sheets(answering), _nodes(report.nodes), _gpus(answering)]
+    found = [*_fact_tables(answering), _nodes(report.nodes), _gpus(answering)]
     found += _network(report.network) if report.network else ()
-    return [sheet for sheet in found if sheet.rows]
+    return [table for table in found if table.rows]
 
 
-def _fact_sheets(nodes: Sequence[NodeReport]) -> Iterator[Sheet]:
+def _fact_tables(nodes: Sequence[NodeReport]) -> Iterator[TextTable]:
     """What the nodes share, once, and then only what differs."""
     known = {node.name: facts(node) for node in nodes}
     # A head without GPUs differs in that, and not again in all that follows from it.
@@ -91,8 +91,8 @@ def _fact_sheets(nodes: Sequence[NodeReport]) -> Iterator[Sheet]:
                 who = listed(names, 8) + (" (odd one out)" if outnumbered and len(names) == 1 else "")
                 differences.append((f"{section}: {label}" if number == 0 else "", who, value + place))
         where = counted(len(peers), "node" if len(peers) == len(nodes) else "GPU node")
-        yield Sheet(f"{section}, on {where}" if len(nodes) > 1 else section, None, [*shared])
-    yield Sheet("Differences", ("what", "nodes", "value"), differences, frozenset(odd))
+        yield TextTable(f"{section}, on {where}" if len(nodes) > 1 else section, None, [*shared])
+    yield TextTable("Differences", ("what", "nodes", "value"), differences, frozenset(odd))
 
 
 def _common_location(nodes: Sequence[NodeReport], section: str, label: str) -> str:
@@ -100,7 +100,7 @@ def _common_location(nodes: Sequence[NodeReport], section: str, label: str) -> s
     return f" ({path})" if path and not others else ""
 
 
-def _nodes(nodes: Sequence[NodeReport]) -> Sheet:
+def _nodes(nodes: Sequence[NodeReport]) -> TextTable:
     title = "Nodes"
     if len(nodes) > _MOST_ROWS:
         title = "Nodes with the least memory free (--json lists all)"
@@ -118,10 +118,10 @@ def _nodes(nodes: Sequence[NodeReport]) -> Sheet:
         room = "\n".join(filter(None, [", ".join(free), ", ".join(disks)]))
         rows.append((node.name, "no report" if "node" in node.gaps else room, "\n".join(nics)))
     silent = frozenset(number for number, node in enumerate(nodes) if "node" in node.gaps)
-    return Sheet(title, ("node", "free", "NICs"), rows, silent)
+    return TextTable(title, ("node", "free", "NICs"), rows, silent)
 
 
-def _gpus(nodes: Sequence[NodeReport]) -> Sheet:
+def _gpus(nodes: Sequence[NodeReport]) -> TextTable:
     gpus = [(node.name, gpu) for node in nodes for gpu in node.gpus]
     title = "Each GPU"
     if len(gpus) > _MOST_ROWS:
@@ -132,7 +132,7 @@ def _gpus(nodes: Sequence[NodeReport]) -> Sheet:
         rows.append((name, _gpu_number(gpu), gpu.uuid or gpu.fault or "", _size(gpu.free_bytes), users))
         rows += [("", "MIG", part.uuid or "", _size(part.free_bytes), "") for part in gpu.mig or ()]
     header = ("node", "GPU", "UUID", "free", "users")
-    return Sheet(title, header, rows) if len(nodes) > 1 else Sheet(title, header[1:], [row[1:] for row in rows])
+    return TextTable(title, header, rows) if len(nodes) > 1 else TextTable(title, header[1:], [row[1:] for row in rows])
 
 
 def _gpu_number(gpu: Gpu) -> str:
@@ -145,7 +145,7 @@ def _size(size: int | None) -> str:
     return "" if size is None else in_units(size)
 
 
-def _network(network: Network) -> Iterator[Sheet]:
+def _network(network: Network) -> Iterator[TextTable]:
     links = sorted(network.links, key=lambda link: (link.source, link.target))
     title = f"Links, by one TCP stream in {counted(network.link_rounds, 'round')}"
     if len(links) > _MOST_ROWS:
@@ -160,7 +160,7 @@ def _network(network: Network) -> Iterator[Sheet]:
         )
         for link in links
     ]
-    yield Sheet(title, ("from", "to", "result"), rows, frozenset(at for at, link in enumerate(links) if link.error))
+    yield TextTable(title, ("from", "to", "result"), rows, frozenset(at for at, link in enumerate(links) if link.error))
 
     rows = []
     for each in network.collectives:
@@ -168,10 +168,10 @@ def _network(network: Network) -> Iterator[Sheet]:
         over = " ".join([each.backend, *each.transports])
         rows.append((listed(each.nodes), str(each.ranks), over, each.error or f"right sum{speed}"))
     failed = frozenset(at for at, each in enumerate(network.collectives) if each.error)
-    yield Sheet("All-reduce", ("nodes", "ranks", "over", "result"), rows, failed)
+    yield TextTable("All-reduce", ("nodes", "ranks", "over", "result"), rows, failed)
 
     by_node: dict[str, list[str]] = defaultdict(list)
     for matmul in network.matmuls:
         by_node[matmul.node].append("failed" if matmul.tflops is None else f"{matmul.tflops:.0f}")
     rows = [(node, ", ".join(speeds)) for node, speeds in by_node.items()]
-    yield Sheet("Checked matmul, in bfloat16 TFLOP/s on each GPU", None, rows)
+    yield TextTable("Checked matmul, in bfloat16 TFLOP/s on each GPU", None, rows)

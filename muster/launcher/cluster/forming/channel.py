@@ -67,7 +67,7 @@ def proves(given: str, token: str, role: str, nonce: str) -> bool:
     return hmac.compare_digest(given.encode(), proof(token, role, nonce).encode())
 
 
-class Line:
+class Channel:
     """Every failure is an OSError. The kernel watches the other end, so a busy process is not taken for a lost one."""
 
     def __init__(self, connection: socket.socket, silence_s: float) -> None:

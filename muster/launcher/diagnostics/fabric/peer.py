@@ -26,56 +26,56 @@ Key = tuple[bytes, str]  # the test's token, and the node
 
 
 @dataclass
-class _Station:
+class _Peer:
     responder: Responder
     tester: Child | None
     port: int | None = None  # of the next trial's store
 
 
-_stations: dict[Key, _Station] = {}
+_peers: dict[Key, _Peer] = {}
 
 
-def open_station(key: Key, ray_address: str | None, nic: str | None, environment: Mapping[str, str] | None) -> Address:
+def open_peer(key: Key, ray_address: str | None, nic: str | None, environment: Mapping[str, str] | None) -> Address:
     """Listens where a rank would. With the launcher's `environment` for collectives, it also sets torch loading."""
     token, node = key
     interfaces = local_interfaces()
     interface = choose_interface(node, interfaces, resolve_host(ray_address or LOOPBACK), nic)
-    station = _stations[key] = _Station(Responder(interface.address, token), None)
+    peer = _peers[key] = _Peer(Responder(interface.address, token), None)
     if environment is not None:
         pinned = nic is not None or ray_address is None
         environment = node_environment(environment, own_variables(), interfaces, interface, pinned=pinned).variables
         environment |= implied({**os.environ, **environment})
-        station.tester = Child(_TESTER, interface.address, lifetime_s=_LONGEST_IMPORT_S, environment=environment)
-    return station.responder.address
+        peer.tester = Child(_TESTER, interface.address, lifetime_s=_LONGEST_IMPORT_S, environment=environment)
+    return peer.responder.address
 
 
 def store_address(key: Key, timeout_s: float) -> Address:
     """Waits until the node is ready for a trial."""
-    station = _stations[key]
-    if station.port is None:
-        station.port = _hear(station, timeout_s)
-    return Address(station.responder.address.host, station.port)
+    peer = _peers[key]
+    if peer.port is None:
+        peer.port = _hear(peer, timeout_s)
+    return Address(peer.responder.address.host, peer.port)
 
 
 def run_trial(key: Key, trial: Trial) -> list[RankResult]:
-    station = _stations[key]
-    assert station.tester is not None and station.port is not None
-    station.port = None
-    station.tester.send(trial)
-    results = msgspec.convert(_hear(station, trial.timeout_s + REPORT_S), list[RankResult])
+    peer = _peers[key]
+    assert peer.tester is not None and peer.port is not None
+    peer.port = None
+    peer.tester.send(trial)
+    results = msgspec.convert(_hear(peer, trial.timeout_s + REPORT_S), list[RankResult])
     return list(map(Masker().record, results))
 
 
-def close_station(key: Key) -> None:
-    if station := _stations.pop(key, None):
-        station.responder.close()
-        if station.tester:
-            station.tester.close()
+def close_peer(key: Key) -> None:
+    if peer := _peers.pop(key, None):
+        peer.responder.close()
+        if peer.tester:
+            peer.tester.close()
 
 
-def _hear(station: _Station, timeout_s: float) -> Any:
-    assert station.tester is not None
+def _hear(peer: _Peer, timeout_s: float) -> Any:
+    assert peer.tester is not None
     try:
-        return station.tester.receive(time.monotonic() + timeout_s)
+        return peer.tester.receive(time.monotonic() + timeout_s)
     except NoAnswer as silence:
         raise ClusterError(Masker().text(str(silence))) from None

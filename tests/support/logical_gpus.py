@@ -1,0 +1,43 @@
+"""Ranks that hold a real Ray's logical GPUs, and compute on the CPU.
+
+As a program, this is the `muster` command with such ranks or, without arguments, a detached controller of them.
+"""
+
+import contextlib
+import runpy
+import sys
+from unittest import mock
+
+from msgspec.structs import replace
+
+from muster.launcher.controller import detached
+from muster.launcher.controller.ray_hosting import RayHosting
+from muster.launcher.workloads.native import attempt
+from muster.workers.spec import WorkerSpec
+
+MUSTER = [sys.executable, "-m", "tests.support.logical_gpus"]
+
+
+def on_the_cpu(spec):
+    ranks = tuple(replace(place, attention_backends=None) for place in spec.plan.ranks)
+    return replace(spec, plan=replace(spec.plan, device="cpu", ranks=ranks))
+
+
+@contextlib.contextmanager
+def ranks_on_logical_gpus():
+    make = RayHosting.__init__
+
+    def lenient(self, access, **options):
+        make(self, access, **options | {"real_gpus_only": False})
+
+    with (
+        mock.patch.object(RayHosting, "__init__", lenient),
+        mock.patch.object(attempt, "WorkerSpec", lambda **fields: on_the_cpu(WorkerSpec(**fields))),
+        mock.patch.object(detached, "_CONTROLLER_MODULE", MUSTER[-1]),
+    ):
+        yield
+
+
+if __name__ == "__main__":
+    with ranks_on_logical_gpus():
+        runpy.run_module("muster" if sys.argv[1:] else "muster.launcher.controller.main", run_name="__main__")
