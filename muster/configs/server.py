@@ -16,6 +16,9 @@ class ServerSettings(Section, frozen=True):
     front_nodes: Annotated[
         tuple[str, ...], about("Further nodes for the fronts; with --host 0.0.0.0, the ranks' nodes by default.")
     ] = ()
+    routing: Annotated[
+        Literal["prefix", "least-loaded"], about("prefix prefers a replica that has the start of the prompt cached.")
+    ] = "prefix"
     api_key: Annotated[str | None, about("Every route but /health and /live then needs this key.", secret=True)] = None
     served_model_name: Annotated[str | None, about("The model's name in the API; MODEL by default.")] = None
     served_model_aliases: Annotated[tuple[str, ...], about("More names that requests may use for it.")] = ()

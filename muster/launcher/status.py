@@ -124,6 +124,23 @@ class FrontStatus(ProcessStatus, frozen=True, kw_only=True):
     url: str | None
 
 
+class Speculation(msgspec.Struct, frozen=True):
+    """In tokens."""
+
+    drafted: int = 0
+    accepted: int = 0
+
+    def __add__(self, other: "Speculation") -> "Speculation":
+        return Speculation(self.drafted + other.drafted, self.accepted + other.accepted)
+
+
+class LoadSample(msgspec.Struct, frozen=True, kw_only=True):
+    time: float
+    requests: int  # the most that were open since the sample before
+    tokens_per_s: float
+    replicas: int  # that served
+
+
 class Status(msgspec.Struct, frozen=True, kw_only=True):
     schema: int = 1
     name: str
@@ -141,7 +158,11 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     faults: tuple[Fault, ...]  # the most recent, oldest first
     events: tuple[Event, ...]  # likewise
     kind: Kind = "launch"
+    speculation: Speculation = Speculation()
+    history: tuple[LoadSample, ...] = ()  # oldest first
     revision: int = 1
     controller: ProcessStatus | None = None
     agents: tuple[ProcessStatus, ...] = ()
     fronts: tuple[FrontStatus, ...] = ()
+    change: str | None = None  # a sentence about the change under way, or the last one that failed
+    drained: tuple[str, ...] = ()  # the names of the nodes that take no replica

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 
-from muster.workers.messages import Abort, Message, Refused, Submit, Token, Tokens
+from muster.workers.messages import Abort, Admitted, Message, Refused, Submit, Token, Tokens
 from muster.workers.wire import Listener
 
 # One token proves too little: prefill gives it, and a request that crashes in decode would get it after each restart.
@@ -28,7 +28,7 @@ class Returned(Message, frozen=True):
 
 
 ToLead = Submit | Abort | Trial
-FromLead = Tokens | Refused | Alone | Returned
+FromLead = Tokens | Admitted | Refused | Alone | Returned
 
 
 class Inbox:
@@ -63,10 +63,11 @@ class Inbox:
         orders, self._orders = self._orders, []
         return orders
 
-    def send(self, message: Tokens | Refused) -> None:
-        if isinstance(message, Refused):
+    def send(self, message: Tokens | Admitted | Refused) -> None:
+        if not isinstance(message, Tokens):
             if (front := self._fronts.get(message.request)) is not None:
-                self._forget(message.request)
+                if isinstance(message, Refused):
+                    self._forget(message.request)
                 self._tell(front, message)
             return
         by_front: dict[bytes, list[Token]] = defaultdict(list)

@@ -103,6 +103,8 @@ def lead(
         if step is not None:
             for follower in followers:
                 steps.send(follower, step)
+            while scheduler.admitted:
+                inbox.send(scheduler.admitted.popleft())
             flight.launch(step)
         elif flight:
             flight.nap()

@@ -69,6 +69,13 @@ class Tokens(Message, frozen=True):
     tokens: list[Token]
 
 
+class Admitted(Message, frozen=True):
+    """From a lead: this request has left its queue. A preempted one is not announced again."""
+
+    request: int
+    cached: int  # of its tokens, those that are found in the prefix cache
+
+
 class Refused(Message, frozen=True):
     """From a lead: this request cannot run, and the others are not disturbed."""
 

@@ -36,6 +36,7 @@ class LaunchKeywords(TypedDict, total=False):
     port: int
     fronts: int
     front_nodes: Sequence[str]
+    routing: Literal["prefix", "least-loaded"]
     api_key: str | None
     served_model_name: str | Sequence[str] | None
     served_model_aliases: Sequence[str]

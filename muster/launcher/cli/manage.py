@@ -47,15 +47,20 @@ def status(name: str | None, address: str | None, watch: bool, as_json: bool) ->
 @click.command()
 @_names_a_deployment
 @click.option("--rank", type=click.IntRange(min=0), metavar="N", help="Only what this rank printed.")
+@click.option("--requests/--no-requests", default=None, help="Only the request log, or all but that.")
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the deployment ends.")
-def logs(name: str | None, address: str | None, rank: int | None, follow: bool) -> None:
-    """Print what a deployment's controller and ranks have logged, also after it has ended.
+def logs(name: str | None, address: str | None, rank: int | None, requests: bool | None, follow: bool) -> None:
+    """Print what a deployment's controller and ranks have logged, and its requests, also after it has ended.
 
     Without NAME, takes the only one that runs or, if none does, the last that ran.
     """
+    if requests and rank is not None:
+        raise ConfigError("--requests and --rank exclude each other: requests are logged by the fronts")
     if url := _jobs_url(address):
         from muster.launcher.cli.jobs import show_logs
 
+        if requests:
+            raise ConfigError("a job's output has no request log; give the Ray cluster's address, such as HOST:6379")
         return show_logs(url, name, rank=rank, follow=follow)
     with open_registry(address) as registry, _chosen(registry, name, or_last=True) as deployment:
         if rank is not None and (deployment.running or deployment.record.final):
@@ -64,7 +69,8 @@ def logs(name: str | None, address: str | None, rank: int | None, follow: bool) 
                 raise ConfigError(f"--rank {rank}: {deployment.record.name} has ranks 0 to {count - 1}")
         with contextlib.suppress(KeyboardInterrupt):
             for lines in deployment.lines(follow=follow):
-                click.echo("".join(_format(line) for line in lines if rank in (None, line.rank)), nl=False)
+                wanted = (line for line in lines if rank in (None, line.rank) and requests in (None, line.request))
+                click.echo("".join(map(_format, wanted)), nl=False)
     return None
 
 
@@ -129,5 +135,5 @@ def _show(deployment: Client, watch: bool, as_json: bool) -> None:
 
 
 def _format(line: LogLine) -> str:
-    source = "muster" if line.rank is None else f"rank {line.rank}"
+    source = "request" if line.request else "muster" if line.rank is None else f"rank {line.rank}"
     return f"{time.strftime('%m-%d %H:%M:%S', time.localtime(line.time))} [{source}] {printable(line.text)}\n"

@@ -319,6 +319,8 @@ class Controller:
 
     def _order(self, verb: str, replica: Replica) -> None:
         state = replica.state
+        if verb in ("start", "remove") and replica.attempt:
+            self.state.speculation += replica.attempt.usage.speculation
         match verb:
             case "start":
                 self.state.restarts += bool(state.starts)

@@ -15,8 +15,20 @@ from muster.configs.wording import listed, quoted
 from muster.errors import ConfigError, DeploymentError, MusterError
 from muster.launcher.agent.messages import Output, Port, Process, as_variables
 from muster.launcher.controller.agents import Agents
+from muster.launcher.controller.history import History
 from muster.launcher.controller.state import HOME, FrontState, State
-from muster.launcher.front.messages import Conviction, FrontBeat, FrontSpec, Load, Pulse, Snapshot, Start, Table, Totals
+from muster.launcher.front.messages import (
+    Conviction,
+    FrontBeat,
+    FrontSpec,
+    Load,
+    PlacedElsewhere,
+    Pulse,
+    Snapshot,
+    Start,
+    Table,
+    Totals,
+)
 from muster.launcher.network import Address, is_loopback, is_wildcard
 from muster.launcher.registry.journal import Journal, level_of
 from muster.launcher.status import FrontStatus, Status
@@ -75,6 +87,7 @@ class Fronts:
         self._question = 0
         self._heard = asyncio.Event()
         self._unbound: dict[str | None, float] = {}  # nodes whose port was refused, and when
+        self.history = History()
         self.convictions: list[Conviction] = []
         self.failure: MusterError | None = None  # of a first start
 
@@ -126,6 +139,10 @@ class Fronts:
         for level, text in beat.notes:
             if level >= logging.WARNING or not (front.number or front.state.starts):
                 self._journal.note(text, level_of(level))
+        self._journal.served(beat.requests)
+        for other in self._live() if beat.placed else ():
+            if other is not front:
+                self._agents.mail(other.member, PlacedElsewhere(beat.placed))
         self.convictions += [each for each in beat.convictions if each not in before.convictions]
         if beat.question != front.asked:
             front.asked = beat.question
@@ -145,6 +162,12 @@ class Fronts:
 
     def observe(self, now: float, refuge: Callable[[], str | None]) -> None:
         """`refuge` names a node for a front whose own is lost."""
+        if self._state.has_served and self._fronts and all(front.is_live for front in self._fronts):
+            sums = [self._state.totals, *(beat.totals for beat in self._beats())]
+            tokens = sum(totals.counts.get("generated_tokens", 0) for totals in sums)
+            self.history.observe(
+                now, requests=sum(self.load().open.values()), tokens=tokens, replicas=len(self._table.routes)
+            )
         for front in list(self._fronts):
             member, state = front.member, front.state
             activity = member.report.activity if member.report and member.current else None

@@ -25,7 +25,7 @@ from muster.launcher.controller.launch import native
 from muster.launcher.controller.queries import Queries
 from muster.launcher.controller.ray_hosting import RayHosting
 from muster.launcher.controller.state import State
-from muster.launcher.registry.journal import KEPT_LINES, Journal, level_of
+from muster.launcher.registry.journal import Journal, level_of
 from muster.launcher.registry.local import LocalRegistry, remove_socket
 from muster.launcher.registry.messages import AskLines
 from muster.launcher.registry.records import Entry, Record
@@ -139,9 +139,9 @@ def _answers(record: Record) -> bool:
 async def _control(spec: ControllerSpec, record: Record, state: State) -> None:
     registry = LocalRegistry()
     folder = registry.folder(spec.name) if _own_record(spec) else None
-    lines = registry.kept_lines(record)[-KEPT_LINES:] if folder else []
+    lines = registry.kept_lines(record) if folder else []
     journal = Journal(aloud=False, next_line=max(state.term * _LINES_A_TERM, lines[-1].number if lines else 0) + 1)
-    journal.lines.extend(lines)
+    journal.restore(lines)
     if folder is not None:
         journal.on_lines = folder.append
     logging.getLogger("muster").addHandler(_ToJournal(journal))

@@ -88,6 +88,10 @@ class Overview:
             faults=tuple(self.journal.faults),
             events=tuple(self.journal.events),
             kind=self.record.kind,
+            speculation=sum(
+                (each.attempt.usage.speculation for each in replicas if each.attempt), self.state.speculation
+            ),
+            history=tuple(self.fronts.history.samples),
             revision=(self.spec.fallback or self.spec.target).revision,
             controller=ProcessStatus(pid=os.getpid(), node=agents.display_name(self.state.controller_at)),
             agents=tuple(

@@ -10,7 +10,7 @@ from muster.configs.source import ModelSource
 from muster.launcher.agent.messages import AgentAddress, Term
 from muster.launcher.cluster.placement import Placement
 from muster.launcher.front.messages import Totals
-from muster.launcher.status import Fault, StoredError
+from muster.launcher.status import Fault, Speculation, StoredError
 from muster.launcher.workloads.base import Service
 from muster.workers.wire import Endpoint
 
@@ -80,6 +80,7 @@ class State(msgspec.Struct, kw_only=True):
     gpu_evidence: dict[str, dict[str, int]] = {}  # by node and device
     quarantine: list[tuple[bytes, float]] = []  # fingerprints, each with the time that it was added
     totals: Totals = msgspec.field(default_factory=Totals)  # of fronts that are gone
+    speculation: Speculation = Speculation()  # of starts that are gone
     launched_as: Settings | None = None
     # Of the cluster:
     head: str | None = None

@@ -7,6 +7,8 @@ from muster.workers.messages import Sampling, Token
 
 
 class TokenStream(Protocol):
+    cached: int  # tokens of its prompt that were not computed, known with its first token
+
     def __aiter__(self) -> AsyncIterator[list[Token]]:
         """Yields what has arrived since the last time, until a token has `finish` set.
 

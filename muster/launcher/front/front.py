@@ -10,9 +10,21 @@ import msgspec
 from muster.errors import RequestError
 from muster.launcher.front.canaries import Canaries
 from muster.launcher.front.leads import Leads
-from muster.launcher.front.messages import FrontBeat, FrontSpec, Load, Note, Pulse, Snapshot, Table, ToFront, Totals
+from muster.launcher.front.messages import (
+    FrontBeat,
+    FrontSpec,
+    Load,
+    Note,
+    PlacedElsewhere,
+    Pulse,
+    Snapshot,
+    Table,
+    ToFront,
+    Totals,
+)
 from muster.launcher.front.metrics import Metrics
 from muster.launcher.front.models import Models
+from muster.launcher.front.request_log import RequestLog
 from muster.launcher.front.router.router import Router
 from muster.launcher.network import parse_address
 from muster.launcher.sockets import Driven
@@ -35,8 +47,9 @@ class Front(logging.Handler):
         self._spec, self._loop = spec, asyncio.get_running_loop()
         self._metrics = Metrics()
         self.router = Router(self._metrics, time.monotonic, self._loop.call_soon)
-        self.router.on_change = self._on_load
-        self.models = Models(self.router, spec.health.load_timeout, self._on_load, self._beat_soon)
+        self.requests = RequestLog()
+        self.router.on_change, self.router.on_admit = self._on_load, self.requests.admitted
+        self.models = Models(self.router, spec.health.load_timeout, self._on_load, self._on_model)
         self._leads = Leads(self.router, spec.health, spec.name)
         self._canaries = Canaries(spec.name, self._beat_soon)
         self._table = Table(version=0)
@@ -135,6 +148,9 @@ class Front(logging.Handler):
                     self._beat()
             case Table():
                 self._follow(message)
+            case PlacedElsewhere():
+                for placed in message.prompts:
+                    self.router.prefixes.learn(placed)
             case Snapshot():
                 self._snapshot, self._snapshot_at = message, time.monotonic()
                 self._snapshot_came.set()
@@ -143,8 +159,8 @@ class Front(logging.Handler):
     def _follow(self, table: Table) -> None:
         router, changed, self._table = self.router, table.state != self._table.state, table
         router.capacity, router.max_queued, router.refusal = table.capacity, table.max_queued, table.refusal
-        router.quarantine = frozenset(table.quarantine)
-        router.convictions = [each for each in router.convictions if each.fingerprint not in router.quarantine]
+        router.by_prefix = all(model.server.routing == "prefix" for model in table.models[-1:])
+        router.quarantine(table.quarantine)
         if table.ending:
             router.end(table.refusal or "")
         self._leads.follow(table)
@@ -152,6 +168,11 @@ class Front(logging.Handler):
         self.models.follow(table)
         self._question += changed
         self._beat()
+
+    def _on_model(self) -> None:
+        for number, served in self.models.served.items():
+            self._metrics.name_model(number, served.names[0])
+        self._beat_soon()
 
     def _on_load(self) -> None:
         """Others need to hear of it at once only if they share the limits, or wait for requests to end."""
@@ -166,6 +187,7 @@ class Front(logging.Handler):
     def _beat(self) -> None:
         self._beat_at, self._beat_due = time.monotonic(), False
         notes, self._notes = self._notes, []
+        placed = self.router.prefixes.take_news()
         load: Load = self.router.load()
         beat = FrontBeat(
             table=self._table.version,
@@ -179,6 +201,8 @@ class Front(logging.Handler):
             answered=self._answered,
             question=self._question,
             notes=notes,
+            placed=placed if self._table.urgent else [],
+            requests=self.requests.take(),
         )
         if not self._link.socket.socket.closed:
             self._link.send(beat)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Collection, Sequence
 from contextlib import aclosing
+from itertools import groupby
 from typing import Literal, NamedTuple, Self
 
 import msgspec
@@ -106,6 +107,15 @@ class Generation:
     @property
     def prompt_tokens(self) -> int:
         return sum(map(len, self.prompts))
+
+    @property
+    def cached_tokens(self) -> int:
+        """What the choices of one prompt take from each other does not count."""
+        by_prompt = groupby(range(len(self._choices)), self.prompt_of.__getitem__)
+        return sum(min(map(self.cached_for, choices)) for _, choices in by_prompt)
+
+    def cached_for(self, choice: int) -> int:
+        return self._choices[choice].stream.cached
 
     @property
     def completion_tokens(self) -> int:

@@ -36,7 +36,7 @@ async def _serve(spec: FrontSpec, listener: socket.socket) -> None:
     logging.getLogger("muster").setLevel(logging.INFO)
     app = build_app(front.models, spec.server, spec.token)
     app.include_router(health_routes(front))
-    server = HttpServer(app, listener)
+    server = HttpServer(front.requests.around(app), listener)
     await server.start()
     running = asyncio.create_task(front.run())
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, running.cancel)

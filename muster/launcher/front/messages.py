@@ -17,7 +17,7 @@ from muster.workers.messages import Message
 from muster.workers.wire import Endpoint
 
 NO_MODEL = 0
-LATENCY_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+LATENCY_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 
 class FrontSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -114,6 +114,13 @@ class Conviction(NamedTuple):
     starts: list[Start]  # that it ended
 
 
+class Placed(NamedTuple):
+    """A prompt that has been sent to a replica."""
+
+    start: Start
+    keys: list[int]  # of its blocks
+
+
 class Note(NamedTuple):
     level: int  # as in `logging`
     text: str
@@ -135,7 +142,13 @@ class Snapshot(Message, frozen=True):
     others: Totals  # of all other fronts, past and present
 
 
-ToFront = Table | Pulse | Snapshot
+class PlacedElsewhere(Message, frozen=True):
+    """From another front's beat."""
+
+    prompts: list[Placed]
+
+
+ToFront = Table | Pulse | Snapshot | PlacedElsewhere
 
 
 # Front to controller.
@@ -152,7 +165,10 @@ class FrontBeat(Message, frozen=True, kw_only=True):
     probed: list[Start] = []  # canaries that have answered
     answered: int = 0  # the controller's latest question
     question: int = 0  # a new one asks for a snapshot
+    # Since its last beat:
     notes: list[Note] = []
+    placed: list[Placed] = []
+    requests: list[str] = []  # lines for the request log
 
 
 def fingerprint(prompt: Sequence[int]) -> bytes:

@@ -3,8 +3,8 @@
 import bisect
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from typing import get_args
+from collections.abc import Iterator, Mapping
+from typing import TypeVar, get_args
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -14,26 +14,46 @@ from prometheus_client.utils import floatToGoString
 from muster.launcher.front.messages import LATENCY_BUCKETS_S, Totals
 from muster.launcher.status import State, Status
 
+T = TypeVar("T")
+
 _RATE_WINDOW_S = 5
 _HISTOGRAMS = {
     "first_token": ("muster_time_to_first_token_seconds", "From a request's arrival to its first token."),
     "between_tokens": ("muster_time_between_tokens_seconds", "From one token of a request to its next."),
 }
+_MODEL_HISTOGRAMS = {
+    "queue": ("muster_queue_time_seconds", "From a request's arrival until a replica begins to compute it."),
+    "end_to_end": ("muster_request_duration_seconds", "From a finished request's arrival to its last token."),
+}
+_MODEL_COUNTERS = {
+    "prefix_queried": ("muster_prefix_cache_query_tokens", "Tokens in the prompts that replicas have taken up."),
+    "prefix_hit": ("muster_prefix_cache_hit_tokens", "Those of them that were in the cache, and not computed."),
+}
 _OUTCOMES = ("finished", "failed", "cancelled")
 
 
 class Metrics:
-    """Plain sums, since those of all fronts are added up."""
+    """Plain sums, since those of all fronts are added up. One that is kept by model has the key `sum/model's name`."""
 
     def __init__(self) -> None:
-        self.totals = Totals(defaultdict(float), {name: _empty_histogram() for name in _HISTOGRAMS})
+        self.totals = Totals(
+            defaultdict(float), defaultdict(_empty_histogram, {key: _empty_histogram() for key in _HISTOGRAMS})
+        )
+        self._names: dict[int, str] = defaultdict(str)
         self._seconds: deque[list[int]] = deque(maxlen=_RATE_WINDOW_S + 1)  # [second, tokens in it]
 
-    def count(self, name: str, amount: int = 1) -> None:
-        self.totals.counts[name] += amount
+    def name_model(self, model: int, name: str) -> None:
+        self._names[model] = name
+        for key in _MODEL_COUNTERS:
+            self.count(key, 0, model)
+        for key in _MODEL_HISTOGRAMS:
+            self.totals.histograms.setdefault(f"{key}/{name}", _empty_histogram())
 
-    def observe(self, name: str, seconds: float) -> None:
-        histogram = self.totals.histograms[name]
+    def count(self, key: str, amount: int = 1, model: int | None = None) -> None:
+        self.totals.counts[key if model is None else f"{key}/{self._names[model]}"] += amount
+
+    def observe(self, key: str, seconds: float, model: int | None = None) -> None:
+        histogram = self.totals.histograms[key if model is None else f"{key}/{self._names[model]}"]
         histogram[bisect.bisect_left(LATENCY_BUCKETS_S, seconds)] += 1
         histogram[-1] += seconds
 
@@ -56,18 +76,37 @@ def _empty_histogram() -> list[float]:
     return [0] * (len(LATENCY_BUCKETS_S) + 2)
 
 
+def _buckets(histogram: list[float]) -> tuple[list[tuple[str, float]], float]:
+    *counts, seconds = histogram
+    bounds = [*map(floatToGoString, LATENCY_BUCKETS_S), "+Inf"]
+    return list(zip(bounds, itertools.accumulate(counts), strict=True)), seconds
+
+
+def _by_model(key: str, sums: Mapping[str, T]) -> list[tuple[str, T]]:
+    return [(name.removeprefix(f"{key}/"), value) for name, value in sums.items() if name.startswith(f"{key}/")]
+
+
 class _Collector(Collector):
     def __init__(self, status: Status, totals: Totals) -> None:
         self._status, self._totals = status, totals
 
     def collect(self) -> Iterator[Metric]:
         status, counts = self._status, self._totals.counts
-        bounds = [*map(floatToGoString, LATENCY_BUCKETS_S), "+Inf"]
         for key, (name, about) in _HISTOGRAMS.items():
-            *buckets, seconds = self._totals.histograms[key]
-            yield HistogramMetricFamily(
-                name, about, list(zip(bounds, itertools.accumulate(buckets), strict=True)), seconds
-            )
+            yield HistogramMetricFamily(name, about, *_buckets(self._totals.histograms[key]))
+        for key, (name, about) in _MODEL_HISTOGRAMS.items():
+            times = HistogramMetricFamily(name, about, labels=["model"])
+            for model, histogram in _by_model(key, self._totals.histograms):
+                times.add_metric([model], *_buckets(histogram))
+            yield times
+        for key, (name, about) in _MODEL_COUNTERS.items():
+            tokens = CounterMetricFamily(name, about, labels=["model"])
+            for model, count in _by_model(key, counts):
+                tokens.add_metric([model], count)
+            yield tokens
+        drafts = status.speculation
+        yield CounterMetricFamily("muster_drafted_tokens", "Speculative tokens that were verified.", drafts.drafted)
+        yield CounterMetricFamily("muster_accepted_tokens", "Those of them that were right.", drafts.accepted)
         requests = CounterMetricFamily("muster_requests", "Requests that have ended.", labels=["outcome"])
         for outcome in _OUTCOMES:  # also at 0, since increase() misses the first count of a new series
             requests.add_metric([outcome], counts.get(outcome, 0))

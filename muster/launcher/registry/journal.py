@@ -1,11 +1,13 @@
 """What has happened in a deployment: its events, its faults and what its ranks printed."""
 
 import bisect
+import heapq
 import itertools
 import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Literal
 
 from muster.launcher.diagnostics.masking import Masker
@@ -29,6 +31,7 @@ class Journal:
         self.events: deque[Event] = deque(maxlen=50)
         self.faults: deque[Fault] = deque(maxlen=10)
         self.lines: deque[LogLine] = deque(maxlen=KEPT_LINES)
+        self.requests: deque[LogLine] = deque(maxlen=KEPT_LINES)
         self.activity = "starting"  # what the deployment is doing apart from its ranks
         self.on_lines: Callable[[list[LogLine]], None] = lambda lines: None
         self.on_activity: Callable[[str], None] = lambda activity: None
@@ -54,9 +57,21 @@ class Journal:
             self.lines.extend(lines)
             self.on_lines(lines)
 
+    def served(self, texts: Iterable[str]) -> None:
+        """Takes lines of the request log."""
+        now = time.time()
+        if lines := [LogLine(next(self._numbers), now, None, text, request=True) for text in texts]:
+            self.requests.extend(lines)
+            self.on_lines(lines)
+
+    def restore(self, lines: Iterable[LogLine]) -> None:
+        for line in lines:
+            (self.requests if line.request else self.lines).append(line)
+
     def lines_after(self, number: int, limit: int) -> list[LogLine]:
-        first = bisect.bisect_right(lines := list(self.lines), number, key=lambda line: line.number)
-        return lines[first : first + limit]
+        key, kinds = attrgetter("number"), (list(self.lines), list(self.requests))
+        newer = (lines[bisect.bisect_right(lines, number, key=key) :] for lines in kinds)
+        return list(itertools.islice(heapq.merge(*newer, key=key), limit))
 
 
 def level_of(number: int) -> Level:

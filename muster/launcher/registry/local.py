@@ -19,7 +19,8 @@ from muster.errors import ConfigError
 from muster.launcher.registry.records import Entry, LogLine, Record, decode_lines, decode_record, encode_lines, outdated
 from muster.launcher.state import private_folder, state_folder, write_private
 
-_LOG_BYTES = 8 << 20  # of each of the two files
+_LOG_BYTES = 8 << 20  # of each file
+_LOGS = ("log.old.jsonl", "log.jsonl", "requests.old.jsonl", "requests.jsonl")
 _CLAIM_S = 0.5  # a reader holds the lock for a moment
 
 
@@ -43,10 +44,10 @@ class LocalRegistry:
 
     def kept_lines(self, record: Record) -> list[LogLine]:
         lines = []
-        for file in ("log.old.jsonl", "log.jsonl"):
+        for file in _LOGS:
             with contextlib.suppress(OSError):
                 lines += decode_lines((self.root / record.name / file).read_bytes())
-        return lines
+        return sorted(lines, key=lambda line: line.number)
 
     def bury(self, final: Record) -> None:
         remove_socket(final)
@@ -94,13 +95,14 @@ class Folder:
         write_private(self.record, msgspec.json.encode(record))
 
     def append(self, lines: list[LogLine]) -> None:
-        path = self._path / "log.jsonl"
+        """All are of the request log, or none."""
+        path = self._path / ("requests.jsonl" if lines[0].request else "log.jsonl")
         with contextlib.suppress(OSError):  # a full disk must not end the deployment
             with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as log:
                 log.write(encode_lines(lines))
                 full = log.tell() > _LOG_BYTES
             if full:
-                path.replace(self._path / "log.old.jsonl")
+                path.replace(path.with_suffix(".old.jsonl"))
 
 
 def remove_socket(record: Record) -> None:
@@ -133,5 +135,5 @@ def _clear(folder: Path) -> None:
     with contextlib.suppress(OSError):
         if (record := decode_record((path := folder / "record.json").read_bytes(), str(path))) is not None:
             remove_socket(record)
-    for file in ("record.json", "log.jsonl", "log.old.jsonl"):
+    for file in ("record.json", *_LOGS):
         (folder / file).unlink(missing_ok=True)

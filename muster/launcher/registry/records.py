@@ -17,11 +17,12 @@ SCHEMA = 1
 _NOTHING = msgspec.Raw(b"null")
 
 
-class LogLine(msgspec.Struct, frozen=True, gc=False):
+class LogLine(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     number: int  # counts up from 1, so that a follower can ask for what is new
     time: float  # when it reached the controller
     rank: int | None  # None is muster itself
     text: str
+    request: bool = False  # of the request log, which is bounded apart so that it crowds nothing else out
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):

@@ -15,7 +15,7 @@ from muster.errors import MusterError
 from muster.launcher.agent.messages import Exit, Output, Port, Process, ProcessReport
 from muster.launcher.cluster.placement import Site
 from muster.launcher.registry.journal import Journal
-from muster.launcher.status import Fault, FaultKind, RankState, RankStatus
+from muster.launcher.status import Fault, FaultKind, RankState, RankStatus, Speculation
 from muster.topology.plan import Plan, RankPlan
 from muster.workers.wire import Endpoint
 
@@ -101,6 +101,7 @@ class Service(msgspec.Struct, frozen=True):
 class Usage(NamedTuple):
     waiting: int = 0  # requests that it holds back
     kv_tokens_used: int = 0
+    speculation: Speculation = Speculation()
 
 
 class Verdict(NamedTuple):

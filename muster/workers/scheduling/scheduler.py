@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from muster.configs.engine import PAGE_TOKENS, pages_for
-from muster.workers.messages import Refused, Sampling, Submit, Token
+from muster.workers.messages import Admitted, Refused, Sampling, Submit, Token
 from muster.workers.scheduling.pacing import LEAST_CHUNK, ChunkLimit, DraftCount
 from muster.workers.scheduling.pages import PagePool, page_key
 from muster.workers.scheduling.steps import Admission, Chunk, Outcome, Part, Run, Step, has_penalty
@@ -45,6 +45,7 @@ class _Request:
     reserved: int = 0
     last_step: int = -1  # the number of the latest step that samples for it
     drafts: int = 0  # that this step makes
+    has_run: bool = False
     # While it runs:
     row: int | None = None
     pages: list[int] = field(default_factory=list)
@@ -90,6 +91,7 @@ class Scheduler:
         self.pool = PagePool(pages_for(capacity.kv_tokens))
         self.draft_count = DraftCount(capacity.drafts)
         self.preemptions = self.drafted = self.accepted = 0
+        self.admitted: deque[Admitted] = deque(maxlen=capacity.requests)  # for the caller to take after each step
         self._chunk_limit = ChunkLimit(capacity.stall_s / capacity.stages, capacity.graph_sizes)
         self._requests: dict[int, _Request] = {}
         self._running: list[_Request] = []  # oldest first
@@ -224,6 +226,9 @@ class Scheduler:
         self.pool.share(reused)
         request.pages = reused + [self.pool.take() for _ in range(fresh)]
         request.published, request.cached = len(reused), len(reused) * PAGE_TOKENS
+        if not request.has_run:
+            request.has_run = True
+            self.admitted.append(Admitted(request.id, request.cached))
         request.row = row = self._rows.pop()
         self._running.append(self._waiting.popleft())
         history = request.tokens if capacity.drafts_from_text or has_penalty(request.sampling) else []

@@ -42,6 +42,8 @@ def geometry(model_type="llama", vocab=49152):
 
 
 class ScriptedStream:
+    cached = 0
+
     def __init__(self, script, sampling, batch):
         self._script, self._sampling, self._batch = script, sampling, batch
         self.closed = False

@@ -15,4 +15,5 @@ class Link:
     heard_at: float  # its last tokens, or when it last got work while it had none
     requests: dict[int, Request] = field(default_factory=dict)  # by ticket
     tokens: int = 0  # that those requests hold
+    turn: int = -1  # grows with each request that is sent anywhere
     usable: bool = True  # not while its connection is broken, or while it is stalled with no controller to judge it

@@ -1,11 +1,17 @@
 """Which replica gets a request."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Collection, Sequence
+from itertools import islice
 
-from muster.launcher.front.messages import Load
+from muster.launcher.front.messages import Load, Placed, Start
 from muster.launcher.front.router.link import Link
+from muster.launcher.front.router.prefixes import Prefixes, block_ends, block_keys
 
 _REQUEST_TOKENS = 128  # what a request weighs beyond the tokens that it holds, since each step works for it
+# A replica that holds all of a prompt may be ahead of the idlest by this many such requests, plus this share of work.
+_LEAD_REQUESTS, _LEAD_SHARE = 8, 0.25
+_RECENT = 8  # requests for each replica, among which a prefix may be hot
 
 
 def work(link: Link, others: Load) -> int:
@@ -16,4 +22,50 @@ def work(link: Link, others: Load) -> int:
 
 
 def least_loaded(links: Sequence[Link], others: Load) -> Link:
-    return min(links, key=lambda link: work(link, others))
+    """Equals take turns."""
+    return min(links, key=lambda link: (work(link, others), link.turn))
+
+
+class PrefixPolicy:
+    """Weighs what a replica need not compute against the work that it has. A prompt is any sequence of numbers."""
+
+    def __init__(self, live: Collection[Start]) -> None:
+        """`live` is kept up to date by the caller."""
+        self._live, self._prefixes = live, Prefixes()
+        self._recent: deque[int | None] = deque()  # the keys at which prompts have left what was known
+        self._hashed: tuple[Sequence[int], list[int]] = (), []  # the choices of one call come in a row
+        self._news: list[Placed] = []
+
+    def choose(self, prompt: Sequence[int], links: Sequence[Link], others: Load) -> Link:
+        if self._hashed[0] is not prompt:
+            self._hashed = prompt, block_keys(prompt)
+        keys = self._hashed[1]
+        known = self._prefixes.held(keys)
+        blocks = {link: known.get(link.route.start, 0) for link in links}
+        works = {link: work(link, others) for link in links}
+        most = max(blocks.values())
+        hot = self._is_hot(keys[most - 1] if most else None, sum(count == most for count in blocks.values()))
+        worth = 0 if hot else _LEAD_REQUESTS + _LEAD_SHARE * min(works.values()) / max(1, len(prompt))
+        tokens = [0, *islice(block_ends(), most)]
+        link = min(links, key=lambda link: (works[link] - worth * tokens[blocks[link]], -blocks[link], link.turn))
+        if keys:
+            self.learn(placed := Placed(link.route.start, keys))
+            if placed not in self._news[-1:]:
+                self._news.append(placed)
+        return link
+
+    def learn(self, placed: Placed) -> None:
+        self._prefixes.add(placed.start, placed.keys, self._live)
+
+    def take_news(self) -> list[Placed]:
+        """For the other fronts to learn."""
+        news, self._news = self._news, []
+        return news
+
+    def _is_hot(self, key: int | None, holders: int) -> bool:
+        """Whether more than its holders' share of the requests branch from this block. It is then worth a copy."""
+        hot = key is not None and self._recent.count(key) >= _RECENT * holders
+        self._recent.append(key)
+        while len(self._recent) > _RECENT * len(self._live):
+            self._recent.popleft()
+        return hot

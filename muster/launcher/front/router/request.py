@@ -1,7 +1,7 @@
 """An open request. It is kept as its prompt and its tokens so far, so any replica of its model can take it up."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Self
 
 from muster.errors import RequestError
@@ -22,7 +22,11 @@ class Request:
     ) -> None:
         self.model, self.prompt, self.sampling = model, prompt, sampling
         self.generated: list[int] = []
-        self.last_progress = now
+        self.opened_at = self.last_progress = self.first_token_at = now
+        self.queued_s = 0.0  # until a replica began the work that gave its first token
+        self.cached = 0  # tokens of its prompt that this replica did not compute
+        self.replica = -1  # the id of the last that it was sent to
+        self.error: RequestError | None = None
         self.crashes: list[Start] = []  # that it was running in, with too few tokens between them to clear it
         self.cleared_at = 0  # the count of generated tokens that clears it
         self.alone = False  # its trial has begun
@@ -30,7 +34,6 @@ class Request:
         self.ticket = 0  # its id on the replica; new with each submission, so that late tokens are ignored
         self._on_close = on_close
         self._unread: list[Token] = []
-        self._error: RequestError | None = None
         self._cut_short = self._over = False
         self._waiter: asyncio.Future[None] | None = None
 
@@ -52,8 +55,8 @@ class Request:
             if self._cut_short:
                 self._over = True
                 return []
-            if self._error:
-                raise self._error
+            if self.error:
+                raise self.error
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         tokens, self._unread = self._unread, []
@@ -73,9 +76,17 @@ class Request:
         self._wake()
 
     def fail(self, error: RequestError) -> None:
-        self._error = error
+        self.error = error
         self._wake()
 
     def _wake(self) -> None:
         if (waiter := self._waiter) is not None and not waiter.done():
             waiter.set_result(None)
+
+
+def cached_tokens(requests: Iterable[Request]) -> int:
+    """A prompt counts once, as in `usage`, and what its choices take from each other does not."""
+    least: dict[int, int] = {}
+    for request in requests:
+        least[id(request.prompt)] = min(request.cached, least.get(id(request.prompt), request.cached))
+    return sum(least.values())

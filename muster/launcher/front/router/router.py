@@ -11,13 +11,14 @@ from muster.errors import RequestError
 from muster.launcher.front.messages import NO_MODEL, Conviction, Load, Route, Start, fingerprint
 from muster.launcher.front.metrics import Metrics
 from muster.launcher.front.router.link import Link
-from muster.launcher.front.router.policy import least_loaded
+from muster.launcher.front.router.policy import PrefixPolicy, least_loaded
 from muster.launcher.front.router.request import Request
 from muster.workers.inbox import TOKENS_TO_CLEAR, Alone, FromLead, Returned, ToLead, Trial
-from muster.workers.messages import Abort, Refused, Sampling, Submit, Token, Tokens
+from muster.workers.messages import Abort, Admitted, Refused, Sampling, Submit, Token, Tokens
 
 _TOKENS_A_TURN = 1 << 20  # of prompts sent before other work gets a turn
 _CRASHED = "request_crashed_replica"
+_BANNED = "This prompt has crashed a replica when it ran alone, and is refused."
 
 
 class Router:
@@ -28,14 +29,16 @@ class Router:
     ) -> None:
         self._metrics, self._clock, self._later = metrics, clock, later
         self.links: dict[Start, Link] = {}
+        self.by_prefix, self.prefixes = True, PrefixPolicy(self.links)
         self.capacity = self.max_queued = 0
         self.others = Load()
         self.refusal: str | None = None
-        self.quarantine: Collection[bytes] = ()
+        self._quarantine: frozenset[bytes] = frozenset()
         self.convictions: list[Conviction] = []
         self.held = 0  # requests that wait for a model before they are opened
         self._ended = False
         self.on_change: Callable[[], None] = lambda: None
+        self.on_admit: Callable[[Sequence[Request]], None] = lambda requests: None
         self._queues: dict[int, dict[Request, None]] = defaultdict(dict)  # by model; ordered sets
         self._limits: dict[int, int] = {}
         self._tickets = itertools.count(secrets.randbits(62))
@@ -69,28 +72,41 @@ class Router:
             raise RequestError(message, status=429, code="queue_full")
 
     def open(self, model: int, requests: Sequence[tuple[list[int], Sampling]]) -> Sequence[Request]:
-        self.check_room(len(requests))
-        if banned := {*self.quarantine, *(each.fingerprint for each in self.convictions)}:
-            prompts = {id(prompt): prompt for prompt, _ in requests}.values()
-            if any(fingerprint(prompt) in banned for prompt in prompts):
-                raise RequestError(
-                    "This prompt has crashed a replica when it ran alone, and is refused.", code=_CRASHED
-                )
-        opened = [Request(model, prompt, sampling, self._clock(), self._close) for prompt, sampling in requests]
-        self._metrics.count("prompt_tokens", sum(len(request.prompt) for request in opened))
-        self._queues[model].update(dict.fromkeys(opened))
-        self.route()
+        opened = [Request(model, prompt, sampling, self._clock(), self.close) for prompt, sampling in requests]
+        self.admit(opened)
         return opened
+
+    def admit(self, requests: Sequence[Request]) -> None:
+        """Queues all of them, or raises RequestError and queues none."""
+        self.check_room(len(requests))
+        if self._banned(requests):
+            raise RequestError(_BANNED, code=_CRASHED)
+        self._metrics.count("prompt_tokens", sum(len(request.prompt) for request in requests))
+        for request in requests:
+            self._queues[request.model][request] = None
+        self.on_admit(requests)
+        self.route()
+
+    def close(self, request: Request, finished: bool) -> None:
+        """A request's `on_close`."""
+        if self._withdraw(request):
+            if finished:
+                request.cut_short()
+                self._finish(request)
+            else:
+                request.fail(RequestError("The request was cancelled.", status=499, code="cancelled"))
+                self._metrics.count("cancelled")
+            self._later(self.route)  # so that the choices of one call, closed in turn, do not start each other
 
     def add(self, route: Route, send: Callable[[ToLead], None]) -> Link:
         link = self.links[route.start] = Link(route, send, self._clock())
-        alike = (each.route for each in self.links.values() if each.route.model == route.model)
-        self._limits[route.model] = min(each.max_request_tokens for each in alike)
+        self._set_limit(route.model)
         return link
 
     def remove(self, link: Link, crash: str | None = None) -> None:
         """Its requests go back to the head of the queue. `crash` describes a fault that one of them may have caused."""
         del self.links[link.route.start]
+        self._set_limit(link.route.model)
         returning = []
         for request in link.requests.values():
             request.link = None
@@ -105,6 +121,15 @@ class Router:
                 returning.append(request)
         link.requests.clear()
         self._requeue(returning)
+        if crash is not None:
+            self._refuse_banned()
+
+    def quarantine(self, fingerprints: Iterable[bytes]) -> None:
+        """Takes the convictions of all fronts."""
+        before, self._quarantine = self._quarantine, frozenset(fingerprints)
+        self.convictions = [each for each in self.convictions if each.fingerprint not in self._quarantine]
+        if self._quarantine - before:
+            self._refuse_banned()
 
     def recall(self, link: Link) -> None:
         """Moves its requests, if another replica can take them."""
@@ -119,6 +144,10 @@ class Router:
             case Tokens():
                 if not self._take(link, message.tokens):
                     return
+            case Admitted():
+                if (request := link.requests.get(message.request)) and not request.generated:
+                    request.queued_s, request.cached = self._clock() - request.opened_at, message.cached
+                return
             case Alone() if request := link.requests.get(message.request):
                 request.alone = True
             case Returned():
@@ -156,7 +185,7 @@ class Router:
                     self._later(self.route)
                     break
                 del queue[request := next(iter(queue))]
-                self._submit(request, least_loaded(links, self.others))
+                self._submit(request, self._choose(request, links))
                 sent += request.length
         self.on_change()
 
@@ -164,14 +193,47 @@ class Router:
         links = [link for link in self.links.values() if link.route.model == model and link.usable]
         return [link for link in links if not link.route.leaving] or links
 
+    def _choose(self, request: Request, links: list[Link]) -> Link:
+        """Where it can run to its end, if it can anywhere."""
+        needed = len(request.prompt) + request.sampling.max_tokens
+        needed = min(needed, max(link.route.max_request_tokens for link in links))
+        links = [link for link in links if link.route.max_request_tokens >= needed]
+        if self.by_prefix and len(self.links) > 1:
+            return self.prefixes.choose(request.prompt, links, self.others)
+        return least_loaded(links, self.others)
+
+    def _set_limit(self, model: int) -> None:
+        if limits := [link.route.max_request_tokens for link in self.links.values() if link.route.model == model]:
+            self._limits[model] = min(limits)
+
+    def _banned(self, requests: Sequence[Request]) -> list[Request]:
+        if not (banned := {*self._quarantine, *(each.fingerprint for each in self.convictions)}):
+            return []
+        prompts = {id(request.prompt): request.prompt for request in requests}
+        guilty = {key for key, prompt in prompts.items() if fingerprint(prompt) in banned}
+        return [request for request in requests if id(request.prompt) in guilty]
+
+    def _refuse_banned(self) -> None:
+        """Copies of a prompt that has stood trial would each crash the replica again."""
+        for request in self._banned(list(itertools.chain(*self._queues.values()))):
+            self._withdraw(request)
+            self._fail(request, RequestError(_BANNED, code=_CRASHED))
+
     def _take(self, link: Link, tokens: list[Token]) -> bool:
         """Whether a request has ended."""
         link.heard_at = now = self._clock()
-        delivered, finished, metrics = 0, 0, self._metrics
+        delivered, finished, metrics = 0, False, self._metrics
         for token in tokens:
             if (request := link.requests.get(token.request)) is None:
                 continue
-            metrics.observe("between_tokens" if request.generated else "first_token", now - request.last_progress)
+            if request.generated:
+                metrics.observe("between_tokens", now - request.last_progress)
+            else:
+                request.first_token_at = now
+                metrics.observe("first_token", now - request.opened_at)
+                metrics.observe("queue", request.queued_s, request.model)
+                metrics.count("prefix_queried", len(request.prompt), request.model)
+                metrics.count("prefix_hit", request.cached, request.model)
             request.last_progress = now
             request.deliver(token)
             link.tokens += 1
@@ -180,23 +242,26 @@ class Router:
                 request.crashes, request.alone = [], False
             if token.finish:
                 self._leave(request)
-                finished += 1
+                self._finish(request)
+                finished = True
         metrics.generated(delivered, now)
-        metrics.count("finished", finished)
-        return finished > 0
+        return finished
 
     def _submit(self, request: Request, link: Link) -> None:
         """A replica that has come back with less room gives the request what it has."""
         sampling, room = request.sampling, link.route.max_request_tokens - len(request.prompt)
         if request.generated and room <= len(request.generated):
             request.cut_short()
-            self._metrics.count("finished")
+            self._finish(request)
             return
         if 0 < room < sampling.max_tokens:
             sampling = msgspec.structs.replace(sampling, max_tokens=room)
         if not link.requests:
             link.heard_at = self._clock()
+        if not request.generated:  # until the replica says more
+            request.queued_s, request.cached = self._clock() - request.opened_at, 0
         request.link, request.ticket, request.alone = link, next(self._tickets), False
+        link.turn, request.replica = request.ticket, link.route.start.replica
         request.cleared_at = len(request.generated) + TOKENS_TO_CLEAR
         link.requests[request.ticket] = request
         link.tokens += request.length
@@ -221,11 +286,9 @@ class Router:
             return True
         return self._queues[request.model].pop(request, False) is None
 
-    def _close(self, request: Request, finished: bool) -> None:
-        if self._withdraw(request):
-            request.fail(RequestError("The request was cancelled.", status=499, code="cancelled"))
-            self._metrics.count("finished" if finished else "cancelled")
-            self._later(self.route)  # so that the choices of one call, closed in turn, do not start each other
+    def _finish(self, request: Request) -> None:
+        self._metrics.count("finished")
+        self._metrics.observe("end_to_end", self._clock() - request.opened_at, request.model)
 
     def _fail(self, request: Request, error: RequestError) -> None:
         request.fail(error)

@@ -102,4 +102,9 @@ class Envelope:
 
     def _usage(self) -> Json:
         prompt, completion = self._generation.prompt_tokens, self._generation.completion_tokens
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": self._generation.cached_tokens},
+        }

@@ -15,7 +15,7 @@ from muster.launcher.cluster.environment import visible_devices
 from muster.launcher.cluster.placement import rank_environment
 from muster.launcher.diagnostics.rdma import socket_fallback
 from muster.launcher.printable import printable
-from muster.launcher.status import Fault, RankStatus
+from muster.launcher.status import Fault, RankStatus, Speculation
 from muster.launcher.workloads.base import Attempt, Member, Service, Setup, Surroundings, Usage, Verdict
 from muster.launcher.workloads.native.diagnosis import Diagnosis, laggard
 from muster.launcher.workloads.native.watch import RankWatch
@@ -110,7 +110,7 @@ class NativeAttempt(Attempt):
     @property
     def usage(self) -> Usage:
         vitals = self._all[0].vitals
-        return Usage(vitals.waiting, vitals.kv_tokens_used)
+        return Usage(vitals.waiting, vitals.kv_tokens_used, Speculation(vitals.drafted, vitals.accepted))
 
     def fault(self, now: float, *, has_requests: bool) -> Fault | None:
         fault = self._diagnosis.fault(now, has_requests=has_requests)
