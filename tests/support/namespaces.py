@@ -159,7 +159,7 @@ class Network:
 class RayCluster(Network):
     """A real Ray cluster on such hosts, with `gpus[i]` logical GPUs on host i and the head on host 0.
 
-    Run drivers on host 0. Ray finds a driver's node among the processes that it can see, and here all see the head.
+    Run drivers other than muster on host 0. Ray takes any node that a driver can see for its own, the head first.
     """
 
     def __init__(self, gpus):

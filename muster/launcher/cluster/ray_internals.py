@@ -108,7 +108,9 @@ def read_variables_again() -> None:
 @contextlib.contextmanager
 def quiet_init(*, on_loopback: bool) -> Iterator[None]:
     """For `ray.init` to run in."""
-    from ray._private import ray_constants, utils, worker
+    from ray._private import ray_constants, services, utils, worker
+
+    visible = services.find_node_ids
 
     with (
         # Ray would list our whole command line, API key and all, among the cluster's jobs.
@@ -117,6 +119,8 @@ def quiet_init(*, on_loopback: bool) -> Iterator[None]:
         _replaced(worker, "listen_error_messages", lambda *_: None),
         # And it would swap 127.0.0.1 for an outward address, which it finds by aiming a socket at a public resolver.
         _replaced(ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER and not on_loopback),
+        # It takes any node whose process it can see for its own, the head first, also one in another container.
+        _replaced(services, "find_node_ids", lambda: _node_ids_on_this_network() or visible()),
         # Its own handler of SIGTERM prints a stack, and aborts the process if that cannot be written.
         _replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
     ):
@@ -152,6 +156,17 @@ def ignore_rules(folder: Path, logger: logging.Logger) -> list[Callable[[Path], 
     from ray._private.runtime_env.packaging import get_excludes_from_ignore_files
 
     return list(get_excludes_from_ignore_files(folder, include_gitignore=True, logger=logger))
+
+
+def _node_ids_on_this_network() -> set[str]:
+    import psutil
+
+    own, found = Path("/proc/self/ns/net").readlink(), set()
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if process.name() == "raylet" and Path(f"/proc/{process.pid}/ns/net").readlink() == own:
+                found |= {word.partition("=")[2] for word in process.cmdline() if word.startswith("--node_id=")}
+    return found
 
 
 def _raylet() -> Any:
