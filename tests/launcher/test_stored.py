@@ -3,6 +3,8 @@
 import json
 import logging
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import msgspec
@@ -83,3 +85,14 @@ def test_a_deployment_that_outlives_an_upgrade_is_still_understood():
     status = json.loads((V1 / "failure-report.json").read_text())
     answer = read(Answer, "Answer", status, [{"number": 1, "time": 2.0, "rank": 0, "text": "x"}], 60.0)
     assert (answer.status.name, answer.lines, answer.drain_timeout_s) == ("chat", (LogLine(1, 2.0, 0, "x"),), 60)
+
+
+def test_a_program_that_uses_the_whole_api_runs():
+    done = subprocess.run([sys.executable, V1 / "program.py"], capture_output=True, text=True, timeout=240)
+    assert (done.returncode, done.stdout) == (0, "all as released\n"), done.stderr
+
+
+def test_an_ended_deployment_needs_no_stop_and_gives_up_its_name(folder):
+    assert CliRunner().invoke(cli, ["stop", "chat"], catch_exceptions=False).stderr == "chat had already ended.\n"
+    with LocalRegistry().claim("chat"):
+        assert not (folder / "log.jsonl").exists()
