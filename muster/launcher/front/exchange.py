@@ -1,17 +1,20 @@
 """One HTTP exchange that generates: reading its body, answering with JSON or events, and noticing a client leave."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from typing import Any
 
-import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from muster.errors import RequestError
+from muster.launcher.front.connections import WRITE_CHUNK
+from muster.launcher.front.encoding import encode, in_parts
+from muster.launcher.front.turns import Turn
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +23,8 @@ Json = dict[str, Any]
 BODY_TIMEOUT_S = 120
 INTERNAL_ERROR = "the server failed on this request; its log has the cause"
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_WRITE_BYTES = 1 << 20
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -28,7 +33,7 @@ _EVENT_HEADERS = [
 
 
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(msgspec.json.encode(value), status, headers, media_type="application/json")
+    return Response(encode(value), status, headers, media_type="application/json")
 
 
 def error_response(error: RequestError, headers: Mapping[str, str] | None = None) -> Response:
@@ -48,19 +53,32 @@ class Exchange:
         self._asgi = scope, receive, send
 
     async def answer(self, value: Any) -> None:
-        await json_response(value)(*self._asgi)
+        """`value` is as for `in_parts`. A large answer goes out as it is made, and so has no stated length."""
+        parts, first, turn = in_parts(value), bytearray(), Turn()
+        for part in parts:
+            if len(first) + len(part) > _WRITE_BYTES:
+                break
+            first += part
+            if turn.is_over:
+                await turn.next()
+        else:
+            await Response(bytes(first), media_type="application/json")(*self._asgi)
+            return
+        await self.send({"type": "http.response.start", "status": 200, "headers": list(_JSON_HEADERS)})
+        for later in itertools.chain([bytes(first), part], parts):
+            await self._write(later)
+        await self.send({"type": "http.response.body"})
 
     async def stream(self, events: AsyncGenerator[Json]) -> None:
         """Server-sent events, then [DONE]. The status has gone out by the time of a failure, so that is an event."""
-        send, encode = self.send, msgspec.json.encode
+        send, write_chunk = self.send, self.scope["state"][WRITE_CHUNK]
         await send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_HEADERS)})
         failure = None
         try:
             async with aclosing(events):
                 async for event in events:
-                    await send(
-                        {"type": "http.response.body", "body": b"data: %b\n\n" % encode(event), "more_body": True}
-                    )
+                    if len(data := b"data: %b\n\n" % encode(event)) > _WRITE_BYTES or not write_chunk(data):
+                        await self._write(data)
         except RequestError as error:
             failure = _error_body(error)
         except Exception:
@@ -68,6 +86,14 @@ class Exchange:
             failure = _error_body(RequestError(INTERNAL_ERROR, status=500))
         last = b"data: %b\n\n" % encode(failure) if failure else b""
         await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+
+    async def _write(self, data: bytes) -> None:
+        """In pieces, each of which waits for a slow reader, and for the others' turn."""
+        for start in range(0, len(data), _WRITE_BYTES):
+            await self.send(
+                {"type": "http.response.body", "body": data[start : start + _WRITE_BYTES], "more_body": True}
+            )
+            await asyncio.sleep(0)
 
 
 class Attended(Response):

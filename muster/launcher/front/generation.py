@@ -1,7 +1,8 @@
 """Prompts in, text out, with no HTTP: what the routes and the Python API share. Runs on the front's event loop."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Collection, Sequence
+import io
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from contextlib import aclosing
 from itertools import groupby
 from typing import Literal, NamedTuple, Self
@@ -12,14 +13,16 @@ from muster.configs.geometry import Geometry
 from muster.errors import RequestError
 from muster.launcher.front.engine import Engine, TokenStream
 from muster.launcher.front.markers import Markers
-from muster.launcher.front.params import Params, check_choices, check_ids
+from muster.launcher.front.params import Params, check_choices, check_ids, check_kept
 from muster.launcher.front.text import Text
 from muster.launcher.front.tokenizer import Detokenizer
+from muster.launcher.front.turns import Turn, aside
 from muster.workers.messages import Token
 
 Prompt = str | Sequence[int]
 
 _INLINE_SIZE = 2048  # characters or ids that are ready sooner than a thread would be
+_DELTA_TOKENS = 64  # at most, so that catching up with a backlog can be done in turns
 
 
 class Delta(msgspec.Struct, kw_only=True):
@@ -31,6 +34,7 @@ class Delta(msgspec.Struct, kw_only=True):
     offsets: list[int]  # for each token, the characters of this choice that precede it
     finish: Literal["stop", "length"] | None = None
     matched: str | int | None = None  # the stop string or token id that ended it
+    behind: bool = False  # more tokens are waiting already
 
     @property
     def token_ids(self) -> list[int]:
@@ -49,25 +53,13 @@ class _Choice:
         self._held = ""  # may be the start of a stop string
         self._chars = 0
         self.token_count = 0
+        self.logprobs_a_token = params.logprobs_a_token
+        self.finished = False
 
-    async def deltas(self) -> AsyncGenerator[Delta]:
-        try:
-            async for tokens in self.stream:
-                delta = self._advance(tokens)
-                if delta.finish:
-                    self.stream.close(finished=True)  # before the last delta goes out, to free the pages at once
-                    break
-                yield delta
-            else:
-                raise RequestError("the request was given up before it finished", status=503)
-        finally:
-            self.stream.close()
-        yield delta
-
-    def _advance(self, tokens: list[Token]) -> Delta:
+    def advance(self, arrived: list[Token], start: int) -> Delta:
+        """Takes the next few of what the stream has yielded."""
         delta = Delta(index=self._index, text="", tokens=[], offsets=[])
-        pieces = []
-        for token in tokens:
+        for token in arrived[start : start + _DELTA_TOKENS]:
             delta.tokens.append(token)
             delta.offsets.append(self._chars)
             piece = self._detokenizer.add(token.id) if token.finish != "stop" or self._include_stop else ""
@@ -75,22 +67,27 @@ class _Choice:
                 piece += self._detokenizer.flush()
                 delta.finish, delta.matched = token.finish, token.id if token.finish == "stop" else None
             self._chars += len(piece)
-            pieces.append(self._release(self._stops, piece, delta) if self._stops else piece)
+            delta.text += self._release(self._stops, piece, delta) if self._stops else piece
             if delta.finish:
                 break
-        if not tokens:
+        if not arrived:
             delta.finish, rest = "length", self._detokenizer.flush()
-            pieces.append(self._release(self._stops, rest, delta) if self._stops else rest)
+            delta.text = self._release(self._stops, rest, delta) if self._stops else rest
         self.token_count += len(delta.tokens)
-        delta.text = "".join(pieces)
+        if delta.finish:
+            self.finished = True
+            self.stream.close(finished=True)  # before the last delta goes out, to free the pages at once
+        else:
+            delta.behind = start + _DELTA_TOKENS < len(arrived)
         return delta
 
     def _release(self, stops: Markers, piece: str, delta: Delta) -> str:
         """The text that is now known to precede any stop string. Ends `delta` if one is complete."""
         text = self._held + piece
-        if match := stops.search(text):
-            delta.finish, delta.matched = "stop", match[0]
-            return text[: match.end() if self._include_stop else match.start()]
+        if found := stops.first(text):
+            at, stop = found
+            delta.finish, delta.matched = "stop", stop
+            return text[: at + len(stop) * self._include_stop]
         settled = len(text) if delta.finish else stops.undecided(text)
         self._held = text[settled:]
         return text[:settled]
@@ -133,45 +130,76 @@ class Generation:
 
     def __aiter__(self) -> AsyncGenerator[Delta]:
         """The deltas of all choices as they come. If one choice fails, all end with its RequestError."""
-        return self._choices[0].deltas() if len(self._choices) == 1 else self._interleaved()
+        return self._alone() if len(self._choices) == 1 else self._interleaved()
 
-    async def collect(self) -> list[Delta]:
-        """Waits for the end, and gives each choice as a single delta."""
-        parts: list[list[Delta]] = [[] for _ in self._choices]
-        with self:
-            async for delta in self:
-                parts[delta.index].append(delta)
+    async def kept(self) -> AsyncGenerator[Delta]:
+        """The same, for a caller that keeps them all, and so up to a limit."""
+        logprobs = 0
+        async with aclosing(aiter(self)) as deltas:
+            async for delta in deltas:
+                check_kept(logprobs := logprobs + len(delta.tokens) * self._choices[delta.index].logprobs_a_token)
+                yield delta
+
+    async def collect(self, record: Callable[[Delta], None]) -> list[Delta]:
+        """Waits for the end, and gives each choice's text as one delta. `record` gets the tokens as they come."""
+        texts, last = [io.StringIO(newline="") for _ in self._choices], {}
+        async with aclosing(self.kept()) as deltas:
+            async for delta in deltas:
+                record(delta)
+                texts[delta.index].write(delta.text)
+                last[delta.index] = delta
         return [
-            msgspec.structs.replace(
-                deltas[-1],
-                text="".join(delta.text for delta in deltas),
-                tokens=[token for delta in deltas for token in delta.tokens],
-                offsets=[offset for delta in deltas for offset in delta.offsets],
-            )
-            for deltas in parts
+            msgspec.structs.replace(last[index], text=text.getvalue(), tokens=[], offsets=[])
+            for index, text in enumerate(texts)
         ]
 
+    async def _alone(self) -> AsyncGenerator[Delta]:
+        """Most streams have one choice, and are spared a task and a queue."""
+        (choice,) = self._choices
+        with self:
+            async for arrived in choice.stream:
+                start = 0
+                while (delta := choice.advance(arrived, start)).behind:
+                    yield delta
+                    start += _DELTA_TOKENS
+                    await asyncio.sleep(0)
+                yield delta
+                if choice.finished:
+                    return
+        raise _given_up()
+
     async def _interleaved(self) -> AsyncGenerator[Delta]:
-        # Bounded, so that behind a slow reader the tokens gather in the streams, where they are smallest.
-        ready: asyncio.Queue[Delta | Exception] = asyncio.Queue(len(self._choices))
+        """Each choice's task only passes tokens on. The work on them is done here, where it can be done in turns."""
+        # Bounded, so that behind a slow reader the tokens gather in the streams, and go out in larger deltas.
+        ready: asyncio.Queue[tuple[_Choice, list[Token] | Exception]] = asyncio.Queue(len(self._choices))
 
         async def forward(choice: _Choice) -> None:
             try:
-                async with aclosing(choice.deltas()) as deltas:
-                    async for delta in deltas:
-                        await ready.put(delta)
+                async for arrived in choice.stream:
+                    await ready.put((choice, arrived))
+                raise _given_up()  # ignored, unless it is unfinished by then
             except Exception as error:
-                await ready.put(error)
+                await ready.put((choice, error))
 
         tasks = [asyncio.create_task(forward(choice)) for choice in self._choices]
+        running, turn = len(tasks), Turn()
         try:
-            running = len(tasks)
             while running:
-                item = await ready.get()
-                if isinstance(item, Exception):
-                    raise item
-                running -= item.finish is not None
-                yield item
+                rests = ready.empty()
+                choice, arrived = await ready.get()
+                if rests:
+                    turn.begin()
+                if choice.finished:
+                    continue
+                if isinstance(arrived, Exception):
+                    raise arrived
+                for start in range(0, len(arrived) or 1, _DELTA_TOKENS):
+                    yield choice.advance(arrived, start)
+                    if turn.is_over:
+                        await turn.next()
+                    if choice.finished:
+                        running -= 1
+                        break
         finally:
             self.close()
             for task in tasks:
@@ -188,11 +216,12 @@ class Generator:
         self._hidden: dict[tuple[str, ...], frozenset[int]] = {}
 
     async def start(
-        self, prompts: Sequence[Prompt], params: Params | Sequence[Params], *, param: str = "prompt"
+        self, prompts: Sequence[Prompt], params: Params | Sequence[Params], *, param: str = "prompt", kept: bool = False
     ) -> Generation:
         """Queues `n` choices for each prompt, or raises RequestError and queues none.
 
-        `params` is for all prompts, or one for each. `param` is what errors call the prompts.
+        `params` is for all prompts, or one for each. `param` is what errors call the prompts. An answer that will be
+        `kept` is refused now, if it is sure to grow too large.
         """
         check_choices(len(prompts), param)
         if isinstance(prompts, str) or not all(isinstance(prompt, Sequence) for prompt in prompts):
@@ -203,12 +232,13 @@ class Generator:
         for one in [params] if isinstance(params, Params) else params:
             self._check(one)
         check_choices(sum(one.n for one in each), param)
+        check_kept(sum(one.sure_tokens * one.logprobs_a_token for one in each) if kept else 0)
         limit = self.engine.max_request_tokens
 
         def encode() -> list[list[int]]:
             return [self._encode(prompt, one, limit, param) for prompt, one in zip(prompts, each, strict=True)]
 
-        encoded = encode() if sum(map(len, prompts)) <= _INLINE_SIZE else await asyncio.to_thread(encode)
+        encoded = await aside(encode, unless=sum(map(len, prompts)) <= _INLINE_SIZE)
         prompt_of = [index for index, one in enumerate(each) for _ in range(one.n)]
         detokenizers = [Detokenizer(self.text.tokenizer, self._hidden_ids(each[index])) for index in prompt_of]
         streams = self.engine.open(
@@ -240,7 +270,7 @@ class Generator:
         if len(ids) + (params.max_tokens or 1) > limit:
             raise too_long(f"{len(ids)} tokens, and asks for {params.max_tokens or 'at least 1'} more", limit, param)
         check_ids(ids, self._vocab, param)
-        return list(ids)
+        return ids if isinstance(ids, list) else list(ids)
 
     def _tokenize(self, prompt: str, params: Params, limit: int, param: str) -> list[int]:
         tokenizer = self.text.tokenizer
@@ -259,6 +289,10 @@ class Generator:
 class Served(NamedTuple):
     names: tuple[str, ...]  # the first is its own
     generator: Generator
+
+
+def _given_up() -> RequestError:
+    return RequestError("the request was given up before it finished", status=503)
 
 
 def too_long(size: str, limit: int, param: str) -> RequestError:

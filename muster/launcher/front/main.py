@@ -25,6 +25,7 @@ _FLUSH_S = 1.5  # for clients to read the end of their streams
 def run_front(spec: FrontSpec) -> None:
     faulthandler.enable()
     sys.setswitchinterval(0.0005)  # the loop lets go of the interpreter lock at each write, to threads that tokenize
+    sys.set_int_max_str_digits(640)  # the least there is: reading or writing one takes the square of its length
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
     uvloop.run(_serve(spec, socket.socket(fileno=int(os.environ[LISTENER_VARIABLE]))))

@@ -1,6 +1,7 @@
 """What a caller may ask of a generation, and its translation for the engine."""
 
 import hashlib
+import reprlib
 import secrets
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ CALL_PATH = "/muster/call"
 MAX_CHOICES = 1024  # prompts times n
 MAX_STOPS = 64
 MAX_STOP_CHARS = 256
+MAX_KEPT_LOGPROBS = 4_000_000  # of tokens and their alternatives, in an answer that is kept until it ends
 _GREEDY_BELOW = 1e-5  # dividing logits by less could overflow them
 _NUMBER_RANGES = {
     "temperature": (0, 2),
@@ -48,6 +50,15 @@ class Params(msgspec.Struct, frozen=True, kw_only=True):
     def stops(self) -> list[str]:
         return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
 
+    @property
+    def logprobs_a_token(self) -> int:
+        return 0 if self.logprobs is None else 1 + self.logprobs
+
+    @property
+    def sure_tokens(self) -> int:
+        """That it will generate whatever the model says."""
+        return self.n * (self.max_tokens or 1 if self.ignore_eos and not (self.stops or self.stop_token_ids) else 1)
+
     def check(self, vocab: int | None) -> None:
         for name, (low, high) in _NUMBER_RANGES.items():
             value = getattr(self, name)
@@ -62,8 +73,8 @@ class Params(msgspec.Struct, frozen=True, kw_only=True):
                 raise RequestError(f"{name} must be an integer {span}, not {value!r}", param=name)
         if self.seed is not None and not isinstance(self.seed, int):
             raise RequestError(f"seed must be an integer, not {self.seed!r}", param="seed")
-        stops = self.stops
-        if len(stops) > MAX_STOPS or any(not isinstance(stop, str) or len(stop) > MAX_STOP_CHARS for stop in stops):
+        too_many = not isinstance(self.stop, str) and len(self.stop) > MAX_STOPS
+        if too_many or any(not isinstance(stop, str) or len(stop) > MAX_STOP_CHARS for stop in self.stops):
             raise RequestError(
                 f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_CHARS} characters", param="stop"
             )
@@ -103,10 +114,20 @@ def check_choices(count: int, param: str) -> None:
         raise RequestError(f"a request may ask for {MAX_CHOICES} choices (prompts times n), not {count}", param=param)
 
 
+def check_kept(logprobs: int) -> None:
+    if logprobs > MAX_KEPT_LOGPROBS:
+        message = (
+            f"an answer may hold {MAX_KEPT_LOGPROBS} log-probabilities, alternatives included; ask for fewer, or "
+            "stream them from /v1/chat/completions or /v1/completions"
+        )
+        raise RequestError(message, param="logprobs", code="answer_too_large")
+
+
 def check_ids(ids: Sequence[int], vocab: int, param: str) -> None:
     if ids and (set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= vocab):
         wrong = next(index for index in ids if type(index) is not int or not 0 <= index < vocab)
-        raise RequestError(f"{param} holds {wrong!r}, but this model's token ids are 0 to {vocab - 1}", param=param)
+        shown = "an object" if isinstance(wrong, dict) else reprlib.repr(wrong)
+        raise RequestError(f"{param} holds {shown}, but this model's token ids are 0 to {vocab - 1}", param=param)
 
 
 def _engine_seed(seed: int | None, choice: int) -> int:

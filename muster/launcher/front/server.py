@@ -12,6 +12,7 @@ from muster.errors import DeploymentError
 from muster.launcher.front.connections import Connections
 from muster.launcher.network import BACKLOG
 
+MAX_HEAD_BYTES = 256 << 10
 _KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, so that they never reuse one as it closes
 _START_TIMEOUT_S = 30
 _CLOSE_TIMEOUT_S = 2
@@ -49,6 +50,7 @@ class HttpServer:
             http=Connections().protocol(),
             lifespan="off",
             ws="none",
+            h11_max_incomplete_event_size=MAX_HEAD_BYTES,
             server_header=False,
             access_log=False,
             backlog=BACKLOG,

@@ -7,13 +7,11 @@ import threading
 import openai
 import pytest
 
-from muster.configs.server import ServerSettings
+import muster
 from muster.errors import ConfigError, RequestError
-from muster.launcher.front import exchange
-from muster.launcher.front.app import build_app
-from muster.launcher.front.generation import Generator
+from muster.launcher.front import connections, exchange
 from muster.launcher.front.text import Text
-from tests.launcher.front.harness import EOS, HANG, HELLO, MODEL, Front, ScriptedEngine, error_of, events, geometry
+from tests.launcher.front.harness import EOS, HANG, HELLO, MODEL, Front, error_of, events
 from tests.support.deployments import wait_for
 
 ROUTES = [
@@ -98,7 +96,7 @@ def test_a_reader_that_stalls_holds_up_nobody(front):
 
 
 def test_a_reader_that_stalls_for_good_is_given_up(front, monkeypatch):
-    monkeypatch.setattr(exchange, "STALL_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(connections, "STALL_TIMEOUT_S", 0.05)
     front.engine.reset([*[900] * 50_000, HANG], batch=500)
     front.engine.max_request_tokens = 60_000
     with front.posted("/v1/chat/completions", FLOOD):
@@ -159,8 +157,8 @@ def test_the_key_guards_every_route_but_the_probes():
 
 
 def test_an_empty_key_is_a_mistake_not_an_open_door():
-    with pytest.raises(ConfigError, match="--api-key is empty"):
-        build_app(Generator(ScriptedEngine(), Text(), geometry()), ServerSettings(api_key=""), "model")
+    with pytest.raises(ConfigError, match="api_key must be one line of text"):
+        muster.launch("demo", api_key="")
 
 
 def test_a_model_answers_to_each_of_its_names(smollm_text):

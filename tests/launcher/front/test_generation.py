@@ -12,7 +12,11 @@ from tests.launcher.front.harness import EOS, HANG, ScriptedEngine, geometry
 def run(text, engine, prompts=("Hello",), **params):
     async def collect():
         generation = await Generator(engine, text, geometry()).start(prompts, Params(**params))
-        return await asyncio.wait_for(generation.collect(), 10)
+        deltas = []
+        ends = await asyncio.wait_for(generation.collect(deltas.append), 10)
+        for delta in deltas:
+            ends[delta.index].tokens.extend(delta.tokens)
+        return ends
 
     return asyncio.run(collect())
 

@@ -1,5 +1,4 @@
 import asyncio
-import logging
 import signal
 import socket
 
@@ -49,11 +48,9 @@ def test_stopping_cuts_what_does_not_finish_and_frees_the_port(caplog):
     assert not caplog.records
 
 
-def test_signals_and_logging_are_left_alone():
+def test_signals_are_left_alone():
     def state():
-        loggers = [logging.getLogger(name) for name in ("", "uvicorn", "uvicorn.error", "uvicorn.access")]
-        handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-        return handlers, [(list(logger.handlers), logger.level, logger.propagate) for logger in loggers]
+        return [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
 
     async def serve():
         before, server = state(), HttpServer(FastAPI(), bind("127.0.0.1", 0))

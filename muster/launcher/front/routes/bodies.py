@@ -3,14 +3,24 @@
 import codecs
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import msgspec
 
 from muster.errors import RequestError
 from muster.launcher.front.params import check_choices
+from muster.launcher.front.turns import aside
 
+# Each becomes an object, in one call that holds up the whole process. Token ids cost a tenth as much, and are spared.
+MAX_VALUES = 400_000
+_INLINE_BYTES = 64 << 10
+_SLICE_BYTES = 256 << 10
+_DIGITS_ALIKE = bytes.maketrans(b"123456789", b"0" * 9)
+_READER = ThreadPoolExecutor(1)  # so that the holds of several large bodies do not add up
+
+T = TypeVar("T")
 Body = TypeVar("Body", bound=msgspec.Struct)
 
 Number = int | float  # msgspec 0.21 fails badly on an integer that is too large to become a float
@@ -58,15 +68,51 @@ _HOMES = {
 }
 
 
-def read_object(body: bytes) -> dict[str, Any]:
+async def read_body(body: bytes, read: Callable[[dict[str, Any]], T], *, with_ids: bool = True) -> T:
+    """What `read` makes of its JSON object."""
+    return await aside(
+        lambda: read(read_object(body, with_ids=with_ids)), unless=len(body) <= _INLINE_BYTES, threads=_READER
+    )
+
+
+def read_object(body: bytes, *, with_ids: bool = True) -> dict[str, Any]:
+    if len(body) > MAX_VALUES:
+        check_values(_count_values(body, with_ids), "the request body")
     try:
         value = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        hint = "; NaN, Infinity and lone surrogates are not allowed" if re.search(rb"NaN|Inf|\\u[dD]", body) else ""
+        suspect = any(sign in body for sign in (b"NaN", b"Inf", b"\\ud", b"\\uD"))
+        hint = "; NaN, Infinity and lone surrogates are not allowed" if suspect else ""
         raise RequestError(f"the request body is not valid JSON ({error}){hint}") from None
     if not isinstance(value, dict):
         raise RequestError("the request body must be a JSON object")
     return value
+
+
+def check_values(count: int, where: str) -> None:
+    if count > MAX_VALUES:
+        message = f"there are over {MAX_VALUES} JSON keys and values in {where}, token ids aside; send fewer at once"
+        raise RequestError(message, code="too_many_values")
+
+
+def count_marks(text: bytes) -> int:
+    """One of these comes before each key and each value in JSON."""
+    return sum(map(text.count, (b",", b":", b"[", b"{")))
+
+
+def _count_values(body: bytes, with_ids: bool) -> int:
+    """Without decoding it, a slice at a time, and no further than the limit."""
+    count, in_string, escape = 0, False, b""
+    for start in range(0, len(body), _SLICE_BYTES):
+        text = (escape + body[start : start + _SLICE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" * text.endswith(b"\\")
+        runs = text.split(b'"')
+        outside = b'"'.join(runs[in_string::2])
+        in_string ^= len(runs) % 2 == 0
+        count += count_marks(outside) - (outside.translate(_DIGITS_ALIKE).count(b"0,") if with_ids else 0)
+        if count > MAX_VALUES:
+            break
+    return count
 
 
 def read_fields(given: dict[str, Any], kind: type[Body], neutral: Neutral) -> Body:

@@ -1,10 +1,11 @@
 """POST /v1/completions."""
 
+from functools import partial
 from typing import Any
 
 from muster.launcher.front.exchange import Exchange, Json
 from muster.launcher.front.generation import Delta, Served
-from muster.launcher.front.routes.bodies import Neutral, finite, read_fields, read_object, read_prompts, unsupported
+from muster.launcher.front.routes.bodies import Neutral, finite, read_body, read_fields, read_prompts, unsupported
 from muster.launcher.front.routes.openai import NEUTRAL_OPENAI, Envelope, OpenAIBody, check_model, token_text
 from muster.launcher.front.tokenizer import Tokenizer
 
@@ -22,7 +23,7 @@ class CompletionBody(OpenAIBody, kw_only=True):
 
 async def complete(served: Served, exchange: Exchange) -> None:
     names, generator = served
-    body = read_fields(read_object(exchange.body), CompletionBody, _NEUTRAL)
+    body = await read_body(exchange.body, lambda given: read_fields(given, CompletionBody, _NEUTRAL))
     check_model(body.model, names)
     tokenizer = generator.text.tokenizer
     if body.best_of not in (None, 1, body.n):
@@ -34,25 +35,20 @@ async def complete(served: Served, exchange: Exchange) -> None:
     prompts = read_prompts(body.prompt, "prompt")
     params = body.params(max_tokens=body.max_tokens, logprobs=body.logprobs, add_special_tokens=body.add_special_tokens)
 
-    with await generator.start(prompts, params) as generation:
-        echoes = {}
-        if body.echo and tokenizer:
-            texts = [prompt if isinstance(prompt, str) else tokenizer.decode(prompt) for prompt in prompts]
-            echoes = {index: texts[prompt] for index, prompt in enumerate(generation.prompt_of)}
+    with await generator.start(prompts, params, kept=not body.stream) as generation:
+        echoes = dict(enumerate(prompts[index] for index in generation.prompt_of) if body.echo else ())
 
         def choice_of(delta: Delta) -> Json:
-            return {
-                "index": delta.index,
-                "text": echoes.pop(delta.index, "") + delta.text,
-                "logprobs": None if body.logprobs is None else _logprobs(tokenizer, delta),
-                "finish_reason": delta.finish,
-            }
+            echo = echoes.pop(delta.index, "")
+            text = echo if isinstance(echo, str) or tokenizer is None else tokenizer.decode(echo)
+            return {"index": delta.index, "text": text + delta.text, "finish_reason": delta.finish}
 
+        logprobs_of = None if body.logprobs is None else partial(_logprobs, tokenizer)
         envelope = Envelope(generation, body, names[0], "cmpl", ids_only=tokenizer is None)
         if body.stream:
-            await exchange.stream(envelope.chunks("text_completion", choice_of))
+            await exchange.stream(envelope.chunks("text_completion", choice_of, logprobs_of))
         else:
-            await exchange.answer(await envelope.whole("text_completion", choice_of))
+            await exchange.answer(await envelope.whole("text_completion", choice_of, logprobs_of))
 
 
 def _logprobs(tokenizer: Tokenizer | None, delta: Delta) -> Json:

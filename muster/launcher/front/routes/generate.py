@@ -1,14 +1,16 @@
 """POST /generate, in SGLang's native shape."""
 
+import io
 import time
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from muster.errors import RequestError
+from muster.launcher.front.encoding import GrowingList
 from muster.launcher.front.exchange import Exchange, Json
 from muster.launcher.front.generation import Delta, Generation, Served
 from muster.launcher.front.params import Params
@@ -18,8 +20,8 @@ from muster.launcher.front.routes.bodies import (
     Neutral,
     SamplingFields,
     finite,
+    read_body,
     read_fields,
-    read_object,
     read_prompts,
     unsupported,
 )
@@ -39,7 +41,7 @@ class GenerateBody(msgspec.Struct, kw_only=True):
     input_ids: list[Any] | None = None
     sampling_params: dict[str, Any] | list[dict[str, Any]] = {}
     stream: bool = False
-    rid: str | None = None
+    rid: Annotated[str, msgspec.Meta(max_length=4096)] | None = None  # each choice repeats it
     return_logprob: bool = False
     logprob_start_len: int = -1
     top_logprobs_num: int = 0
@@ -66,28 +68,31 @@ class _Result:
         self._body = body
         self._speller = tokenizer if body.return_text_in_logprobs else None
         self._started = time.monotonic()
-        self._text = ""
-        self._ids: list[int] = []
+        self._text, self._ids, self._count = io.StringIO(newline=""), GrowingList(), 0
         self._meta: Json = {"id": name, "finish_reason": None, "prompt_tokens": prompt_tokens}
         if body.return_logprob:
-            self._meta["output_token_logprobs"] = []
+            self._meta["output_token_logprobs"] = GrowingList()
             if body.top_logprobs_num:
-                self._meta["output_top_logprobs"] = []
+                self._meta["output_top_logprobs"] = GrowingList()
 
-    def add(self, delta: Delta) -> Json:
+    def add(self, delta: Delta) -> None:
         meta = self._meta
-        self._text += delta.text
-        self._ids += delta.token_ids
-        meta["completion_tokens"] = len(self._ids)
+        self._text.write(delta.text)
+        self._ids.extend(delta.token_ids)
+        meta["completion_tokens"] = self._count = self._count + len(delta.tokens)
         if self._body.return_logprob:
-            meta["output_token_logprobs"] += [self._entry(token.id, token.logprob) for token in delta.tokens]
+            meta["output_token_logprobs"].extend([self._entry(token.id, token.logprob) for token in delta.tokens])
             if self._body.top_logprobs_num:
-                meta["output_top_logprobs"] += [[self._entry(*one) for one in t.alternatives] for t in delta.tokens]
+                meta["output_top_logprobs"].extend(
+                    [[self._entry(*one) for one in t.alternatives] for t in delta.tokens]
+                )
         if delta.finish:
-            detail = {"matched": delta.matched} if delta.finish == "stop" else {"length": len(self._ids)}
+            detail = {"matched": delta.matched} if delta.finish == "stop" else {"length": self._count}
             meta["finish_reason"] = {"type": delta.finish, **detail}
             meta["e2e_latency"] = time.monotonic() - self._started
-        return {"text": self._text, "output_ids": self._ids, "meta_info": meta}
+
+    def so_far(self) -> Json:
+        return {"text": self._text.getvalue(), "output_ids": self._ids, "meta_info": self._meta}
 
     def _entry(self, index: int, logprob: float | None) -> tuple[float, int, str | None]:
         return finite(logprob), index, self._speller.decode([index]) if self._speller else None
@@ -95,7 +100,7 @@ class _Result:
 
 async def generate(served: Served, exchange: Exchange) -> None:
     generator = served.generator
-    body = read_fields(read_object(exchange.body), GenerateBody, _NEUTRAL)
+    body = await read_body(exchange.body, lambda given: read_fields(given, GenerateBody, _NEUTRAL))
     if (body.text is None) == (body.input_ids is None):
         raise RequestError("give either text or input_ids", param="text")
     if body.return_logprob and body.logprob_start_len != -1:
@@ -108,7 +113,7 @@ async def generate(served: Served, exchange: Exchange) -> None:
         raise RequestError(message, param="sampling_params")
     params = body.params(asked) if isinstance(asked, dict) else [body.params(one) for one in asked]
 
-    with await generator.start(prompts, params, param=param) as generation:
+    with await generator.start(prompts, params, param=param, kept=True) as generation:
         batch = prompts is given or len(generation.prompt_of) > 1
         name = body.rid or uuid.uuid4().hex
         results = [
@@ -118,12 +123,15 @@ async def generate(served: Served, exchange: Exchange) -> None:
         if body.stream:
             await exchange.stream(_events(generation, results, batch))
         else:
-            whole = [results[delta.index].add(delta) for delta in await generation.collect()]
-            await exchange.answer(whole if batch else whole[0])
+            async with aclosing(generation.kept()) as deltas:
+                async for delta in deltas:
+                    results[delta.index].add(delta)
+            await exchange.answer(map(_Result.so_far, results) if batch else results[0].so_far())
 
 
 async def _events(generation: Generation, results: list[_Result], batch: bool) -> AsyncGenerator[Json]:
-    async with aclosing(aiter(generation)) as deltas:
+    async with aclosing(generation.kept()) as deltas:
         async for delta in deltas:
-            event = results[delta.index].add(delta)
-            yield {**event, "index": delta.index} if batch else event
+            (result := results[delta.index]).add(delta)
+            if not delta.behind:  # or the next event would repeat this one at once
+                yield result.so_far() | ({"index": delta.index} if batch else {})

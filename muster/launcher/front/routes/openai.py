@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from typing import Any
@@ -9,11 +10,14 @@ from typing import Any
 import msgspec
 
 from muster.errors import RequestError
+from muster.launcher.front.encoding import GrowingList
 from muster.launcher.front.exchange import Json
 from muster.launcher.front.generation import Delta, Generation
 from muster.launcher.front.params import Params
 from muster.launcher.front.routes.bodies import ANY_VALUE, NEUTRAL_SAMPLING, Neutral, SamplingFields
 from muster.launcher.front.tokenizer import Tokenizer
+
+LogprobsOf = Callable[[Delta], dict[str, list[Any] | None]] | None  # None if they were not asked for
 
 NEUTRAL_OPENAI: Neutral = {
     **NEUTRAL_SAMPLING,
@@ -69,12 +73,28 @@ class Envelope:
         self._head = {"id": f"{id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._prompt_due = set(range(len(generation.prompt_of)) if body.return_token_ids else ())
 
-    async def whole(self, kind: str, choice_of: Callable[[Delta], Json]) -> Json:
-        choices = [self._with_tokens(choice_of(delta), delta) for delta in await self._generation.collect()]
+    async def whole(self, kind: str, choice_of: Callable[[Delta], Json], logprobs_of: LogprobsOf) -> Json:
+        """For `Exchange.answer`, which has each choice made when it is due."""
+        ids: dict[int, GrowingList] = defaultdict(GrowingList)
+        logprobs: dict[int, Json] = defaultdict(dict)
+
+        def record(delta: Delta) -> None:
+            if self._with_ids:
+                ids[delta.index].extend(delta.token_ids)
+            for key, items in logprobs_of(delta).items() if logprobs_of else ():
+                if key not in (gathered := logprobs[delta.index]):
+                    gathered[key] = None if items is None else GrowingList()
+                if items:
+                    gathered[key].extend(items)
+
+        choices = (
+            self._complete(choice_of(delta), delta.index, logprobs.pop(delta.index, None), ids.pop(delta.index, []))
+            for delta in await self._generation.collect(record)
+        )
         return {**self._head, "object": kind, "choices": choices, "usage": self._usage()}
 
     async def chunks(
-        self, kind: str, choice_of: Callable[[Delta], Json], opening: Iterable[Json] = ()
+        self, kind: str, choice_of: Callable[[Delta], Json], logprobs_of: LogprobsOf, opening: Iterable[Json] = ()
     ) -> AsyncGenerator[Json]:
         """`opening` goes out with the first tokens, not before: clients time the first chunk as the first token."""
         async with aclosing(aiter(self._generation)) as deltas:
@@ -82,7 +102,8 @@ class Envelope:
                 for choice in opening:
                     yield self._chunk(kind, choice)
                 opening = ()
-                yield self._chunk(kind, self._with_tokens(choice_of(delta), delta))
+                logprobs, ids = logprobs_of and logprobs_of(delta), self._with_ids and delta.token_ids
+                yield self._chunk(kind, self._complete(choice_of(delta), delta.index, logprobs, ids))
         if self._options.include_usage:
             yield {**self._head, "object": kind, "choices": [], "usage": self._usage()}
 
@@ -92,12 +113,13 @@ class Envelope:
             chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
         return chunk
 
-    def _with_tokens(self, choice: Json, delta: Delta) -> Json:
+    def _complete(self, choice: Json, index: int, logprobs: object, ids: object) -> Json:
+        choice["logprobs"] = logprobs
         if self._with_ids:
-            choice["token_ids"] = delta.token_ids
-        if delta.index in self._prompt_due:
-            self._prompt_due.remove(delta.index)
-            choice["prompt_token_ids"] = self._generation.prompts[self._generation.prompt_of[delta.index]]
+            choice["token_ids"] = ids
+        if index in self._prompt_due:
+            self._prompt_due.remove(index)
+            choice["prompt_token_ids"] = self._generation.prompts[self._generation.prompt_of[index]]
         return choice
 
     def _usage(self) -> Json:

@@ -6,6 +6,7 @@ from contextlib import aclosing
 import msgspec
 
 from muster.errors import RequestError
+from muster.launcher.front.encoding import GrowingList
 from muster.launcher.front.exchange import Exchange, Json
 from muster.launcher.front.generation import Delta, Generation, Served
 from muster.launcher.front.params import Call
@@ -20,7 +21,9 @@ async def call(served: Served, exchange: Exchange) -> None:
         if body.stream:
             await exchange.stream(_pieces(generation))
         else:
-            await exchange.answer([_piece(delta) for delta in await generation.collect()])
+            ids = [GrowingList() for _ in generation.prompt_of]
+            ends = await generation.collect(lambda delta: ids[delta.index].extend(delta.token_ids))
+            await exchange.answer(_piece(delta) | {"token_ids": ids[delta.index]} for delta in ends)
 
 
 async def _pieces(generation: Generation) -> AsyncGenerator[Json]:
