@@ -31,6 +31,7 @@ _BENCHMARKS = {
     "step": "muster.launcher.bench.step:step",
     "compare": "muster.launcher.bench.compare:compare",
     "faults": "muster.launcher.bench.faults:faults",
+    "front": "muster.launcher.bench.front:front",
     "launch": "muster.launcher.bench.launch:launch",
     "check-env": "muster.launcher.bench.check_env:check_env",
 }

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from muster.launcher.bench.faults_scale import simulated_deployment
+from muster.launcher.bench.simulated_nodes import simulated_deployment
 from muster.launcher.cli.status_view import render_status
 from muster.launcher.cli.terminal import out
 from tests.support import sabotage

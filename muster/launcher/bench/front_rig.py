@@ -1,0 +1,47 @@
+"""A deployment whose controller, agent and front are real, and whose one rank is a scripted lead."""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from muster.configs.model import ModelSettings
+from muster.configs.source import find_model
+from muster.errors import ConfigError, DeploymentError
+from muster.launcher.bench.front_cases import CONTEXT, PROSE
+from muster.launcher.bench.front_load import Subject
+from muster.launcher.bench.simulated_nodes import simulated_deployment
+from muster.launcher.front.tokenizer import load_tokenizer
+from muster.launcher.weights import text_folder
+
+_TINY = {"model_type": "llama", "hidden_size": 256, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+@contextlib.contextmanager
+def stand_in(model: str) -> Iterator[tuple[str, list[int]]]:
+    """A folder with the model's tokenizer and template and a long context, and the tokens of some prose."""
+    source = find_model(ModelSettings(model=model))
+    if (text := text_folder(source)) is None or (tokenizer := load_tokenizer(text)) is None:
+        raise ConfigError(f"{model} has no tokenizer, and the benchmark needs one with a chat template")
+    with tempfile.TemporaryDirectory() as folder:
+        for file in text.iterdir():
+            if "config.json" not in (file.name, file.name.removeprefix("generation_")):
+                Path(folder, file.name).symlink_to(file.absolute())
+        sizes = {"vocab_size": source.geometry.vocab, "intermediate_size": 256, "max_position_embeddings": CONTEXT}
+        Path(folder, "config.json").write_text(json.dumps(_TINY | sizes))
+        yield folder, tokenizer.encode(PROSE, add_special_tokens=False)
+
+
+@contextlib.contextmanager
+def scripted_front(model: str) -> Iterator[Subject]:
+    with stand_in(model) as (folder, script):
+        deployment, _ = simulated_deployment(1, script, model=folder, load_format="dummy", max_running_requests=256)
+        with deployment:
+            (front,) = deployment.status().fronts
+            assert front.pid is not None
+            yield Subject(deployment.url, psutil.Process(front.pid))
+            if (status := deployment.status()).restarts or status.fronts != (front,):
+                raise DeploymentError(f"a process was started again: {status.events[-1].message}")

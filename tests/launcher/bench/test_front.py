@@ -1,0 +1,16 @@
+import json
+
+import pytest
+
+from tests.launcher.front.harness import smollm_folder
+from tests.support.commands import muster
+
+
+@pytest.mark.parametrize(("only", "count"), [("huge integers", 1), pytest.param("", 18, marks=pytest.mark.thorough)])
+def test_the_hardest_requests_get_their_status_and_restart_nothing(only, count):
+    done = muster(
+        "bench", "front", smollm_folder(), "--streams", 4, "--tokens", 200, "--only", only, "--json", timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    results = json.loads(done.stdout)
+    assert len(results["holds"]) == count and results["streaming"][0]["tokens_per_event"] >= 1
