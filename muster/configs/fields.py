@@ -19,6 +19,7 @@ _WHOLE_NUMBER = re.compile(r"([+-]?[0-9][0-9_]{0,17})(\.0*)?")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _SHORT_CHOICES = {"bf16": "bfloat16", "fp32": "float32", "float": "float32", "fp8": "fp8_e4m3", "gpu": "cuda"}
+_WORD = (str, int, float, os.PathLike)
 _MOST_HINTS = 20  # each is a search
 _BOUNDS = (
     ("ge", "at least", operator.ge),
@@ -37,6 +38,7 @@ class Field:
     description: str
     aliases: tuple[str, ...]
     secret: bool
+    verbatim: bool
 
     @property
     def spellings(self) -> tuple[str, ...]:
@@ -44,6 +46,11 @@ class Field:
         return (dashed(self.name), *self.aliases)
 
     def read(self, value: object, where: str) -> object:
+        if self.verbatim:
+            words = value if isinstance(value, list | tuple) else [None]
+            if all(type(word) is not bool and isinstance(word, _WORD) and "\0" not in str(word) for word in words):
+                return tuple(map(str, words))
+            raise ConfigError(f"{where} must be a list with one word in each item, such as [--seed, 1]")
         for kind in self.kinds:
             with contextlib.suppress(ValueError, OverflowError):
                 return _read(value, kind)
@@ -68,6 +75,7 @@ def fields_of(owner: type[msgspec.Struct]) -> list[Field]:
                 description=(meta.extra_json_schema or {}).get("description", ""),
                 aliases=tuple(extra.get("aliases", ())),
                 secret=extra.get("secret", False),
+                verbatim=extra.get("verbatim", False),
             )
         )
     return fields

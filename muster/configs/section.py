@@ -14,6 +14,6 @@ class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     """A group of settings that one part of muster receives. Field names are unique across all sections."""
 
 
-def about(description: str, *aliases: str, secret: bool = False) -> msgspec.Meta:
-    """The help text of a setting, and the other spellings that it answers to."""
-    return msgspec.Meta(description=description, extra={"aliases": aliases, "secret": secret})
+def about(description: str, *aliases: str, secret: bool = False, verbatim: bool = False) -> msgspec.Meta:
+    """The help text of a setting, and the other spellings that it answers to. A `verbatim` list is not parted."""
+    return msgspec.Meta(description=description, extra={"aliases": aliases, "secret": secret, "verbatim": verbatim})

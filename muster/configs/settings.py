@@ -9,6 +9,7 @@ from muster.configs.layout import Layout
 from muster.configs.model import ModelSettings
 from muster.configs.preflight import PreflightSettings
 from muster.configs.server import ServerSettings
+from muster.configs.workload import WorkloadSettings
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -20,3 +21,4 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     server: ServerSettings = ServerSettings()
     health: HealthSettings = HealthSettings()
     preflight: PreflightSettings = PreflightSettings()
+    workload: WorkloadSettings = WorkloadSettings()

@@ -2,14 +2,18 @@
 
 import logging
 import math
+import os
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from muster.configs.geometry import Geometry
 from muster.configs.settings import Settings
-from muster.configs.source import find_model
-from muster.errors import ConfigError
+from muster.configs.source import ModelSource, find_model
+from muster.errors import ConfigError, ModelError
 from muster.launcher.cluster.session import shared_address
+from muster.launcher.workloads.http.commands import check_plan, check_settings
+from muster.launcher.workloads.http.flags import changes_the_fit
 from muster.topology.described import equal_nodes, read_cluster
 from muster.topology.inventory import Inventory
 from muster.topology.plan import Plan
@@ -21,7 +25,31 @@ log = logging.getLogger(__name__)
 
 
 def plan_from(settings: Settings) -> Plan:
-    geometry = None if settings.model.model is None else find_model(settings.model).geometry
+    source = find_source(settings)
+    plan = _plan(settings, source.geometry if source else None)
+    if settings.workload.is_relayed:
+        check_plan(settings, plan)
+    return plan
+
+
+def find_source(settings: Settings) -> ModelSource | None:
+    """None without a model, and for one that only another engine can read or size."""
+    if not settings.workload.is_relayed:
+        return None if settings.model.model is None else find_model(settings.model)
+    check_settings(settings)
+    if settings.model.model is None:
+        return None
+    try:
+        source = find_model(settings.model)
+    except ModelError:
+        name = settings.model.model
+        if settings.workload.engine != "command" and name[0] in "./~" and not os.path.exists(os.path.expanduser(name)):  # noqa: PTH110, PTH111
+            raise
+        return None
+    return None if changes_the_fit(settings.workload.engine_args) else source
+
+
+def _plan(settings: Settings, geometry: Geometry | None) -> Plan:
     described = _described(settings)
     if described is None and (address := shared_address(settings.cluster)) is not None:
         from muster.launcher.cluster.survey import live_plan  # the only path that imports Ray

@@ -23,6 +23,9 @@ from muster.topology.sizing import alternatives, choose, idle_gpus
 from muster.topology.usable import is_pinned, without_excluded
 
 LEAST_KV_TOKENS = 4096  # with no size asked for, a smaller cache than this counts as not fitting
+_UNCHECKED = (
+    "muster cannot size this model as the engine will run it, so it is placed by GPU count: its fit is not checked"
+)
 _DEQUANTISED = (
     "GPUs before compute capability 8.9 have no FP8 matmul, so the weights are dequantised to twice their size"
 )
@@ -39,6 +42,9 @@ def make_plan(settings: Settings, inventory: Inventory, geometry: Geometry | Non
         raise PlanError("--exclude leaves no node" if inventory else "the cluster has no node")
 
     workload = context = None
+    is_relayed = settings.workload.is_relayed
+    if is_relayed and geometry is None and settings.model.model is not None:
+        warnings.append(_UNCHECKED)
     wanted_tokens = 0
     if geometry is not None:
         if refusals := settings.model.refusals(geometry):
@@ -59,7 +65,9 @@ def make_plan(settings: Settings, inventory: Inventory, geometry: Geometry | Non
     chosen, choice, workload = _solve(problem, wanted_tokens)
     if workload != problem.workload:
         warnings.append(_DEQUANTISED)
-    backends = attention_backends(chosen, workload, settings.engine, context) if workload and context else None
+    backends = None
+    if workload and context and not is_relayed:
+        backends = attention_backends(chosen, workload, settings.engine, context)
 
     kv_tokens = chosen.kv_tokens()
     if device == "cuda":

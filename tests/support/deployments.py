@@ -22,6 +22,8 @@ from muster.launcher.front.messages import FrontSpec
 from muster.launcher.network import LOOPBACK
 from muster.launcher.processes import ProcessId
 from muster.launcher.weights import local_checkpoint
+from muster.launcher.workloads.http import monitor
+from muster.launcher.workloads.native.workload import Native
 from muster.topology.described import equal_nodes
 from muster.topology.planner import make_plan
 from muster.topology.probe import local_node
@@ -39,7 +41,7 @@ def deploy(model, *, before=None, on_progress=lambda status: None, logical_gpus=
     With `logical_gpus`, the ranks are planned onto that many GPUs and compute on the CPU all the same.
     """
     device = {"device": "cuda", "dtype": "float32"} if logical_gpus else {"device": "cpu"}
-    settings = load_settings({"model": str(model), "port": 0} | device | options)
+    settings = load_settings({"model": model and str(model), "port": 0} | device | options)
     return api.start(settings, hosting=lambda _: ProcessHosting(before, logical_gpus), on_progress=on_progress)
 
 
@@ -58,7 +60,7 @@ def wait_for(condition, timeout_s=30, what=None):
 
 def _fork(before, logical, process, environment, descriptors):
     """In place of a new Python, which would import torch again."""
-    if process.module is None:
+    if process.module in (None, monitor.__name__):
         return spawn(process, environment, descriptors)
     if pid := os.fork():
         return pid
@@ -121,7 +123,7 @@ class ProcessHosting:
         return Placement(plan, {place.node: site for place in plan.ranks})
 
     def prepare(self, workload, placement, announce, *, check):
-        folder = workload.geometry and local_checkpoint(workload.source, workload.settings.model)
+        folder = local_checkpoint(workload.source, workload.settings.model) if isinstance(workload, Native) else None
         sites = {node: msgspec.structs.replace(site, checkpoint=folder) for node, site in placement.sites.items()}
         return Placement(placement.plan, sites)
 

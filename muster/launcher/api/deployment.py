@@ -15,7 +15,7 @@ from muster.launcher.controller.attached import Attached
 from muster.launcher.controller.client import Client, NoController
 from muster.launcher.controller.detached import detach
 from muster.launcher.controller.hosting import Hosting
-from muster.launcher.controller.launch import Launch, native
+from muster.launcher.controller.launch import Launch, serving
 from muster.launcher.controller.ray_hosting import RayHosting
 from muster.launcher.registry.journal import Journal
 from muster.launcher.registry.messages import AskAccess, AskStatus
@@ -169,13 +169,14 @@ def start(
     try:
         access = ClusterAccess(launch.settings) if hosting is None else None
         if access is not None and access.on_this_machine:
-            access.check_fit(launch.source.geometry)
-            check_local_weights(launch.source, settings.model)
+            access.check_fit(launch.source.geometry if launch.source else None)
+            if launch.source is not None and not settings.workload.is_relayed:
+                check_local_weights(launch.source, settings.model)
         if settings.cluster.detach:
             deployment = Deployment(detach(launch, forms_cluster=access is not None and access.forms_cluster))
         else:
             host = hosting(launch) if hosting else RayHosting(access, real_gpus_only=True)  # type: ignore[arg-type]
-            attached = Attached(launch, host, native, Journal())
+            attached = Attached(launch, host, serving, Journal())
             deployment = Deployment(attached.client(), attached)
     finally:
         launch.close()

@@ -62,6 +62,12 @@ class LaunchKeywords(TypedDict, total=False):
     load_timeout: float
     orphan_timeout: float
     drain_timeout: float
+    engine: Literal["muster", "sglang", "vllm", "command"]
+    engine_args: Sequence[StrPath | float]
+    python: StrPath | None
+    health_path: str
+    working_dir: StrPath | None
+    relay_admin_routes: bool
 
 
 class PlanKeywords(LaunchKeywords, total=False):

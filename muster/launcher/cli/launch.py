@@ -14,6 +14,7 @@ from muster.configs.model import ModelSettings
 from muster.configs.preflight import PreflightSettings
 from muster.configs.server import ServerSettings
 from muster.configs.settings import Settings
+from muster.configs.workload import WorkloadSettings
 from muster.errors import ModelError
 from muster.launcher.cli.options import setting_options
 from muster.launcher.cli.peer_flags import SettingsCommand
@@ -23,13 +24,20 @@ from muster.launcher.signals import stop_signals
 
 @click.command(cls=SettingsCommand)
 @setting_options(
-    ModelSettings, Layout, ClusterSettings, ServerSettings, EngineSettings, HealthSettings, PreflightSettings
+    ModelSettings,
+    Layout,
+    ClusterSettings,
+    ServerSettings,
+    EngineSettings,
+    HealthSettings,
+    PreflightSettings,
+    WorkloadSettings,
 )
 def launch(settings: Settings) -> int:
     """Start a model's ranks and serve the OpenAI API.
 
     MODEL is a hub name, a folder, or a preset. Ctrl-C stops at once; SIGTERM lets open requests finish.
-    With --detach it returns once it serves.
+    With --detach it returns once it serves. With --engine, the words after -- go to that engine.
     """
     from muster.launcher.cli.follow import follow
 
@@ -51,6 +59,7 @@ def _check_folder_is_here(settings: Settings) -> None:
     folder = settings.model.model or ""
     if (
         folder.startswith("/")
+        and settings.workload.engine != "command"
         and not os.path.lexists(folder)
         and (find_roster(settings) or shared_address(settings.cluster))
     ):
@@ -75,6 +84,7 @@ def _serve(settings: Settings) -> bool:
             status = deployment.status()
             if status.ranks:
                 out.print(render_plan(deployment.plan, started=True))
+            if status.ranks and not settings.workload.is_relayed:
                 lead = status.ranks[0]
                 decode = "from CUDA graphs" if lead.graph_batch_sizes else "eagerly"
                 out.print(

@@ -59,7 +59,8 @@ def setting_options(
             context.meta[_GIVEN] = frozenset(given)
             return command(*arguments, settings=build_settings(own_defaults | given), **parameters)
 
-        decorators = [flag for field in fields for flag in _flags(field, own_defaults.get(field.name, field.default))]
+        flagged = [field for field in fields if not field.verbatim]  # the others come after --
+        decorators = [flag for field in flagged for flag in _flags(field, own_defaults.get(field.name, field.default))]
         about = "A YAML or JSON file of these settings."
         decorators.append(click.option("--config", metavar="FILE", help=about, shell_complete=_complete_file))
         if ModelSettings in sections and "model" not in leave_out:

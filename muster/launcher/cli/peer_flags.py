@@ -38,6 +38,11 @@ class SettingsCommand(click.Command):
             else:
                 kept.append(flag + equals + value)
                 kept += [waiting.popleft()] if waiting and not (equals or own[flag].is_flag) else []
+        words = list(waiting)[1:]
+        # Without an engine, a single word after -- can be MODEL.
+        if "--engine" in own and (has_model or words[1:] or any(each.partition("=")[0] == "--engine" for each in kept)):
+            aside["--engine-args"] = words or None
+            waiting.clear()
         if names[1:] and not has_model and not waiting:  # vLLM takes several names, but MODEL may come last
             kept.append(names.pop())
         if names:

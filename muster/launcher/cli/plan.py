@@ -2,9 +2,11 @@
 
 import io
 import json
+import shlex
 import sys
 
 import click
+import msgspec
 from rich.console import Console
 
 from muster.configs.options import SECTIONS
@@ -14,6 +16,7 @@ from muster.launcher.cli.options import setting_options
 from muster.launcher.cli.peer_flags import SettingsCommand
 from muster.launcher.plan_view import plan_json, render_plan
 from muster.launcher.planning import plan_from
+from muster.launcher.workloads.http.commands import planned_commands
 
 
 @click.command(cls=SettingsCommand)
@@ -27,12 +30,17 @@ def plan(settings: Settings, as_json: bool, **_launch_only: object) -> None:
     machine.
     """
     result = plan_from(settings)
+    commands = planned_commands(settings, result) if settings.workload.is_relayed else []
     if as_json:
-        click.echo(json.dumps(plan_json(result)))
+        click.echo(json.dumps(plan_json(result) | ({"commands": msgspec.to_builtins(commands)} if commands else {})))
     else:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")  # a node's name may be more than the locale can spell
         Console().print(render_plan(result))
+        for each in commands:
+            variables = (f"{name}={shlex.quote(value)}" for name, value in each.environment.items())
+            click.echo(f"\nReplica {each.dp_rank} on {each.node}:")
+            click.echo("  " + " ".join([*variables, shlex.join(each.arguments)]))
 
 
 plan.params += [flag for flag in launch.params if flag.name not in {own.name for own in plan.params}]

@@ -230,6 +230,8 @@ class Controller:
             fronts.observe(now, self._refuge)
         for replica in self.replicas.values():
             phase, busy = replica.state.phase, bool(load.requests.get(replica.state.id))
+            if replica.attempt is not None:
+                replica.attempt.advances = load.advances.get(replica.state.id, 0)
             if verdict := replica.observe(now, has_requests=busy, proven=lambda each=replica: self._proof(each)):  # type: ignore[misc]
                 self.placer.count(replica.state, verdict)
             if replica.state.phase != phase:

@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from muster.configs.settings import Settings
-from muster.configs.source import ModelSource, find_model
+from muster.configs.source import ModelSource
 from muster.errors import ConfigError
 from muster.launcher.agent.messages import Orders
 from muster.launcher.agent.start import Daemonize, new_orders, start_agent, with_environment
@@ -20,12 +20,16 @@ from muster.launcher.controller.controller import tick_s
 from muster.launcher.controller.fronts import HTTP_PORT
 from muster.launcher.controller.state import HOME, AgentState, State
 from muster.launcher.network import Address, bind
+from muster.launcher.planning import find_source
 from muster.launcher.registry.records import Record
 from muster.launcher.registry.spec import Revision, Spec, without_secrets
 from muster.launcher.state import deployment_name
 from muster.launcher.status import Kind
 from muster.launcher.workloads.base import Workload
+from muster.launcher.workloads.http.commands import check_settings
+from muster.launcher.workloads.http.workload import HttpWorkload
 from muster.launcher.workloads.native.workload import Native
+from muster.launcher.workloads.program.command import own_folder
 from muster.workers.wire import Endpoint
 
 
@@ -50,22 +54,25 @@ class Launch:
 
     @classmethod
     def of_model(cls, settings: Settings) -> "Launch":
-        if (model := settings.model.model) is None:
+        if settings.workload.is_relayed:
+            check_settings(settings)
+        elif settings.model.model is None:
             raise ConfigError("name a model: a hub name, a folder, or the preset `demo`")
         if settings.server.api_key is not None and not settings.server.api_key.strip():
             raise ConfigError("--api-key is empty; give a key, or leave the flag out to serve without one")
+        model = settings.model.model or Path(settings.workload.engine_args[0]).name
         name = deployment_name(settings.cluster.name, model)
         launch = cls(
             with_absolute_paths(with_nnodes(settings)), name, settings.server.served_model_name or model, "launch"
         )
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(launch.close)
-            launch.state.sources[launch.spec.wanted.model] = find_model(settings.model)
+            launch.state.sources[launch.spec.wanted.model] = find_source(settings)
             on_failure.pop_all()
         return launch
 
     @property
-    def source(self) -> ModelSource:
+    def source(self) -> ModelSource | None:
         return self.state.sources[self.spec.wanted.model]
 
     def start_agent(self, orders: Orders, daemonize: Daemonize, held: Sequence[int] = ()) -> None:
@@ -79,15 +86,26 @@ class Launch:
 
 
 def with_absolute_paths(settings: Settings) -> Settings:
-    """Fronts run elsewhere, and later."""
+    """Fronts and engines run elsewhere, and later."""
+    if (own := settings.workload).is_relayed:
+        folder = str(Path(own.working_dir).expanduser().absolute()) if own.working_dir else own_folder()
+        settings = replace(settings, workload=replace(own, working_dir=folder))
     template = settings.server.chat_template
     if template is None or not (path := Path(template).expanduser()).is_file():
         return settings
     return replace(settings, server=replace(settings.server, chat_template=str(path.absolute())))
 
 
-def native(revision: Revision, state: State) -> Workload:
-    return Native(revision.settings, state.sources[revision.model])
+def serving(revision: Revision, state: State) -> Workload:
+    settings, source = revision.settings, state.sources[revision.model]
+    if settings.workload.is_relayed:
+        return HttpWorkload(
+            settings,
+            source,
+            lambda: {node or state.home_node for each in state.fronts for node in (each.node, each.at)},
+        )
+    assert source is not None
+    return Native(settings, source)
 
 
 def agent_orders(settings: Settings, environment: Mapping[str, str]) -> Callable[[str], Orders]:

@@ -21,7 +21,7 @@ from muster.launcher.cluster.session import ray_session
 from muster.launcher.controller.client import Client, NoController
 from muster.launcher.controller.controller import Context, Controller, Replaced
 from muster.launcher.controller.detached import ControllerSpec, standby_orders
-from muster.launcher.controller.launch import native
+from muster.launcher.controller.launch import serving
 from muster.launcher.controller.queries import Queries
 from muster.launcher.controller.ray_hosting import RayHosting
 from muster.launcher.controller.state import State
@@ -157,7 +157,7 @@ async def _control(spec: ControllerSpec, record: Record, state: State) -> None:
     access = ClusterAccess(settings, outlived_by=spec.name)
     hosting = RayHosting(access, real_gpus_only=True, owner=record.id)
     orders = standby_orders(spec, environment, everywhere=not hosting.starts_ray)
-    context = Context(hosting, journal, folder, settings, spec.url, spec.token, native, orders)
+    context = Context(hosting, journal, folder, settings, spec.url, spec.token, serving, orders)
     record = replace(record, host=socket.gethostname(), pid=os.getpid())
     controller = Controller(record, msgspec.json.decode(record.spec, type=Spec), state, context)
 

@@ -131,6 +131,7 @@ class Overview:
                     source=self.state.sources[number],
                     settings=each.settings.model,
                     server=each.settings.server,
+                    workload=each.settings.workload,
                 )
                 for number, each in models.items()
             ],

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from muster.configs.server import ServerSettings
 from muster.errors import RequestError
@@ -16,6 +17,7 @@ from muster.launcher.front.auth import RequireKey
 from muster.launcher.front.exchange import INTERNAL_ERROR, Attended, Exchange, Json, error_response, json_response
 from muster.launcher.front.generation import Served
 from muster.launcher.front.params import CALL_PATH
+from muster.launcher.front.relay.relayed import Relayed
 from muster.launcher.front.routes.chat import chat
 from muster.launcher.front.routes.completions import complete
 from muster.launcher.front.routes.generate import generate
@@ -26,10 +28,12 @@ Handler = Callable[[Served, Exchange], Awaitable[None]]
 
 
 class Catalog(Protocol):
-    def attend(self) -> AbstractAsyncContextManager[Served]:
-        """The model for one request."""
+    def attend(self, *, relayed: bool = False) -> AbstractAsyncContextManager[Served | Relayed]:
+        """The model for one request. With `relayed`, one that another engine serves."""
 
-    async def listed(self) -> Served: ...
+    async def relays(self) -> bool: ...
+
+    async def listed(self) -> Served | Relayed: ...
 
 
 def build_app(catalog: Catalog, settings: ServerSettings, token: str) -> FastAPI:
@@ -42,7 +46,7 @@ def build_app(catalog: Catalog, settings: ServerSettings, token: str) -> FastAPI
     def post(path: str, handle: Handler, max_body_bytes: int = settings.max_body_bytes) -> None:
         async def attend(exchange: Exchange) -> None:
             async with catalog.attend() as served:
-                await handle(served, exchange)
+                await (served.handle(exchange) if isinstance(served, Relayed) else handle(served, exchange))
 
         async def endpoint(_: Request) -> Response:
             return Attended(attend, max_body_bytes)
@@ -55,20 +59,36 @@ def build_app(catalog: Catalog, settings: ServerSettings, token: str) -> FastAPI
     post(CALL_PATH, call, sys.maxsize)
     created = int(time.time())
 
-    def describe(served: Served, name: str) -> Json:
+    async def relay(exchange: Exchange) -> None:
+        async with catalog.attend(relayed=True) as served:
+            assert isinstance(served, Relayed)
+            await served.handle(exchange)
+
+    async def unknown_route(scope: Scope, receive: Receive, send: Send) -> None:
+        if not await catalog.relays():
+            raise HTTPException(404)
+        await Attended(relay, settings.max_body_bytes)(scope, receive, send)
+
+    app.router.default = unknown_route
+
+    def describe(served: Served | Relayed, name: str) -> Json:
         model: Json = {"id": name, "object": "model", "created": created, "owned_by": "muster"}
-        with contextlib.suppress(RequestError):  # not known until the ranks are up
-            model["max_model_len"] = served.generator.engine.max_request_tokens
+        if isinstance(served, Served):
+            with contextlib.suppress(RequestError):  # not known until the ranks are up
+                model["max_model_len"] = served.generator.engine.max_request_tokens
         return model
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        served = await catalog.listed()
+        if isinstance(served := await catalog.listed(), Relayed) and served.lists_itself:
+            return Attended(relay, settings.max_body_bytes)
         return json_response({"object": "list", "data": [describe(served, name) for name in served.names]})
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:
-        check_model(name, (served := await catalog.listed()).names)
+        if isinstance(served := await catalog.listed(), Relayed) and served.lists_itself:
+            return Attended(relay, settings.max_body_bytes)
+        check_model(name, served.names)
         return json_response(describe(served, name if name in served.names else served.names[0]))
 
     return app

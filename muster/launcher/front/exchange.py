@@ -38,10 +38,10 @@ def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | No
 
 def error_response(error: RequestError, headers: Mapping[str, str] | None = None) -> Response:
     retry = {"Retry-After": "1"} if error.status in (429, 503) else {}
-    return json_response(_error_body(error), error.status, {**retry, **(headers or {})})
+    return json_response(error_body(error), error.status, {**retry, **(headers or {})})
 
 
-def _error_body(error: RequestError) -> Json:
+def error_body(error: RequestError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
     message = str(error).encode(errors="backslashreplace").decode()
     return {"error": {"message": message, "type": kind, "param": error.param, "code": error.code}}
@@ -80,10 +80,10 @@ class Exchange:
                     if len(data := b"data: %b\n\n" % encode(event)) > _WRITE_BYTES or not write_chunk(data):
                         await self._write(data)
         except RequestError as error:
-            failure = _error_body(error)
+            failure = error_body(error)
         except Exception:
             logger.exception("a streamed response failed")
-            failure = _error_body(RequestError(INTERNAL_ERROR, status=500))
+            failure = error_body(RequestError(INTERNAL_ERROR, status=500))
         last = b"data: %b\n\n" % encode(failure) if failure else b""
         await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
 

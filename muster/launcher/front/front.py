@@ -24,6 +24,7 @@ from muster.launcher.front.messages import (
 )
 from muster.launcher.front.metrics import Metrics
 from muster.launcher.front.models import Models
+from muster.launcher.front.relay.engines import Engines
 from muster.launcher.front.request_log import RequestLog
 from muster.launcher.front.router.router import Router
 from muster.launcher.network import parse_address
@@ -49,9 +50,10 @@ class Front(logging.Handler):
         self.router = Router(self._metrics, time.monotonic, self._loop.call_soon)
         self.requests = RequestLog()
         self.router.on_change, self.router.on_admit = self._on_load, self.requests.admitted
-        self.models = Models(self.router, spec.health.load_timeout, self._on_load, self._on_model)
+        self.engines = Engines(self.router, self._metrics)
+        self.models = Models(self.router, self.engines, spec.health.load_timeout, self._on_load, self._on_model)
         self._leads = Leads(self.router, spec.health, spec.name)
-        self._canaries = Canaries(spec.name, self._beat_soon)
+        self._canaries = Canaries(spec.name, self.engines.client, self._beat_soon)
         self._table = Table(version=0)
         self._link = Driven(AgentLink[ToFront](spec.agent, spec.name, ToFront), self._hear)
         self._heard_at = time.monotonic()
@@ -163,6 +165,7 @@ class Front(logging.Handler):
         router.quarantine(table.quarantine)
         if table.ending:
             router.end(table.refusal or "")
+        self.engines.follow(table)
         self._leads.follow(table)
         self._canaries.follow(table)
         self.models.follow(table)
@@ -193,7 +196,9 @@ class Front(logging.Handler):
             table=self._table.version,
             models=list(self.models.served),
             failures=self.models.failures,
-            load=msgspec.structs.replace(load, attended=dict(+self.models.attended)),
+            load=msgspec.structs.replace(
+                load, attended=dict(+self.models.attended), advances=dict(self.engines.advances)
+            ),
             totals=self._metrics.totals,
             tokens_per_s=self._metrics.tokens_per_s(self._beat_at),
             convictions=self.router.convictions,

@@ -20,7 +20,8 @@ class Leads:
         self._made = 0
 
     def follow(self, table: Table) -> None:
-        router, routes, crashes = self._router, {route.start: route for route in table.routes}, dict(table.crashes)
+        router, crashes = self._router, dict(table.crashes)
+        routes = {route.start: route for route in table.routes if not route.is_http}
         for start in self._sessions.keys() - routes.keys():
             self._disconnect(start, crashes.get(start))
         for start, route in routes.items():
@@ -33,7 +34,7 @@ class Leads:
     def look(self, *, unsupervised: bool) -> None:
         """Without a controller nobody names a failed replica, so its requests are moved on suspicion."""
         router, now = self._router, time.monotonic()
-        for start, link in list(router.links.items()):
+        for start, link in [(start, router.links[start]) for start in self._sessions]:
             if self._sessions[start].socket.broken:
                 link.usable = False
                 if now - self._broken_at.setdefault(start, now) > _VERDICT_S:

@@ -12,6 +12,7 @@ from muster.configs.health import HealthSettings
 from muster.configs.model import ModelSettings
 from muster.configs.server import ServerSettings
 from muster.configs.source import ModelSource
+from muster.configs.workload import WorkloadSettings
 from muster.launcher.status import State, Status, StoredError
 from muster.workers.messages import Message
 from muster.workers.wire import Endpoint
@@ -46,14 +47,25 @@ class Route(msgspec.Struct, frozen=True, kw_only=True):
     width: int  # requests that it runs at once
     leaving: bool = False  # it takes only what no other replica can
 
+    @property
+    def is_http(self) -> bool:
+        return self.inbox.url.startswith("http:")
+
 
 class Model(msgspec.Struct, frozen=True, kw_only=True):
     """One set of weights with its tokenizer and template. A request stays with the one that admitted it."""
 
     number: int
-    source: ModelSource
+    source: ModelSource | None
     settings: ModelSettings
     server: ServerSettings
+    workload: WorkloadSettings = WorkloadSettings()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """That requests may use. A command that was given no MODEL may have none."""
+        first = self.server.served_model_name or self.settings.model or (self.source.name if self.source else None)
+        return tuple(dict.fromkeys(filter(None, (first, *self.server.served_model_aliases))))
 
 
 class Table(Message, frozen=True, kw_only=True):
@@ -81,6 +93,7 @@ class Load(msgspec.Struct, frozen=True):
     requests: dict[int, int] = {}  # those of them that are on a replica, by replica
     tokens: dict[int, int] = {}  # that these hold, by replica
     attended: dict[int, int] = {}  # HTTP requests that have not had their last byte, by model
+    advances: dict[int, int] = {}  # a count of the signs that requests get on, by replica of another engine
 
     @staticmethod
     def total(loads: Iterable["Load"]) -> "Load":

@@ -14,6 +14,8 @@ from muster.errors import DeploymentError, MusterError, RequestError
 from muster.launcher.front.engine import TokenStream
 from muster.launcher.front.generation import Generator, Served
 from muster.launcher.front.messages import Model, Table
+from muster.launcher.front.relay.engines import Engines
+from muster.launcher.front.relay.relayed import Relayed
 from muster.launcher.front.router.policy import least_loaded
 from muster.launcher.front.router.router import Router
 from muster.launcher.front.text import load_text
@@ -46,14 +48,19 @@ class Models:
     """The app's `Catalog`. `on_change` is called when its count of requests has changed."""
 
     def __init__(
-        self, router: Router, wait_s: float, on_change: Callable[[], None], on_loaded: Callable[[], None]
+        self,
+        router: Router,
+        engines: Engines,
+        wait_s: float,
+        on_change: Callable[[], None],
+        on_loaded: Callable[[], None],
     ) -> None:
-        self._on_loaded = on_loaded
+        self._engines, self._on_loaded = engines, on_loaded
         self._router, self._wait_s, self._on_change = router, wait_s, on_change
         self._table = Table(version=0)
         self._loading: dict[int, asyncio.Task[None]] = {}
         self._changed = asyncio.Event()
-        self.served: dict[int, Served] = {}
+        self.served: dict[int, Served | Relayed] = {}
         self.failures: dict[int, StoredError] = {}
         self.attended: Counter[int] = Counter()  # HTTP requests, from their choice of a model to their last byte
 
@@ -69,19 +76,23 @@ class Models:
             self._loading[number] = asyncio.create_task(self._load(wanted[number]))
         self._wake()
 
-    async def listed(self) -> Served:
+    async def listed(self) -> Served | Relayed:
         await self._settle()
         for model in reversed(self._table.models):
             if model.number in self.served:
                 return self.served[model.number]
         raise RequestError(_LOADING, status=503, code="unavailable")
 
+    async def relays(self) -> bool:
+        await self._settle()
+        return any(model.workload.is_relayed for model in self._table.models)
+
     @contextlib.asynccontextmanager
-    async def attend(self) -> AsyncIterator[Served]:
+    async def attend(self, *, relayed: bool = False) -> AsyncIterator[Served | Relayed]:
         """A model for one request, which keeps it to the end."""
         await self._settle()
-        if (number := self._choose()) is None:
-            number = await self._hold()
+        if (number := self._choose(relayed)) is None:
+            number = await self._hold(relayed)
         self.attended[number] += 1
         try:
             yield self.served[number]
@@ -97,15 +108,16 @@ class Models:
                     while not (self.served or self.failures):
                         await self._changed.wait()
 
-    def _choose(self) -> int | None:
+    def _choose(self, relayed: bool) -> int | None:
         table, router = self._table, self._router
-        if len(table.models) == 1 and (only := table.models[0].number) in self.served:
+        able = {number for number, served in self.served.items() if not relayed or isinstance(served, Relayed)}
+        if len(table.models) == 1 and (only := table.models[0].number) in able:
             known = not table.has_served or router.refusal or router.max_request_tokens(only) is not None
             return only if known else None
-        links = [link for link in router.links.values() if link.route.model in self.served and not link.route.leaving]
+        links = [link for link in router.links.values() if link.route.model in able and not link.route.leaving]
         return least_loaded(links, router.others).route.model if links else None
 
-    async def _hold(self) -> int:
+    async def _hold(self, relayed: bool) -> int:
         """Until a replica serves: only then is it known which tokenizer to use, and how long a request may be."""
         router = self._router
         router.check_room(1)
@@ -115,7 +127,7 @@ class Models:
         self._on_change()
         try:
             async with asyncio.timeout(self._wait_s):
-                while (number := self._choose()) is None:
+                while (number := self._choose(relayed)) is None:
                     await self._changed.wait()
                     router.check_room(0, waiting=True)
         except TimeoutError:
@@ -137,18 +149,18 @@ class Models:
         self._wake()
         self._on_loaded()
 
-    def _read(self, model: Model) -> Served:
+    def _read(self, model: Model) -> Served | Relayed:
+        if model.workload.is_relayed:
+            return Relayed(model, self._engines)
         source = model.source
+        assert source is not None
         if source.folder is not None and not Path(source.folder).is_dir():  # it was launched on another node
             named = source.name if source.kind == "hub" else source.folder
             source = find_model(replace(model.settings, model=named, revision=source.commit))
         name = model.settings.model or source.name
         text = load_text(text_folder(source), source.geometry, model.server, name)
         generator = Generator(_Engine(self._router, model.number), text, source.geometry)
-        return Served(
-            tuple(dict.fromkeys((model.server.served_model_name or name, *model.server.served_model_aliases))),
-            generator,
-        )
+        return Served(model.names, generator)
 
     def _wake(self) -> None:
         self._changed.set()

@@ -109,9 +109,9 @@ def _cancel(key: str) -> None:
         fetch.close()
 
 
-def hub_variables(*sources: ModelSource) -> dict[str, str]:
-    """The driver's, with its token even if `hf auth login` left that in a file."""
-    if all(source.kind != "hub" for source in sources):
+def hub_variables(*sources: ModelSource | None) -> dict[str, str]:
+    """The driver's, with its token even if `hf auth login` left that in a file. None may be any model."""
+    if all(source is not None and source.kind != "hub" for source in sources):
         return {}
     from huggingface_hub import get_token
 

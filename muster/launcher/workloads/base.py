@@ -11,7 +11,7 @@ import msgspec
 
 from muster.configs.geometry import Geometry
 from muster.configs.settings import Settings
-from muster.errors import MusterError
+from muster.errors import DeploymentError, MusterError
 from muster.launcher.agent.messages import Exit, Output, Port, Process, ProcessReport
 from muster.launcher.cluster.placement import Site
 from muster.launcher.registry.journal import Journal
@@ -22,6 +22,8 @@ from muster.workers.wire import Endpoint
 if TYPE_CHECKING:
     from muster.launcher.cluster.access import Grant
 
+_RESTART_WINDOW_S = 600
+_NODE_PATIENCE = 6  # heartbeat timeouts. Much more would not help: Ray writes a node off a minute after it falls silent
 _PLACE_FIELDS = [name for name in RankStatus.__struct_fields__ if name in RankPlan.__struct_fields__]
 _SIGNAL_HINTS: dict[int, str] = {signal.SIGBUS: "; a full /dev/shm can cause that"}
 
@@ -93,7 +95,7 @@ class Setup(NamedTuple):
 class Service(msgspec.Struct, frozen=True):
     """How fronts use a replica that serves."""
 
-    inbox: Endpoint
+    inbox: Endpoint  # a lead rank's, or with an http URL another engine's
     kv_tokens: int
     max_request_tokens: int
 
@@ -118,6 +120,7 @@ class Attempt(ABC):
     def __init__(self, setup: Setup) -> None:
         self.setup, self.places = setup, list(setup.places)
         self.members: list[Member] = []
+        self.advances = 0  # changes whenever a front has seen one of its requests get on
 
     def ports(self) -> list[tuple[str, Port]]:
         """Each with its node."""
@@ -197,6 +200,30 @@ class Workload(ABC):
 
     @abstractmethod
     def no_restart_left(self, error: MusterError, dp_rank: int, restarts: int) -> MusterError: ...
+
+
+class Serving(Workload):
+    """One whose replicas take requests."""
+
+    def __init__(self, settings: Settings) -> None:
+        health = settings.health
+        policy = Policy(
+            health.max_restarts,
+            _RESTART_WINDOW_S,
+            silence_s=1.6 * health.heartbeat_timeout,
+            node_patience_s=_NODE_PATIENCE * health.heartbeat_timeout,
+            drain_s=health.drain_timeout,
+        )
+        super().__init__(settings, policy)
+
+    def restarting(self, dp_rank: int, restarts: int) -> str:
+        return f"Starting replica {dp_rank} again"
+
+    def no_restart_left(self, error: MusterError, dp_rank: int, restarts: int) -> MusterError:
+        return DeploymentError(
+            f"{error}\nReplica {dp_rank} has no restart left: --max-restarts allows {self.policy.restarts} in "
+            f"{_RESTART_WINDOW_S // 60} minutes, or in a row if none of them lasts."
+        )
 
 
 def rank_status(place: RankPlan, state: RankState, **known: Any) -> RankStatus:

@@ -23,12 +23,12 @@ class LastLines:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._unfinished = ""
 
-    def add(self, data: bytes) -> list[str]:
-        """Returns the lines that it finishes."""
+    def add(self, data: bytes, without: str = _HARMLESS) -> list[str]:
+        """Returns the lines that it finishes, but for those that hold `without`."""
         text = self._unfinished + self._decoder.decode(data)
         *lines, self._unfinished = (line[:LINE_CHARS] for line in text.split("\n"))
-        if _HARMLESS in text:
-            lines = [line for line in lines if _HARMLESS not in line]
+        if without in text:
+            lines = [line for line in lines if without not in line]
         self._lines.extend(lines)
         return lines
 

@@ -49,7 +49,7 @@ def test_the_public_names_are_these():
 def test_every_flag_is_a_typed_keyword(keywords, command):
     shown = {option.name for option in command.params if not getattr(option, "hidden", True)}
     flags = {name.removeprefix("setting_") for name in shown if name.startswith("setting_")}
-    assert keywords.__optional_keys__ == flags - COMMAND_LINE_ONLY
+    assert keywords.__optional_keys__ == flags - COMMAND_LINE_ONLY | {"engine_args"}  # the words after --
 
 
 def test_plan_equals_the_command(tmp_path):

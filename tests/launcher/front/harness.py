@@ -102,6 +102,9 @@ class OneModel:
     def attend(self):
         return contextlib.nullcontext(self._served)
 
+    async def relays(self):
+        return False
+
     async def listed(self):
         return self._served
 

@@ -23,6 +23,10 @@ class Broken(Exception):
     """The server could not be reached, or did not finish its reply."""
 
 
+class Unreachable(Broken):
+    """It has not had the request."""
+
+
 class Message(NamedTuple):
     """A request."""
 
@@ -41,6 +45,9 @@ class Reply:
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self.status, self.headers = response.status, _without(response.raw_headers, _OF_THIS_REPLY)
         self.is_sized = response.content_length is not None
+        # Otherwise the connection's end is the body's, and one that is cut looks whole.
+        self.is_delimited = self.is_sized or "transfer-encoding" in response.headers
+        self.is_json = response.content_type == "application/json"
         self.is_events = response.content_type == "text/event-stream"
         self.read = response.content.readany  # what has come, once anything has; empty at the end
         self.whole = response.read
@@ -73,6 +80,8 @@ class Client:
                 allow_redirects=False,
             ) as response:
                 yield Reply(response)
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            raise Unreachable(str(error)) from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
             raise Broken(str(error) or type(error).__name__) from None
 

@@ -164,6 +164,12 @@ class Router:
         self.refusal, self._ended = reason, True
         self.fail_all(reason)
 
+    def fail(self, request: Request, error: RequestError) -> None:
+        """Unless it has already ended."""
+        if self._withdraw(request):
+            self._fail(request, error)
+            self._later(self.route)
+
     def fail_all(self, reason: str, models: Collection[int] | None = None) -> None:
         for request in self.requests():
             if models is None or request.model in models:

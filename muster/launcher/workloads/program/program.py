@@ -93,9 +93,13 @@ def check_per_node(program: Program, plan: Plan) -> str | None:
 
 
 def commands_of(
-    program: Program, plan: Plan, meeting: Rendezvous, site: Callable[[RankPlan, list[str]], Mapping[str, str]]
+    program: Program,
+    plan: Plan,
+    meeting: Rendezvous,
+    site: Callable[[RankPlan, list[str]], Mapping[str, str]],
+    more: Callable[[RankPlan], Mapping[str, object]] = lambda place: {},
 ) -> list[Command]:
-    """`site` gives the network and GPU variables of a rank that sees the given GPUs."""
+    """`site` gives the network and GPU variables of a rank that sees the given GPUs, and `more` its placeholders."""
     nodes, mesh, commands = _by_node(plan), plan.mesh, []
     for node, places in nodes.items():
         devices = list(dict.fromkeys(place.gpu_device for place in places if place.gpu_device is not None))
@@ -115,7 +119,7 @@ def commands_of(
             number, arguments, own = place.rank, list(program.command), dict(program.variables)
             identity = shared
             if program.per_node:
-                number, fill = place.node_rank, _filler(plan, place, meeting)
+                number, fill = place.node_rank, _filler(plan, place, meeting, more(place))
                 headless = ["--headless"] if number else []
                 arguments = [new for old in arguments for new in (headless if old == _FOLLOWERS_ONLY else [fill(old)])]
                 own = {name: fill(value) for name, value in own.items()}
@@ -152,8 +156,9 @@ def _rank_variables(plan: Plan, place: RankPlan, devices: list[str], meeting: Re
     }
 
 
-def _filler(plan: Plan, place: RankPlan, meeting: Rendezvous) -> Callable[[str], str]:
+def _filler(plan: Plan, place: RankPlan, meeting: Rendezvous, more: Mapping[str, object]) -> Callable[[str], str]:
     values = {
+        **more,
         "nnodes": len(meeting.node_addresses),
         "node_rank": place.node_rank,
         "node_addr": meeting.node_addresses[place.node],

@@ -1,6 +1,5 @@
 """Any distributed program, started as torchrun would."""
 
-import json
 import logging
 import os
 from collections import defaultdict
@@ -14,7 +13,7 @@ from muster.errors import ConfigError, MusterError
 from muster.launcher.diagnostics.preflight import preflight
 from muster.launcher.workloads.base import Attempt, Policy, Setup, Workload
 from muster.launcher.workloads.program.attempt import ProgramAttempt
-from muster.launcher.workloads.program.command import check_command, check_on_ray_node
+from muster.launcher.workloads.program.command import check_command, check_on_nodes, own_folder
 from muster.launcher.workloads.program.output import RunOutput
 from muster.launcher.workloads.program.program import Program, check_per_node
 from muster.launcher.workloads.program.report import ProgramError
@@ -40,7 +39,7 @@ class ProgramWorkload(Workload):
         )
         super().__init__(settings, policy)
         self._program, self._output = program, output
-        self._folder = None if _job_has_working_dir() else str(Path.cwd())
+        self._folder = own_folder()
         self.latest: ProgramAttempt | None = None
 
     def check_here(self) -> None:
@@ -51,29 +50,12 @@ class ProgramWorkload(Workload):
 
     def prepare(self, grant: "Grant", announce: Callable[[str], None], *, check: bool) -> Mapping[str, str | None]:
         """Whatever would stop the program on one node is found before it starts on any."""
-        cluster, reservation, plan = grant
+        plan = grant.plan
         if self._program.per_node and (misfit := check_per_node(self._program, plan)):
             log.warning("%s", misfit)
-        executable, nodes = self._program.command[0], dict.fromkeys(place.node for place in plan.ranks)
-        members = [] if cluster.private else [reservation.survey.members[node] for node in nodes]
-        faults, folders = defaultdict(list), defaultdict(list)
-        for member, answer in cluster.ask(
-            members, check_on_ray_node, executable, self._folder, self._program.variables
-        ).items():
-            if isinstance(answer, MusterError):
-                raise answer
-            if answer.fault is not None:
-                faults[answer.fault].append(member.name)
-            if self._folder not in (None, answer.folder):
-                folders[answer.folder].append(member.name)
-        for folder, there in folders.items():
-            log.warning(
-                "%s does not exist on %s, where the program runs in %s instead", self._folder, listed(there), folder
-            )
-        if faults:
-            raise ConfigError("; ".join(f"{executable} {fault} on {listed(on)}" for fault, on in faults.items()))
+        check_on_nodes(grant, self._program.command[0], self._folder, self._program.variables)
         preflight(grant, self.settings, announce, serving=False)
-        return nodes
+        return dict.fromkeys(place.node for place in plan.ranks)
 
     def attempt(self, setup: Setup) -> Attempt:
         name = Path(self._program.command[0]).name
@@ -87,11 +69,6 @@ class ProgramWorkload(Workload):
     def no_restart_left(self, error: MusterError, dp_rank: int, restarts: int) -> MusterError:
         spent = f"\nThat was after {counted(restarts, 'restart')}." if restarts else ""
         return ProgramError(f"{error}{spent}", error.exit_status)
-
-
-def _job_has_working_dir() -> bool:
-    """If so, Ray has unpacked it on every node, and our agents start in it."""
-    return "working_dir" in json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env", {})
 
 
 def _summary(plan: Plan) -> str:

@@ -1,0 +1,1 @@
+"""Another engine: SGLang, vLLM or any HTTP server."""
