@@ -1,23 +1,21 @@
-"""Keeping a number of requests open on a server, and summing up what came back."""
+"""Putting each level of load on a server, and summing up what came back."""
 
-import asyncio
 import contextlib
 import random
 import re
 import resource
 import statistics
-import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from muster.launcher.bench.serve_client import Client, Target, TimedOut, connect
-from muster.launcher.bench.serve_report import Failure, Latency, Level, Report
-from muster.launcher.bench.serve_requests import Form, agree_on_form
-from muster.launcher.bench.serve_stream import Reply, RequestFailed
+from muster.launcher.bench.serve_client import Target, connect
+from muster.launcher.bench.serve_report import Failure, Latency, Level, Pace, Report
+from muster.launcher.bench.serve_requests import Form, Shape, agree_on_form, conversations
+from muster.launcher.bench.serve_round import Round
 from muster.launcher.cli.terminal import err
 from muster.version import __version__
 
@@ -33,46 +31,41 @@ _REFUSED = {
 
 @dataclass(frozen=True, kw_only=True)
 class Load:
-    levels: dict[int, int]  # for each concurrency, the number of requests
-    prompt_tokens: int
-    new_tokens: int
+    paces: dict[Pace, int]  # for each level, the number of requests
+    shape: Shape
     seed: int
-
-
-@dataclass
-class _Round:
-    replies: list[Reply] = field(default_factory=list)
-    failures: list[str] = field(default_factory=list)
-    duration_s: float = 0.0
-    busy_s: float = 0.0  # of this process
 
 
 async def measure(target: Target, key: str, model: str | None, load: Load, timeout_s: float) -> Report:
     with contextlib.suppress(OSError, ValueError):  # the usual soft limit is 1,024 connections
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    rounds: dict[int, _Round] = {}
+    rounds: dict[Pace, Round] = {}
     async with connect(target, key, timeout_s) as client:
         with _progress("warming up", 1):
-            form = await agree_on_form(client, model, load.prompt_tokens, load.new_tokens, load.seed)
+            form = await agree_on_form(client, model, load.shape, load.seed)
         silent = False
-        for concurrency, requests in load.levels.items():
-            dice = random.Random(f"{load.seed} {concurrency}")
-            bodies = deque(form.body(dice) for _ in range(0 if silent else requests))  # before the clock starts
-            with _progress(f"{concurrency} at once", requests) as advance:
-                done = rounds[concurrency] = await _run(client, bodies, form.new_tokens, concurrency, advance)
+        for pace, requests in load.paces.items():
+            dice = random.Random(f"{load.seed} {pace.rate or pace.concurrency}")
+            talks = conversations(form, load.shape, 0 if silent else requests, dice)  # before the clock starts
+            with _progress(str(pace), requests) as advance:
+                done = rounds[pace] = Round(client, form, talks, dice, advance)
+                await done.run(pace)
             done.failures += [_NOT_SENT] * (requests - len(done.replies) - len(done.failures))
             silent = _NOT_SENT in done.failures
-            err.print(f"{concurrency} at once: {len(done.replies)} of {requests} answered in {done.duration_s:.1f} s")
+            err.print(f"{pace}: {len(done.replies)} of {requests} answered in {done.duration_s:.1f} s")
     return Report(
         schema=1,
         muster=__version__,
         url=target.base_url + target.route,
         model=form.model,
-        prompt_tokens=load.prompt_tokens,
-        new_tokens=load.new_tokens,
+        prompt_tokens=load.shape.prompt_tokens,
+        new_tokens=load.shape.new_tokens,
+        shared_prefix_tokens=load.shape.shared_tokens,
+        prefixes=load.shape.prefixes,
+        turns=load.shape.turns,
         seed=load.seed,
-        levels=[_level(concurrency, done, form) for concurrency, done in rounds.items()],
-        warnings=list(_warnings(rounds, form, load)),
+        levels=[_level(pace, done) for pace, done in rounds.items()],
+        warnings=list(_warnings(rounds, form, load.shape)),
     )
 
 
@@ -84,41 +77,19 @@ def _progress(label: str, total: int) -> Iterator[Callable[[], None]]:
         yield lambda: bar.advance(task)
 
 
-async def _run(
-    client: Client, bodies: deque[bytes], new_tokens: int, concurrency: int, advance: Callable[[], None]
-) -> _Round:
-    done = _Round()
-
-    async def user() -> None:
-        stalled_at = None  # how many had been answered when this user's last request that timed out began
-        while bodies:
-            answered = len(done.replies)
-            try:
-                done.replies.append(await client.stream(bodies.popleft(), new_tokens))
-            except RequestFailed as failure:
-                done.failures.append(str(failure))
-                if isinstance(failure, TimedOut):
-                    if stalled_at == len(done.replies):  # the server is gone, and each of the rest would wait as long
-                        bodies.clear()
-                    stalled_at = answered
-            advance()
-
-    began, cpu_began = time.perf_counter(), time.thread_time()
-    await asyncio.gather(*(user() for _ in range(concurrency)))
-    done.duration_s, done.busy_s = time.perf_counter() - began, time.thread_time() - cpu_began
-    return done
-
-
-def _level(concurrency: int, done: _Round, form: Form) -> Level:
+def _level(pace: Pace, done: Round) -> Level:
     replies = done.replies
-    prompts = [reply.prompt_tokens or (form.length if form.as_ids else 0) for reply in replies]
+    prompts = [reply.prompt_tokens or 0 for reply in replies]
+    cached = [reply.cached_tokens for reply in replies if reply.cached_tokens is not None]
     prompt_tokens, output_tokens = sum(prompts) if all(prompts) else None, sum(reply.tokens for reply in replies)
     return Level(
-        concurrency=concurrency,
+        concurrency=pace.concurrency or done.most_open,
+        request_rate=pace.rate,
         requests=len(replies) + len(done.failures),
         failed=len(done.failures),
         duration_s=done.duration_s,
         prompt_tokens=prompt_tokens,
+        cached_tokens=sum(cached) if cached else None,
         output_tokens=output_tokens,
         requests_per_s=len(replies) / done.duration_s,
         prompt_tokens_per_s=None if prompt_tokens is None else prompt_tokens / done.duration_s,
@@ -150,7 +121,7 @@ def _grouped(reasons: list[str]) -> list[Failure]:
     return [*common, Failure(reason="other reasons", count=others)] if others else common
 
 
-def _warnings(rounds: dict[int, _Round], form: Form, load: Load) -> Iterator[str]:
+def _warnings(rounds: dict[Pace, Round], form: Form, shape: Shape) -> Iterator[str]:
     """Whatever makes the figures mean something other than what was asked for."""
     yield from (_REFUSED[name] for name in form.refused)
     replies = [reply for done in rounds.values() for reply in done.replies]
@@ -158,16 +129,20 @@ def _warnings(rounds: dict[int, _Round], form: Form, load: Load) -> Iterator[str
         yield "The server did not count its tokens, so each chunk was taken for one."
     if not all(reply.per_chunk for reply in replies):
         yield "The server did not say how many tokens each chunk held, so they were spread evenly over the chunks."
-    if short := sum(reply.tokens < load.new_tokens for reply in replies):
+    if short := sum(reply.tokens < shape.new_tokens for reply in replies):
         mean = statistics.fmean(reply.tokens for reply in replies)
-        yield f"{short} of {len(replies)} replies ended before {load.new_tokens} tokens; the mean is {mean:.1f}."
+        yield f"{short} of {len(replies)} replies ended before {shape.new_tokens} tokens; the mean is {mean:.1f}."
     if prompts := [reply.prompt_tokens for reply in replies if reply.prompt_tokens]:
-        if abs((mean := statistics.fmean(prompts)) / load.prompt_tokens - 1) > 0.05:
-            yield f"Prompts came to {mean:.0f} tokens in the mean, not {load.prompt_tokens}."
-        if (cached := sum(reply.cached_tokens for reply in replies) / sum(prompts)) > 0.05:
+        wanted = (shape.shared_tokens + shape.prompt_tokens + shape.longest_prompt) / 2
+        if abs((mean := statistics.fmean(prompts)) / wanted - 1) > 0.05:
+            yield f"Prompts came to {mean:.0f} tokens in the mean, not {wanted:.0f}."
+        cached = sum(reply.cached_tokens or 0 for reply in replies) / sum(prompts)
+        if cached > 0.05 and shape.longest_prompt == shape.prompt_tokens:
             yield f"The server found {cached:.0%} of the prompts' tokens in its cache."
-    elif replies and not form.as_ids:
+    elif replies:
         yield f"The server did not count the prompts' tokens; each prompt had {form.length} words."
-    for concurrency, done in rounds.items():
+    for pace, done in rounds.items():
+        if done.late:
+            yield f"At {pace}, {done.late} requests were sent late, as too many awaited a reply."
         if done.replies and done.busy_s > _BUSY_SHARE * done.duration_s:
-            yield f"At {concurrency} at once this client used a whole core, so the server may be faster than it shows."
+            yield f"At {pace} this client used a whole core, so the server may be faster than it shows."

@@ -1,12 +1,14 @@
 """The serving benchmark's results, as tables and as a plot."""
 
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Literal, NamedTuple, TypedDict
 
 from rich import box
 from rich.table import Table
 
 from muster.launcher.cli.terminal import out
+
+MOST_OPEN = 4096
 
 _Measure = Literal["first_token_ms", "between_tokens_ms", "latency_ms"]
 _MEASURES: dict[_Measure, str] = {
@@ -15,6 +17,16 @@ _MEASURES: dict[_Measure, str] = {
     "latency_ms": "whole reply",
 }
 _PERCENTILES: tuple[Literal["p50", "p90", "p99"], ...] = ("p50", "p90", "p99")
+
+
+class Pace(NamedTuple):
+    """One of the two is set."""
+
+    concurrency: int | None = None
+    rate: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.rate:g} a second" if self.rate else f"{self.concurrency} at once"
 
 
 class Latency(TypedDict):
@@ -32,11 +44,13 @@ class Failure(TypedDict):
 class Level(TypedDict):
     """Tokens, rates and latencies are those of the requests that succeeded. `duration_s` covers them all."""
 
-    concurrency: int
+    concurrency: int  # with a rate, the most that were open
+    request_rate: float | None
     requests: int
     failed: int
     duration_s: float
     prompt_tokens: int | None
+    cached_tokens: int | None  # of those, by the server's word
     output_tokens: int
     requests_per_s: float
     prompt_tokens_per_s: float | None
@@ -52,29 +66,38 @@ class Report(TypedDict):
     muster: str
     url: str
     model: str
-    prompt_tokens: int  # this and `new_tokens` as asked for
+    prompt_tokens: int  # this and the next five as asked for
     new_tokens: int
+    shared_prefix_tokens: int
+    prefixes: int
+    turns: int
     seed: int
     levels: list[Level]
     warnings: list[str]
 
 
 def print_tables(report: Report) -> None:
-    rates = _table("at once", "requests", "failed", "requests/s", "prompt tokens/s", "output tokens/s")
-    times = _table("at once", "milliseconds", "mean", *_PERCENTILES)
+    unit = _unit(report)
+    rates = _table(unit, "requests", "failed", "requests/s", "prompt tokens/s", "cached", "output tokens/s")
+    times = _table(unit, "milliseconds", "mean", *_PERCENTILES)
     times.columns[1].justify = "left"
     for level in report["levels"]:
-        counts = level["concurrency"], level["requests"], level["failed"]
-        per_s = level["requests_per_s"], level["prompt_tokens_per_s"], level["output_tokens_per_s"]
-        rates.add_row(*map(str, counts), *map(_figure, per_s), style="red" if level["failed"] else None)
+        cached, prompts = level["cached_tokens"], level["prompt_tokens"]
+        rates.add_row(
+            *map(str, (_amount(level), level["requests"], level["failed"])),
+            *map(_figure, (level["requests_per_s"], level["prompt_tokens_per_s"])),
+            f"{cached / prompts:.0%}" if cached is not None and prompts else "-",
+            _figure(level["output_tokens_per_s"]),
+            style="red" if level["failed"] else None,
+        )
         for place, (key, name) in enumerate(_MEASURES.items()):
             latency = level[key]
             values = [latency["mean"], *(latency[p] for p in _PERCENTILES)] if latency else [None] * 4
-            times.add_row("" if place else str(level["concurrency"]), name, *map(_figure, values))
+            times.add_row("" if place else _amount(level), name, *map(_figure, values))
     out.print(f"{report['model']} at {report['url']}\n{_load(report)}, seed {report['seed']}\n", soft_wrap=True)
     out.print(rates, "", times)
     remarks = [
-        f"At {level['concurrency']} at once, {failure['count']} of {level['requests']} failed: {failure['reason']}"
+        f"At {_amount(level)} {unit}, {failure['count']} of {level['requests']} failed: {failure['reason']}"
         for level in report["levels"]
         for failure in level["failures"]
     ]
@@ -100,17 +123,31 @@ def plot(report: Report, path: Path) -> None:
             axes.plot(places, values, marker=marker, color=color, label=percentile)
         axes.set_title(f"{name.capitalize()}, ms")
         axes.legend(fontsize=9, reverse=True)
-    ticks = [f"{each['concurrency']}" + (f"\n{each['failed']} failed" if each["failed"] else "") for each in levels]
+    ticks = [_amount(each) + (f"\n{each['failed']} failed" if each["failed"] else "") for each in levels]
     for axes in panels:
         axes.set_xticks(places, ticks)
-        axes.set(xlabel="requests at once", xlim=(-0.5, len(levels) - 0.5), axisbelow=True)
+        axes.set(xlabel=f"requests {_unit(report)}", xlim=(-0.5, len(levels) - 0.5), axisbelow=True)
         axes.set_ylim(0, axes.get_ylim()[1] * 1.08)
         axes.grid(axis="y", alpha=0.3)
     figure.savefig(path, dpi=110)
 
 
 def _load(report: Report) -> str:
-    return f"{report['prompt_tokens']} tokens in and {report['new_tokens']} out"
+    text = f"{report['prompt_tokens']} tokens in and {report['new_tokens']} out"
+    if report["turns"] > 1:
+        text = f"{report['turns']} turns of {text}"
+    if shared := report["shared_prefix_tokens"]:
+        which = f"one of {report['prefixes']} prefixes" if report["prefixes"] > 1 else "a shared prefix"
+        text += f", after {which} of {shared}"
+    return text
+
+
+def _unit(report: Report) -> str:
+    return "a second" if report["levels"][0]["request_rate"] else "at once"
+
+
+def _amount(level: Level) -> str:
+    return f"{level['request_rate'] or level['concurrency']:g}"
 
 
 def _table(*headings: str) -> Table:

@@ -1,6 +1,8 @@
 """The requests to send: random prompts of the right length, in a form that a few small trials show to be accepted."""
 
+import itertools
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,6 +34,23 @@ _OPTIONS: dict[str, tuple[Any, ...]] = {
     "temperature": (0,),
 }
 
+Text = str | list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """Of a conversation, in tokens. Most have one turn."""
+
+    prompt_tokens: int  # that each turn adds
+    new_tokens: int
+    shared_tokens: int = 0  # before its first prompt
+    prefixes: int = 1  # that the conversations share among them
+    turns: int = 1
+
+    @property
+    def longest_prompt(self) -> int:
+        return self.shared_tokens + self.turns * (self.prompt_tokens + self.new_tokens) - self.new_tokens
+
 
 @dataclass(frozen=True, kw_only=True)
 class Form:
@@ -41,27 +60,57 @@ class Form:
     limit_field: str = "max_tokens"
     options: dict[str, Any] = field(default_factory=dict)
     length: int = 1  # of a prompt, in words or ids
+    words_a_token: float = 1
     new_tokens: int = _TRIAL_TOKENS
 
-    def body(self, dice: random.Random) -> bytes:
-        """Random from its first token on, so that no two requests share a cached prefix."""
-        prompt = dice.choices(_IDS, k=self.length) if self.as_ids else " ".join(dice.choices(_WORDS, k=self.length))
-        content = {"messages": [{"role": "user", "content": prompt}]} if self.chat else {"prompt": prompt}
+    def draw(self, dice: random.Random, length: int) -> Text:
+        """Random from its first token on, so that no two share a cached prefix."""
+        return dice.choices(_IDS, k=length) if self.as_ids else " " + " ".join(dice.choices(_WORDS, k=length))
+
+    def body(self, messages: Sequence[Text]) -> bytes:
+        """The user's and the model's, by turns."""
+        content: dict[str, object]
+        if self.chat:
+            roles = itertools.cycle(("user", "assistant"))
+            content = {"messages": [{"role": next(roles), "content": text} for text in messages]}
+        else:
+            content = {"prompt": self.joined(messages)}
         return msgspec.json.encode(
             {"model": self.model, **content, self.limit_field: self.new_tokens, "stream": True, **self.options}
         )
+
+    def joined(self, texts: Sequence[Any]) -> Text:
+        return list(itertools.chain(*texts)) if self.as_ids else "".join(texts)
 
     @property
     def refused(self) -> list[str]:
         return [name for name in _OPTIONS if name not in self.options]
 
 
-async def agree_on_form(client: Client, model: str | None, prompt_tokens: int, new_tokens: int, seed: int) -> Form:
+@dataclass
+class Conversation:
+    prompts: list[Text]  # that are still to be sent, the next one first
+    messages: list[Text] = field(default_factory=list)  # of the turns that were answered
+
+
+def conversations(form: Form, shape: Shape, requests: int, dice: random.Random) -> list[Conversation]:
+    drawn = [form.draw(dice, form.length) for _ in range(requests)]
+    made = [Conversation(drawn[start : start + shape.turns]) for start in range(0, requests, shape.turns)]
+    if shape.shared_tokens:
+        length = max(1, round(shape.shared_tokens * form.words_a_token))
+        prefixes = [form.draw(dice, length) for _ in range(min(shape.prefixes, len(made)))]
+        for conversation, prefix in zip(made, itertools.cycle(prefixes)):
+            conversation.prompts[0] = form.joined([prefix, conversation.prompts[0]])
+        dice.shuffle(made)
+    return made
+
+
+async def agree_on_form(client: Client, model: str | None, shape: Shape, seed: int) -> Form:
     """Ends with one request of the full size, which warms the server up and shows that the size is allowed."""
     dice = random.Random(f"{seed} trials")
 
     async def send(form: Form) -> Reply:
-        return await client.stream(form.body(dice), form.new_tokens)
+        return await client.stream(form.body([form.draw(dice, form.length)]), form.new_tokens)
 
     async def first_accepted(*forms: Form) -> Form | RequestFailed:
         refusals = []
@@ -85,15 +134,16 @@ async def agree_on_form(client: Client, model: str | None, prompt_tokens: int, n
         for name, values in _OPTIONS.items():
             richer = await first_accepted(*(replace(form, options=form.options | {name: value}) for value in values))
             form = richer if isinstance(richer, Form) else form
-        length = prompt_tokens
+        length, words_a_token = shape.prompt_tokens, 1.0
         if not form.as_ids:
             # Two lengths tell what a word costs, and what a template adds.
-            more = min(256, max(8, prompt_tokens // 8))
+            more = min(256, max(8, length // 8))
             short, long = [(await send(replace(form, length=words))).prompt_tokens for words in (1, 1 + more)]
             if short and long and long > short:
-                length = max(1, 1 + round((prompt_tokens - short) * more / (long - short)))
-        form = replace(form, length=length, new_tokens=new_tokens)
-        await send(form)
+                words_a_token = more / (long - short)
+                length = max(1, 1 + round((length - short) * words_a_token))
+        form = replace(form, length=length, words_a_token=words_a_token, new_tokens=shape.new_tokens)
+        await send(replace(form, length=length + round((shape.longest_prompt - shape.prompt_tokens) * words_a_token)))
     except RequestFailed as failure:
         hint = "" if failure.status not in (404, 405) or plain.chat else " (for a server with only chat, add --chat)"
         raise _fatal(client.target.base_url + client.target.route, failure, hint) from None

@@ -29,7 +29,9 @@ class Reply:
     latency_s: float
     tokens: int
     prompt_tokens: int | None
-    cached_tokens: int
+    cached_tokens: int | None
+    text: str  # without reasoning
+    token_ids: list[int]  # from a server that sends them
     counted: bool  # whether the server told the number of tokens; if not, a chunk stands for one
     per_chunk: bool  # whether it told them for each chunk
 
@@ -88,6 +90,8 @@ class StreamReader:
         self._max_tokens = max_tokens
         self._unfinished = b""
         self._chunks: list[_Chunk] = []
+        self._texts: list[str] = []
+        self._ids: list[int] = []
         self._usage = _Usage()
         self._finish: str | None = None
         self._last_s = 0.0
@@ -124,7 +128,9 @@ class StreamReader:
             latency_s=self._last_s,
             tokens=total or len(chunks),
             prompt_tokens=self._usage.prompt_tokens or None,
-            cached_tokens=(details and details.cached_tokens) or 0,
+            cached_tokens=details.cached_tokens if details else None,
+            text="".join(self._texts),
+            token_ids=self._ids,
             counted=total is not None,
             per_chunk=per_chunk or total in (None, len(chunks)),
         )
@@ -145,6 +151,9 @@ class StreamReader:
             self._finish = choice.finish_reason or self._finish
             if self._finish in _BAD_ENDINGS:
                 raise RequestFailed(f"the reply ended with the finish reason {self._finish!r}")
+            if isinstance(text := choice.text or (choice.delta or {}).get("content"), str):
+                self._texts.append(text)
+            self._ids += choice.token_ids or ()
             tokens = event.usage.completion_tokens if event.usage else None
             self._chunks.append(_Chunk(self._last_s, choice.has_output, tokens))
 

@@ -97,7 +97,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(200)
         self.end_headers()
         chat, options = "messages" in body, body.get("stream_options", {})
-        words = len((body["messages"][0]["content"] if chat else body["prompt"]).split())
+        words = len((" ".join(each["content"] for each in body["messages"]) if chat else body["prompt"]).split())
         usage = {"prompt_tokens": words * odd.tokens_a_word + TEMPLATE_TOKENS * chat, "completion_tokens": 0}
         running = {"usage": usage} if options.get("continuous_usage_stats") else {}
         if chat:

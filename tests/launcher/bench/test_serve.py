@@ -2,6 +2,7 @@ import json
 import socket
 import ssl
 import subprocess
+from collections import Counter
 
 import pytest
 from click.testing import CliRunner
@@ -20,7 +21,7 @@ SMALL = {"concurrency": 1, "requests": 2, "prompt": 41, "new_tokens": 8}
 
 
 def invoke(url, *flags, env=None, **options):
-    words = [f"--{name.replace('_', '-')}={value}" for name, value in (SMALL | options).items()]
+    words = [f"--{name.replace('_', '-')}={value}" for name, value in (SMALL | options).items() if value is not None]
     return CliRunner(env={"OPENAI_API_KEY": None} | (env or {})).invoke(serve, [url, *words, *flags])
 
 
@@ -59,6 +60,37 @@ def test_figures_follow_the_servers_delays_and_prompts_have_the_length_asked_for
     assert level["first_token_ms"]["p50"] >= 30 and level["latency_ms"]["p50"] >= 60 and level["duration_s"] >= 0.12
     assert level["output_tokens_per_s"] == 48 / level["duration_s"] == pytest.approx(8 * level["requests_per_s"])
     assert all(body["ignore_eos"] and body["temperature"] == 0 for body in server.bodies)
+
+
+def test_at_a_rate_requests_are_sent_though_none_is_answered_and_no_sooner_than_they_are_due(tmp_path):
+    with OddServer(gathers=40) as server:
+        options = {"concurrency": None, "request_rate": "400,80", "requests": 40, "seed": 1}
+        slow, fast = report_of(server.url, plot=tmp_path / "a.svg", **options)["levels"]
+    assert [(each["request_rate"], each["concurrency"], each["failed"]) for each in (slow, fast)] == [
+        (80, 40, 0),
+        (400, 40, 0),
+    ]
+    assert slow["duration_s"] > 0.3 and "requests a second" in (tmp_path / "a.svg").read_text()
+
+
+@pytest.mark.parametrize("pace", [{"concurrency": 2}, {"concurrency": None, "request_rate": 10_000}])
+def test_a_turn_has_its_conversation_before_it_but_for_a_turn_that_failed(pace):
+    with OddServer(acts={0: "busy"}, first_token_s=0.02) as server:
+        report = json.loads(invoke(server.url, "--chat", "--json", turns=3, requests=8, **pace).stdout)
+    sent = [body["messages"] for body in server.bodies[1:]]
+    assert (report["levels"][0]["failed"], len(sent), max(map(len, sent))) == (1, 8, 5)
+    assert sum(len(messages) == 1 for messages in sent) == 4 and not any(each[:1] == sent[0] for each in sent[1:])
+    for messages in (each for each in sent if len(each) > 1):
+        assert messages[:-2] in sent and messages[-2] == {"role": "assistant", "content": "a" * 8}
+    assert any("sent late" in warning for warning in report["warnings"]) == ("request_rate" in pace)
+
+
+def test_shared_prefixes_have_the_length_and_number_asked_for():
+    with OddServer(tokens_a_word=2) as server:
+        report = report_of(server.url, requests=9, prompt=40, shared_prefix=100, prefixes=3)
+    prompts = [tuple(body["prompt"].split()) for body in server.bodies[1:]]
+    assert list(Counter(prompt[:50] for prompt in prompts).values()) == [3, 3, 3]
+    assert len({prompt[50:] for prompt in prompts}) == 9 and report["levels"][0]["prompt_tokens"] == 9 * 140
 
 
 def test_no_prompt_comes_twice_unless_the_seed_is_given_twice():
@@ -116,6 +148,12 @@ def test_a_server_that_stops_answering_ends_the_run():
     ]
 
 
+def test_a_server_that_stops_answering_ends_a_run_at_a_rate_too():
+    with OddServer(acts=dict.fromkeys(range(999), "hangs")) as server:
+        result = invoke(server.url, "--json", concurrency=None, request_rate=5, requests=900, timeout=1)
+    assert json.loads(result.stdout)["levels"][0]["failed"] == 900 and len(server.bodies) < 200
+
+
 def test_a_plot_shows_failures_and_takes_a_models_name_as_text(tmp_path):
     with OddServer(models=("$\\nonsense$",), acts={0: "busy", 1: "busy"}) as server:
         assert isinstance(invoke(server.url, concurrency="1,2", plot=tmp_path / "a.svg").exception, DeploymentError)
@@ -157,6 +195,11 @@ def test_mistakes_get_one_message():
         for bad in ("0", "1,", "x", "5000", "²"):
             assert "--concurrency takes" in error_of(url, concurrency=bad)
         assert "cannot keep 8 open" in error_of(url, concurrency=8)
+        assert "in 2 turns cannot keep 2 open" in error_of(url, concurrency=2, turns=2)
+        for bad in ("0", "inf", "nan", "-1", "1e9", "2,"):
+            assert "--request-rate takes" in error_of(url, concurrency=None, request_rate=bad)
+        assert "exclude each other" in error_of(url, request_rate=1)
+        assert "add --shared-prefix" in error_of(url, prefixes=2)
         assert "100,000,000 tokens" in error_of(url, prompt=10**9)
         assert "header" in error_of(url, api_key="a\nb")
 
