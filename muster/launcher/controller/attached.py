@@ -93,8 +93,8 @@ class Attached:
                 await controller.run()
 
         try:
-            with self._closers, contextlib.closing(self._loop):
-                self._loop.run_until_complete(control())
+            with self._closers, asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.run(control())
         finally:
             self._begun.set()
             self._ended.set()

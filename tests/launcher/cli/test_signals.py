@@ -39,4 +39,5 @@ def test_sigterm_refuses_new_work_lets_open_requests_finish_and_exits_with_0():
         os.kill(pid, signal.SIGCONT)
         assert [stream.result() for stream in streams] == [EXPECTED] * 2
         assert launch.process.wait(60) == 0 and launch.processes() == []
+        assert launch.output.endswith("Stopped.\n") and not re.search("Traceback|SIGTERM|Task was", launch.output)
     assert json.loads(muster("status", "signalled", "--json").stdout)["state"] == "stopped"

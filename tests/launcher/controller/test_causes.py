@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -145,3 +146,16 @@ for _ in range(2):
 def test_a_program_that_has_lost_its_ray_can_launch_again_and_exits_in_good_order():
     done = subprocess.run([sys.executable, "-c", TWO_LOST_RAYS], capture_output=True, text=True, timeout=240)
     assert (done.returncode, done.stdout) == (0, "3\n3\n"), done.stderr
+
+
+def test_a_status_that_is_asked_for_as_the_controller_ends_leaves_no_task_pending():
+    with llama() as deployment:
+        attached = deployment._attached
+        unanswered = attached.controller._answering
+        attached.controller._informed_at = time.monotonic() + 600  # so that the question is still open at the end
+        with ThreadPoolExecutor() as pool, contextlib.closing(attached.client()) as client:
+            asking = pool.submit(client.status)
+            tasks = wait_for(lambda: list(unanswered))
+            attached.stop(drain=False)
+            assert asking.result().state == "stopped"
+    assert all(task.done() for task in tasks)
