@@ -10,7 +10,6 @@ from typing import NoReturn
 
 import zmq
 
-from muster.configs.engine import PAGE_TOKENS
 from muster.errors import DeploymentError
 from muster.workers.collectives import QUEUED
 from muster.workers.inbox import Inbox
@@ -129,5 +128,5 @@ def follow(flight: Flight, leader: Connection[Step]) -> NoReturn:
 
 def _count(scheduler: Scheduler, vitals: Vitals) -> None:
     vitals.running, vitals.waiting = scheduler.running, scheduler.waiting
-    vitals.kv_tokens_used = min(scheduler.pool.used * PAGE_TOKENS, scheduler.capacity.kv_tokens)
+    vitals.kv_tokens_used = scheduler.used_tokens
     vitals.drafted, vitals.accepted = scheduler.drafted, scheduler.accepted

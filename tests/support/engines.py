@@ -173,7 +173,7 @@ class LocalEngine:
                 flight.append(self.runner.launch(step))
                 self.steps.append((step, flight[-1].replayed))
             if not flight:
-                assert self.scheduler.running == self.scheduler.waiting == self.scheduler.pool.used == 0
+                assert self.scheduler.running == self.scheduler.waiting == self.scheduler.used_tokens == 0
                 return [outputs[request.request] for request in requests]
             self.outcomes.append(flight.popleft().outcome())
             for token in self.scheduler.commit(self.outcomes[-1]):

@@ -1,13 +1,17 @@
 """Continuous batching with chunked prefill, a prefix cache and preemption.
 
-Requests are served strictly by age: every running request is older than every waiting one, and an older request takes
-pages from younger ones when there are no others. Each request fits in the cache alone, so the oldest can always go on
-and nobody starves.
+Requests are served strictly by age: none starts while an older one waits, and an older request takes pages from younger
+ones of its attention group when there are no others. Each request fits in a group's cache alone, so the oldest can
+always go on and nobody starves.
 """
 
+import bisect
+import itertools
 import math
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from muster.configs.engine import PAGE_TOKENS, pages_for
@@ -16,15 +20,21 @@ from muster.workers.scheduling.pacing import LEAST_CHUNK, ChunkLimit, DraftCount
 from muster.workers.scheduling.pages import PagePool, page_key
 from muster.workers.scheduling.steps import Admission, Chunk, Outcome, Part, Run, Step, has_penalty
 
+_REPLY_TOKENS = 256  # what a running request is taken to have ahead of it, when groups are compared
+_ARRIVAL = attrgetter("arrival")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
+    """`kv_tokens`, `requests` and `step_tokens` are those of each attention group."""
+
     kv_tokens: int
     context: int
     requests: int  # running at once
     step_tokens: int
     vocab: int
     stages: int = 1
+    groups: int = 1
     prefix_cache: bool = True
     stall_s: float = 0.1  # how long prefill may hold up a decoding request
     graph_sizes: tuple[int, ...] = ()  # in tokens, if steps with prefill replay from graphs
@@ -39,6 +49,7 @@ class _Request:
     sampling: Sampling
     prompt_length: int
     tokens: list[int]  # the prompt, then the output that is committed
+    arrival: int
     keys: list[bytes] = field(default_factory=list)  # of its full pages
     # Steps in flight will add from `awaited` to `reserved` tokens.
     awaited: int = 0
@@ -47,6 +58,7 @@ class _Request:
     drafts: int = 0  # that this step makes
     has_run: bool = False
     # While it runs:
+    group: int = 0
     row: int | None = None
     pages: list[int] = field(default_factory=list)
     cached: int = 0  # tokens that are surely in its pages before any later step runs
@@ -77,10 +89,39 @@ class _Request:
         return self.keys
 
 
+@dataclass(eq=False, slots=True)
+class _Group:
+    """An attention group: its cache, its unused rows, and its requests."""
+
+    number: int
+    pool: PagePool
+    rows: list[int]
+    running: list[_Request] = field(default_factory=list)  # oldest first
+
+    def wanting(self, drafts: int) -> list[_Request]:
+        """The requests that could decode, oldest first."""
+        wanting = [request for request in self.running if request.wants_decode]
+        # The youngest can take pages from nobody, and must not hold a place in which it cannot go on.
+        if wanting and wanting[-1] is self.running[-1] and wanting[-1].lacking(2 * drafts) > self.pool.free:
+            wanting.pop()
+        return wanting
+
+    def has_room(self, length: int, reused: list[int]) -> bool:
+        # A request that was let in only to be preempted at the next page edge would waste its prefill.
+        growing = sum(len(other.pages) < pages_for(other.final_length - 1) for other in self.running)
+        return pages_for(length) - len(reused) + self.pool.unheld(reused) + growing <= self.pool.free
+
+    def load(self, part: Part) -> int:
+        """The tokens that it has yet to compute, with those of the step that is being made."""
+        unscheduled = sum(len(request.tokens) - request.cached for request in self.running if not request.decoding)
+        return part.size(width=0) + unscheduled + _REPLY_TOKENS * len(self.running)
+
+
 class _InFlight(NamedTuple):
     number: int
     step: Step
-    sampled: list[tuple[_Request, int]]  # each with the most tokens that it can get
+    sampled: list[list[tuple[_Request, int]]]  # by group; each with the most tokens that it can get
+    outcomes: dict[int, Outcome]  # by group, as they come
 
 
 class Scheduler:
@@ -88,21 +129,27 @@ class Scheduler:
 
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
-        self.pool = PagePool(pages_for(capacity.kv_tokens))
         self.draft_count = DraftCount(capacity.drafts)
         self.preemptions = self.drafted = self.accepted = 0
-        self.admitted: deque[Admitted] = deque(maxlen=capacity.requests)  # for the caller to take after each step
+        self.admitted: deque[Admitted] = deque(maxlen=capacity.requests * capacity.groups)  # to take after each step
         self._chunk_limit = ChunkLimit(capacity.stall_s / capacity.stages, capacity.graph_sizes)
         self._requests: dict[int, _Request] = {}
-        self._running: list[_Request] = []  # oldest first
-        self._waiting: deque[_Request] = deque()
-        self._rows = list(reversed(range(capacity.requests)))
+        self._groups = [
+            _Group(number, PagePool(pages_for(capacity.kv_tokens)), list(reversed(range(capacity.requests))))
+            for number in range(capacity.groups)
+        ]
+        self._waiting: deque[_Request] = deque()  # oldest first
+        self._arrivals = itertools.count()
         self._in_flight: deque[_InFlight] = deque()
         self._steps = 0
 
     @property
     def running(self) -> int:
-        return len(self._running)
+        return sum(len(group.running) for group in self._groups)
+
+    @property
+    def used_tokens(self) -> int:
+        return sum(min(group.pool.used * PAGE_TOKENS, self.capacity.kv_tokens) for group in self._groups)
 
     @property
     def waiting(self) -> int:
@@ -115,7 +162,8 @@ class Scheduler:
     def submit(self, submit: Submit) -> Refused | None:
         if reason := self._objection(submit):
             return Refused(submit.request, reason)
-        request = _Request(submit.request, submit.sampling, len(submit.prompt), submit.prompt + submit.generated)
+        tokens = submit.prompt + submit.generated
+        request = _Request(submit.request, submit.sampling, len(submit.prompt), tokens, next(self._arrivals))
         self._requests[request.id] = request
         self._waiting.append(request)
         return None
@@ -131,116 +179,135 @@ class Scheduler:
         """None while there is nothing to do, or enough is in flight: a step for each stage, and one that is queued."""
         if self.in_flight > self.capacity.stages:
             return None
-        due, part = self._due(), Part()
-        drafts = min(self.draft_count.choose(len(due)), self.capacity.step_tokens // len(due) - 1) if due else 0
-        width = 1 + min(drafts, max((request.drafts for request in due), default=0))
-        flight = _InFlight(self._steps, Step([part], width, drafts), [])
+        due, parts = self._due(), [Part() for _ in self._groups]
+        batch = max(map(len, due))
+        drafts = min(self.draft_count.choose(batch), self.capacity.step_tokens // batch - 1) if batch else 0
+        width = 1 + min(drafts, max((request.drafts for request in itertools.chain(*due)), default=0))
+        flight = _InFlight(self._steps, Step(parts, width, drafts), [[] for _ in parts], {})
 
         preemptions = self.preemptions
-        for request in due:
+        for request in itertools.chain(*due):
             if request.decoding:  # it may just have been preempted
-                self._decode(request, flight, part)
+                self._decode(request, flight)
         roomy = self.preemptions == preemptions
-        room = self._prefill_room(len(part.decodes) * width)
-        for request in self._running:
-            if room and not request.decoding:
-                room -= self._prefill(request, room, flight, part)
-        while roomy and room and self._waiting and self._admit(part):
-            room -= self._prefill(self._running[-1], room, flight, part)
+        limit = self._step_limit(max(len(part.decodes) for part in parts) * width)
+        rooms = [limit - len(part.decodes) * width for part in parts]
 
-        if not (part.decodes or part.chunks):
+        def prefill(request: _Request) -> None:
+            if rooms[request.group] and not request.decoding:
+                rooms[request.group] -= self._prefill(request, rooms[request.group], flight)
+
+        for request in self._all_running():
+            prefill(request)
+        while roomy and any(rooms) and self._waiting and (admitted := self._admit(parts)):
+            prefill(admitted)
+
+        if not any(part.decodes or part.chunks for part in parts):
             return None if roomy else self.next_step()
         self._steps += 1
         self._in_flight.append(flight)
         return flight.step
 
     def commit(self, outcome: Outcome) -> list[Token]:
-        """Takes the outcome of the oldest step in flight."""
-        _, step, sampled = self._in_flight.popleft()
-        self._pace(step, outcome)
+        """Takes a group's outcome of the oldest step that lacks it. The step counts once every group's is there."""
+        flight = next(flight for flight in self._in_flight if outcome.group not in flight.outcomes)
+        flight.outcomes[outcome.group] = outcome
+        if len(flight.outcomes) < len(self._groups):
+            return []
+        self._in_flight.popleft()
+        self._pace(flight.step, flight.outcomes)
         tokens = []
-        for (request, most), run in zip(sampled, outcome.runs, strict=True):
-            if self._requests.get(request.id) is request:  # it may have ended while this step was in flight
-                request.awaited -= 1
-                request.reserved -= most
-                tokens += self._extend(request, run)
+        for group, sampled in enumerate(flight.sampled):
+            for (request, most), run in zip(sampled, flight.outcomes[group].runs, strict=True):
+                if self._requests.get(request.id) is request:  # it may have ended while this step was in flight
+                    request.awaited -= 1
+                    request.reserved -= most
+                    tokens += self._extend(request, run)
         return tokens
 
-    def _due(self) -> list[_Request]:
-        """The requests that decode in the next step, oldest first.
+    def _all_running(self) -> Iterator[_Request]:
+        return itertools.chain.from_iterable(group.running for group in self._groups)
+
+    def _due(self) -> list[list[_Request]]:
+        """For each group, the requests that decode in the next step, oldest first.
 
         Each stage gets a micro-batch of its own. Once all have one, or no other work is left, the oldest in flight is
         queued again. The first stage then waits for its tokens on the device.
         """
         capacity, flights = self.capacity, self._in_flight
-        wanting = [request for request in self._running if request.wants_decode]
-        # The youngest can take pages from nobody, and must not hold a place in which it cannot go on.
-        if wanting and wanting[-1] is self._running[-1] and wanting[-1].lacking(2 * capacity.drafts) > self.pool.free:
-            wanting.pop()
-        due = [request for request in wanting if not request.awaited]
-        busy = due or self._waiting or not all(request.decoding for request in self._running)
+        wanting = [group.wanting(capacity.drafts) for group in self._groups]
+        due = [[request for request in own if not request.awaited] for own in wanting]
+        busy = any(due) or self._waiting or not all(request.decoding for request in self._all_running())
         if flights and (len(flights) == capacity.stages or not busy):
-            due = [request for request in wanting if request.last_step <= flights[0].number]
-        most = min(math.ceil(self.running / capacity.stages), capacity.step_tokens)
-        if len(due) > most:
-            longest_idle = set(sorted(due, key=lambda request: request.last_step)[:most])
-            due = [request for request in due if request in longest_idle]
-        return due
+            due = [[request for request in own if request.last_step <= flights[0].number] for own in wanting]
+        most = min(math.ceil(max(len(group.running) for group in self._groups) / capacity.stages), capacity.step_tokens)
+        return [_longest_idle(own, most) for own in due]
 
-    def _decode(self, request: _Request, flight: _InFlight, part: Part) -> None:
+    def _decode(self, request: _Request, flight: _InFlight) -> None:
         """A request that cannot get its pages waits."""
         assert request.row is not None
-        step = flight.step
+        step, group = flight.step, self._groups[request.group]
+        pool, part = group.pool, step.parts[request.group]
         lacking = request.lacking(step.width - 1 + step.drafts)  # a NextN layer caches as it drafts
-        while lacking > self.pool.free and (youngest := self._running[-1]) is not request:
+        while lacking > pool.free and (youngest := group.running[-1]) is not request:
             self._evict(youngest)
-            self._waiting.appendleft(youngest)
+            bisect.insort(self._waiting, youngest, key=_ARRIVAL)
             self.preemptions += 1
-        if lacking <= self.pool.free:
+        if lacking <= pool.free:
             for _ in range(lacking):
-                request.pages.append(self.pool.take())
+                request.pages.append(pool.take())
                 part.pages.append((request.row, len(request.pages) - 1, request.pages[-1]))
             part.decodes.append((request.row, request.reach(step.width - 1)))
             _await(request, step.width, flight)
 
-    def _prefill_room(self, decode_tokens: int) -> int:
+    def _step_limit(self, decode_tokens: int) -> int:
+        """The most tokens in each part. Groups keep step, so one's prefill holds up the decodes of all."""
         limit = self.capacity.step_tokens
-        if decode_tokens or any(request.wants_decode for request in self._running):
+        if decode_tokens or any(request.wants_decode for request in self._all_running()):
             limit = min(limit, max(self._chunk_limit.tokens, decode_tokens + LEAST_CHUNK // 2))
-        return limit - decode_tokens
+        return limit
 
-    def _admit(self, part: Part) -> bool:
-        """Starts the oldest waiting request, if all that it has so far fits."""
+    def _admit(self, parts: list[Part]) -> _Request | None:
+        """Starts the oldest waiting request, if a group has room for all that it has so far."""
         request, capacity = self._waiting[0], self.capacity
-        if not self._rows or request.awaited:
-            return False
-        length = len(request.tokens)
-        reusable = (length - 1) // PAGE_TOKENS if capacity.prefix_cache else 0  # the last token must run
-        reused = self.pool.find(request.page_keys(reusable, capacity.lookahead)[:reusable])
-        fresh = pages_for(length) - len(reused)
-        # A request that was let in only to be preempted at the next page edge would waste its prefill.
-        growing = sum(len(other.pages) < pages_for(other.final_length - 1) for other in self._running)
-        if fresh + self.pool.unheld(reused) + growing > self.pool.free:
-            return False
-
-        self.pool.share(reused)
-        request.pages = reused + [self.pool.take() for _ in range(fresh)]
+        if request.awaited or (place := self._place(request, parts)) is None:
+            return None
+        group, reused = place
+        group.pool.share(reused)
+        request.pages = reused + [group.pool.take() for _ in range(pages_for(len(request.tokens)) - len(reused))]
         request.published, request.cached = len(reused), len(reused) * PAGE_TOKENS
         if not request.has_run:
             request.has_run = True
             self.admitted.append(Admitted(request.id, request.cached))
-        request.row = row = self._rows.pop()
-        self._running.append(self._waiting.popleft())
+        request.group, part = group.number, parts[group.number]
+        request.row = row = group.rows.pop()
+        bisect.insort(group.running, self._waiting.popleft(), key=_ARRIVAL)
         history = request.tokens if capacity.drafts_from_text or has_penalty(request.sampling) else []
         split = request.prompt_length
         part.admissions.append(Admission(row, request.sampling, history[:split], history[split:]))
         part.pages.extend((row, index, page) for index, page in enumerate(request.pages))
-        return True
+        return request
 
-    def _prefill(self, request: _Request, room: int, flight: _InFlight, part: Part) -> int:
+    def _place(self, request: _Request, parts: list[Part]) -> tuple[_Group, list[int]] | None:
+        """The group that would have least to compute, and then most room; with the pages that it has for the request.
+
+        So a long prefix draws a request to its group, and a short one that all requests share does not.
+        """
+        length, capacity = len(request.tokens), self.capacity
+        reusable = (length - 1) // PAGE_TOKENS if capacity.prefix_cache else 0  # the last token must run
+        keys = request.page_keys(reusable, capacity.lookahead)[:reusable]
+        found = {group: group.pool.find(keys) for group in self._groups if group.rows}
+        best = min(
+            (group for group, reused in found.items() if group.has_room(length, reused)),
+            key=lambda group: (group.load(parts[group.number]) - len(found[group]) * PAGE_TOKENS, group.pool.used),
+            default=None,
+        )
+        return None if best is None else (best, found[best])
+
+    def _prefill(self, request: _Request, room: int, flight: _InFlight) -> int:
         """Returns how many tokens it took."""
         assert request.row is not None
-        tokens, start = request.tokens, request.cached
+        tokens, start, part = request.tokens, request.cached, flight.step.parts[request.group]
         request.cached = end = min(len(tokens), start + room)
         request.decoding = end == len(tokens)
         part.chunks.append(Chunk(request.row, start, tokens[start:end], None if request.decoding else tokens[end]))
@@ -275,28 +342,31 @@ class Scheduler:
             self.abort(request.id)
         return tokens
 
-    def _pace(self, step: Step, outcome: Outcome) -> None:
-        (part,) = step.parts
-        if part.chunks:
-            self._chunk_limit.observe(part.size(step.width), part.size(width=0), outcome.seconds)
-        if batch := len(part.decodes):
-            self.draft_count.observe_runs(step.width - 1, [len(run.tokens) for run in outcome.runs[:batch]])
-            if not part.chunks and step.drafts == step.width - 1:
-                self.draft_count.observe_time(batch, step.drafts, outcome.seconds)
+    def _pace(self, step: Step, outcomes: dict[int, Outcome]) -> None:
+        """All groups pad to the largest part. The one that began last has waited least for the others."""
+        parts, seconds = step.parts, min(outcome.seconds for outcome in outcomes.values())
+        if prefill := max(part.size(width=0) for part in parts):
+            self._chunk_limit.observe(max(part.size(step.width) for part in parts), prefill, seconds)
+        if batch := max(len(part.decodes) for part in parts):
+            runs = (run for group, outcome in outcomes.items() for run in outcome.runs[: len(parts[group].decodes)])
+            self.draft_count.observe_runs(step.width - 1, [len(run.tokens) for run in runs])
+            if not prefill and step.drafts == step.width - 1:
+                self.draft_count.observe_time(batch, step.drafts, seconds)
 
     def _publish(self, request: _Request) -> None:
         """A page can be shared as soon as it is scheduled, since a layer caches a step's tokens before it attends."""
-        lookahead = self.capacity.lookahead
+        lookahead, pool = self.capacity.lookahead, self._groups[request.group].pool
         full = min(request.cached, len(request.tokens) - lookahead) // PAGE_TOKENS
         while self.capacity.prefix_cache and request.published < full:
-            self.pool.publish(request.pages[request.published], request.page_keys(full, lookahead)[request.published])
+            pool.publish(request.pages[request.published], request.page_keys(full, lookahead)[request.published])
             request.published += 1
 
     def _evict(self, request: _Request) -> None:
         assert request.row is not None
-        self._running.remove(request)
-        self._rows.append(request.row)
-        self.pool.release(request.pages)
+        group = self._groups[request.group]
+        group.running.remove(request)
+        group.rows.append(request.row)
+        group.pool.release(request.pages)
         request.row, request.pages, request.cached, request.published, request.decoding = None, [], 0, 0, False
 
     def _objection(self, submit: Submit) -> str | None:
@@ -319,11 +389,19 @@ class Scheduler:
         return _sampling_objection(sampling)
 
 
+def _longest_idle(requests: list[_Request], most: int) -> list[_Request]:
+    """In the order that they have."""
+    if len(requests) <= most:
+        return requests
+    chosen = set(sorted(requests, key=lambda request: request.last_step)[:most])
+    return [request for request in requests if request in chosen]
+
+
 def _await(request: _Request, most: int, flight: _InFlight) -> None:
     request.awaited += 1
     request.reserved += most
     request.last_step, request.drafts = flight.number, flight.step.drafts
-    flight.sampled.append((request, most))
+    flight.sampled[request.group].append((request, most))
 
 
 def _sampling_objection(sampling: Sampling) -> str | None:

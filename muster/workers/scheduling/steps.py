@@ -77,6 +77,7 @@ class Outcome(Message, frozen=True):
     runs: list[Run]  # in the order of `Part.sampled_rows`
     scores: list[Logprobs] = field(default_factory=list)  # of the chunks' scored tokens, end to end
     seconds: float = 0.0  # that the step took on the last stage's device
+    group: int = 0
 
 
 class Joined(Message, frozen=True):

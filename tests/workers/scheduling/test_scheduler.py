@@ -56,31 +56,35 @@ class Replica:
     def launch(self):
         if (step := self.scheduler.next_step()) is None:
             return None
-        capacity, (part,) = self.scheduler.capacity, step.parts
+        assert 0 < max(part.size(step.width) for part in step.parts) <= self.scheduler.capacity.step_tokens
+        for group, part in enumerate(step.parts):
+            self.flight.append(Outcome(self.run(group, part, step), seconds=self.cost(part, step), group=group))
+        self.steps.append(step)
+        self.parts += step.parts
+        return step
+
+    def run(self, group, part, step):
+        """Rows and pages are numbered by group."""
+        capacity = self.scheduler.capacity
         rows = [row for row, _ in part.decodes] + [chunk.row for chunk in part.chunks]
-        assert 0 < part.size(step.width) <= capacity.step_tokens
-        assert len(set(rows)) == len(rows) and max(rows) < capacity.requests
+        assert len(set(rows)) == len(rows) and all(row < capacity.requests for row in rows)
         for row, index, page in part.pages:
-            self.table[row][index:] = [page]
+            self.table[group, row][index:] = [(group, page)]
 
         work = []
         for row, reserved in part.decodes:
-            start, tokens = self.cursors[row]
+            start, tokens = self.cursors[group, row]
             assert capacity.drafts or reserved == start + 1
-            work.append((row, start, tokens[: step.width], len(tokens[: step.width]) - 1))
+            work.append(((group, row), start, tokens[: step.width], len(tokens[: step.width]) - 1))
         for chunk in part.chunks:
-            slots = self.slots(chunk.row, chunk.start, chunk.end)
+            slots = self.slots((group, chunk.row), chunk.start, chunk.end)
             self.following.update(zip(slots, [*chunk.tokens[1:], chunk.following], strict=True))
             self.cache.update(zip(slots, chunk.tokens, strict=True))
             if chunk.following is None:
-                work.append((chunk.row, chunk.end - 1, chunk.tokens[-1:], 0))
+                work.append(((group, chunk.row), chunk.end - 1, chunk.tokens[-1:], 0))
         for row, start, tokens, _ in work:
             self.cache.update(zip(self.slots(row, start, start + len(tokens)), tokens, strict=False))
-        runs = [Run(self.sample(row, start, tokens, step.drafts), drafted) for row, start, tokens, drafted in work]
-        self.flight.append(Outcome(runs, seconds=self.cost(part, step)))
-        self.steps.append(step)
-        self.parts.append(part)
-        return step
+        return [Run(self.sample(row, start, tokens, step.drafts), drafted) for row, start, tokens, drafted in work]
 
     def sample(self, row, start, tokens, drafts):
         slots = self.slots(row, 0, start + len(tokens))
@@ -98,7 +102,12 @@ class Replica:
         return run
 
     def land(self):
-        for token in self.scheduler.commit(self.flight.popleft()) if self.flight else ():
+        """One group's outcome, which may overtake another group's."""
+        if not self.flight:
+            return
+        group = self.dice.choice(self.flight).group if self.scheduler.capacity.groups > 1 else 0
+        self.flight.remove(outcome := next(each for each in self.flight if each.group == group))
+        for token in self.scheduler.commit(outcome):
             assert token.request not in self.finished
             self.outputs[token.request].append(token.id)
             if token.finish:
@@ -113,7 +122,7 @@ class Replica:
         for _ in range(20_000):
             self.turn()
             if not (self.flight or self.scheduler.running or self.scheduler.waiting):
-                assert self.scheduler.pool.used == 0
+                assert self.scheduler.used_tokens == 0
                 return
         pytest.fail("the scheduler is stuck")
 
@@ -139,6 +148,7 @@ def test_random_traffic_gets_the_right_tokens_and_leaks_nothing():
             prefix_cache=dice.random() < 0.8,
             drafts=dice.choice([0, 0, 1, 3, 16]),
             lookahead=dice.choice([0, 1]),
+            groups=(1, 1, 2, 3)[seed % 4],
         )
         requests, aborted = [], set()
         for number in range(14):
@@ -164,9 +174,9 @@ def test_random_traffic_gets_the_right_tokens_and_leaks_nothing():
     assert preemptions > 30 and accepted > 10_000
 
 
-@pytest.mark.parametrize("stages", [1, 2])
-def test_a_request_of_the_whole_capacity_finishes_under_endless_small_ones(stages):
-    replica = Replica(kv_tokens=500, stages=stages)
+@pytest.mark.parametrize(("stages", "groups"), [(1, 1), (2, 1), (1, 2)])
+def test_a_request_of_the_whole_capacity_finishes_under_endless_small_ones(stages, groups):
+    replica = Replica(kv_tokens=500, stages=stages, groups=groups)
     replica.submit(0, text(5), 30)
     whole = replica.submit(1, text(440), 60)
     for number in range(2, 400):
@@ -203,7 +213,7 @@ def test_a_client_that_leaves_frees_its_row_and_pages(launches, where):
         replica.land()
         replica.launch()
     replica.scheduler.abort(0)
-    assert (replica.scheduler.running, replica.scheduler.waiting, replica.scheduler.pool.used) == (0, 0, 0)
+    assert (replica.scheduler.running, replica.scheduler.waiting, replica.scheduler.used_tokens) == (0, 0, 0)
     heard = list(replica.outputs[0])
     following = replica.submit(1, text(150, 1), 42)
     replica.drain()
@@ -309,3 +319,39 @@ def test_the_next_turn_of_a_chat_reuses_the_generated_pages():
     replica.submit(1, first.prompt + replica.outputs[0] + text(10), 1)
     replica.drain()
     assert replica.computed - before == 140 - 128
+
+
+def groups_of(replica, requests):
+    """The group that each of these (prompt, max_tokens) starts in, when they come one after the other."""
+    groups = []
+    for prompt, max_tokens in requests:
+        begun = len(replica.steps)
+        replica.submit(number := len(replica.scheduler.admitted), prompt, max_tokens)
+        while not replica.outputs[number]:
+            replica.turn()
+        groups += [group for step in replica.steps[begun:] for group, part in enumerate(step.parts) if part.admissions]
+    return groups
+
+
+def test_a_long_prefix_draws_a_request_to_its_group_and_a_short_common_one_does_not():
+    replica = Replica(groups=3, kv_tokens=4096, step_tokens=2048)
+    common = [(text(64) + text(5, number), 500) for number in range(1, 7)]
+    assert groups_of(replica, common) == [0, 1, 2] * 2
+    assert groups_of(replica, [(text(1500, 9), 500), (text(1500, 9) + text(9), 500), (text(9, 8), 500)]) == [0, 0, 1]
+
+
+def test_a_request_goes_to_the_group_with_most_room_even_away_from_its_prefix():
+    replica = Replica(groups=2, kv_tokens=1024, step_tokens=2048)
+    requests = [(text(900), 100), (text(5, 1), 100), (text(5, 2), 100), (text(900)[:640] + text(100, 3), 9)]
+    assert groups_of(replica, requests) == [0, 1, 1, 1]
+
+
+def test_groups_prefill_side_by_side_and_keep_to_a_graph_while_another_decodes():
+    replica = Replica(groups=3, kv_tokens=8192, step_tokens=2048, graph_sizes=(1, 64, 256))
+    replica.submit(0, text(5), 4)
+    replica.turn()
+    for number in (1, 2):
+        replica.submit(number, text(4000, number), 1)
+    replica.drain()
+    sizes = [[part.size(1) for part in step.parts] for step in replica.steps]
+    assert sizes[2:5] == [[1, 256, 256], [1, 256, 256], [0, 2048, 2048]]
