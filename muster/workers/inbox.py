@@ -1,12 +1,14 @@
 """Where fronts reach a lead rank: it keeps track of whose each request is, and runs a trial alone. Needs no torch."""
 
 from collections import defaultdict, deque
+from collections.abc import Iterator
 
 from muster.workers.messages import Abort, Admitted, Message, Refused, Submit, Token, Tokens
 from muster.workers.wire import Listener
 
 # One token proves too little: prefill gives it, and a request that crashes in decode would get it after each restart.
 TOKENS_TO_CLEAR = 8
+_TOKENS_A_TURN, _TOKENS_A_MESSAGE = 1 << 18, 256  # read between two steps, and the least that a message counts as
 
 
 class Trial(Message, frozen=True):
@@ -44,7 +46,7 @@ class Inbox:
         self._tokens_to_clear = 0
 
     def receive(self) -> list[Submit | Abort]:
-        for front, message in self._listener.receive():
+        for front, message in self._arrivals():
             if not isinstance(message, Abort):
                 self._held.append((front, message))
             elif message.request in self._fronts:
@@ -85,6 +87,14 @@ class Inbox:
 
     def close(self) -> None:
         self._listener.close()
+
+    def _arrivals(self) -> Iterator[tuple[bytes, ToLead]]:
+        """The rest of a flood waits for the next call, so that running requests get their steps meanwhile."""
+        tokens = 0
+        while tokens < _TOKENS_A_TURN and (arrived := self._listener.receive(most=1)):
+            ((front, message),) = arrived
+            tokens += max(_TOKENS_A_MESSAGE, len(message.prompt) if isinstance(message, Submit) else 0)
+            yield front, message
 
     def _tell(self, front: bytes, message: FromLead) -> None:
         if not self._listener.send(front, message):  # it is gone, and nobody wants its requests any more

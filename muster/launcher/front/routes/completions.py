@@ -1,6 +1,6 @@
 """POST /v1/completions."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from muster.launcher.front.exchange import Exchange, Json
@@ -36,11 +36,15 @@ async def complete(served: Served, exchange: Exchange) -> None:
     params = body.params(max_tokens=body.max_tokens, logprobs=body.logprobs, add_special_tokens=body.add_special_tokens)
 
     with await generator.start(prompts, params, kept=not body.stream) as generation:
-        echoes = dict(enumerate(prompts[index] for index in generation.prompt_of) if body.echo else ())
+        unechoed = dict(enumerate(generation.prompt_of) if body.echo else ())
+
+        @cache
+        def text_of(index: int) -> str:
+            prompt = prompts[index]
+            return prompt if isinstance(prompt, str) or tokenizer is None else tokenizer.decode(prompt)
 
         def choice_of(delta: Delta) -> Json:
-            echo = echoes.pop(delta.index, "")
-            text = echo if isinstance(echo, str) or tokenizer is None else tokenizer.decode(echo)
+            text = text_of(unechoed.pop(delta.index)) if delta.index in unechoed else ""
             return {"index": delta.index, "text": text + delta.text, "finish_reason": delta.finish}
 
         logprobs_of = None if body.logprobs is None else partial(_logprobs, tokenizer)

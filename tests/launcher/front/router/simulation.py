@@ -62,8 +62,8 @@ class Lead:
             self.wires[name].down.append(message)
         return name in self.wires
 
-    def receive(self):
-        arrived, self._arrived = self._arrived, []
+    def receive(self, most):
+        arrived, self._arrived = self._arrived[:most], self._arrived[most:]
         return arrived
 
     def take(self, name):
