@@ -61,6 +61,11 @@ def test_gpus_stay_reserved_through_a_controllers_death_and_a_stop_frees_them(ra
         assert {status_at(head, url)["generated_tokens"] for url in urls.values()} == {3 * len(EXPECTED)}
         held = ray_cluster.python(HELD)
         assert len(json.loads(held.replace("'", '"'))) == 1
+        found = json.loads(muster("status", "--all", "--json", *at, host=head).stdout)
+        nodes = [tuple(node.values()) for node in found["nodes"]]
+        assert nodes == [("node0", 0, 0, False), ("node1", 4, 4, False), ("node2", 2, 1, False)]
+        (kept,) = found["deployments"]
+        assert [kept[key] for key in ("name", "kind", "state", "gpus")] == ["kept", "launch", "serving", {"node2": 1}]
 
         os.kill(before["controller"]["pid"], signal.SIGKILL)
         wait_for(lambda: status_at(head, urls["node2"])["controller"] != before["controller"], 120)

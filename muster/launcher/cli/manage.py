@@ -4,17 +4,22 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 import click
 import msgspec
+from rich.console import RenderableType
 from rich.live import Live
 
 from muster.errors import ConfigError, DeploymentError
-from muster.launcher.cli.status_view import render_deployments, render_status
+from muster.launcher.cli.census import as_recorded, take_census
+from muster.launcher.cli.status_view import render_census, render_deployments, render_status
 from muster.launcher.cli.terminal import err, out
 from muster.launcher.controller.client import Client, choose, open_registry
 from muster.launcher.printable import printable
 from muster.launcher.registry.records import Entry, LogLine, Registry, entries
+
+T = TypeVar("T")
 
 _WATCH_S = 1.0
 
@@ -26,22 +31,31 @@ def _names_a_deployment(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.command()
 @_names_a_deployment
+@click.option("--all", "everything", is_flag=True, help="Show every node, its free GPUs, and every launch and run.")
 @click.option("--watch", is_flag=True, help="Show it again every second, until it ends.")
 @click.option("--json", "as_json", is_flag=True, help="Print the JSON of /status; with --watch, a line each time.")
-def status(name: str | None, address: str | None, watch: bool, as_json: bool) -> None:
+def status(name: str | None, address: str | None, everything: bool, watch: bool, as_json: bool) -> None:
     """Show a deployment's state, ranks and recent events.
 
     Without NAME, shows the only one that runs, or lists them.
     """
+    if everything and name is not None:
+        raise ConfigError("--all shows every deployment, and so takes no NAME")
     if url := _jobs_url(address):
         from muster.launcher.cli.jobs import show_status
 
+        if everything:
+            raise ConfigError("--all needs the Ray cluster's own address, such as HOST:6379, on one of its nodes")
         return show_status(url, name, as_json=as_json, watch=watch)
     with open_registry(address) as registry:
+        if everything:
+            return _show(lambda: take_census(registry), render_census, watch, as_json, lambda: True)
         if name is None and len(running := _running(registry)) > 1 and not watch:
             return _list(running, as_json)
-        with _chosen(registry, name) as deployment:
-            return _show(deployment, watch, as_json)
+        with _chosen(registry, name) as one:
+            return _show(
+                one.status, lambda now: render_status(now, one.record.url), watch, as_json, lambda: one.running
+            )
 
 
 @click.command()
@@ -111,25 +125,29 @@ def _chosen(registry: Registry, name: str | None, *, or_last: bool = False) -> c
 def _list(running: list[Entry], as_json: bool) -> None:
     records = [entry.record for entry in running]
     if as_json:
-        fields = ("name", "model", "url", "host", "pid", "started", "kind")
-        rows = [{field: getattr(record, field) for field in fields} for record in records]
-        click.echo(msgspec.json.encode({"schema": 1, "deployments": rows}))
+        click.echo(msgspec.json.encode({"schema": 1, "deployments": list(map(as_recorded, records))}))
     else:
         out.print(render_deployments(records))
 
 
-def _show(deployment: Client, watch: bool, as_json: bool) -> None:
+def _show(
+    look: Callable[[], T],
+    render: Callable[[T], RenderableType],
+    watch: bool,
+    as_json: bool,
+    goes_on: Callable[[], bool],
+) -> None:
     live = Live(console=out, auto_refresh=False) if watch and out.is_terminal and not as_json else None
     with live or contextlib.nullcontext(), contextlib.suppress(*[KeyboardInterrupt] * watch):
         while True:
-            current = deployment.status()
+            current = look()
             if as_json:
                 click.echo(msgspec.json.encode(current))
             elif live:
-                live.update(render_status(current, deployment.record.url), refresh=True)
+                live.update(render(current), refresh=True)
             else:
-                out.print(render_status(current, deployment.record.url))
-            if not (watch and deployment.running):
+                out.print(render(current))
+            if not (watch and goes_on()):
                 return
             time.sleep(_WATCH_S)
 

@@ -1,5 +1,6 @@
 """A deployment's status, for a terminal."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -10,7 +11,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from muster.configs.wording import GIB, counted
+from muster.configs.wording import GIB, counted, listed
+from muster.launcher.cli.census import Census
 from muster.launcher.printable import printable
 from muster.launcher.registry.records import Record
 from muster.launcher.status import FaultKind, RankStatus, Status
@@ -19,22 +21,28 @@ _COLOURS = {"serving": "green", "stopped": "dim", "info": "", "failed": "red", "
 _COLOURS |= dict.fromkeys(get_args(FaultKind), "red")
 _MAX_ROWS = 32
 _EVENTS = 8
+_SAMPLES, _BARS = 40, "_▁▂▃▄▅▆▇█"
 
 
 def render_status(status: Status, url: str | None = None) -> RenderableType:
     heading = _text(f"{status.name} is ", "bold") + _state(status.state)
     age = "after" if status.state in ("stopped", "failed") else "up"
-    heading.append(printable(f": {status.model}{f' at {url}' if url else ''}, {age} {_duration(status.uptime_s)}"))
+    what = status.model + (f" at {url}" if url else "") + f", revision {status.revision}" * (status.revision > 1)
+    heading.append(printable(f": {what}, {age} {_duration(status.uptime_s)}"))
     parts: list[RenderableType] = [heading]
     if status.detail != status.state:
         parts.append(_text(status.detail))
-    used, size = (sum(getattr(each, name) for each in status.replicas) for name in ("kv_tokens_used", "kv_tokens"))
-    parts.append(
-        Text(
-            f"{status.running:,} running, {status.waiting:,} waiting, {status.tokens_per_s:,.0f} tokens/s, "
-            f"{used:,} of {size:,} KV tokens used, {counted(status.restarts, 'restart')}"
-        )
-    )
+    if status.change:
+        parts.append(_text(status.change, "cyan"))
+    if status.drained:
+        parts.append(_text(f"Drained: {listed(status.drained, _MAX_ROWS)}", "yellow"))
+    parts += _load(status) if status.kind == "launch" else [Text(counted(status.restarts, "restart"))]
+    if len(status.fronts) > 1:
+        places = Counter(f"{front.node} ({front.url if front.pid else 'down'})" for front in status.fronts)
+        fronts = [f"{count} on {place}" for place, count in places.items()]
+        parts.append(_text(f"Fronts: {listed(fronts, _MAX_ROWS)}"))
+    if 1 < len(status.replicas) <= _MAX_ROWS // 2:
+        parts += [Text(), _replicas(status)]
     if status.ranks:
         parts += [Text(), render_ranks(status)]
     if status.events:
@@ -79,6 +87,47 @@ def render_deployments(records: Sequence[Record]) -> Table:
     for record in records:
         age = _duration(max(0, time.time() - record.started))
         table.add_row(*map(_text, (record.name, record.model, record.url, record.host, age)))
+    return table
+
+
+def render_census(census: Census) -> RenderableType:
+    nodes = _table("node", "GPUs", "free", "holds")
+    for node in census.nodes:
+        counts = ((each.name, each.gpus.get(node.name)) for each in census.deployments)
+        holds = [f"{name} ({count})" if count else name for name, count in counts if count is not None]
+        name = _text(node.name) + Text(" drained" * node.drained, "yellow")
+        nodes.add_row(name, str(node.gpus), str(node.free_gpus), _text(", ".join(holds) or "-"))
+    deployments, notes = _table("name", "kind", "state", "replicas", "revision", "model", "URL", "up"), []
+    for each in census.deployments:
+        age, replicas = _duration(max(0, time.time() - each.started)), f"{each.serving} of {each.replicas}"
+        facts = replicas if each.revision else "-", str(each.revision or "-"), each.model, each.url or "-", age
+        deployments.add_row(_text(each.name), each.kind, _state(each.state), *map(_text, facts))
+        notes += [f"{each.name}: {note}" for note in (each.detail, each.change) if note not in (None, each.state)]
+    if ended := [f"{each.name} ({each.state})" for each in reversed(census.ended)]:
+        notes.append(f"The last to end: {listed(ended)}")
+    return Group(nodes, Text(), deployments if census.deployments else Text("Nothing runs."), *map(_text, notes))
+
+
+def _load(status: Status) -> list[Text]:
+    used, size = (sum(getattr(each, name) for each in status.replicas) for name in ("kv_tokens_used", "kv_tokens"))
+    now = Text(
+        f"{status.running:,} running, {status.waiting:,} waiting, {status.tokens_per_s:,.0f} tokens/s, "
+        f"{used:,} of {size:,} KV tokens used, {counted(status.restarts, 'restart')}"
+    )
+    samples = status.history[-_SAMPLES:]
+    if len(samples) < 2 or not (top := max(sample.tokens_per_s for sample in samples)):
+        return [now]
+    bars = "".join(_BARS[math.ceil((len(_BARS) - 1) * sample.tokens_per_s / top)] for sample in samples)
+    span = _duration(samples[-1].time - samples[0].time)
+    return [now, Text.assemble(f"Last {span}: ", (bars, "blue"), f" up to {top:,.0f} tokens/s")]
+
+
+def _replicas(status: Status) -> Table:
+    table = _table("replica", "revision", "state", "requests", "KV cache", "restarts")
+    for each in status.replicas:
+        cache = f"{each.kv_tokens_used / each.kv_tokens:.0%}" if each.kv_tokens else "-"
+        counts = each.requests, cache, each.restarts
+        table.add_row(str(each.dp_rank), str(each.revision), _state(each.state), *map(str, counts))
     return table
 
 

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import signal
+import socket
 import stat
 import subprocess
 import sys
@@ -14,12 +15,14 @@ import pytest
 from click.testing import CliRunner
 
 from muster.errors import ConfigError, MusterError
+from muster.launcher.cli import census
 from muster.launcher.cli.main import cli
 from muster.launcher.controller import client
 from muster.launcher.processes import ProcessId
 from muster.launcher.registry import local, records
 from muster.launcher.registry.local import LocalRegistry
 from muster.launcher.registry.records import LogLine
+from muster.topology.described import equal_nodes
 from tests.support import sabotage
 from tests.support.checkpoints import NEW_TOKENS
 from tests.support.commands import Background, muster
@@ -105,6 +108,32 @@ def test_several_deployments_are_listed_and_a_name_in_use_is_refused():
         assert "two is serving" in run("status")
 
 
+def test_all_shows_this_machine_what_runs_on_it_and_what_has_ended(monkeypatch):
+    assert "Nothing runs." in run("status", "--all")
+    with llama(name="old"):
+        pass
+    with llama(name="one", dp=2, logical_gpus=4, max_restarts=0) as one, llama(name="two") as two:
+        node = one.status().ranks[0].node
+        monkeypatch.setattr(census, "local_node", lambda: equal_nodes(1, 4)[0])
+        found = json.loads(run("status", "--all", "--json"))
+        assert found["nodes"] == [{"name": node, "gpus": 4, "free_gpus": 2, "drained": False}]
+        keys = ("name", "kind", "state", "url", "serving", "revision", "gpus")
+        assert [[each[key] for key in keys] for each in found["deployments"]] == [
+            ["one", "launch", "serving", one.url, 2, 1, {node: 2}],
+            ["two", "launch", "serving", two.url, 1, 1, {socket.gethostname(): 0}],
+        ]
+        assert [(each["name"], each["state"], each["gpus"]) for each in found["ended"]] == [("old", "stopped", {})]
+
+        os.kill(one.status().ranks[1].pid, signal.SIGKILL)
+        wait_for(lambda: one.status().replicas[1].state == "failed")
+        rows = [" ".join(line.split()) for line in run("status", "--all").splitlines()]
+        assert f"{node} 4 3 one (1)" in rows and "The last to end: old (stopped)" in rows
+        assert any(row.startswith("one launch degraded 1 of 2 1") for row in rows)
+        assert any(row.startswith("one: rank 1 on ") for row in rows)
+    assert "takes no NAME" in str(run("status", "--all", "one"))
+    assert "HOST:6379" in str(run("status", "--all", "--address", "http://127.0.0.1:1"))
+
+
 @pytest.mark.parametrize("on_main_thread", [True, False])
 def test_a_start_can_be_read_and_stopped(on_main_thread):
     def look_and_stop():
@@ -158,6 +187,7 @@ def test_a_suspended_launcher_is_reported_and_recovers_and_a_killed_one_is_known
             launcher.send_signal(signal.SIGSTOP)
             complaint = str(run("status"))
             assert f"pid {launcher.pid} on" in complaint and "may be suspended" in complaint
+            assert json.loads(run("status", "--all", "--json"))["deployments"][0]["state"] == "unknown"
             wait_for(lambda: not any(rank.find() for rank in ranks), what="the ranks to exit by themselves")
             monkeypatch.setattr(client, "_ANSWER_S", 60)
             launcher.send_signal(signal.SIGCONT)
@@ -168,7 +198,7 @@ def test_a_suspended_launcher_is_reported_and_recovers_and_a_killed_one_is_known
     assert len(ranks) == 2
     wait_for(lambda: not any(rank.find() for rank in ranks), what="the ranks to exit by themselves")
     assert "was killed" in str(run("status", "victim")) and "no deployment runs" in str(run("status"))
-    assert "[muster] Replica 0 serves" in run("logs")
+    assert "[muster] Replica 0 serves" in run("logs") and "victim (killed)" in run("status", "--all")
     with llama(name="victim"):
         assert "victim is serving" in run("status")
 
