@@ -95,6 +95,9 @@ def test_a_submitted_run_is_found_at_either_address(ray_cluster, through):
             run.wait_for_line(r"(?s)I am \d.*I am \d")
             status = json.loads(muster("status", name, "--json", *at, host=ray_cluster[2]).stdout)
             assert (status["name"], status["state"]) == (name, "serving" if through == "address" else "running")
+            if through == "address":
+                (row,) = json.loads(muster("status", "--all", "--json", *at, host=ray_cluster[0]).stdout)["deployments"]
+                assert (row["name"], row["kind"], row["state"], len(row["gpus"])) == (name, "run", "serving", 2)
             assert muster("logs", name, "--rank", 1, *at, host=ray_cluster[2]).stdout.endswith("[rank 1] I am 1\n")
         finally:
             stop = muster("stop", name, *at, host=ray_cluster[2])

@@ -84,6 +84,7 @@ class Handler(BaseHTTPRequestHandler):
         prompt = list(prompt.encode()) if isinstance(prompt, str) else prompt
         head = {"id": f"cmpl-{os.getpid()}", "created": 1, "model": body.get("model"), "unknown": {"kept": True}}
         usage = {"prompt_tokens": len(prompt), "completion_tokens": count, "total_tokens": len(prompt) + count}
+        usage |= {"prompt_tokens_details": {"cached_tokens": body["cached"]}} if "cached" in body else {}
         if not body.get("stream"):
             *_, output = generate(prompt, count)
             self.answer(

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from muster.configs.wording import counted
 from muster.launcher.bench.serve_client import Target, connect
 from muster.launcher.bench.serve_report import Failure, Latency, Level, Pace, Report
 from muster.launcher.bench.serve_requests import Form, Shape, agree_on_form, conversations
@@ -21,6 +22,7 @@ from muster.version import __version__
 
 _NOT_SENT = "not sent, as requests kept timing out"
 _BUSY_SHARE = 0.9
+_LATE_SHARE = 0.1  # the last turns of the last conversations always wait
 _MAX_REASONS = 10
 _REFUSED = {
     "stream_options": "The server refuses stream_options, so it may not report its counts of tokens.",
@@ -142,7 +144,7 @@ def _warnings(rounds: dict[Pace, Round], form: Form, shape: Shape) -> Iterator[s
     elif replies:
         yield f"The server did not count the prompts' tokens; each prompt had {form.length} words."
     for pace, done in rounds.items():
-        if done.late:
-            yield f"At {pace}, {done.late} requests were sent late, as too many awaited a reply."
+        if done.late > _LATE_SHARE * len(done.replies):
+            yield f"At {pace}, {counted(done.late, 'request')} had to wait for an earlier one's reply, and went late."
         if done.replies and done.busy_s > _BUSY_SHARE * done.duration_s:
             yield f"At {pace} this client used a whole core, so the server may be faster than it shows."

@@ -77,8 +77,9 @@ def _ask(registry: Registry, entry: Entry) -> tuple[DeploymentRow, Status | None
             row = DeploymentRow(**recorded, state="unknown" if client.running else "killed", detail=str(error))
             return row, None, client.running
     places = _places(status) if client.running else set()
+    recorded["model"] = status.model  # an update may have changed it
     row = DeploymentRow(
-        **recorded | {"model": status.model},
+        **recorded,
         state=status.state,
         detail=status.detail,
         revision=status.revision,
@@ -92,8 +93,8 @@ def _ask(registry: Registry, entry: Entry) -> tuple[DeploymentRow, Status | None
 
 def _places(status: Status) -> set[tuple[str, str | None]]:
     """Each rank's node and GPU. A replica that is given up holds none."""
-    holding = {replica.dp_rank for replica in status.replicas if replica.state != "failed"}
-    return {(rank.node, rank.gpu_device) for rank in status.ranks if rank.dp_rank in holding}
+    given_up = {replica.dp_rank for replica in status.replicas if replica.state == "failed"}
+    return {(rank.node, rank.gpu_device) for rank in status.ranks if rank.dp_rank not in given_up}
 
 
 def _this_machine(statuses: Sequence[Status]) -> NodeRow:

@@ -98,6 +98,7 @@ def render_census(census: Census) -> RenderableType:
         name = _text(node.name) + Text(" drained" * node.drained, "yellow")
         nodes.add_row(name, str(node.gpus), str(node.free_gpus), _text(", ".join(holds) or "-"))
     deployments, notes = _table("name", "kind", "state", "replicas", "revision", "model", "URL", "up"), []
+    deployments.columns[-2].no_wrap = True
     for each in census.deployments:
         age, replicas = _duration(max(0, time.time() - each.started)), f"{each.serving} of {each.replicas}"
         facts = replicas if each.revision else "-", str(each.revision or "-"), each.model, each.url or "-", age
@@ -115,9 +116,10 @@ def _load(status: Status) -> list[Text]:
         f"{used:,} of {size:,} KV tokens used, {counted(status.restarts, 'restart')}"
     )
     samples = status.history[-_SAMPLES:]
-    if len(samples) < 2 or not (top := max(sample.tokens_per_s for sample in samples)):
+    rates = [*(sample.tokens_per_s for sample in samples), status.tokens_per_s]
+    if len(samples) < 2 or not (top := max(rates)):
         return [now]
-    bars = "".join(_BARS[math.ceil((len(_BARS) - 1) * sample.tokens_per_s / top)] for sample in samples)
+    bars = "".join(_BARS[math.ceil((len(_BARS) - 1) * rate / top)] for rate in rates)
     span = _duration(samples[-1].time - samples[0].time)
     return [now, Text.assemble(f"Last {span}: ", (bars, "blue"), f" up to {top:,.0f} tokens/s")]
 

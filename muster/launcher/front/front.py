@@ -174,7 +174,7 @@ class Front(logging.Handler):
 
     def _on_model(self) -> None:
         for number, served in self.models.served.items():
-            self._metrics.name_model(number, served.names[0])
+            self._metrics.name_model(number, next(iter(served.names), ""))
         self._beat_soon()
 
     def _on_load(self) -> None:

@@ -29,6 +29,7 @@ _MODEL_COUNTERS = {
     "prefix_queried": ("muster_prefix_cache_query_tokens", "Tokens in the prompts that replicas have taken up."),
     "prefix_hit": ("muster_prefix_cache_hit_tokens", "Those of them that were in the cache, and not computed."),
 }
+_DRAFTS = {"drafted": "Speculative tokens that were verified.", "accepted": "Those of them that were right."}
 _OUTCOMES = ("finished", "failed", "cancelled")
 
 
@@ -56,6 +57,10 @@ class Metrics:
         histogram = self.totals.histograms[key if model is None else f"{key}/{self._names[model]}"]
         histogram[bisect.bisect_left(LATENCY_BUCKETS_S, seconds)] += 1
         histogram[-1] += seconds
+
+    def looked_up(self, prompt_tokens: int, cached: int, model: int) -> None:
+        self.count("prefix_queried", prompt_tokens, model)
+        self.count("prefix_hit", cached, model)
 
     def generated(self, tokens: int, now: float) -> None:
         self.count("generated_tokens", tokens)
@@ -104,9 +109,10 @@ class _Collector(Collector):
             for model, count in _by_model(key, counts):
                 tokens.add_metric([model], count)
             yield tokens
-        drafts = status.speculation
-        yield CounterMetricFamily("muster_drafted_tokens", "Speculative tokens that were verified.", drafts.drafted)
-        yield CounterMetricFamily("muster_accepted_tokens", "Those of them that were right.", drafts.accepted)
+        for key, about in _DRAFTS.items():
+            tokens = CounterMetricFamily(f"muster_{key}_tokens", about, labels=["model"])
+            tokens.add_metric([status.model], getattr(status.speculation, key))
+            yield tokens
         requests = CounterMetricFamily("muster_requests", "Requests that have ended.", labels=["outcome"])
         for outcome in _OUTCOMES:  # also at 0, since increase() misses the first count of a new series
             requests.add_metric([outcome], counts.get(outcome, 0))

@@ -67,14 +67,15 @@ def _line(name: str, scope: Scope, status: int, opened: Sequence[Request], began
     if status == 200 and (failures := [request.error.status for request in opened if request.error]):
         status = next((each for each in failures if each != _LEFT), _LEFT)
     fields: dict[str, object] = {"id": name, "status": status}
+    if prompt := sum({id(request.prompt): request.prompt_tokens or 0 for request in opened}.values()):
+        fields |= {"prompt": prompt, "cached": cached_tokens(opened)}
     if opened:
-        fields["prompt"] = sum({id(request.prompt): len(request.prompt) for request in opened}.values())
-        fields["cached"] = cached_tokens(opened)
         fields["generated"] = sum(len(request.generated) for request in opened)
-    if started := [request for request in opened if request.generated]:
-        fields["replica"] = ",".join(map(str, sorted({request.replica for request in started})))
-        fields["queue_ms"] = round(1000 * min(request.queued_s for request in started))
-        fields["first_ms"] = round(1000 * (min(request.first_token_at for request in started) - began))
+    if sent := [request for request in opened if request.replica >= 0]:
+        fields["replica"] = ",".join(map(str, sorted({request.replica for request in sent})))
+        fields["queue_ms"] = round(1000 * min(request.queued_s for request in sent))
+    if firsts := [request.first_token_at for request in opened if request.first_token_at is not None]:
+        fields["first_ms"] = round(1000 * (min(firsts) - began))
     fields["total_ms"] = round(1000 * (time.monotonic() - began))
     path = quote(scope["path"][:_PATH_CHARS], errors="replace")
     return f"{scope['method']} {path} " + " ".join(f"{key}={value}" for key, value in fields.items())

@@ -82,7 +82,7 @@ def test_a_turn_has_its_conversation_before_it_but_for_a_turn_that_failed(pace):
     assert sum(len(messages) == 1 for messages in sent) == 4 and not any(each[:1] == sent[0] for each in sent[1:])
     for messages in (each for each in sent if len(each) > 1):
         assert messages[:-2] in sent and messages[-2] == {"role": "assistant", "content": "a" * 8}
-    assert any("sent late" in warning for warning in report["warnings"]) == ("request_rate" in pace)
+    assert any("went late" in warning for warning in report["warnings"]) == ("request_rate" in pace)
 
 
 def test_shared_prefixes_have_the_length_and_number_asked_for():

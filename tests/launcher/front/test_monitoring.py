@@ -15,6 +15,7 @@ from muster.launcher.registry.journal import KEPT_LINES, Journal
 from tests.launcher.front.harness import posted
 from tests.support.deployments import wait_for
 from tests.support.llama import llama
+from tests.support.relaying import Fakes
 from tests.support.streams import get
 
 NAME = 'a/"b"'
@@ -38,12 +39,12 @@ def fresh(length):
     return random.choices(range(3, 100), k=length)
 
 
-def logs(*flags):
-    return CliRunner().invoke(cli, ["logs", "watched", *flags], catch_exceptions=False).output
+def logs(*flags, of="watched"):
+    return CliRunner().invoke(cli, ["logs", of, *flags], catch_exceptions=False).output
 
 
-def logged(name):
-    line = wait_for(lambda: re.search(rf"\[request\] POST \S+ (id={re.escape(name)} .*)", logs("--requests")))
+def logged(name, of="watched"):
+    line = wait_for(lambda: re.search(rf"\[request\] POST \S+ (id={re.escape(name)} .*)", logs("--requests", of=of)))
     return dict(field.split("=", 1) for field in line[1].split())
 
 
@@ -99,7 +100,30 @@ def test_drafts_are_counted_and_outlast_a_restart(deployment):
     wait_for(lambda: (status := deployment.status()).restarts == 2 and status.state == "serving", 120)
     after = get(f"{deployment.url}/status").json()["speculation"]
     assert before.accepted <= after["accepted"] <= after["drafted"] >= before.drafted
-    assert samples(deployment)["muster_drafted_tokens_total",] == after["drafted"]
+    assert samples(deployment)["muster_drafted_tokens_total", NAME] == after["drafted"]
+
+
+def test_relayed_requests_are_routed_by_prefix_and_have_the_engines_own_counts(tmp_path):
+    with Fakes(tmp_path).deploy("command", name="relayed", served_model_name=NAME, dp=2) as deployment:
+        prompt, streamed = "x" * 1000, {"stream": True, "stream_options": {"include_usage": True}}
+        post(deployment, prompt, "whole", cached=64)
+        post(deployment, prompt, "streamed", cached=128, **streamed)
+        post(deployment, prompt, "uncounted", stream=True)
+        assert post(deployment, prompt, "refused", path="/nowhere").status_code == 418
+        lines = [logged(name, of="relayed") for name in ("whole", "streamed", "uncounted", "refused")]
+        counts = samples(deployment)
+    assert [[line.get(key) for key in ("status", "prompt", "cached", "generated")] for line in lines] == [
+        ["200", "1000", "64", "3"],
+        ["200", "1000", "128", "3"],
+        ["200", None, None, "3"],
+        ["418", None, None, "0"],
+    ]
+    assert ["first_ms" in line for line in lines] == [False, True, True, False]
+    assert len({line["replica"] for line in lines}) == 1
+    assert counts["muster_prefix_cache_query_tokens_total", NAME] == counts["muster_prompt_tokens_total",] == 2000
+    assert counts["muster_prefix_cache_hit_tokens_total", NAME] == 192
+    assert counts["muster_queue_time_seconds_count", NAME] == counts["muster_request_duration_seconds_count", NAME] == 3
+    assert [counts["muster_requests_total", outcome] for outcome in ("finished", "failed")] == [3, 1]
 
 
 def test_requests_crowd_no_other_line_out_of_the_log():

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import re
 import time
 from collections import Counter
 
@@ -15,6 +16,9 @@ from muster.workers.inbox import Returned, ToLead
 from muster.workers.messages import Abort, Submit
 
 SHUN_S = 0.5  # after a broken connection: time for the controller to say whether the replica has failed
+_COUNTS = [
+    re.compile(rb'"(?:%b)_tokens": ?(\d{1,7})' % names) for names in (b"prompt|input", b"cached", b"completion|output")
+]
 
 
 class Engines:
@@ -44,12 +48,22 @@ class Engines:
         if request.link is link:
             self.router.hear(link, Returned([request.ticket]))
 
-    def count_tokens(self, request: RelayedRequest, count: int) -> None:
-        """Those of an unstreamed reply, which have no times of their own."""
-        if request.link is not None:
-            request.generated += [0] * count
-            request.link.tokens += count
-            self._metrics.generated(count, time.monotonic())
+    def account(self, request: RelayedRequest, usage: bytes) -> None:
+        """Takes the engine's counts from a whole reply, or from the last event of a stream that has them."""
+        if request.link is None:
+            return
+        prompt, cached, completion = (sum(map(int, pattern.findall(usage))) for pattern in _COUNTS)
+        if prompt:
+            request.prompt_tokens, request.cached = prompt, cached
+            self._metrics.count("prompt_tokens", prompt)
+            self._metrics.looked_up(prompt, cached, request.model)
+            if not request.generated:
+                self._metrics.observe("queue", request.queued_s, request.model)
+        if completion:
+            more = completion - len(request.generated)  # until now, each event was taken for a token
+            request.generated = [0] * completion
+            request.link.tokens += more
+            self._metrics.generated(max(0, more), time.monotonic())
 
     def _trust(self, link: Link) -> None:
         link.usable = True

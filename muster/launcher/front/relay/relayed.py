@@ -25,7 +25,6 @@ _MOST_LOSSES = 3  # in a row; a request that crashes its replica must not go rou
 _UNREACHABLE_S = 60
 _VERDICT_S = 2  # for which a server error is held back, since an engine that is dying gives one to every request
 _FINISHED = re.compile(rb'data: ?\[DONE\]|"finish_reason": ?["{]')
-_COMPLETION_TOKENS = re.compile(rb'"completion_tokens": ?(\d{1,6})')
 _ENDS_WITH_A_REASON = ("/completions", "/generate")
 
 
@@ -73,6 +72,8 @@ class _Relay:
         self._router.admit([self._request])
         try:
             last = await self._see_through()
+            if isinstance(last, tuple) and last[0].status >= 400:
+                self._router.fail(self._request, RequestError("The engine refused it.", status=last[0].status))
             self._request.close(finished=True)
         except RequestError as error:
             self._router.fail(self._request, error)
@@ -138,12 +139,12 @@ class _Relay:
             raise Broken("its reply was cut")
         if reply.status == 200:
             self._advance(link)
-            self._engines.count_tokens(self._request, sum(map(int, _COMPLETION_TOKENS.findall(body))))
+            self._engines.account(self._request, body)
         return body
 
     async def _pass_events(self, link: Link, reply: Reply) -> tuple[Reply, bytes] | bytes:
         """Whole events only, so that another replica's, or an error, can follow them."""
-        partial, token, is_first = b"", Token(self._request.ticket, 0), True
+        partial, usage, token, is_first = b"", b"", Token(self._request.ticket, 0), True
         while data := await reply.read():
             data, partial = _whole_events(partial + data)
             if not data:
@@ -157,9 +158,13 @@ class _Relay:
                     self._advance(link)
                 is_first = False
             self._finished = self._finished or bool(_FINISHED.search(data))
-            await self._pass(reply, self._resumable.follow(data) if self._resumable else data)
+            data = self._resumable.follow(data) if self._resumable else data
+            if (at := data.rfind(b'_tokens":')) >= 0:
+                usage = data[data.rfind(b"\n", 0, at) + 1 :]
+            await self._pass(reply, data)
         if not (reply.is_delimited or self._finished) and self._path.endswith(_ENDS_WITH_A_REASON):
             raise Broken("its stream was cut")
+        self._engines.account(self._request, usage)
         return partial if self._begun else (reply, partial)
 
     async def _pass(self, reply: Reply, data: bytes) -> None:

@@ -45,6 +45,7 @@ class RelayedRequest(Request):
 
     def __init__(self, model: int, body: bytes, now: float, on_close: Callable[[Request, bool], None]) -> None:
         super().__init__(model, stand_in_prompt(body), Sampling(max_tokens=1), now, on_close)
+        self.prompt_tokens = None
         self._stay: asyncio.Timeout | None = None
 
     @contextlib.asynccontextmanager

@@ -22,7 +22,9 @@ class Request:
     ) -> None:
         self.model, self.prompt, self.sampling = model, prompt, sampling
         self.generated: list[int] = []
-        self.opened_at = self.last_progress = self.first_token_at = now
+        self.prompt_tokens: int | None = len(prompt)  # None until another engine says
+        self.opened_at = self.last_progress = now
+        self.first_token_at: float | None = None  # stays None if another engine's reply comes whole
         self.queued_s = 0.0  # until a replica began the work that gave its first token
         self.cached = 0  # tokens of its prompt that this replica did not compute
         self.replica = -1  # the id of the last that it was sent to

@@ -81,7 +81,7 @@ class Router:
         self.check_room(len(requests))
         if self._banned(requests):
             raise RequestError(_BANNED, code=_CRASHED)
-        self._metrics.count("prompt_tokens", sum(len(request.prompt) for request in requests))
+        self._metrics.count("prompt_tokens", sum(request.prompt_tokens or 0 for request in requests))
         for request in requests:
             self._queues[request.model][request] = None
         self.on_admit(requests)
@@ -238,8 +238,7 @@ class Router:
                 request.first_token_at = now
                 metrics.observe("first_token", now - request.opened_at)
                 metrics.observe("queue", request.queued_s, request.model)
-                metrics.count("prefix_queried", len(request.prompt), request.model)
-                metrics.count("prefix_hit", request.cached, request.model)
+                metrics.looked_up(request.prompt_tokens or 0, request.cached, request.model)
             request.last_progress = now
             request.deliver(token)
             link.tokens += 1
@@ -294,7 +293,8 @@ class Router:
 
     def _finish(self, request: Request) -> None:
         self._metrics.count("finished")
-        self._metrics.observe("end_to_end", self._clock() - request.opened_at, request.model)
+        if request.generated or request.prompt_tokens:  # unlike a relayed GET
+            self._metrics.observe("end_to_end", self._clock() - request.opened_at, request.model)
 
     def _fail(self, request: Request, error: RequestError) -> None:
         request.fail(error)
