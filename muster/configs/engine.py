@@ -18,7 +18,7 @@ def pages_for(tokens: int) -> int:
 
 class EngineSettings(Section, frozen=True):
     max_total_tokens: Annotated[
-        Count | None, about("Usable KV tokens of a replica; sized from free memory by default.")
+        Count | None, about("Usable KV tokens of a replica, or of each attention group; by default, what fits.")
     ] = None
     gpu_memory_utilization: Annotated[
         Annotated[float, msgspec.Meta(gt=0, le=1)],
@@ -57,6 +57,14 @@ class EngineSettings(Section, frozen=True):
             raise ConfigError(
                 "the flashinfer attention backend cannot speculate: it needs each request's length on the host"
             )
+
+    def for_one_of(self, groups: int) -> "EngineSettings":
+        """An attention group's equal share of a replica's requests and of its step."""
+        return msgspec.structs.replace(
+            self,
+            max_running_requests=-(-self.max_running_requests // groups),
+            chunked_prefill_size=-(-self.chunked_prefill_size // groups),
+        )
 
     @property
     def drafts(self) -> int:

@@ -16,6 +16,13 @@ class Layout(Section, frozen=True):
         Count | Literal["auto"],
         about("Replicas of the whole model; auto fills the cluster.", "dp-size", "data-parallel-size"),
     ] = 1
+    attn_dp_size: Annotated[
+        Count | Literal["auto"],
+        about("Attention groups among a stage's tp ranks, each with its own requests and cache."),
+    ] = 1
+    ep: Annotated[
+        Count, about("Deal the experts out in this many sets, among the tp ranks.", "ep-size", "expert-parallel-size")
+    ] = 1
     pp_layers: Annotated[tuple[Count, ...], about("Layers in each stage, such as 20,21,20.")] = ()
     nnodes: Annotated[Count | None, about("Use exactly this many nodes.")] = None
     base_gpu_id: Annotated[Index, about("The first GPU to use on each node.")] = 0

@@ -10,7 +10,7 @@ import msgspec
 from muster.configs.documents import read_document
 from muster.configs.fields import Field, Reading, by_spelling, dashed, fields_of
 from muster.configs.layout import MAX_RANKS
-from muster.configs.peers import RULES, Lacks, Rule, rule_for
+from muster.configs.peers import RULES, Lacks, LayoutSwitches, Rule, rule_for, with_layout_switches
 from muster.configs.settings import Settings
 from muster.configs.source import model_refusals
 from muster.configs.wording import all_of
@@ -19,7 +19,7 @@ from muster.errors import ConfigError
 SECTIONS = {field.name: field.type for field in msgspec.structs.fields(Settings)}
 OPTIONS: tuple[Field, ...] = tuple(field for section in SECTIONS.values() for field in fields_of(section))
 _BY_SPELLING = by_spelling(OPTIONS)
-_BY_NAME = {field.name: field for field in OPTIONS}
+_BY_NAME = {field.name: field for field in (*OPTIONS, *fields_of(LayoutSwitches))}
 _HARDWARE_SOURCES = ({"cluster"}, {"address"}, {"gpu", "gpus_per_node", "gpu_memory_gib"})
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def read_options(
         raise ConfigError(all_of(problems))
     if idle := flags.without_effect + file.without_effect:
         log.warning("These have no effect here: %s", ", ".join(idle))
-    return values
+    return with_layout_switches(values)
 
 
 def _read_file(config: Path | str | None) -> "_Options":

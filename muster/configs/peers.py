@@ -8,11 +8,13 @@ rule raises Lacks if ignoring the flag would start something else than was meant
 import json
 import re
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from muster.configs.engine import PAGE_TOKENS
 from muster.configs.fields import dashed, truth_of
+from muster.configs.section import Section
 from muster.configs.wording import listed, quoted
+from muster.errors import ConfigError
 
 Values = Mapping[str, object]
 
@@ -27,6 +29,13 @@ class Rule(NamedTuple):
     read: Callable[[object], Values]
     is_switch: bool = False  # takes no value on a command line, and has a `--no-` form
     is_refused: bool = False  # as it is usually given, so no hint should lead to it
+
+
+class LayoutSwitches(Section, frozen=True):
+    """They change what other settings mean, so they are kept until all those are read."""
+
+    dp_attention: bool = False  # SGLang's
+    expert_parallel: bool = False  # vLLM's
 
 
 def _switch(on: Values | str, off: Values | str) -> Rule:
@@ -102,8 +111,7 @@ def _each(flags: str, rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(flags.split(), rule)
 
 
-_EXPERT = "expert parallelism is not supported; --tp already spreads the experts over its ranks"
-_ATTENTION = "attention data parallelism is not supported; --dp runs whole replicas"
+_ALL_TO_ALL = "experts are reached by all-gather and reduce-scatter; leave it out, and give --ep to deal them out"
 _CONTEXT = "context parallelism is not supported"
 _TUNING = "muster has no such tuning; leave it out"
 _NODES = "run the same command on each node, with --nnodes, --node-rank and --dist-init-addr"
@@ -144,10 +152,12 @@ RULES: dict[str, Rule] = {
     "speculative-num-draft-tokens": Rule(_draft_tokens),
     "speculative-config": Rule(_speculative_config),
     "enable-prefix-caching": _switch({}, {"disable_prefix_cache": True}),
+    "enable-dp-attention": _switch({"dp_attention": True}, {"dp_attention": False}),
+    **_each("enable-expert-parallel enable-ep-moe", _switch({"expert_parallel": True}, {"expert_parallel": False})),
     # What muster does anyway.
     **_each(
         "enable-auto-tool-choice enable-reasoning enable-metrics trust-remote-code async-scheduling "
-        "enable-mixed-chunk disable-log-requests disable-log-stats disable-custom-all-reduce",
+        "enable-mixed-chunk disable-log-requests disable-log-stats disable-custom-all-reduce enable-dp-lm-head",
         _switch({}, {}),
     ),
     "enable-chunked-prefill": _switch({}, "prefill is always chunked; raise --chunked-prefill-size"),
@@ -159,11 +169,12 @@ RULES: dict[str, Rule] = {
     "speculative-eagle-topk": _only(1, reason="drafts form a chain, not a tree, so it must be 1"),
     # What muster lacks.
     "speculative-draft-model-path": _only(reason=_DRAFT_MODEL),
-    **_each("ep ep-size expert-parallel-size moe-dp-size", _only(1, reason=_EXPERT)),
-    **_each("moe-a2a-backend all2all-backend moe-dense-tp-size deepep-mode", _only("none", reason=_EXPERT)),
-    **_each("enable-expert-parallel enable-ep-moe enable-deepep-moe enable-eplb", _switch(_EXPERT, {})),
-    **_each("enable-dp-attention enable-dp-lm-head", _switch(_ATTENTION, {})),
-    "attn-dp-size": _only(1, reason=_ATTENTION),
+    **_each("moe-a2a-backend all2all-backend", _only("none", "allgather_reducescatter", reason=_ALL_TO_ALL)),
+    "deepep-mode": _only("none", reason=_ALL_TO_ALL),
+    "enable-deepep-moe": _switch(_ALL_TO_ALL, {}),
+    "enable-eplb": _switch("experts are not moved or copied to balance their load", {}),
+    "moe-dp-size": _only(1, reason="a stage holds one copy of its experts; --dp runs whole replicas"),
+    "moe-dense-tp-size": _only("none", reason="dense MLPs are always cut over all tp ranks"),
     **_each("enable-prefill-cp enable-nsa-prefill-context-parallel", _switch(_CONTEXT, {})),
     **_each("attn-cp-size decode-context-parallel-size", _only(1, reason=_CONTEXT)),
     **_each(
@@ -193,3 +204,28 @@ def rule_for(flag: str) -> Rule | None:
     if flag in RULES or plain is None or not plain.is_switch:
         return RULES.get(flag)
     return plain._replace(read=lambda value: plain.read(value if truth_of(value) is None else not truth_of(value)))
+
+
+def with_layout_switches(given: Values) -> dict[str, Any]:
+    """Under either switch, `dp` counts attention groups. SGLang carves them out of `tp`; in vLLM each has `tp` ranks,
+    and the limits of a step are each group's own.
+    """
+    values: dict[str, Any] = dict(given)
+    switches = LayoutSwitches(**{name: values.pop(name, False) for name in LayoutSwitches.__struct_fields__})
+    if switches == LayoutSwitches():
+        return values
+    flag = "--enable-dp-attention" if switches.dp_attention else "--enable-expert-parallel"
+    tp, groups = values.get("tp", 1), values.pop("dp", 1)
+    if groups == "auto" or (tp == "auto" and switches.expert_parallel):
+        raise ConfigError(f"{flag} needs numbers for --tp and --dp; with auto, give --attn-dp-size and --ep instead")
+    meant = {"attn_dp_size": groups} if groups > 1 else {}
+    if not switches.dp_attention:
+        values["tp"] = tp = tp * groups
+        for name in values.keys() & {"max_running_requests", "chunked_prefill_size"}:
+            values[name] *= groups
+    if switches.expert_parallel:
+        meant["ep"] = tp
+    for name, size in meant.items():
+        if values.setdefault(name, size) != size:
+            raise ConfigError(f"these peers' flags mean --{dashed(name)} {size}, not {values[name]}; leave out {flag}")
+    return values

@@ -37,6 +37,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "precision": msgspec.to_builtins(plan.precision),
         "context_length": plan.context_length,
         "kv_tokens": plan.kv_tokens,
+        "hint": plan.hint,
     }
     return {
         "schema": 1,
@@ -86,12 +87,14 @@ def _formats(plan: Plan) -> Text:
 
 def _forecast(plan: Plan) -> Text:
     backends = dict.fromkeys(rank.attention_backends[0] for rank in plan.ranks if rank.attention_backends)
-    room = (
-        "Memory sizes are not known, so the fit is not checked."
-        if plan.kv_tokens is None
-        else f"A replica has room for about {plan.kv_tokens:,} tokens."
-    )
-    return Text(f"Attention backend: {', '.join(backends)}.\n{room}" if backends else room)
+    lines = [f"Attention backend: {', '.join(backends)}."] if backends else []
+    if plan.kv_tokens is None:
+        lines.append("Memory sizes are not known, so the fit is not checked.")
+    else:
+        groups = plan.attn_dp_size
+        each = f", {plan.kv_tokens // groups:,} in each group" if groups > 1 else ""
+        lines.append(f"A replica has room for about {plan.kv_tokens:,} tokens{each}.")
+    return Text("\n".join([*lines, plan.hint] if plan.hint else lines))
 
 
 def _colour(rank: RankPlan) -> str:
@@ -138,8 +141,8 @@ class _NodeGrid:
                     yield line(name, [cells[name].get(column) or Text(".", style="dim") for column in block])
         if any(len(row) > MAX_RANKS_DRAWN for row in drawn):
             yield Text(f"Only the first {MAX_RANKS_DRAWN} ranks of a node are drawn; see --json.", style="dim")
-        if self._mixes_stages:
-            yield Text("Each cell is a rank, then its stage.", style="dim")
+        if marks := ["stage"] * self._mixes_stages + ["attention group"] * (self._plan.attn_dp_size > 1):
+            yield Text(f"Each cell is a rank, then its {' and '.join(marks)}.", style="dim")
 
     def _cells(self, ranks: list[RankPlan]) -> dict[int, Text]:
         labels = defaultdict(list)
@@ -147,8 +150,9 @@ class _NodeGrid:
             labels[STAGE_COLUMN].append(Text(f"s{ranks[0].pp_rank}", style=_colour(ranks[0])))
         for rank in ranks[:MAX_RANKS_DRAWN]:
             stage = f" s{rank.pp_rank}" if self._mixes_stages else ""
+            group = "" if rank.attn_dp_rank is None else f" g{rank.attn_dp_rank}"
             column = rank.local_rank if rank.gpu_id is None else rank.gpu_id
-            labels[column].append(Text(f"{rank.rank}{stage}", style=_colour(rank)))
+            labels[column].append(Text(f"{rank.rank}{stage}{group}", style=_colour(rank)))
         return {column: Text(", ").join(texts) for column, texts in labels.items()}
 
 

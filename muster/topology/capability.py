@@ -46,8 +46,8 @@ def attention_backends(
 
     @cache
     def backends(capability: Capability | None, tp_rank: int) -> tuple[str, ...]:
-        heads = len(shard(workload.geometry, chosen.mesh.tp, tp_rank).heads)
-        demand = _demand(workload, heads, engine, context)
+        heads = len(shard(workload.geometry, chosen.mesh, tp_rank).heads)
+        demand = _demand(workload, heads, engine.for_one_of(chosen.mesh.attn_dp_size), context)
         for name in wanted:
             if name != "auto" and (reason := refusal(name, capability, demand)):
                 raise PlanError(f"the {name} attention backend cannot run: {reason}")

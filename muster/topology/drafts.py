@@ -29,6 +29,11 @@ class Problem:
         """With `auto`, one replica is laid out first."""
         return 1 if self.layout.dp == "auto" else self.layout.dp
 
+    def mesh(self, tp: int, pp: int = 1) -> Mesh:
+        """Attention groups that are `auto` are formed last, on the ranks that one group would have."""
+        groups = 1 if self.layout.attn_dp_size == "auto" else self.layout.attn_dp_size
+        return Mesh(dp=self.dp, pp=pp, tp=tp, attn_dp_size=groups, ep=self.layout.ep)
+
     def gpu_budgets(self) -> list[int | None]:
         assert self.workload is not None
         return [budget(Seat(node, gpu), self.workload.gpu_share) for node in self.nodes for gpu in node.gpus]
@@ -48,6 +53,7 @@ class Draft:
         return len({seat.node.name for seat in self.seats})
 
     def kv_tokens(self) -> int | None:
+        """Of the tightest attention group."""
         return min((held.kv_tokens for held in self.holdings or () if held.kv_tokens is not None), default=None)
 
 

@@ -34,8 +34,8 @@ class Workload:
     pp_layers: tuple[int, ...] = ()  # a split by hand
     nextn: bool = False  # the last stage drafts with the NextN layer
 
-    def footprint(self, tp: int = 1, tp_rank: int = 0) -> Footprint:
-        return Footprint(self.geometry, shard(self.geometry, tp, tp_rank), self.precision, self.nextn)
+    def footprint(self, mesh: Mesh, tp_rank: int = 0) -> Footprint:
+        return Footprint(self.geometry, shard(self.geometry, mesh, tp_rank), self.precision, self.nextn)
 
 
 class Holding(NamedTuple):
@@ -96,7 +96,7 @@ def _split(workload: Workload, mesh: Mesh, shares: list[int | None]) -> list[Hol
     layers = workload.geometry.layers
     if mesh.pp > layers:
         raise PlanError(f"pp={mesh.pp} is more stages than the model's {counted(layers, 'layer')}; lower --pp")
-    footprints = [workload.footprint(mesh.tp, tp_rank) for tp_rank in range(mesh.tp)]
+    footprints = [workload.footprint(mesh, tp_rank) for tp_rank in range(mesh.tp)]
     known: dict[tuple[int | None, ...], list[Holding]] = {}
     holdings: list[Holding] = []
     for replica in runs_of(shares, mesh.replica_size):

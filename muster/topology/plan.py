@@ -26,6 +26,7 @@ class RankPlan(msgspec.Struct, frozen=True, kw_only=True):
     # Those that suit its GPU, where that is known. It runs the first whose packages its node has.
     attention_backends: tuple[str, ...] | None = None
     nextn: bool | None = None  # True if it also holds the NextN layer
+    attn_dp_rank: int | None = None  # its attention group, where there are several
 
     @property
     def loaded_layers(self) -> range:
@@ -46,6 +47,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     precision: Precision | None = None
     context_length: int | None = None
     kv_tokens: int | None = None  # an estimate of what fits in the tightest replica, where memory is known
+    hint: str | None = None  # at a setting that would hold more
 
     @property
     def is_mostly_idle(self) -> bool:
@@ -62,3 +64,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def dp(self) -> int:
         return self.mesh.dp
+
+    @property
+    def attn_dp_size(self) -> int:
+        return self.mesh.attn_dp_size
+
+    @property
+    def ep(self) -> int:
+        return self.mesh.ep

@@ -16,6 +16,7 @@ from muster.errors import ModelError, PlanError
 from muster.topology.capability import attention_backends, by_weight_format
 from muster.topology.drafts import Draft, Problem
 from muster.topology.fitting import DoesNotFit, Workload
+from muster.topology.grouping import best_grouping, grouping_hint
 from muster.topology.inventory import Inventory
 from muster.topology.placement import Reach, runs_of
 from muster.topology.plan import Plan, RankPlan
@@ -46,6 +47,8 @@ def make_plan(settings: Settings, inventory: Inventory, geometry: Geometry | Non
     if is_relayed and geometry is None and settings.model.model is not None:
         warnings.append(_UNCHECKED)
     wanted_tokens = 0
+    if geometry is None and (layout.attn_dp_size, layout.ep) != (1, 1):
+        raise PlanError("--attn-dp-size and --ep need a model")
     if geometry is not None:
         if refusals := settings.model.refusals(geometry):
             raise PlanError(all_of(refusals))
@@ -65,19 +68,26 @@ def make_plan(settings: Settings, inventory: Inventory, geometry: Geometry | Non
     chosen, choice, workload = _solve(problem, wanted_tokens)
     if workload != problem.workload:
         warnings.append(_DEQUANTISED)
+    hint = None
+    if workload and layout.attn_dp_size == "auto":
+        chosen = best_grouping(chosen, workload, wanted_tokens) if device == "cuda" else chosen
+        grouping = f"attn-dp-size={chosen.mesh.attn_dp_size}, by the tokens that fit"
+        choice = f"{choice}; then {grouping}" if choice else grouping
+    elif workload and layout.attn_dp_size == 1 and device == "cuda" and not is_relayed:
+        hint = grouping_hint(chosen, workload, wanted_tokens)
     backends = None
     if workload and context and not is_relayed:
         backends = attention_backends(chosen, workload, settings.engine, context)
 
-    kv_tokens = chosen.kv_tokens()
+    kv_tokens, groups = chosen.kv_tokens(), chosen.mesh.attn_dp_size
     if device == "cuda":
         warnings += _link_warnings(chosen, layout)
     elif is_pinned(layout) or layout.ranks_per_gpu > 1:
         warnings.append("--base-gpu-id, --gpu-id-step and --ranks-per-gpu have no effect on CPU ranks")
     if kv_tokens is not None and kv_tokens < wanted_tokens:
         warnings.append(
-            f"only about {kv_tokens:,} tokens fit in the cache, fewer than the model's context of {context:,}; "
-            "longer requests will be refused"
+            f"only about {kv_tokens:,} tokens fit in the cache{' of an attention group' * (groups > 1)}, fewer than "
+            f"the model's context of {context:,}; longer requests will be refused"
         )
     plan = Plan(
         mesh=chosen.mesh,
@@ -89,7 +99,8 @@ def make_plan(settings: Settings, inventory: Inventory, geometry: Geometry | Non
         idle_gpus=idle_gpus(problem, chosen),
         precision=None if workload is None else workload.precision,
         context_length=context,
-        kv_tokens=kv_tokens,
+        kv_tokens=kv_tokens and kv_tokens * groups,
+        hint=hint,
     )
     return replace(plan, warnings=(*warnings, _idle_warning(plan, layout))) if plan.is_mostly_idle else plan
 
@@ -206,6 +217,7 @@ def _rank_plans(chosen: Draft, backends: list[tuple[str, ...] | None] | None) ->
                 gpu_device=None if gpu is None else gpu.device,
                 numa_node=None if gpu is None else gpu.numa_node,
                 attention_backends=backends[rank] if backends else None,
+                attn_dp_rank=chosen.mesh.in_group(at.tp_rank)[0] if chosen.mesh.attn_dp_size > 1 else None,
                 **held,
             )
         )

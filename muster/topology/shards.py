@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 
 from muster.configs.geometry import Geometry, GroupedAttention, LatentAttention
+from muster.configs.wording import counted
 from muster.errors import PlanError
+from muster.topology.mesh import Mesh
 
 ALIGNED_ROWS = 16  # matmul kernels are slower on sizes that are no multiple of this
 
@@ -20,17 +22,28 @@ class Shard:
     vocab: range
 
 
-def shard(geometry: Geometry, tp: int, tp_rank: int) -> Shard:
+def shard(geometry: Geometry, mesh: Mesh, tp_rank: int) -> Shard:
     """Rank `tp_rank`'s part. Where parts are unequal, earlier ranks hold more.
 
-    If `tp` cannot work, every rank gets the same PlanError.
+    Heads and vocabulary are dealt out within an attention group, and the MLPs over the whole stage.
+    If the mesh cannot work, every rank gets the same PlanError.
     """
+    tp, block, moe = mesh.tp, geometry.fp8_block, geometry.experts
     assert 0 <= tp_rank < tp
-    block, moe = geometry.fp8_block, geometry.experts
-    if isinstance(geometry.attention, GroupedAttention):
-        heads, kv_heads = _grouped_heads(geometry.attention, block, tp, tp_rank)
-    else:
-        heads, kv_heads = _latent_heads(geometry.attention, block, tp, tp_rank), range(0)
+    for flag, runs in (("--attn-dp-size", mesh.attn_dp_size), ("--ep", mesh.ep)):
+        if tp % runs:
+            raise PlanError(f"{flag} {runs} does not divide tp={tp}, whose ranks it cuts into equal runs")
+    if mesh.ep > (routed := moe.routed if moe else 0) and mesh.ep > 1:
+        raise PlanError(f"--ep {mesh.ep} is too many: the model has {counted(routed, 'routed expert')}")
+
+    _, place = mesh.in_group(tp_rank)
+    try:
+        if isinstance(geometry.attention, GroupedAttention):
+            heads, kv_heads = _grouped_heads(geometry.attention, block, mesh.group_size, place)
+        else:
+            heads, kv_heads = _latent_heads(geometry.attention, block, mesh.group_size, place), range(0)
+    except PlanError as error:
+        raise PlanError(f"in each attention group, {error}") if mesh.attn_dp_size > 1 else error from None
 
     if moe is None or not all(moe.moe_layers):
         _need(_units(geometry.mlp_width, block or 1), "FP8 blocks in its MLP" if block else "MLP channels", tp)
@@ -38,12 +51,12 @@ def shard(geometry: Geometry, tp: int, tp_rank: int) -> Shard:
 
     experts = expert_width = shared_width = range(0)
     if moe is not None:
-        shared_width = _rows(moe.shared_width, block, tp, tp_rank)
-        if _units(moe.width, block or 1) >= tp:
-            experts, expert_width = range(moe.routed), _rows(moe.width, block, tp, tp_rank)
-        else:
+        shared_width, slices = _rows(moe.shared_width, block, tp, tp_rank), tp // mesh.ep
+        if _units(moe.width, block or 1) < slices:
             _need(moe.routed, "experts, each too narrow to cut that often", tp)
-            experts, expert_width = deal(moe.routed, tp, tp_rank), range(moe.width)
+            slices = 1
+        experts = deal(moe.routed, tp // slices, tp_rank // slices)
+        expert_width = _rows(moe.width, block, slices, tp_rank % slices)
     return Shard(
         heads=heads,
         kv_heads=kv_heads,
@@ -51,7 +64,7 @@ def shard(geometry: Geometry, tp: int, tp_rank: int) -> Shard:
         experts=experts,
         expert_width=expert_width,
         shared_width=shared_width,
-        vocab=_rows(geometry.vocab, None, tp, tp_rank),
+        vocab=_rows(geometry.vocab, None, mesh.group_size, place),
     )
 
 

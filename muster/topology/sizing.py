@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Iterator
 
@@ -23,14 +24,14 @@ def choose(problem: Problem, roomy_tokens: int) -> tuple[Draft, str | None]:
     """The layout and, where a size is `auto`, why. A cache of `roomy_tokens` is preferred to the least one."""
     layout = problem.layout
     if problem.device == "cpu" and "auto" in (layout.tp, layout.pp, layout.dp):
-        mesh = _one_rank_a_node(layout)
+        mesh = _one_rank_a_node(problem)
         return draft(problem, mesh), f"{mesh}: CPU ranks share their node's cores, so a node needs no more than one"
     if layout.dp == "auto":
         return _filled(problem, roomy_tokens)
     if layout.tp == "auto" or layout.pp == "auto":
         best, why = _best_replicas(problem, roomy_tokens)
         return best, f"{best.mesh}: {why}"
-    return draft(problem, Mesh(dp=layout.dp, pp=layout.pp, tp=layout.tp)), None
+    return draft(problem, problem.mesh(layout.tp, layout.pp)), None
 
 
 def idle_gpus(problem: Problem, chosen: Draft) -> int:
@@ -93,8 +94,8 @@ def _best_replicas(problem: Problem, roomy_tokens: int) -> tuple[Draft, str]:
                 )
 
     # Nothing works. The layout that comes nearest says why, by raising.
-    tp = next(reversed(_tp_choices(problem)), 1) if layout.tp == "auto" else layout.tp
-    nearest = draft(problem, Mesh(dp=problem.dp, pp=_most_stages(problem, tp), tp=tp))
+    tp = next(reversed(_tp_choices(problem)), _least_tp(problem)) if layout.tp == "auto" else layout.tp
+    nearest = draft(problem, problem.mesh(tp, _most_stages(problem, tp)))
     return nearest, "the only layout found"
 
 
@@ -127,18 +128,18 @@ def _smallest(problem: Problem) -> list[Draft]:
     layers, widest_node = workload.geometry.layers, max(_rooms(problem))
     found: list[Draft] = []
     for tp in _tp_choices(problem):
-        footprint = workload.footprint(tp, 0)
+        footprint = workload.footprint(problem.mesh(tp))
         needs = [
             footprint.weight_bytes(*span) + workload.kv_tokens * footprint.kv_bytes_per_token(*span)
             for span in ((layer, layer + 1) for layer in range(layers))
         ]
-        lightest = workload.footprint(tp, tp - 1).weight_bytes(0, layers)
+        lightest = workload.footprint(problem.mesh(tp), tp - 1).weight_bytes(0, layers)
         if max(needs) > largest_gpu:
             continue
         fewest = -(-lightest // largest_gpu) if layout.pp == "auto" else layout.pp
         drafts = []
         for pp in range(fewest, _most_stages(problem, tp) + 1):
-            if fitted := _tried(problem, Mesh(dp=problem.dp, pp=pp, tp=tp)):
+            if fitted := _tried(problem, problem.mesh(tp, pp)):
                 drafts.append(fitted)
                 # Only the equal runs of --nnodes can cut a TP group that more stages would leave whole.
                 if layout.nnodes is None or tp > widest_node or max(fitted.reaches()) < Reach.BETWEEN_NODES:
@@ -158,7 +159,7 @@ def _largest(problem: Problem) -> Iterator[Draft]:
         most = _most_stages(problem, tp)
         inside = sum(room // tp for room in _rooms(problem)) // problem.dp
         for pp in dict.fromkeys((most, min(most, inside) if layout.pp == "auto" else most)):
-            if pp and (placed := _tried(problem, Mesh(dp=problem.dp, pp=pp, tp=tp))):
+            if pp and (placed := _tried(problem, problem.mesh(tp, pp))):
                 yield placed
 
 
@@ -184,14 +185,19 @@ def _tp_choices(problem: Problem) -> list[int]:
     rooms = _rooms(problem)
     most = min(sum(rooms), MAX_RANKS) // (problem.dp * (1 if layout.pp == "auto" else layout.pp))
     islands = Counter((node.name, gpu.nvlink_group) for node in problem.nodes for gpu in node.gpus)
-    sizes = {2**power for power in range(most.bit_length())} | {most, *rooms, *islands.values()}
+    sizes = {_least_tp(problem) << power for power in range(most.bit_length())} | {most, *rooms, *islands.values()}
     return [tp for tp in sorted(sizes) if 0 < tp <= most and _can_shard(problem, tp)]
+
+
+def _least_tp(problem: Problem) -> int:
+    mesh = problem.mesh(1)
+    return math.lcm(mesh.attn_dp_size, mesh.ep)
 
 
 def _can_shard(problem: Problem, tp: int) -> bool:
     try:
         if problem.workload is not None:
-            problem.workload.footprint(tp)
+            problem.workload.footprint(problem.mesh(tp))
     except PlanError:
         return False
     return True
@@ -204,12 +210,14 @@ def _most_stages(problem: Problem, tp: int) -> int:
     return most if problem.workload is None else min(most, problem.workload.geometry.layers)
 
 
-def _one_rank_a_node(layout: Layout) -> Mesh:
+def _one_rank_a_node(problem: Problem) -> Mesh:
     """Of the sizes that are `auto`, the first of dp, pp and tp grows."""
-    sizes = {"dp": layout.dp, "pp": layout.pp, "tp": layout.tp}
-    least = Mesh(**{axis: 1 if size == "auto" else size for axis, size in sizes.items()})
-    growing = next(axis for axis, size in sizes.items() if size == "auto")
-    return replace(least, **{growing: -(-(layout.nnodes or 1) // least.size)})
+    layout = problem.layout
+    least = problem.mesh(
+        _least_tp(problem) if layout.tp == "auto" else layout.tp, 1 if layout.pp == "auto" else layout.pp
+    )
+    growing = next(axis for axis in ("dp", "pp", "tp") if getattr(layout, axis) == "auto")
+    return replace(least, **{growing: getattr(least, growing) * -(-(layout.nnodes or 1) // least.size)})
 
 
 def _links(best: Draft) -> str:

@@ -10,18 +10,22 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 from torch import Tensor
 from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 
 from muster.configs.health import HealthSettings
 from muster.errors import DeploymentError
-from muster.topology.mesh import Mesh
+from muster.topology.mesh import Axis, Mesh
 from muster.workers.nccl import FIRST_ALL_REDUCE, NVLS_ADVICE, nccl_transports, open_log, read_log
 from muster.workers.vitals import Vitals
 
 # A peer may load for as long as it makes progress. The controller judges that, and ends the replica if it stalls.
 START_TIMEOUT = timedelta(days=1)
 QUEUED = "exchanges queued on the GPU"
+# torch 2.13 renamed these, and warns at the names that 2.11 has.
+_ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def peer_timeout_s(health: HealthSettings) -> float:
@@ -78,38 +82,46 @@ def _without_dns() -> Iterator[None]:
 
 
 class Peers:
-    """One rank's view of its replica. On a GPU an exchange is only queued, so it can be captured in a graph."""
+    """One rank's view of its replica. On a GPU an exchange is only queued, so it can be captured in a graph.
+
+    Its group is its attention group within its stage, which without such groups is the whole stage.
+    """
 
     def __init__(self, mesh: Mesh, rank: int, vitals: Vitals) -> None:
         _, self.pp_rank, self.tp_rank = at = mesh.coordinates(rank)
-        self.pp, self.tp = mesh.pp, mesh.tp
-        self._mesh = Mesh(pp=mesh.pp, tp=mesh.tp)
-        self._rank = self._mesh.rank(0, at.pp_rank, at.tp_rank)
+        self.group, self.group_rank = mesh.in_group(at.tp_rank)
+        self.pp, self.groups, self.group_size = mesh.pp, mesh.attn_dp_size, mesh.group_size
+        self.mesh = replace(mesh, dp=1)
+        self._rank = self.mesh.rank(0, at.pp_rank, at.tp_rank)
         self._vitals = vitals
         self.transports: tuple[str, ...] = ()  # as NCCL names them, once connected
         self._store: Store | None = None
-        self._stage: dist.ProcessGroup | None = None
+        self._within: dist.ProcessGroup | None = None  # its group
+        self._across: dist.ProcessGroup | None = None  # a rank of each group of its stage
         self._pipeline: dist.ProcessGroup | None = None  # a rank of each stage
 
     def connect(self, store: Store, device: torch.device, timeout_s: float) -> None:
         """A replica of one rank needs no connection."""
-        mesh, timeout = self._mesh, timedelta(seconds=timeout_s)
+        mesh, timeout = self.mesh, timedelta(seconds=timeout_s)
         self._store = store
         if mesh.size == 1:
             return
         log = open_log() if device.type == "cuda" else None
         with self._vitals.in_collective("rendezvous"):
             join_world(store, self._rank, mesh.size, device, timeout)
-            if mesh.tp > 1:
-                stages = [list(mesh.peers(mesh.rank(0, stage, 0), "tp")) for stage in range(mesh.pp)]
-                self._stage, _ = dist.new_subgroups_by_enumeration(stages, timeout=timeout)
-            if mesh.pp > 1:
-                pipelines = [list(mesh.peers(mesh.rank(0, 0, tp_rank), "pp")) for tp_rank in range(mesh.tp)]
-                self._pipeline, _ = dist.new_subgroups_by_enumeration(pipelines, timeout=timeout)
+            self._within = self._along("attn_tp", timeout)
+            self._across = self._along("attn_dp", timeout)
+            self._pipeline = self._along("pp", timeout)
         store.set_timeout(START_TIMEOUT)
         self._try_exchanges(device)
         self.least("first exchanges")
         self.transports = nccl_transports(read_log(log)) if device.type == "cuda" else ("gloo",)
+
+    def _along(self, axis: Axis, timeout: timedelta) -> dist.ProcessGroup | None:
+        lines = dict.fromkeys(self.mesh.peers(rank, axis) for rank in range(self.mesh.size))
+        if len(lines) == self.mesh.size:
+            return None
+        return dist.new_subgroups_by_enumeration(list(map(list, lines)), timeout=timeout)[0]
 
     def _try_exchanges(self, device: torch.device) -> None:
         """NCCL connects at its first use, which would otherwise come only after the weights have loaded."""
@@ -128,10 +140,15 @@ class Peers:
             if found != expected:
                 raise DeploymentError(f"{name} gave {found} instead of {expected}; {advice}")
 
-        rank, mesh, tp = self._rank, self._mesh, self.tp
-        if tp > 1:
-            total = tp * (tp + 1) // 2
-            exchange(FIRST_ALL_REDUCE, partial(dist.all_reduce, group=self._stage), self.tp_rank + 1, total)
+        def round_trip(tensor: Tensor) -> None:
+            tensor.copy_(_scattered(_gathered(tensor, self._across), self._across))
+
+        rank, mesh, size = self._rank, self.mesh, self.group_size
+        if size > 1:
+            total = size * (size + 1) // 2
+            exchange(FIRST_ALL_REDUCE, partial(dist.all_reduce, group=self._within), self.group_rank + 1, total)
+        if self.groups > 1:
+            exchange("its first exchange between attention groups", round_trip, rank + 1, (rank + 1) * self.groups)
         self._vitals.done += 1
         if self.pp_rank > 0:
             source = mesh.rank(0, self.pp_rank - 1, self.tp_rank)
@@ -147,39 +164,50 @@ class Peers:
         """Waits until every rank has named its value for `topic`. For the start only, as it may wait very long."""
         if self._store is None:
             return value
-        keys = [f"muster/{topic}/{rank}" for rank in range(self._mesh.size)]
+        keys = [f"muster/{topic}/{rank}" for rank in range(self.mesh.size)]
         with self._vitals.in_collective(f"wait for {topic}"):
             self._store.set(keys[self._rank], str(value))
             return min(int(self._store.get(key)) for key in keys)
 
     def drain(self) -> None:
         """Waits for the GPU, whose queue may in turn be waiting for a peer."""
-        with self._vitals.in_collective(QUEUED) if self._mesh.size > 1 else nullcontext():
+        with self._vitals.in_collective(QUEUED) if self.mesh.size > 1 else nullcontext():
             torch.cuda.synchronize()
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        if self.tp > 1:
+        """Within its group."""
+        if self.group_size > 1:
             with self._vitals.in_collective("all-reduce"):
-                dist.all_reduce(tensor, group=self._stage)
+                dist.all_reduce(tensor, group=self._within)
         return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        """Every stage peer's tensor, along a new first dimension."""
-        gathered = tensor.new_empty(self.tp, *tensor.shape)
+        """The tensor of every rank of its group, along a new first dimension."""
+        gathered = tensor.new_empty(self.group_size, *tensor.shape)
         with self._vitals.in_collective("all-gather"):
-            dist.all_gather(list(gathered), tensor, group=self._stage)
+            dist.all_gather(list(gathered), tensor, group=self._within)
         return gathered
 
+    def gather_groups(self, rows: Tensor) -> Tensor:
+        """The rows of all groups, end to end. Each has equally many."""
+        with self._vitals.in_collective("all-gather between attention groups"):
+            return _gathered(rows, self._across)
+
+    def scatter_groups(self, rows: Tensor) -> Tensor:
+        """Of rows in the order of `gather_groups`, this group's own, summed over one rank of each group."""
+        with self._vitals.in_collective("reduce-scatter between attention groups"):
+            return _scattered(rows, self._across)
+
     def broadcast(self, tensor: Tensor) -> Tensor:
-        """From the stage's first rank."""
-        if self.tp > 1:
+        """From its group's first rank."""
+        if self.group_size > 1:
             with self._vitals.in_collective("broadcast"):
-                dist.broadcast(tensor, group=self._stage, group_src=0)
+                dist.broadcast(tensor, group=self._within, group_src=0)
         return tensor
 
     def send_on(self, tensor: Tensor) -> None:
         with self._vitals.in_collective("send to the next stage"):
-            dist.send(tensor, self._mesh.rank(0, self.pp_rank + 1, self.tp_rank))
+            dist.send(tensor, self.mesh.rank(0, self.pp_rank + 1, self.tp_rank))
 
     def send_back(self, tensor: Tensor) -> Callable[[], None]:
         """Starts a copy from the last stage to the others, beside their work. The result waits for it."""
@@ -193,5 +221,17 @@ class Peers:
 
     def receive(self, tensor: Tensor) -> Tensor:
         with self._vitals.in_collective("receive from the previous stage"):
-            dist.recv(tensor, self._mesh.rank(0, self.pp_rank - 1, self.tp_rank))
+            dist.recv(tensor, self.mesh.rank(0, self.pp_rank - 1, self.tp_rank))
         return tensor
+
+
+def _gathered(rows: Tensor, ranks: dist.ProcessGroup | None) -> Tensor:
+    result = rows.new_empty(dist.get_world_size(ranks) * len(rows), *rows.shape[1:])
+    _ALL_GATHER(result, rows.contiguous(), group=ranks)
+    return result
+
+
+def _scattered(rows: Tensor, ranks: dist.ProcessGroup | None) -> Tensor:
+    result = rows.new_empty(len(rows) // dist.get_world_size(ranks), *rows.shape[1:])
+    _REDUCE_SCATTER(result, rows.contiguous(), group=ranks)
+    return result

@@ -1,6 +1,6 @@
 """Guesses at a request's next tokens, made on the last stage. They only launch kernels, so graphs can hold them.
 
-Every rank of that stage makes the same drafts, from the same tokens and the same gathered logits.
+There, every rank of an attention group makes the same drafts, from the same tokens and the same gathered logits.
 """
 
 from collections.abc import Sequence

@@ -78,7 +78,7 @@ class Inputs:
         upload(host, self._staging[: len(host)])
 
         entries = Entries(*(field[:size] for field in self.entries))
-        if by_token or not part.chunks:
+        if by_token:
             self._lay_out(entries, None, tuple(lengths.tolist()))
         else:
             spans = [
@@ -86,7 +86,7 @@ class Inputs:
                 for row, length in zip(rows[:decoded].tolist(), lengths[:decoded].tolist(), strict=True)
             ]
             spans += [Span(chunk.row, len(chunk.tokens), chunk.end) for chunk in part.chunks]
-            self._lay_out(entries, tuple(spans), None)
+            self._lay_out(entries, tuple(spans or [Span(0, 1, 1)]), None)  # an idle group's span is padding
 
     def plan_draft(self, samples: int, depth: int) -> None:
         """Plans one token for each sampled row: its draft number `depth`, cached a position before its own."""

@@ -54,7 +54,7 @@ class Abort(Message, frozen=True):
 
 
 class Ready(Message, frozen=True):
-    kv_tokens: int  # usable, and equal on all ranks of a replica
+    kv_tokens: int  # usable in its attention group, and equal on all ranks of a replica
     weight_bytes: int  # as loaded
     kv_bytes: int  # as allocated
     attention_backend: str

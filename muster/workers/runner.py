@@ -55,6 +55,7 @@ class _Timer:
 @dataclass
 class Launched:
     step: Step
+    group: int  # whose part it runs
     size: int  # in tokens, with padding
     replayed: bool  # its forward pass
     timer: _Timer
@@ -68,14 +69,13 @@ class Launched:
         """Waits for the step, if it has not finished."""
         seconds = self.timer.seconds()
         scores = [score for piece in self.scores for score in piece.read()]
-        return Outcome(self.sampled.read() if self.sampled else [], scores, seconds)
+        return Outcome(self.sampled.read() if self.sampled else [], scores, seconds, self.group)
 
 
 class Runner:
-    def __init__(self, stage: Stage, engine: EngineSettings, group: int = 0) -> None:
-        """`group` says which part of each step is this rank's."""
-        self.stage, self._group, self._drafts = stage, group, engine.drafts
-        self.samples = stage.is_last and stage.peers.tp_rank == 0
+    def __init__(self, stage: Stage, engine: EngineSettings) -> None:
+        self.stage, self._group, self._drafts = stage, stage.peers.group, engine.drafts
+        self.samples = stage.is_last and stage.peers.group_rank == 0
         self.token_sizes: list[int] = []  # of the graphs
         self.batch_sizes: list[int] = []
         self._replays_prefill = False
@@ -116,9 +116,9 @@ class Runner:
         size = max(each.size(step.width) for each in step.parts)
         replayed = size <= max(self.token_sizes, default=0) and all(map(self._suits_a_graph, step.parts))
         size = _padded(size, self.token_sizes) if replayed else size
-        self._inputs.plan(part, step.width, size, by_token=replayed)
+        self._inputs.plan(part, step.width, size, by_token=replayed or not any(each.chunks for each in step.parts))
         self._run(self._forward, size, eager=not replayed)
-        return Launched(step, size, replayed, timer, scores=list(self._score(part, step.width)))
+        return Launched(step, self._group, size, replayed, timer, scores=list(self._score(part, step.width)))
 
     @torch.no_grad()
     def sample(self, launched: Launched) -> Launched:
@@ -183,7 +183,7 @@ class Runner:
             return True
         geometry = self.stage.geometry
         if isinstance(geometry.attention, GroupedAttention):
-            most = _GROUPED_PAIRS // -(-geometry.attention.kv_heads // self.stage.peers.tp)
+            most = _GROUPED_PAIRS // -(-geometry.attention.kv_heads // self.stage.peers.group_size)
         else:
             most = _SPARSE_PAIRS if geometry.indexer else _LATENT_PAIRS
         pairs = sum(len(chunk.tokens) * (chunk.start + chunk.end) // 2 for chunk in part.chunks)

@@ -1,6 +1,7 @@
 """From a rank's spec to a runner that is loaded, sized and warm."""
 
 import torch
+from msgspec.structs import replace
 
 from muster.configs.engine import PAGE_TOKENS, pages_for
 from muster.configs.gpus import FP8_CAPABILITY
@@ -23,10 +24,12 @@ from muster.workers.weights.sources import open_source
 
 _MIB = 1 << 20
 _GRAPH_TOKENS = 2048  # a larger step keeps a GPU busy for as long as the host takes to launch it
+_GROUP_GRAPH_TOKENS = 512  # for each of many attention groups, since few of them may have work
 
 
 def start(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) -> tuple[Runner, Capacity, Ready]:
     """Every rank of the replica calls this, and they return together."""
+    spec = replace(spec, engine=spec.engine.for_one_of(peers.groups))
     stage, weight_bytes, warnings = _load(spec, device, peers, vitals)
     engine, limits = spec.engine, stage.limits
     runner = Runner(stage, engine)
@@ -39,7 +42,8 @@ def start(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) 
     batches = min(limits.max_requests, limits.max_tokens)
     # In a graph, prefill runs on the decode kernels. A peer's are not made for that, and a flag may name others.
     prefill = bool(peers.least("prefill graphs", int(stage.backend.name in ("hopper", "triton"))))
-    tokens = min(max(_GRAPH_TOKENS * prefill, batches * (1 + engine.drafts)), limits.max_tokens)
+    most = max(_GRAPH_TOKENS // peers.groups, _GROUP_GRAPH_TOKENS)
+    tokens = min(max(most * prefill, batches * (1 + engine.drafts)), limits.max_tokens)
     sizes = (graph_sizes(tokens), graph_sizes(batches)) if peers.least("graphs", int(wanted)) else ([], [])
     _warm_up(runner, min(kv_tokens, limits.max_context), *sizes, prefill, vitals)
     peers.least("warm-up")
@@ -51,6 +55,7 @@ def start(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) 
         step_tokens=limits.max_tokens,
         vocab=spec.geometry.vocab,
         stages=spec.plan.mesh.pp,
+        groups=peers.groups,
         prefix_cache=not engine.disable_prefix_cache,
         stall_s=engine.max_decode_stall,
         graph_sizes=tuple(runner.token_sizes) if prefill else (),
@@ -118,7 +123,7 @@ def _warm_up(
     for count, length in spans:
         tokens = torch.randint(runner.stage.geometry.vocab, (count,), generator=random).tolist()
         pages = [(0, page, page) for page in range(pages_for(length))]
-        runner.launch(Step([Part(pages=pages, chunks=[Chunk(0, length - count, tokens)])]))
+        runner.launch(Step([Part(pages=pages, chunks=[Chunk(0, length - count, tokens)])] * runner.stage.peers.groups))
         advance()
     if token_sizes:
         runner.capture(token_sizes, batch_sizes, Recorder(), advance, prefill=prefill)

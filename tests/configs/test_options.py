@@ -142,8 +142,7 @@ def test_a_path_serves_as_text():
         ("dtype: half", "dtype must be .*'bfloat16'"),
         ("mem-fraction-static: nan", "must be a number"),
         ("enforce-eager: maybe", "true or false"),
-        ("ep_size: 8", "ep_size: expert parallelism is not supported"),
-        ("enable-dp-attention: true", "attention data parallelism is not supported"),
+        ("enable_eplb: true", "enable_eplb: experts are not moved"),
         ("speculative-num-steps: 3\nspeculative-num-draft-tokens: 8", "draft-tokens disagrees with speculative-num"),
         ("speculative-num-draft-tokens: 1", "from 2 to 17, not '1'"),
         ("speculative-eagle-topk: 4", "a chain, not a tree"),
@@ -173,6 +172,23 @@ def test_mistakes_are_refused_with_file_and_key(config, text, message):
     with pytest.raises(ConfigError, match=rf"my\.yaml: .*{message}") as refusal:
         load_settings({}, config(text))
     assert len(str(refusal.value)) < 400
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "sizes"),
+    [
+        ("enable-dp-attention: true", {"tp": 8, "dp": 4}, (8, 4, 1, 1, 64)),
+        ("enable-dp-attention: true", {"tp": 8, "dp": 4, "enable_dp_attention": False}, (8, 1, 1, 4, 64)),
+        ("enable-dp-attention: true\nenable-ep-moe: true", {"tp": 8, "dp": 4}, (8, 4, 8, 1, 64)),
+        ("data-parallel-size: 4", {"tp": 2, "enable_expert_parallel": True}, (8, 4, 8, 1, 256)),
+        ("enable-expert-parallel: true", {"tp": 8}, (8, 1, 8, 1, 64)),
+        ("attn-dp-size: 4\nep-size: 2", {"tp": 8, "dp": 3}, (8, 4, 2, 3, 64)),
+    ],
+)
+def test_the_peers_switches_give_dp_the_meaning_that_it_has_there(config, text, flags, sizes):
+    settings = load_settings(flags | {"max_num_seqs": 64}, config(text))
+    layout = settings.layout
+    assert (layout.tp, layout.attn_dp_size, layout.ep, layout.dp, settings.engine.max_running_requests) == sizes
 
 
 def test_a_file_that_cannot_be_read(tmp_path):

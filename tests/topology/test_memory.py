@@ -79,6 +79,13 @@ def test_real_sizes_load_as_planned(name, tp, pp):
         load(result, rank, PRESETS[name], "meta")
 
 
+@pytest.mark.parametrize(("tp", "groups", "ep"), [(8, 8, 8), (6, 2, 3)])
+def test_attention_groups_and_whole_experts_load_as_planned(tp, groups, ep):
+    result = plan(nodes(61, 8), "deepseek-v3.2", tp=tp, pp=61, attn_dp_size=groups, ep=ep)
+    for rank in (result.ranks[0], result.ranks[-1]):
+        load(result, rank, PRESETS["deepseek-v3.2"], "meta")
+
+
 @pytest.mark.parametrize(("name", "tp", "pp"), [("demo", 1, 1), ("demo", 2, 2), ("deepseek-v3.2", 32, 61)])
 def test_the_last_stage_holds_the_nextn_layer_as_planned(name, tp, pp):
     hardware = nodes(-(-tp * pp // 8), 8)

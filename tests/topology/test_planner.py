@@ -10,6 +10,7 @@ from muster.configs.model import Precision
 from muster.configs.presets import PRESETS
 from muster.errors import PlanError
 from muster.topology.memory import Footprint
+from muster.topology.mesh import Mesh
 from muster.topology.shards import shard
 from muster.topology.stages import split_layers
 from tests.support.planning import GIB, layer_counts, node, nodes, plan, seats
@@ -76,7 +77,7 @@ def test_replicas_on_different_gpus_get_their_own_splits():
 def test_no_other_split_leaves_room_for_more_tokens():
     rng, fitted = random.Random(0), 0
     short = parse_geometry({"model_type": "glm_moe_dsa", "num_hidden_layers": 8, "index_topk_freq": 3}, "test")
-    footprint = Footprint(short, shard(short, 1, 0), Precision("bfloat16", True, False))
+    footprint = Footprint(short, shard(short, Mesh(), 0), Precision("bfloat16", True, False))
 
     def tokens(budgets, edges):
         return min(

@@ -3,6 +3,7 @@ import pytest
 from muster.configs.hf_config import parse_geometry
 from muster.configs.presets import PRESETS
 from muster.errors import PlanError
+from muster.topology.mesh import Mesh
 from muster.topology.shards import shard
 
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
@@ -13,8 +14,8 @@ def llama(heads, kv_heads, head_dim=64, **more):
     return parse_geometry({"model_type": "llama", **sizes, **more}, "test")
 
 
-def shards(geometry, tp):
-    return [shard(geometry, tp, tp_rank) for tp_rank in range(tp)]
+def shards(geometry, tp, **runs):
+    return [shard(geometry, Mesh(tp=tp, **runs), tp_rank) for tp_rank in range(tp)]
 
 
 def joined(parts, field):
@@ -49,6 +50,19 @@ def test_latent_shards_hold_everything_once(name):
             assert not any(edge % block for edge in (*head_edges, part.mlp.start, part.expert_width.start))
 
 
+@pytest.mark.parametrize(("tp", "groups", "ep"), [(8, 8, 8), (8, 2, 4), (6, 2, 3), (128, 16, 2)])
+def test_each_group_holds_all_heads_and_the_stage_holds_each_expert_once(tp, groups, ep):
+    geometry = PRESETS["deepseek-v3.2"]
+    parts, size = shards(geometry, tp, attn_dp_size=groups, ep=ep), tp // groups
+    for first in range(0, tp, size):
+        assert joined(parts[first : first + size], "heads") == list(range(128))
+        assert joined(parts[first : first + size], "vocab") == list(range(geometry.vocab))
+    assert joined(parts, "mlp") == list(range(geometry.mlp_width))
+    for expert in (0, 100, 255):
+        holders = [part for part in parts if expert in part.experts]
+        assert joined(holders, "expert_width") == list(range(2048)) and len(holders) == (tp // ep if tp < 128 else 1)
+
+
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (32, 8), (14, 2), (5, 5), (6, 1)])
 def test_every_query_head_sits_with_its_kv_head(heads, kv_heads):
     for tp in range(1, heads + 1):
@@ -75,4 +89,4 @@ def test_every_query_head_sits_with_its_kv_head(heads, kv_heads):
 def test_a_tp_that_cannot_work_is_refused_for_every_rank(geometry, tp, message):
     for tp_rank in (0, tp - 1):
         with pytest.raises(PlanError, match=message):
-            shard(geometry, tp, tp_rank)
+            shard(geometry, Mesh(tp=tp), tp_rank)

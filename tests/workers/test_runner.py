@@ -114,7 +114,8 @@ def test_scored_tokens_have_the_log_probabilities_of_transformers(monkeypatch):
 def test_a_group_runs_its_own_part_at_the_size_of_the_largest_even_if_it_is_empty(graphs):
     (short, tokens), (long, _), _ = golden("deepseek_v32")
     engine = LocalEngine("deepseek_v32")
-    runner = Runner(engine.runner.stage, engine.spec.engine, group=1)
+    engine.runner.stage.peers.group = 1
+    runner = Runner(engine.runner.stage, engine.spec.engine)
     if graphs:
         runner.capture([2, 56], [2], Rerun())
     other = Part(pages=[(0, 0, 0)], chunks=[Chunk(0, 0, long)])

@@ -11,6 +11,8 @@ class LaunchKeywords(TypedDict, total=False):
     tp: int | Literal["auto"]
     pp: int | Literal["auto"]
     dp: int | Literal["auto"]
+    attn_dp_size: int | Literal["auto"]
+    ep: int
     pp_layers: Sequence[int]
     nnodes: int | None
     base_gpu_id: int

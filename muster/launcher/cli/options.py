@@ -19,7 +19,7 @@ from muster.launcher.cli.peer_flags import set_aside
 API_KEY_VARIABLE = "MUSTER_API_KEY"
 _GIVEN = "muster.given_settings"
 _PREFIX = "setting_"  # keeps our parameters apart from the command's own
-_SHORT_FLAGS = {"tp": "-tp", "pp": "-pp", "dp": "-dp"}  # vLLM's
+_SHORT_FLAGS = {"tensor-parallel-size": ["-tp"], "pipeline-parallel-size": ["-pp"], "data-parallel-size": ["-dp"]}
 _METAVARS: dict[type, str] = {inspect.IntType: "N", inspect.FloatType: "NUMBER", inspect.VarTupleType: "A,B,..."}
 _NAMED_METAVARS = {"cluster": "FILE", "address": "HOST:PORT", "dist_init_addr": "HOST:PORT", "exclude": "NODE[:GPU]"}
 _FILES = {"cluster", "chat_template"}
@@ -99,7 +99,7 @@ def _flags(field: Field, default: object) -> Iterator[Callable[[Command], Comman
         **shape,
     )
     for alias in field.aliases:
-        yield _hidden(alias, *([_SHORT_FLAGS[field.name]] if alias.endswith("parallel-size") else []), **shape)
+        yield _hidden(alias, *_SHORT_FLAGS.get(alias, ()), **shape)
 
 
 def _hidden(spelling: str, *more: str, **shape: Any) -> Callable[[Command], Command]:

@@ -68,6 +68,7 @@ class Placer:
         plan = placement.plan
         parts = placement.split() if workload.replicated else [placement]
         one = replace(layout, tp=plan.tp, pp=plan.pp, dp=parts[0].plan.dp, device=plan.device)
+        one = replace(one, attn_dp_size=plan.attn_dp_size)
         if workload.replicated:
             one = replace(one, nnodes=len(parts[0].sites) if plan.device == "cpu" else None)
         self._state.layouts.setdefault(revision, one)

@@ -1,4 +1,4 @@
-"""The projections around attention. Each returns this rank's term of a sum over the stage."""
+"""The projections around attention. Each returns this rank's term of a sum over its attention group."""
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ class GroupedQuery:
         self._norms = [load.vector(f"{name}.{which}_norm.weight", width) for which in "qk" if sizes.qk_norm]
         self._out = load.linear(
             cut(f"{name}.o_proj", hidden, sizes.heads * width, columns=channels(shard.heads, width)),
-            bias=sizes.out_bias and parts.adds_bias,
+            bias=sizes.out_bias and parts.adds_attention_bias,
         )
 
     def __call__(self, x: Tensor, flow: Flow, cache: LayerCache) -> Tensor:

@@ -13,9 +13,9 @@ class Dense:
         gate, up, down = _slices(name, parts.geometry.hidden, width, held)
         self._kernels = parts.kernels
         self._gate_up = parts.loader.linear(gate, up, bias=parts.geometry.mlp_bias)
-        self._down = parts.loader.linear(down, bias=parts.geometry.mlp_bias and parts.adds_bias)
+        self._down = parts.loader.linear(down, bias=parts.geometry.mlp_bias and parts.adds_mlp_bias)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, padding: Tensor | None = None) -> Tensor:
         return self._kernels.mlp(x, self._gate_up, self._down)
 
 
@@ -40,8 +40,11 @@ class Mixture:
             sizes.active, sizes.groups, sizes.active_groups, sizes.scaling, sizes.normalize, shard.experts, rides
         )
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, padding: Tensor | None = None) -> Tensor:
+        """The rows that `padding` marks, [tokens, 1], visit no expert."""
         route = self._kernels.route(x, self._router, self._router_bias, self._routing)
+        if padding is not None:
+            route.experts.masked_fill_(padding, -1)
         result = self._kernels.experts(x, route, self._gate_up, self._down)
         return result if self._shared is None else result.add_(self._shared(x))
 

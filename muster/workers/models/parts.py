@@ -16,7 +16,9 @@ class Parts:
     shard: Shard
     loader: Loader
     kernels: LayerKernels
-    adds_bias: bool  # a bias after a product that the ranks sum must come from one of them alone
+    # A bias after a product that the ranks sum must come from one of them alone.
+    adds_attention_bias: bool
+    adds_mlp_bias: bool
 
 
 @dataclass

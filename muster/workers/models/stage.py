@@ -79,12 +79,12 @@ class Stage:
         self.kernels, self.peers = kernels, peers
         self.is_first, self.is_last = layers.start == 0, layers.stop == geometry.layers
         self.dtype = loader.dtype
-        self._vocabs = [shard(geometry, peers.tp, tp_rank).vocab for tp_rank in range(peers.tp)]
+        self._vocabs = [shard(geometry, peers.mesh, tp_rank).vocab for tp_rank in range(peers.group_size)]
         self._takes_selection, self._passes_selection = (_shares(geometry, i) for i in (layers.start, layers.stop))
 
         drafts = self.is_last and engine.speculative_algorithm == "nextn"
-        own = shard(geometry, peers.tp, peers.tp_rank)
-        parts = Parts(geometry.with_nextn() if drafts else geometry, own, loader, kernels, peers.tp_rank == 0)
+        own, firsts = shard(geometry, peers.mesh, peers.tp_rank), (peers.group_rank == 0, peers.tp_rank == 0)
+        parts = Parts(geometry.with_nextn() if drafts else geometry, own, loader, kernels, *firsts)
         if drafts:
             self._nextn = _NextN(parts)  # first, so that a checkpoint without it fails at once
         held = range(layers.start, layers.stop + drafts)
@@ -140,9 +140,9 @@ class Stage:
         return kernels.add_rms_norm(hidden, update, own.norm, eps)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """float32 [tokens, vocab], on the last stage."""
+        """float32 [tokens, vocab], on the last stage. Only the ranks of one attention group take part."""
         own = self.kernels.scores(hidden, self._head)
-        if self.peers.tp == 1:
+        if self.peers.group_size == 1:
             return own
         widest = max(map(len, self._vocabs))
         gathered = self.peers.all_gather(functional.pad(own, (0, widest - own.shape[1])))
@@ -151,6 +151,7 @@ class Stage:
     def _run(self, layers: list[_Layer], hidden: Tensor, flow: Flow) -> Tensor:
         """Adds the layers' updates to `hidden`, but for the last, which it returns."""
         kernels, peers, eps = self.kernels, self.peers, self.geometry.norm_eps
+        padding = peers.gather_groups(flow.positions)[:, None] < 0 if peers.groups > 1 else None
         update = None
         for layer in layers:
             if update is None:
@@ -158,14 +159,21 @@ class Stage:
             else:
                 x = kernels.add_rms_norm(hidden, update, layer.attention_norm, eps)
             update = peers.all_reduce(layer.attention(x, flow, layer.cache))
-            update = peers.all_reduce(layer.mlp(kernels.add_rms_norm(hidden, update, layer.mlp_norm, eps)))
+            update = self._mlp(layer, kernels.add_rms_norm(hidden, update, layer.mlp_norm, eps), padding)
         assert update is not None
         return update
 
+    def _mlp(self, layer: _Layer, x: Tensor, padding: Tensor | None) -> Tensor:
+        """An MLP is spread over the stage, so here alone do the groups' rows meet. An all-to-all would go here."""
+        peers = self.peers
+        if peers.groups == 1:
+            return peers.all_reduce(layer.mlp(x))
+        return peers.all_reduce(peers.scatter_groups(layer.mlp(peers.gather_groups(x), padding)))
+
     def _embed(self, tokens: Tensor) -> Tensor:
-        if self.peers.tp == 1:
+        if self.peers.group_size == 1:
             return self._embedding.index_select(0, tokens)
-        wanted = tokens - self._vocabs[self.peers.tp_rank].start
+        wanted = tokens - self._vocabs[self.peers.group_rank].start
         held = wanted.clamp(0, len(self._embedding) - 1)
         return self.peers.all_reduce(self._embedding.index_select(0, held) * (held == wanted)[:, None])
 

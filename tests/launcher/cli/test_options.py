@@ -67,9 +67,9 @@ def test_the_api_key_may_come_from_the_environment(monkeypatch):
         ("--tp 2 --tp-size 4", "repeats"),
         ("a --model-path b", "MODEL repeats --model-path"),
         ("--api-key=", "--api-key must be one line of text"),
-        ("m --ep-size 8", "--ep-size: expert parallelism"),
-        ("--enable-expert-parallel --tp 2", "--enable-expert-parallel: expert parallelism"),
-        ("--enable-dp-attention m", "--enable-dp-attention: attention data parallelism"),
+        ("m --moe-a2a-backend deepep", "--moe-a2a-backend: experts are reached by all-gather"),
+        ("--enable-expert-parallel --tp auto", "--enable-expert-parallel needs numbers for --tp and --dp"),
+        ("--enable-dp-attention m --dp 4 --attn-dp-size 2", "mean --attn-dp-size 4, not 2; leave out --enable-dp-att"),
         ("m --gpu h100", "--gpu is not a flag of this command"),
         ("m --tokenizer-mode mistral", "--tokenizer-mode: only the checkpoint's"),
         ("m --tool-call-parser kimi_k2", "--tool-call-parser must be .*, not 'kimi_k2'"),
@@ -99,20 +99,20 @@ def test_several_served_names_never_swallow_the_model(line, model, names):
 
 
 def test_what_muster_does_anyway_is_accepted_and_listed_in_one_line(tmp_path, caplog):
-    (tmp_path / "c.yaml").write_text("trust-remote-code: false\nenable_dp_attention: no\nep-size: 1")
-    switches = "--enable-auto-tool-choice --enable-prefix-caching --enable-metrics --no-enable-expert-parallel"
+    (tmp_path / "c.yaml").write_text("trust-remote-code: false\nenable_eplb: no\nmoe-dp-size: 1")
+    switches = "--enable-auto-tool-choice --enable-prefix-caching --enable-metrics --no-enable-lora"
     assert run(f"{switches} m --tokenizer-mode deepseek_v32 --config {tmp_path}/c.yaml")[:2] == run("m")[:2]
     (line,) = caplog.messages
-    in_the_file = ["trust-remote-code", "enable_dp_attention", "ep-size"]
+    in_the_file = ["trust-remote-code", "enable_eplb", "moe-dp-size"]
     assert line.partition(": ")[2].split(", ") == [*switches.split(), "--tokenizer-mode", *in_the_file]
 
 
 def test_one_message_names_every_mistake(tmp_path):
     (tmp_path / "c.yaml").write_text("colour: red\nport: many")
     with pytest.raises(ConfigError) as refusal:
-        run(f"demo --frobnicate 3 4 --tp two --ep 8 -O3 --onw --config {tmp_path}/c.yaml --max-model-len 1m")
+        run(f"demo --frobnicate 3 4 --tp two --moe-dp-size 8 -O3 --onw --config {tmp_path}/c.yaml --max-model-len 1m")
     heading, *lines = str(refusal.value).splitlines()
-    named = ["--tp must", "'--frobnicate'", "--ep: expert", "'-O3'", "'--onw'", "'colour'", "port must", "own limit"]
+    named = ["--tp must", "'--frobnicate'", "one copy", "'-O3'", "'--onw'", "'colour'", "port must", "own limit"]
     assert heading.startswith("8 things") and all(one in line for one, line in zip(named, lines, strict=True))
 
 

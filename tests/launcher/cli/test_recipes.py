@@ -44,30 +44,29 @@ EAGLE = (
 )
 SGLANG_V32 = "--model deepseek-ai/DeepSeek-V3.2-Exp --tp 8"
 GLM = "--tool-call-parser glm47 --reasoning-parser glm45"
-DP_ATTENTION = "--enable-dp-attention"
 
 # The flags, and either the ranks that they plan or what muster lacks.
 RECIPES = [
     # SGLang's documentation for DeepSeek-V3.2
     (SGLANG_V32, 8),
-    (f"{SGLANG_V32} --dp 8 --enable-dp-attention", [DP_ATTENTION]),
-    (f"{SGLANG_V32} --ep 8 --dp 8 --enable-dp-attention", ["--ep", DP_ATTENTION]),
-    (f"{SGLANG_V32} --dp 8 --enable-dp-attention {EAGLE}", [DP_ATTENTION]),
+    (f"{SGLANG_V32} --dp 8 --enable-dp-attention", 8),
+    (f"{SGLANG_V32} --ep 8 --dp 8 --enable-dp-attention", 8),
+    (f"{SGLANG_V32} --dp 8 --enable-dp-attention {EAGLE}", 8),
     (
         "--model-path deepseek-ai/DeepSeek-V3.2 --trust-remote-code --tp-size 8 --dp-size 8 --enable-dp-attention "
         "--tool-call-parser deepseekv32 --reasoning-parser deepseek-v3",
-        [DP_ATTENTION],
+        8,
     ),
     (
         f"{SGLANG_V32} --ep 8 --dp 2 --enable-dp-attention --enable-nsa-prefill-context-parallel "
         "--max-running-requests 32",
-        ["--ep", DP_ATTENTION, "--enable-nsa-prefill-context-parallel"],
+        ["--enable-nsa-prefill-context-parallel"],
     ),
     (
         "--model-path deepseek-ai/DeepSeek-V3.2-Exp --disaggregation-mode prefill --host 127.0.0.1 --port 30000 --tp 8 "
         "--dp 8 --enable-dp-attention --dist-init-addr 127.0.0.1:5000 --trust-remote-code "
         "--disaggregation-bootstrap-port 8998 --mem-fraction-static 0.9",
-        ["--disaggregation-mode", DP_ATTENTION, "--disaggregation-bootstrap-port"],
+        ["--disaggregation-mode", "--disaggregation-bootstrap-port"],
     ),
     # vLLM's recipes for it
     (
@@ -75,7 +74,7 @@ RECIPES = [
         "--tool-call-parser deepseek_v32 --reasoning-parser deepseek_v3",
         8,
     ),
-    ("deepseek-ai/DeepSeek-V3.2-Exp -dp 8 --enable-expert-parallel", ["--enable-expert-parallel"]),
+    ("deepseek-ai/DeepSeek-V3.2-Exp -dp 8 --enable-expert-parallel", 8),
     # GLM-5's model card, vLLM's recipe, and the flags of SGLang's cookbook for balanced load
     (
         f"--model-path zai-org/GLM-5-FP8 --tp-size 8 {GLM} {EAGLE} --mem-fraction-static 0.85 "
@@ -91,7 +90,7 @@ RECIPES = [
     (
         "--model-path zai-org/GLM-5-FP8 --tp 8 --dp 8 --enable-dp-attention --moe-a2a-backend deepep "
         "--chunked-prefill-size 32768 --max-running-requests 256",
-        [DP_ATTENTION, "--moe-a2a-backend"],
+        ["--moe-a2a-backend"],
     ),
     # Qwen3's model card and deployment guides
     ("--model-path Qwen/Qwen3-8B --reasoning-parser qwen3", 1),
@@ -99,7 +98,7 @@ RECIPES = [
     ("Qwen/Qwen3-8B --enable-auto-tool-choice --tool-call-parser hermes", 1),
     ("Qwen/Qwen3-8B-FP8", 1),
     ("Qwen/Qwen3-8B-AWQ", ["'awq'"]),
-    ("Qwen/Qwen3-235B-A22B-FP8 --tensor-parallel-size 8 --enable-expert-parallel", ["--enable-expert", "'qwen3_moe'"]),
+    ("Qwen/Qwen3-235B-A22B-FP8 --tensor-parallel-size 8 --enable-expert-parallel", ["'qwen3_moe'"]),
     (f"Qwen/Qwen3-8B --rope-scaling '{YARN}' --max-model-len 131072", ["--rope-scaling", "--context-length"]),
     (
         f"""--model-path Qwen/Qwen3-8B --json-model-override-args '{{"rope_scaling":{YARN}}}' """

@@ -59,6 +59,7 @@ def own_flags(settings: Settings) -> list[str]:
     engine, flags, problems = settings.workload.engine, [], []
     names = {
         "model": settings.model.__struct_fields__[1:],
+        "layout": ("attn_dp_size", "ep"),
         "engine": settings.engine.__struct_fields__,
         "server": ("chat_template", "tool_call_parser", "reasoning_parser"),
     }

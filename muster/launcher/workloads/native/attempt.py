@@ -104,8 +104,10 @@ class NativeAttempt(Attempt):
         lead = self._all[0].beat
         if lead is None or lead.rendezvous is None or lead.ready is None:
             return None
-        kv_tokens = lead.ready.kv_tokens
-        return Service(lead.rendezvous.inbox, kv_tokens, min(kv_tokens, self.setup.plan.context_length or kv_tokens))
+        kv_tokens, plan = lead.ready.kv_tokens, self.setup.plan
+        return Service(
+            lead.rendezvous.inbox, kv_tokens * plan.attn_dp_size, min(kv_tokens, plan.context_length or kv_tokens)
+        )
 
     @property
     def usage(self) -> Usage:

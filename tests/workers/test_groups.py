@@ -1,0 +1,143 @@
+"""Attention groups and expert parallelism, in real rank processes."""
+
+import functools
+import json
+import random
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from muster.configs.hf_config import read_geometry
+from muster.workers import startup
+from muster.workers.messages import Sampling, Submit
+from muster.workers.scheduling.scheduler import Scheduler
+from tests.support.checkpoints import FP8, VOCAB, tiny_checkpoint
+from tests.support.deployments import deploy, wait_for
+from tests.support.engines import LocalEngine, Rerun, ids, logprob_errors, over_http, random_requests
+from tests.support.nextn import with_nextn
+from tests.support.sabotage import CURSE, on_curse, segfault
+
+SMALL = {"max_total_tokens": 256, "chunked_prefill_size": 150, "max_decode_stall": 3600}
+MODELS = ["deepseek_v32", "glm_moe_dsa_shared", "deepseek_v3", FP8, "llama", "qwen2"]
+
+
+def watched(log, graphs, spec):
+    """The lead notes each step's sizes and the preemptions so far. With `graphs`, steps are padded as on a GPU."""
+    next_step, warm_up = Scheduler.next_step, startup._warm_up
+
+    def noting(scheduler):
+        if step := next_step(scheduler):
+            with log.open("a") as file:
+                print(json.dumps([[part.size(step.width) for part in step.parts], scheduler.preemptions]), file=file)
+        return step
+
+    Scheduler.next_step = noting
+    if graphs:
+        startup.Recorder = Rerun
+        startup._warm_up = lambda runner, context, _, __, ___, vitals: warm_up(
+            runner, context, [2, 8, 24], [2, 4], True, vitals
+        )
+
+
+def crowd(groups):
+    """Two requests for each group and one more. Any two outgrow a cache of four pages, but not at once."""
+    lengths = [62, 55, 63, 40, 60, 57, 61, 58, 59][: 2 * groups + 1]
+    return random_requests(lengths, VOCAB, max_tokens=92, logprobs=5)
+
+
+def assert_as_transformers(name, requests, outputs):
+    from transformers import AutoModelForCausalLM
+
+    folder = tiny_checkpoint(name)
+    folder = folder.with_name("dequantized") if name == FP8 else folder
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    for request, tokens, chosen in zip(requests, outputs, ids(outputs), strict=True):
+        assert len(tokens) == request.sampling.max_tokens
+        with torch.no_grad():
+            logits = model(torch.tensor([request.prompt + chosen[:-1]])).logits[0, len(request.prompt) - 1 :]
+        expected = logits.log_softmax(1)
+        assert [token.logprob for token in tokens] == pytest.approx(expected.amax(1).tolist(), abs=1e-4)
+        for token, row in zip(tokens, expected.tolist(), strict=True):
+            assert all(abs(row[id] - value) < 1e-4 for id, value in token.alternatives)
+
+
+def swept(seed):
+    dice, name = random.Random(seed), MODELS[seed % len(MODELS)]
+    tp = dice.choice([2, 3] if name == FP8 else [2, 3, 4, 4, 6])
+    groups, ep = (dice.choice([size for size in range(least, 5) if tp % size == 0]) for least in (2, 1))
+    if has_experts := name not in ("llama", "qwen2"):
+        groups = 1 if ep > 1 and tp < 5 and name != FP8 and dice.random() < 0.2 else groups
+    layout = {"tp": tp, "attn_dp_size": groups, "ep": ep if has_experts else 1}
+    return name, layout | {"pp": dice.choice([1, 2]) if tp < 5 else 1}, dice.random() < 0.5
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "graphs"),
+    [
+        ("deepseek_v32", {"tp": 2, "attn_dp_size": 2, "ep": 2}, True),
+        *(pytest.param(*swept(seed), marks=pytest.mark.thorough) for seed in range(12)),
+    ],
+    ids=str,
+)
+def test_idle_uneven_and_preempted_groups_equal_transformers(tmp_path, name, layout, graphs):
+    groups, log = layout["attn_dp_size"], tmp_path / "steps"
+    lone, many = random_requests([139], VOCAB, max_tokens=6, logprobs=5), crowd(groups)
+    with deploy(tiny_checkpoint(name), before=functools.partial(watched, log, graphs), **SMALL, **layout) as deployment:
+        outputs = over_http(deployment, lone) + over_http(deployment, many)
+        wait_for(lambda: not deployment.status().replicas[0].kv_tokens_used)
+        status = deployment.status()
+    assert_as_transformers(name, lone + many, outputs)
+    assert status.replicas[0].kv_tokens == groups * 256
+    assert all(0 < rank.graph_steps < rank.steps if graphs else not rank.graph_steps for rank in status.ranks)
+    sizes, preemptions = zip(*map(json.loads, log.read_text().splitlines()), strict=True)
+    assert preemptions[-1] and max(map(max, sizes)) == min(139, -(-150 // groups))
+    assert groups == 1 or (any(0 in step for step in sizes) and any(0 < min(step) < max(step) for step in sizes))
+
+
+def assert_as_one_rank(outputs, alone):
+    assert ids(outputs) == ids(alone) and max(logprob_errors(outputs, alone)) < 1e-4
+
+
+@pytest.mark.thorough
+def test_replicas_of_uneven_groups_add_each_bias_once(tmp_path):
+    config = json.loads((tiny_checkpoint("llama") / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"attention_bias": True, "mlp_bias": True}))
+    requests = random_requests([90, 20, 5, 70, 33, 8], VOCAB, max_tokens=6, logprobs=5)
+    with deploy(tmp_path, load_format="dummy", tp=4, attn_dp_size=2, dp=2, **SMALL) as deployment:
+        assert_as_one_rank(over_http(deployment, requests), LocalEngine(read_geometry(tmp_path)).run(requests))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("algorithm", "tp", "pp", "graphs"), [("nextn", 4, 1, True), ("nextn", 2, 2, False), ("ngram", 2, 2, True)]
+)
+def test_groups_speculate_and_find_their_prefixes(tmp_path, algorithm, tp, pp, graphs):
+    model, first = (
+        with_nextn("deepseek_v32", tmp_path),
+        random_requests([135, 131, 9], VOCAB, max_tokens=40, logprobs=3),
+    )
+    again = [replace(request, prompt=[*request.prompt, 1]) for request in first[1::-1]]
+    options = {"speculative_algorithm": algorithm, "speculative_ngram_min": 1, "max_total_tokens": 512}
+    log = tmp_path / "steps"
+    with deploy(
+        model, tp=tp, pp=pp, attn_dp_size=2, ep=2, before=functools.partial(watched, log, graphs), **options
+    ) as deployment:
+        outputs = over_http(deployment, first)
+        log.unlink()
+        outputs += [tokens for request in again for tokens in over_http(deployment, [request])]
+        wait_for(lambda: deployment.status().speculation.accepted)
+    assert_as_one_rank(outputs, LocalEngine(model).run(first) + LocalEngine(model).run(again))
+    assert max(max(json.loads(line)[0]) for line in log.read_text().splitlines()) <= 136 - 128
+
+
+@pytest.mark.thorough
+def test_the_death_of_one_groups_rank_loses_no_request_of_any_group():
+    requests = random_requests([70, 20, 45], VOCAB, max_tokens=40, logprobs=3)
+    requests.append(Submit(3, [1, 2, *CURSE], Sampling(max_tokens=40, logprobs=3)))
+    dies = on_curse(segfault, ranks=[3], starts=1, steps_later=8)
+    with deploy(tiny_checkpoint("deepseek_v32"), tp=2, pp=2, attn_dp_size=2, ep=2, before=dies) as deployment:
+        outputs = over_http(deployment, requests)
+        status = deployment.status()
+    assert status.restarts == 1 and [(fault.rank, fault.kind) for fault in status.faults] == [(3, "dead")]
+    assert_as_one_rank(outputs, LocalEngine("deepseek_v32").run(requests))
