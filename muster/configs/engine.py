@@ -32,6 +32,16 @@ class EngineSettings(Section, frozen=True):
         bool,
         about("Never reuse the KV pages of an earlier request.", "disable-radix-cache", "no-enable-prefix-caching"),
     ] = False
+    all_reduce: Annotated[
+        Literal["nccl", "auto", "symmetric"],
+        about("How tp ranks sum; auto times symmetric memory beside NCCL at the start, and takes the faster."),
+    ] = "nccl"
+    enable_sliced_sends: Annotated[
+        bool, about("Each tp rank sends only its share of the hidden states to the next stage.")
+    ] = False
+    enable_shared_indexer: Annotated[
+        bool, about("Each tp rank runs the indexer for only its share of a long prompt's tokens.")
+    ] = False
     attention_backend: Annotated[str, about("The attention kernels to use.")] = "auto"
     prefill_attention_backend: Annotated[str | None, about("Overrides --attention-backend for prefill.")] = None
     decode_attention_backend: Annotated[str | None, about("Overrides --attention-backend for decode.")] = None

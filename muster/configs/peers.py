@@ -113,6 +113,7 @@ def _each(flags: str, rule: Rule) -> dict[str, Rule]:
 
 _ALL_TO_ALL = "experts are reached by all-gather and reduce-scatter; leave it out, and give --ep to deal them out"
 _CONTEXT = "context parallelism is not supported"
+_INDEXER = "--enable-shared-indexer shares a long prompt's indexer work between the tp ranks"
 _TUNING = "muster has no such tuning; leave it out"
 _NODES = "run the same command on each node, with --nnodes, --node-rank and --dist-init-addr"
 _DRAFT_MODEL = "a separate draft model is not supported"
@@ -175,7 +176,7 @@ RULES: dict[str, Rule] = {
     "enable-eplb": _switch("experts are not moved or copied to balance their load", {}),
     "moe-dp-size": _only(1, reason="a stage holds one copy of its experts; --dp runs whole replicas"),
     "moe-dense-tp-size": _only("none", reason="dense MLPs are always cut over all tp ranks"),
-    **_each("enable-prefill-cp enable-nsa-prefill-context-parallel", _switch(_CONTEXT, {})),
+    **_each("enable-prefill-cp enable-nsa-prefill-context-parallel", _switch(f"{_CONTEXT}; {_INDEXER}", {})),
     **_each("attn-cp-size decode-context-parallel-size", _only(1, reason=_CONTEXT)),
     **_each(
         "disaggregation-mode disaggregation-bootstrap-port kv-transfer-config",

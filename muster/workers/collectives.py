@@ -13,10 +13,12 @@ import torch.distributed as dist
 from msgspec.structs import replace
 from torch import Tensor
 from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
+from torch.nn import functional
 
 from muster.configs.health import HealthSettings
 from muster.errors import DeploymentError
 from muster.topology.mesh import Axis, Mesh
+from muster.workers.all_reduce import Method, fastest_all_reduce, plain_all_reduce
 from muster.workers.nccl import FIRST_ALL_REDUCE, NVLS_ADVICE, nccl_transports, open_log, read_log
 from muster.workers.vitals import Vitals
 
@@ -99,6 +101,7 @@ class Peers:
         self._within: dist.ProcessGroup | None = None  # its group
         self._across: dist.ProcessGroup | None = None  # a rank of each group of its stage
         self._pipeline: dist.ProcessGroup | None = None  # a rank of each stage
+        self._fast_sum: Method | None = None
 
     def connect(self, store: Store, device: torch.device, timeout_s: float) -> None:
         """A replica of one rank needs no connection."""
@@ -160,6 +163,11 @@ class Peers:
             exchange("its first tokens from the last stage", lambda t: self.send_back(t)(), self.pp_rank, mesh.pp - 1)
         self._vitals.done += 1
 
+    def choose_all_reduce(self, like: Tensor, *, one_node: bool, required: bool) -> None:
+        if self._within is not None:
+            with self._vitals.in_collective("its choice of an all-reduce"):
+                self._fast_sum = fastest_all_reduce(self._within, like, one_node=one_node, required=required)
+
     def least(self, topic: str, value: int = 0) -> int:
         """Waits until every rank has named its value for `topic`. For the start only, as it may wait very long."""
         if self._store is None:
@@ -175,10 +183,10 @@ class Peers:
             torch.cuda.synchronize()
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """Within its group."""
+        """Within its group. `tensor` may be overwritten."""
         if self.group_size > 1:
             with self._vitals.in_collective("all-reduce"):
-                dist.all_reduce(tensor, group=self._within)
+                return self._fast_sum(tensor) if self._fast_sum else plain_all_reduce(self._within, tensor)
         return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:
@@ -187,6 +195,18 @@ class Peers:
         with self._vitals.in_collective("all-gather"):
             dist.all_gather(list(gathered), tensor, group=self._within)
         return gathered
+
+    def own_rows(self, count: int) -> slice:
+        """This rank's share of rows that all ranks of its group have. The last shares may be short, or empty."""
+        each = -(-count // self.group_size)
+        return slice(min(self.group_rank * each, count), min((self.group_rank + 1) * each, count))
+
+    def join_rows(self, own: Tensor, count: int) -> Tensor:
+        """All `count` rows of a matrix, from each rank's `own_rows`."""
+        if lacking := -(-count // self.group_size) - len(own):
+            own = functional.pad(own, (0, 0, 0, lacking))
+        with self._vitals.in_collective("all-gather"):
+            return _gathered(own, self._within)[:count]
 
     def gather_groups(self, rows: Tensor) -> Tensor:
         """The rows of all groups, end to end. Each has equally many."""

@@ -117,7 +117,10 @@ class Runner:
         replayed = size <= max(self.token_sizes, default=0) and all(map(self._suits_a_graph, step.parts))
         size = _padded(size, self.token_sizes) if replayed else size
         self._inputs.plan(part, step.width, size, by_token=replayed or not any(each.chunks for each in step.parts))
-        self._run(self._forward, size, eager=not replayed)
+        if replayed:
+            self._run(self._forward, size)
+        else:
+            self._forward(size, max((chunk.end for chunk in part.chunks), default=0))
         return Launched(step, self._group, size, replayed, timer, scores=list(self._score(part, step.width)))
 
     @torch.no_grad()
@@ -189,8 +192,9 @@ class Runner:
         pairs = sum(len(chunk.tokens) * (chunk.start + chunk.end) // 2 for chunk in part.chunks)
         return self._replays_prefill and pairs <= most
 
-    def _forward(self, size: int) -> None:
-        hidden = self.stage.forward(self._inputs.tokens[:size], self.stage.backend.buffers.positions[:size])
+    def _forward(self, size: int, prompt_context: int = 0) -> None:
+        positions = self.stage.backend.buffers.positions[:size]
+        hidden = self.stage.forward(self._inputs.tokens[:size], positions, prompt_context)
         if hidden is not None:
             self._hidden[:size] = hidden
 

@@ -40,6 +40,24 @@ def hub(ray_cluster, tmp_path):
         yield hub
 
 
+@pytest.mark.thorough
+def test_attention_groups_on_two_nodes_lose_no_request_with_a_rank(ray_cluster):
+    flags = "--tp", 2, "--attn-dp-size", 2, "--ep", 2, "--nnodes", 2, "--skip-preflight"
+    command, cases = arguments(ray_cluster, tiny_checkpoint("deepseek_v32"), *flags), golden("deepseek_v32")
+    with Background(*command, host=ray_cluster[0]).serving() as launch:
+        ranks = launch.status()["ranks"]
+        assert len({rank["node"] for rank in ranks}) == 2
+        with ray_cluster[0].network():
+            streams = [Stream(launch.url, prompt, 200) for prompt, _ in cases]
+        for stream in streams:
+            stream.under_way()
+        psutil.Process(ranks[1]["pid"]).kill()
+        assert not any(stream.finished for stream in streams)
+        for stream, (prompt, tokens) in zip(streams, cases, strict=True):
+            assert stream.result() == launch.greedy(prompt, 200) and stream.tokens[:NEW_TOKENS] == tokens
+        assert launch.status()["restarts"] == 1
+
+
 def test_tp_across_two_nodes_with_weights_that_each_downloads(ray_cluster, hub):
     """The driver is on the head, which has no rank."""
     command = arguments(ray_cluster, REPO, "--tp", 2, "--nnodes", 2, "--exclude", "node0")

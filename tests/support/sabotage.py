@@ -103,6 +103,17 @@ def expect_transports(spec, *transports):
 
 
 @hook
+def few_graphs(spec, tokens):
+    """So that a start is quick, and larger steps run eagerly."""
+    startup._GRAPH_TOKENS = startup._GROUP_GRAPH_TOKENS = tokens
+
+
+@hook
+def symmetric_memory_on_one_gpu(spec):
+    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+
+
+@hook
 def wrong_after_a_restart(spec):
     if spec.attempt:
         logits = Stage.logits

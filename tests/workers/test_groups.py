@@ -9,7 +9,9 @@ import torch
 from msgspec.structs import replace
 
 from muster.configs.hf_config import read_geometry
+from muster.kernels.attention import reference
 from muster.workers import startup
+from muster.workers.collectives import Peers
 from muster.workers.messages import Sampling, Submit
 from muster.workers.scheduling.scheduler import Scheduler
 from tests.support.checkpoints import FP8, VOCAB, tiny_checkpoint
@@ -69,6 +71,7 @@ def swept(seed):
     if has_experts := name not in ("llama", "qwen2"):
         groups = 1 if ep > 1 and tp < 5 and name != FP8 and dice.random() < 0.2 else groups
     layout = {"tp": tp, "attn_dp_size": groups, "ep": ep if has_experts else 1}
+    layout |= dict.fromkeys(["enable_sliced_sends", "enable_shared_indexer"] if seed >= len(MODELS) else [], True)
     return name, layout | {"pp": dice.choice([1, 2]) if tp < 5 else 1}, dice.random() < 0.5
 
 
@@ -93,6 +96,45 @@ def test_idle_uneven_and_preempted_groups_equal_transformers(tmp_path, name, lay
     sizes, preemptions = zip(*map(json.loads, log.read_text().splitlines()), strict=True)
     assert preemptions[-1] and max(map(max, sizes)) == min(139, -(-150 // groups))
     assert groups == 1 or (any(0 in step for step in sizes) and any(0 < min(step) < max(step) for step in sizes))
+
+
+def counting(folder, spec):
+    """Each rank notes the rows that it sends on, and the tokens that it scores."""
+    send_on, index_scores = Peers.send_on, reference.index_scores
+
+    def note(what, count):
+        with (folder / f"{what} {spec.rank}").open("a") as file:
+            print(count, file=file)
+
+    Peers.send_on = lambda peers, matrix: note("sent", len(matrix)) or send_on(peers, matrix)
+    reference.index_scores = lambda query, *rest: note("scored", query.shape[:2].numel()) or index_scores(query, *rest)
+
+
+@pytest.mark.parametrize(
+    ("tp", "groups"),
+    [(2, 1), pytest.param(4, 1, marks=pytest.mark.thorough), pytest.param(4, 2, marks=pytest.mark.thorough)],
+)
+def test_a_groups_ranks_together_send_and_score_each_token_once(tmp_path, tp, groups):
+    """The second stage begins with a layer that reuses a selection. A last chunk of 5 leaves a rank of 4 nothing."""
+    name, requests = "glm_moe_dsa_shared", random_requests([139], VOCAB, max_tokens=1, logprobs=5)
+    options = {"enable_sliced_sends": True, "enable_shared_indexer": True, "chunked_prefill_size": 67 * groups}
+    with deploy(
+        tiny_checkpoint(name),
+        tp=tp,
+        attn_dp_size=groups,
+        pp_layers=[2, 2],
+        before=functools.partial(counting, tmp_path),
+        **options,
+    ) as deployment:
+        for file in tmp_path.iterdir():  # of the warm-up
+            file.unlink()
+        assert_as_transformers(name, requests, over_http(deployment, requests))
+
+    def counts(what):
+        return [sum(map(int, (tmp_path / f"{what} {rank}").read_text().split())) for rank in range(tp // groups)]
+
+    assert sum(counts("sent")) == 2 * 139 and sum(counts("scored")) == 139
+    assert max(counts("scored")) <= 139 * groups // tp + 3
 
 
 def assert_as_one_rank(outputs, alone):

@@ -113,11 +113,12 @@ class GroupedBackend(Backend, Protocol):
 
 
 class LatentBackend(Backend, Protocol):
-    def select(self, cache: LayerCache, indexer: IndexerInput) -> Tensor:
+    def select(self, cache: LayerCache, indexer: IndexerInput, wanted: slice | None = None) -> Tensor:
         """Norms, ropes and caches the step's indexer keys, then picks each token's top-k.
 
         The result is int32 [tokens, topk]. It serves any layer of any rank that planned the same batch, so it can be
-        shared by later layers and sent to the next stage.
+        shared by later layers and sent to the next stage. With `wanted`, a range of the step's tokens, all keys are
+        still cached, but only those tokens are scored and returned.
         """
 
     def attend(

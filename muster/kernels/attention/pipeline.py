@@ -1,6 +1,7 @@
 """Latent attention on a GPU: which tokens go through which launches, whoever's kernels they are."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -45,23 +46,30 @@ class GpuLatent(PagedBackend[LatentShape]):
             self._selections = self._plan_selections()
             self._routes = self._plan_routes()
 
-    def select(self, cache: LayerCache, indexer: IndexerInput) -> Tensor:
+    def select(self, cache: LayerCache, indexer: IndexerInput, wanted: slice | None = None) -> Tensor:
         assert cache.index is not None
         query, key = (vector_rows(part.to(self.shape.dtype)) for part in (indexer.query, indexer.key))
         indexer = dataclasses.replace(indexer, query=query, key=key)
-        return self.choose(cache.index, *self.kernels.prepare(cache.index, indexer, self.batch))
+        return self.choose(cache.index, *self.kernels.prepare(cache.index, indexer, self.batch), wanted)
 
-    def choose(self, index: Tensor, query: Tensor, gates: Tensor) -> Tensor:
+    def choose(self, index: Tensor, query: Tensor, gates: Tensor, wanted: slice | None = None) -> Tensor:
         """Scores and top-k, for prepared queries."""
         chosen = torch.empty(len(query), self._topk, dtype=torch.int32, device=self.device)
-        for (tokens, batch), width, one_request in self._selections:
+        for (tokens, batch), width, one_request in self._selections if wanted is None else self._within(wanted):
             if width:
                 scores = self.kernels.score(index, query[tokens], gates[tokens], batch, width, one_request)
             else:
                 scores = gates.new_empty(len(batch.positions), PAGE_TOKENS)
             self.kernels.top_k(scores, batch, chosen[tokens])
             del scores  # or the next piece's would be allocated beside them
-        return chosen
+        return chosen if wanted is None else chosen[wanted]
+
+    def _within(self, wanted: slice) -> Iterator[_Selection]:
+        for selection in self._selections:
+            whole = selection.run.tokens
+            tokens = slice(max(whole.start, wanted.start), min(whole.stop, wanted.stop))
+            if tokens.start < tokens.stop:
+                yield selection._replace(run=Run(tokens, cut(self.batch, tokens)))
 
     def attend(
         self, cache: LayerCache, query: Tensor, latent: Tensor, rope_key: Tensor, chosen: Tensor | None

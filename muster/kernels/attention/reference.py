@@ -25,6 +25,13 @@ class _Block(NamedTuple):
     def visible(self) -> Tensor:
         return torch.arange(self.slots.shape[1], device=self.slots.device) <= self.positions[..., None]
 
+    def within(self, wanted: slice) -> "_Block | None":
+        inside = (self.tokens >= wanted.start) & (self.tokens < wanted.stop)
+        requests, queries = inside.any(1), inside.any(0)
+        if not requests.any():
+            return None
+        return _Block(self.tokens[requests][:, queries], self.positions[requests][:, queries], self.slots[requests])
+
 
 class _Reference(PagedBackend[Shape]):
     name = "torch"
@@ -93,13 +100,14 @@ class ReferenceGrouped(_Reference[GroupedShape]):
 
 
 class ReferenceLatent(_Reference[LatentShape]):
-    def select(self, cache: LayerCache, indexer: IndexerInput) -> Tensor:
+    def select(self, cache: LayerCache, indexer: IndexerInput, wanted: slice | None = None) -> Tensor:
         sizes = self.shape.indexer
         assert sizes is not None and cache.index is not None
         query, key, gates = prepare_indexer(indexer, self.batch.positions, self.shape)
         formats.write_index_keys(cache.index, self._slots, key[self._written])
         chosen = torch.full((len(query), sizes.topk), -1, dtype=torch.int32, device=self.device)
-        for block in self._blocks(sizes.heads, sizes.head_dim):
+        blocks = self._blocks(sizes.heads, sizes.head_dim)
+        for block in blocks if wanted is None else filter(None, (block.within(wanted) for block in blocks)):
             picked = block.visible()
             if block.slots.shape[1] > sizes.topk:
                 keys = formats.read_index_keys(cache.index, block.slots)
@@ -107,7 +115,7 @@ class ReferenceLatent(_Reference[LatentShape]):
             request, token, position = picked.nonzero(as_tuple=True)
             place = picked.cumsum(-1)[request, token, position] - 1
             chosen[block.tokens[request, token], place] = block.slots[request, position].int()
-        return chosen
+        return chosen if wanted is None else chosen[wanted]
 
     def attend(
         self, cache: LayerCache, query: Tensor, latent: Tensor, rope_key: Tensor, chosen: Tensor | None

@@ -28,8 +28,8 @@ class SplitBackend:
         backend.plan(batch)
         self._active = backend
 
-    def select(self, cache: LayerCache, indexer: IndexerInput) -> Tensor:
-        return self._active.select(cache, indexer)
+    def select(self, cache: LayerCache, indexer: IndexerInput, wanted: slice | None = None) -> Tensor:
+        return self._active.select(cache, indexer, wanted)
 
     def attend(self, *args: Any, **kwargs: Any) -> Tensor:
         return self._active.attend(*args, **kwargs)

@@ -52,6 +52,9 @@ class LaunchKeywords(TypedDict, total=False):
     max_decode_stall: float
     disable_cuda_graph: bool
     disable_prefix_cache: bool
+    all_reduce: Literal["nccl", "auto", "symmetric"]
+    enable_sliced_sends: bool
+    enable_shared_indexer: bool
     attention_backend: str
     prefill_attention_backend: str | None
     decode_attention_backend: str | None

@@ -104,7 +104,10 @@ class Latent:
             index_query = query[:, query_width:].unflatten(1, (-1, self._index_dim))
             gates, (weight, bias) = gates if own_gates is None else own_gates, self._index_norm
             indexer = IndexerInput(index_query, index_key, gates, weight, bias, flow.rope_table)
-            flow.chosen = self._backend.select(cache, indexer)
+            if (sharers := flow.sharers) is None:
+                flow.chosen = self._backend.select(cache, indexer)
+            else:
+                flow.chosen = sharers.join_rows(self._backend.select(cache, indexer, sharers.own_rows(len(x))), len(x))
             side.join()
         else:
             absorbed, latent = self._absorbed(query, latent, rope_key, flow)

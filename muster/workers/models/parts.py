@@ -7,6 +7,7 @@ from torch import Tensor
 from muster.configs.geometry import Geometry
 from muster.kernels.layers.interface import LayerKernels
 from muster.topology.shards import Shard
+from muster.workers.collectives import Peers
 from muster.workers.weights.loader import Loader
 
 
@@ -28,3 +29,4 @@ class Flow:
     positions: Tensor
     rope_table: Tensor
     chosen: Tensor | None = None  # the latest selection
+    sharers: Peers | None = None  # where its group's ranks each select for some of the tokens

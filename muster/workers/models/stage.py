@@ -27,6 +27,8 @@ from muster.workers.models.parts import Flow, Parts
 from muster.workers.models.rope import rope_table
 from muster.workers.weights.loader import Loader, cut
 
+_SHARED_FROM = 2  # contexts, in units of top-k. Below that, scores cost less than gathering the selections.
+
 
 class _Layer:
     cache: LayerCache
@@ -79,6 +81,8 @@ class Stage:
         self.kernels, self.peers = kernels, peers
         self.is_first, self.is_last = layers.start == 0, layers.stop == geometry.layers
         self.dtype = loader.dtype
+        self._slices_sends = engine.enable_sliced_sends and peers.group_size > 1
+        self._shares_indexer = engine.enable_shared_indexer and peers.group_size > 1
         self._vocabs = [shard(geometry, peers.mesh, tp_rank).vocab for tp_rank in range(peers.group_size)]
         self._takes_selection, self._passes_selection = (_shares(geometry, i) for i in (layers.start, layers.stop))
 
@@ -111,24 +115,26 @@ class Stage:
         for layer in self._layers:
             layer.cache = self.backend.new_cache(pages, indexed=layer.attention.indexed)
 
-    def forward(self, tokens: Tensor, positions: Tensor) -> Tensor | None:
-        """Runs the batch that the backend has planned. Hidden states go on to the next stage; the last returns them."""
-        peers, flow = self.peers, Flow(positions, self._rope_table)
-        if self.is_first:
-            hidden = self._embed(tokens)
-        else:
-            hidden = peers.receive(tokens.new_empty(len(tokens), self.geometry.hidden, dtype=self.dtype))
+    def forward(self, tokens: Tensor, positions: Tensor, prompt_context: int = 0) -> Tensor | None:
+        """Runs the batch that the backend has planned. Hidden states go on to the next stage; the last returns them.
+
+        `prompt_context` is the furthest that a chunk of the batch reaches. A graph does not know it.
+        """
+        flow, indexer = Flow(positions, self._rope_table), self.geometry.indexer
+        if self._shares_indexer and indexer and prompt_context > _SHARED_FROM * indexer.topk:
+            flow.sharers = self.peers
+        hidden = self._embed(tokens) if self.is_first else self._receive(len(tokens), self.geometry.hidden, self.dtype)
         if self._takes_selection:
-            assert self.geometry.indexer is not None
-            flow.chosen = peers.receive(tokens.new_empty(len(tokens), self.geometry.indexer.topk, dtype=torch.int32))
+            assert indexer is not None
+            flow.chosen = self._receive(len(tokens), indexer.topk, torch.int32)
 
         update = self._run(self._layers[: self._depth], hidden, flow)
         if self.is_last:
             return self.kernels.add_rms_norm(hidden, update, self._norm, self.geometry.norm_eps)
-        peers.send_on(hidden.add_(update))
+        self._send(hidden.add_(update))
         if self._passes_selection:
             assert flow.chosen is not None
-            peers.send_on(flow.chosen.contiguous())
+            self._send(flow.chosen.contiguous())
         return None
 
     def nextn(self, following: Tensor, hidden: Tensor, positions: Tensor) -> Tensor:
@@ -169,6 +175,22 @@ class Stage:
         if peers.groups == 1:
             return peers.all_reduce(layer.mlp(x))
         return peers.all_reduce(peers.scatter_groups(layer.mlp(peers.gather_groups(x), padding)))
+
+    def _slices(self, rows: int) -> bool:
+        return self._slices_sends and rows >= self.peers.group_size
+
+    def _send(self, matrix: Tensor) -> None:
+        own = matrix[self.peers.own_rows(len(matrix))] if self._slices(len(matrix)) else matrix
+        if len(own):
+            self.peers.send_on(own)
+
+    def _receive(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        sliced = self._slices(rows)
+        own = len(range(rows)[self.peers.own_rows(rows)]) if sliced else rows
+        matrix = torch.empty(own, width, dtype=dtype, device=self.device)
+        if own:
+            self.peers.receive(matrix)
+        return self.peers.join_rows(matrix, rows) if sliced else matrix
 
     def _embed(self, tokens: Tensor) -> Tensor:
         if self.peers.group_size == 1:

@@ -34,14 +34,19 @@ def ask(model, requests, *, tp=1, pp=1, **options):
         return outputs
 
 
-@pytest.mark.parametrize(("tp", "pp"), [(2, 1), (1, 2), (2, 2)])
-def test_ranks_that_replay_graphs_agree_with_one_eager_rank(tmp_path, tp, pp):
+def with_a_shared_selection(folder):
     config = json.loads((tiny_checkpoint(FP8) / "config.json").read_text())
     del config["quantization_config"]
     # The second stage begins with a layer that reuses the first stage's selection.
     config |= {"model_type": "glm_moe_dsa", "num_hidden_layers": 4, "index_topk": 128, "mlp_layer_types": None}
     config["indexer_types"] = ["full", "full", "shared", "shared"]
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize(("tp", "pp"), [(2, 1), (1, 2), (2, 2)])
+def test_ranks_that_replay_graphs_agree_with_one_eager_rank(tmp_path, tp, pp):
+    with_a_shared_selection(tmp_path)
     requests = random_requests([700, 60, 300, 127, 5, 190], 256, max_tokens=8, logprobs=20)
     outputs = ask(tmp_path, requests, tp=tp, pp=pp, load_format="dummy", pp_layers=[4 // pp] * pp)
 

@@ -1,6 +1,7 @@
 """Random steps for any backend, and the checks that it must pass against the reference."""
 
 import dataclasses
+import itertools
 
 import torch
 
@@ -124,6 +125,13 @@ class Rig:
         assert out.shape == wanted.shape and out.dtype == self.shape.dtype
         assert relative_error(out, wanted) < 1e-2
         assert not out[batch.positions < 0].any()
+
+    def check_shares(self, requests, edges):
+        """Selecting for a range of the tokens gives those rows of the whole selection."""
+        self.backend.plan(batch := self.stage(requests, padding=1))
+        indexer, _ = self.inputs(len(batch.positions))
+        shares = [self.backend.select(self.cache, indexer, slice(*ends)) for ends in itertools.pairwise(edges)]
+        assert torch.equal(torch.cat(shares).sort(1).values, self.backend.select(self.cache, indexer).sort(1).values)
 
     def _check_choice(self, batch, chosen, wanted):
         assert torch.equal(chosen < 0, wanted < 0) and chosen.min() >= -1

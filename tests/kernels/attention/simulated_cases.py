@@ -62,6 +62,7 @@ def test_hopper_sparse():
     rig = rig_for(hopper.HopperKernels, latent(12, GLM_INDEXER, topk=70), H100)
     rig.check(DECODE, padding=1)
     rig.check(MIXED)
+    rig.check_shares(MIXED, [0, 3, 3, 9, 13])
     check_extreme_tiles(rig, 1e-3)
 
 
