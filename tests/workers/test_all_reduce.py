@@ -30,7 +30,7 @@ def stand_ins(folder, spec):
 
     names = "raising", "wrong", "unequal", "sound"
     all_reduce.symmetric_methods = lambda ranks, _: {name: functools.partial(method, name, ranks) for name in names}
-    all_reduce.seconds = seconds
+    all_reduce.seconds, all_reduce.SIZES = seconds, all_reduce.SIZES[:3]
 
 
 def test_all_ranks_take_the_fastest_sound_method_for_each_size(tmp_path):

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 
 from muster.errors import DeploymentError
-from muster.launcher.cluster.environment import child_environment
 from muster.topology.mesh import Mesh
 from muster.workers import nccl
 from muster.workers.collectives import Peers, join_world
@@ -83,7 +82,7 @@ assert nccl.nccl_transports(nccl.read_log(path)) == ("NET/IB/GDRDMA",)
 while os.fstat(1).st_size < {len(printed)}:
     time.sleep(0.01)
 """
-    environment = {name: value for name, value in child_environment().items() if not name.startswith("NCCL_")}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("NCCL_")}
     with (output := tmp_path / "output").open("a") as file:
         options = {"env": environment | settings, "cwd": tmp_path, "stdout": file, "stderr": file, "timeout": 60}
         subprocess.run([sys.executable, "-c", rank], check=False, **options)
