@@ -1,7 +1,7 @@
 """Which replica gets a request."""
 
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 
 from muster.launcher.front.messages import Load, Placed, Start
@@ -44,28 +44,28 @@ class PrefixPolicy:
         blocks = {link: known.get(link.route.start, 0) for link in links}
         works = {link: work(link, others) for link in links}
         most = max(blocks.values())
-        hot = self._is_hot(keys[most - 1] if most else None, sum(count == most for count in blocks.values()))
+        # With more than its holders' share of the requests branching from it, a prefix is worth a copy.
+        hot = most and self._recent.count(keys[most - 1]) >= _RECENT * sum(count == most for count in blocks.values())
         worth = 0 if hot else _LEAD_REQUESTS + _LEAD_SHARE * min(works.values()) / max(1, len(prompt))
         tokens = [0, *islice(block_ends(), most)]
         link = min(links, key=lambda link: (works[link] - worth * tokens[blocks[link]], -blocks[link], link.turn))
-        if keys:
-            self.learn(placed := Placed(link.route.start, keys))
-            if placed not in self._news[-1:]:
-                self._news.append(placed)
+        self._remember(placed := Placed(link.route.start, keys), known)
+        if keys and placed not in self._news[-1:]:
+            self._news.append(placed)
         return link
 
     def learn(self, placed: Placed) -> None:
-        self._prefixes.add(placed.start, placed.keys, self._live)
+        """Of another front."""
+        self._remember(placed, self._prefixes.held(placed.keys))
 
     def take_news(self) -> list[Placed]:
         """For the other fronts to learn."""
         news, self._news = self._news, []
         return news
 
-    def _is_hot(self, key: int | None, holders: int) -> bool:
-        """Whether more than its holders' share of the requests branch from this block. It is then worth a copy."""
-        hot = key is not None and self._recent.count(key) >= _RECENT * holders
-        self._recent.append(key)
+    def _remember(self, placed: Placed, known: Mapping[Start, int]) -> None:
+        most = max((count for start, count in known.items() if start in self._live), default=0)
+        self._recent.append(placed.keys[most - 1] if most else None)
         while len(self._recent) > _RECENT * len(self._live):
             self._recent.popleft()
-        return hot
+        self._prefixes.add(placed.start, placed.keys, self._live)

@@ -48,7 +48,7 @@ def test_conversations_compute_at_most_half_the_prompt_tokens_of_least_loaded_ro
     assert min(lead.admitted for lead in world.leads.values()) > len(requests) / 8
 
 
-@pytest.mark.parametrize(("fronts", "at_once"), [(1, 4), (2, 8), (1, 64)])
+@pytest.mark.parametrize(("fronts", "at_once"), [(1, 4), (2, 8), (8, 8), (1, 64)])
 def test_one_hot_prefix_still_uses_every_replica(fronts, at_once):
     world, rng = four_replicas(fronts=fronts), random.Random(0)
     hot, sent = text(rng, 2000), 0

@@ -21,6 +21,7 @@ def four_replicas(routing):
 
 def computed(deployment, load):
     (level,) = report_of(deployment.url, **load)["levels"]
+    print(f"{deployment.name}: {level['cached_tokens']:,} of {level['prompt_tokens']:,} prompt tokens were cached")
     return level["prompt_tokens"] - level["cached_tokens"]
 
 
