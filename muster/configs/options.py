@@ -11,9 +11,10 @@ from muster.configs.documents import read_document
 from muster.configs.fields import Field, Reading, by_spelling, dashed, fields_of
 from muster.configs.layout import MAX_RANKS
 from muster.configs.peers import RULES, Lacks, LayoutSwitches, Rule, rule_for, with_layout_switches
+from muster.configs.scaling import ScalingSettings
 from muster.configs.settings import Settings
 from muster.configs.source import model_refusals
-from muster.configs.wording import all_of
+from muster.configs.wording import all_of, did_you_mean, quoted
 from muster.errors import ConfigError
 
 SECTIONS = {field.name: field.type for field in msgspec.structs.fields(Settings)}
@@ -72,11 +73,37 @@ def build_settings(values: Mapping[str, Any]) -> Settings:
     """Settings from what `read_options` returned."""
     if values.get("pp_layers") and "pp" not in values:
         values = {**values, "pp": len(values["pp_layers"])}
+    scaling = ScalingSettings(**{name: values[name] for name in ScalingSettings.__struct_fields__ if name in values})
+    if isinstance(replicas := values.get("dp"), int):
+        scaling.check(replicas)
+    elif replicas is None and scaling.fewest > 1:
+        values = {**values, "dp": scaling.fewest}
     ranks = 1
     for axis in ("tp", "pp", "dp"):
         ranks *= size if isinstance(size := values.get(axis), int) else 1
     if ranks > MAX_RANKS:
         raise ConfigError(f"tp x pp x dp is {ranks:,} ranks; muster plans for at most {MAX_RANKS:,}")
+    return _in_sections(values)
+
+
+def values_of(settings: Settings) -> dict[str, Any]:
+    """By field name."""
+    sections = msgspec.structs.astuple(settings)
+    return {name: value for section in sections for name, value in msgspec.structs.asdict(section).items()}
+
+
+def with_values(settings: Settings, values: Mapping[str, Any]) -> Settings:
+    return _in_sections(values_of(settings) | dict(values))
+
+
+def names_of(spellings: Collection[str]) -> set[str]:
+    for spelling in spellings:
+        if option_named(spelling) is None:
+            raise ConfigError(f"there is no setting {quoted(spelling)}{did_you_mean(dashed(spelling), _BY_SPELLING)}")
+    return {_BY_SPELLING[dashed(spelling)].name for spelling in spellings}
+
+
+def _in_sections(values: Mapping[str, Any]) -> Settings:
     return Settings(
         **{
             name: section(**{field: values[field] for field in section.__struct_fields__ if field in values})

@@ -8,6 +8,7 @@ from muster.configs.health import HealthSettings
 from muster.configs.layout import Layout
 from muster.configs.model import ModelSettings
 from muster.configs.preflight import PreflightSettings
+from muster.configs.scaling import ScalingSettings
 from muster.configs.server import ServerSettings
 from muster.configs.workload import WorkloadSettings
 
@@ -21,4 +22,5 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     server: ServerSettings = ServerSettings()
     health: HealthSettings = HealthSettings()
     preflight: PreflightSettings = PreflightSettings()
+    scaling: ScalingSettings = ScalingSettings()
     workload: WorkloadSettings = WorkloadSettings()

@@ -6,22 +6,16 @@ import pytest
 
 from tests.cluster.driver import Driver
 from tests.support.deployments import wait_for
-from tests.support.namespaces import RayCluster
+from tests.support.namespaces import LateWorkers
 
 DEMAND = "from ray.util import placement_group_table as groups; print([g['bundles'] for g in groups().values()\
  if g['state'] == 'PENDING'])"
 
 
-class LateWorker(RayCluster):
-    def join(self, index, env=None):
-        if env:
-            super().join(index, env)
-
-
 @pytest.mark.thorough
 def test_gpus_are_asked_for_and_awaited():
     with (
-        contextlib.closing(LateWorker(gpus=(0, 2))) as cluster,
+        contextlib.closing(LateWorkers(gpus=(0, 2))) as cluster,
         contextlib.closing(Driver(cluster.address, cluster[0])) as driver,
     ):
         assert driver.acquire(tp=2) == ["node0:None"] * 2

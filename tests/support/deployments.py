@@ -11,6 +11,7 @@ from multiprocessing.reduction import DupFd
 import msgspec
 
 from muster.configs.options import load_settings
+from muster.errors import PlanError
 from muster.launcher.agent.reaper import spawn
 from muster.launcher.agent.watchdog import keep_watch
 from muster.launcher.api import deployment as api
@@ -102,7 +103,7 @@ class ProcessHosting:
     def __init__(self, before=None, logical_gpus=0):
         self._spawn = functools.partial(_fork, before, bool(logical_gpus))
         self._nodes = equal_nodes(1, logical_gpus) if logical_gpus else (local_node(),)
-        self.held = set()
+        self.held, self._drained = set(), frozenset()
 
     def daemonize(self, orders, ports, held):
         ports = {key: _Inherited(descriptor) for key, descriptor in ports.items()}
@@ -114,10 +115,17 @@ class ProcessHosting:
         return None
 
     def look(self):
-        return View({node.name: node.name for node in self._nodes})
+        return View({node.name: node.name for node in self._nodes}, self._drained)
+
+    def mark(self, node, *, drained):
+        known = {each.name for each in self._nodes}
+        self._drained = (self._drained | {node} if drained else self._drained - {node}) & known
+        return known
 
     def reserve(self, workload, wish):
         nodes = only(self._nodes, all_keys(self._nodes) - set(wish.without_gpus))
+        if not (nodes := tuple(node for node in nodes if node.name not in wish.without_nodes)):
+            raise PlanError("no node is left")
         plan = make_plan(wish.settings, nodes, workload.geometry)
         site = Site(address=LOOPBACK, variables=network_environment("lo", LOOPBACK))
         return Placement(plan, {place.node: site for place in plan.ranks})

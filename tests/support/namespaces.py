@@ -195,3 +195,11 @@ class RayCluster(Network):
         """What `script` prints, run as a driver with `ray` imported and connected."""
         start = f"import ray; ray.init({self.address!r}, logging_level='ERROR', log_to_driver=False)\n"
         return self[host].run(sys.executable, "-c", start + script).stdout.strip()
+
+
+class LateWorkers(RayCluster):
+    """Only the head is there at first. Another host joins when it is given an `env`."""
+
+    def join(self, index, env=None):
+        if env is not None:
+            super().join(index, env)

@@ -177,3 +177,10 @@ def segfault():
 
 def print_escapes():
     print("\x1b[2J\x1b]0;owned\x07<img src=x onerror=alert(1)> [red]markup[/red]")
+
+
+@hook
+def with_running_requests(spec, count, then):
+    """Only in a revision with that --max-running-requests."""
+    if spec.engine.max_running_requests == count:
+        then(spec)

@@ -1,5 +1,6 @@
 """Streaming requests that stay open while a test does something to their server."""
 
+import contextlib
 import json
 import threading
 
@@ -7,6 +8,7 @@ import httpx
 
 from tests.support.deployments import wait_for
 
+_MOST_STREAMS = 20_000
 _NO_TLS = {"trust_env": False, "verify": False}  # loading the certificates takes longer than most requests
 
 
@@ -53,3 +55,40 @@ class Stream:
                         self.tokens += event["choices"][0]["token_ids"]
         except httpx.HTTPError as error:
             self.error = {"code": "connection", "message": repr(error)}
+
+
+class Load:
+    """Clients that stream one prompt again and again, for as long as the `with` block lasts."""
+
+    def __init__(self, url, prompt, max_tokens, clients=3, around=contextlib.nullcontext, **fields):
+        self.streams, self._over = [], threading.Event()
+
+        def client():
+            with around():
+                for _ in range(_MOST_STREAMS):
+                    if not self._over.is_set():
+                        self.streams.append(Stream(url, prompt, max_tokens, **fields).ended(180))
+                        self._over.wait(0.02)
+
+        self._threads = [threading.Thread(target=client, daemon=True) for _ in range(clients)]
+
+    def __enter__(self):
+        for thread in self._threads:
+            thread.start()
+        return self.goes_on()
+
+    def __exit__(self, *_):
+        self._over.set()
+        for thread in self._threads:
+            thread.join(180)
+            assert not thread.is_alive(), "a request hangs"
+
+    def goes_on(self):
+        count = len(self.streams) + 2 * len(self._threads)
+        wait_for(lambda: len(self.streams) >= count, 180, "more answers")
+        return self
+
+    def answers(self):
+        """The different ones. No request may have failed."""
+        assert [stream.error for stream in self.streams if not stream.finished] == []
+        return {tuple(stream.tokens) for stream in self.streams}

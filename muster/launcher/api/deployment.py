@@ -6,10 +6,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, Unpack, overload
 
+from muster.configs.options import names_of
 from muster.configs.settings import Settings
 from muster.errors import DeploymentError, MusterError, RequestError
+from muster.launcher.api import changes
 from muster.launcher.api.calls import Caller, Completion, is_batch
-from muster.launcher.api.keywords import SamplingKeywords
+from muster.launcher.api.keywords import LaunchKeywords, SamplingKeywords, StrPath, read_keywords
 from muster.launcher.cluster.access import ClusterAccess
 from muster.launcher.controller.attached import Attached
 from muster.launcher.controller.client import Client, NoController
@@ -19,6 +21,7 @@ from muster.launcher.controller.launch import Launch, serving
 from muster.launcher.controller.ray_hosting import RayHosting
 from muster.launcher.registry.journal import Journal
 from muster.launcher.registry.messages import AskAccess, AskStatus
+from muster.launcher.registry.spec import Change
 from muster.launcher.status import Status
 from muster.launcher.weights import check_local_weights
 from muster.topology.plan import Plan
@@ -84,6 +87,30 @@ class Deployment:
             raise RequestError("stream takes one prompt", param="prompt")
         yield from self._open_caller().pieces(prompt, sampling)
 
+    def scale(self, dp: int, *, wait: bool = True) -> None:
+        """Adds or removes replicas, as `muster scale` does. Raises DeploymentError if they do not all start."""
+        self._follow(changes.scale(self._open_client(), dp), wait)
+
+    def update(
+        self,
+        model: StrPath | None = None,
+        *,
+        config: StrPath | None = None,
+        wait: bool = True,
+        **keywords: Unpack[LaunchKeywords],
+    ) -> None:
+        """Rolls a new model or new settings out, as `muster update` does. None puts a setting back to its default.
+
+        Raises DeploymentError if the new revision fails, once the old one serves again.
+        """
+        given = read_keywords("Deployment.update", model, config, keywords, LaunchKeywords.__optional_keys__)
+        reset = names_of([name for name, value in keywords.items() if value is None])
+        self._follow(changes.update(self._open_client(), given, reset), wait)
+
+    def rollback(self, *, wait: bool = True) -> None:
+        """Returns to the revision that served before, as `muster rollback` does."""
+        self._follow(changes.rollback(self._open_client()), wait)
+
     def wait(self) -> None:
         """Blocks until it has been stopped, or raises DeploymentError once it has failed for good."""
         while self._check() is not None:
@@ -119,11 +146,19 @@ class Deployment:
     def __repr__(self) -> str:
         return f"<muster.Deployment {self.name} at {self.url}>"
 
-    def _open_caller(self) -> Caller:
+    def _follow(self, change: Change, wait: bool) -> None:
+        if wait:
+            changes.follow(self._client, change)
+
+    def _open_client(self) -> Client:
         if self._closed:
             raise DeploymentError(f"the deployment {self.name} is closed")
+        return self._client
+
+    def _open_caller(self) -> Caller:
+        client = self._open_client()
         if self._caller is None:
-            self._caller = Caller(self._client)
+            self._caller = Caller(client)
         return self._caller
 
     def _check(self, timeout_s: float | None = None) -> Status | None:

@@ -1,14 +1,11 @@
 """The functions that `muster` exports. Keywords become settings, as flags do on the command line."""
 
 import contextlib
-import os
-from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Unpack
 
-from muster.configs.options import build_settings, option_named, read_options
-from muster.configs.settings import Settings
+from muster.configs.options import build_settings, read_options
 from muster.errors import ConfigError, DeploymentError
-from muster.launcher.api.keywords import LaunchKeywords, PlanKeywords, StrPath
+from muster.launcher.api.keywords import LaunchKeywords, PlanKeywords, StrPath, read_keywords
 from muster.topology.plan import Plan
 
 if TYPE_CHECKING:
@@ -22,7 +19,7 @@ def plan(model: StrPath | None = None, *, config: StrPath | None = None, **keywo
     """Where every rank would go, as `muster plan` shows it. Starts nothing, and raises PlanError if it cannot fit."""
     from muster.launcher.planning import plan_from
 
-    return plan_from(_settings("plan", model, config, keywords, PlanKeywords.__optional_keys__))
+    return plan_from(build_settings(read_keywords("plan", model, config, keywords, PlanKeywords.__optional_keys__)))
 
 
 def check_env(
@@ -52,7 +49,8 @@ def launch(
     """
     from muster.launcher.api.deployment import start
 
-    return start(_settings("launch", model, config, keywords, LaunchKeywords.__optional_keys__, defaults={"port": 0}))
+    given = read_keywords("launch", model, config, keywords, LaunchKeywords.__optional_keys__)
+    return start(build_settings({"port": 0} | given))
 
 
 def connect(name: str, address: str | None = None) -> "Deployment":
@@ -65,23 +63,3 @@ def connect(name: str, address: str | None = None) -> "Deployment":
         if not (entry := choose(registry, name)).running:
             raise DeploymentError(f"{name} has ended; `muster logs {name}` shows how")
         return Deployment(Client(registry, entry), closers=closers.pop_all())
-
-
-def _settings(
-    function: str,
-    model: StrPath | None,
-    config: StrPath | None,
-    keywords: Mapping[str, object],
-    accepted: Collection[str],
-    defaults: Mapping[str, object] | None = None,
-) -> Settings:
-    """A config file may hold the settings of any command, so what `function` has no use for is dropped from it."""
-    given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in keywords.items()}
-    if model is not None:
-        given["model"] = os.fspath(model) if isinstance(model, os.PathLike) else model
-    names = {"model", *accepted}
-    fields = [option_named(key) for key, value in given.items() if value is not None]
-    if strays := sorted({field.name for field in fields if field} - names):
-        raise ConfigError(f"muster.{function} does not take {', '.join(strays)}")
-    values = read_options(given, None if config is None else os.fspath(config))
-    return build_settings({**(defaults or {}), **{name: values[name] for name in values.keys() & names}})

@@ -1,8 +1,11 @@
-"""The API's keywords, for type checkers and editors. Each is a flag or a request parameter of the same name."""
+"""The API's keywords, typed for checkers and editors. Each is a flag or a request parameter of the same name."""
 
-from collections.abc import Sequence
-from os import PathLike
-from typing import Literal, TypedDict
+from collections.abc import Collection, Mapping, Sequence
+from os import PathLike, fspath
+from typing import Any, Literal, TypedDict
+
+from muster.configs.options import option_named, read_options
+from muster.errors import ConfigError
 
 StrPath = str | PathLike[str]
 
@@ -67,6 +70,9 @@ class LaunchKeywords(TypedDict, total=False):
     load_timeout: float
     orphan_timeout: float
     drain_timeout: float
+    min_replicas: int | None
+    max_replicas: int | None
+    scale_down_delay: float
     engine: Literal["muster", "sglang", "vllm", "command"]
     engine_args: Sequence[StrPath | float]
     python: StrPath | None
@@ -94,3 +100,22 @@ class SamplingKeywords(TypedDict, total=False):
     presence_penalty: float
     frequency_penalty: float
     repetition_penalty: float
+
+
+def read_keywords(
+    function: str,
+    model: StrPath | None,
+    config: StrPath | None,
+    keywords: Mapping[str, object],
+    accepted: Collection[str],
+) -> dict[str, Any]:
+    """A config file may hold the settings of any command, so what `function` has no use for is dropped from it."""
+    given = {name: fspath(value) if isinstance(value, PathLike) else value for name, value in keywords.items()}
+    if model is not None:
+        given["model"] = fspath(model) if isinstance(model, PathLike) else model
+    names = {"model", *accepted}
+    fields = [option_named(key) for key, value in given.items() if value is not None]
+    if strays := sorted({field.name for field in fields if field} - names):
+        raise ConfigError(f"muster.{function} does not take {', '.join(strays)}")
+    values = read_options(given, None if config is None else fspath(config))
+    return {name: values[name] for name in values.keys() & names}

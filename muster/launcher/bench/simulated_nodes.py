@@ -97,10 +97,16 @@ class SimulatedNodes:
         self._process.join(10)
         self._pipe.close()
 
+    def await_gpus(self, *_: object) -> bool:
+        return False
+
+    def mark(self, node: str, *, drained: bool) -> set[str]:
+        return set()
+
     def _nothing(self, *_: object) -> None:
         """There is no Ray."""
 
-    begin = await_gpus = interrupt = release = _nothing
+    begin = interrupt = release = _nothing
 
 
 def simulated_deployment(

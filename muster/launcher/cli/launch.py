@@ -12,6 +12,7 @@ from muster.configs.health import HealthSettings
 from muster.configs.layout import Layout
 from muster.configs.model import ModelSettings
 from muster.configs.preflight import PreflightSettings
+from muster.configs.scaling import ScalingSettings
 from muster.configs.server import ServerSettings
 from muster.configs.settings import Settings
 from muster.configs.workload import WorkloadSettings
@@ -32,6 +33,7 @@ from muster.launcher.signals import stop_signals
     HealthSettings,
     PreflightSettings,
     WorkloadSettings,
+    ScalingSettings,
 )
 def launch(settings: Settings) -> int:
     """Start a model's ranks and serve the OpenAI API.

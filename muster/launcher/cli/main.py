@@ -23,6 +23,11 @@ _COMMANDS = {
     "status": "muster.launcher.cli.manage:status",
     "logs": "muster.launcher.cli.manage:logs",
     "stop": "muster.launcher.cli.manage:stop",
+    "scale": "muster.launcher.cli.change:scale",
+    "update": "muster.launcher.cli.change:update",
+    "rollback": "muster.launcher.cli.change:rollback",
+    "drain": "muster.launcher.cli.change:drain",
+    "undrain": "muster.launcher.cli.change:undrain",
     "bench": "muster.launcher.cli.main:bench",
 }
 _BENCHMARKS = {

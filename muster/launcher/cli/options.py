@@ -28,13 +28,17 @@ Command = Callable[..., Any]
 
 
 def setting_options(
-    *sections: type[Section], leave_out: Collection[str] = (), defaults: Mapping[str, object] | None = None
+    *sections: type[Section],
+    leave_out: Collection[str] = (),
+    defaults: Mapping[str, object] | None = None,
+    as_given: bool = False,
 ) -> Callable[[Command], Command]:
     """Adds the sections' flags and --config, and calls the command with `settings`. Goes below `click.command`,
     whose `cls` is SettingsCommand if the command takes the peers' flags.
 
     `leave_out` and `defaults` are keyed by field name. A config file may hold any setting, so that one file serves
-    every command; those in `leave_out` are dropped from it.
+    every command; those in `leave_out` are dropped from it. With `as_given`, the command gets only the values that
+    were given, as `given`.
     """
     own_defaults = dict(defaults or {})
     fields = [field for field in OPTIONS if field.owner in sections and field.name not in leave_out]
@@ -57,6 +61,8 @@ def setting_options(
             values = read_options(flags | set_aside(context), config, offered)
             given = {name: value for name, value in values.items() if name not in leave_out}
             context.meta[_GIVEN] = frozenset(given)
+            if as_given:
+                return command(*arguments, given=given, **parameters)
             return command(*arguments, settings=build_settings(own_defaults | given), **parameters)
 
         flagged = [field for field in fields if not field.verbatim]  # the others come after --

@@ -1,4 +1,4 @@
-"""Showing a start as it goes: a live table on a terminal, a line for each change in a log."""
+"""Showing a start or a change as it goes."""
 
 import logging
 import time
@@ -13,7 +13,7 @@ from rich.text import Text
 
 from muster.launcher.cli.terminal import err
 from muster.launcher.printable import printable
-from muster.launcher.status import RankStatus, Status
+from muster.launcher.status import Event, RankStatus, Status
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,10 @@ _REMINDER_S = 30
 
 
 class StartProgress:
-    """`with_events` also logs the deployment's warnings, for one whose controller is not in this process."""
+    """A live table on a terminal, and a line for each step in a log.
+
+    `with_events` also logs the deployment's warnings, for one whose controller is not in this process.
+    """
 
     def __init__(self, *, with_events: bool = False) -> None:
         self._with_events, self._events_after = with_events, time.time()
@@ -58,6 +61,21 @@ class StartProgress:
         if self._said.get(about) != line:
             self._said[about], self._last_line_at = line, time.monotonic()
             err.print(f"[{status.uptime_s:5.1f} s] {printable(line)}", soft_wrap=True)
+
+
+class ChangeProgress:
+    """A line for each step, of any number of deployments."""
+
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+        self._said: dict[str, tuple[str | None, set[Event]]] = {}
+
+    def __call__(self, status: Status) -> None:
+        change, events = self._said.get(status.name, (None, set(status.events)))
+        lines = [event.message for event in status.events if event not in events]
+        for line in filter(None, [*lines, status.change if status.change != change else None]):
+            err.print(f"[{time.monotonic() - self._began:5.1f} s] {status.name}: {printable(line)}", soft_wrap=True)
+        self._said[status.name] = status.change, set(status.events)
 
 
 def _who(rank: RankStatus) -> str:

@@ -13,6 +13,10 @@ def drained_nodes(cluster: Cluster) -> frozenset[str]:
     return frozenset([*marked, *(member.name for member in cluster.members() if member.id in leaving)])
 
 
-def mark(node: str, *, drained: bool) -> None:
+def mark(cluster: Cluster, node: str, *, drained: bool) -> set[str]:
+    """Returns the names that can be marked, and does nothing for any other. A drained node may be away for repair."""
     store = Store(_NAMESPACE)
-    store.put(node, b"-") if drained else store.delete(node)
+    known = {*store.starting_with(), *(member.name for member in cluster.members())}
+    if node in known:
+        store.put(node, b"-") if drained else store.delete(node)
+    return known

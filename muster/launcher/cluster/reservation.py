@@ -51,10 +51,12 @@ class Reservation:
         timeout_s: float,
         without_nodes: Collection[str] = (),
         without_gpus: Collection[GpuKey] = (),
+        is_trial: bool = False,
     ) -> Plan:
         """A plan whose GPUs are all held. It may use those held already; follow it with `keep_only`.
 
-        Raises PlanError at once if the whole cluster is too small, and ClusterError if it stays too busy.
+        Raises PlanError at once if the whole cluster is too small, and ClusterError if it stays too busy. A trial
+        only plans, as if all GPUs were free.
         """
         self._holdings.keep_on(self._cluster.members())
         deadline, shortfall, before = None, None, self._holdings.keys
@@ -64,7 +66,7 @@ class Reservation:
             hardware = only(hardware, all_keys(hardware) - set(without_gpus))
             deadline = deadline or time.monotonic() + timeout_s
             ideal, hardware = self._plan_on_idle_cluster(settings, hardware, geometry)
-            if ideal.device == "cpu":
+            if ideal.device == "cpu" or is_trial:
                 return ideal
             with turn(self._cluster, min(_TURN_S, timeout_s)):
                 counts = self.survey.free_counts()
@@ -77,7 +79,8 @@ class Reservation:
                     self.keep_only(before | gpu_keys(plan.ranks))
                     return self._with_warning(plan)
             if time.monotonic() > deadline:
-                raise ClusterError(f"the GPUs were not granted within {timeout_s:g} s (--cluster-timeout): {missing}")
+                waited = f"the GPUs were not granted within {timeout_s:g} s (--cluster-timeout): "
+                raise ClusterError(waited * (timeout_s == settings.cluster.cluster_timeout) + missing)
             if missing != shortfall:
                 log.warning("Waiting for GPUs: %s", shortfall := missing)
             self._wait_for_more(counts, min(deadline, time.monotonic() + _RETRY_S * (0.5 + random.random())))

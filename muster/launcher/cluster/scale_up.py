@@ -24,17 +24,17 @@ def is_shared(cluster: Cluster) -> bool:
     return cluster.private is None and all(member.node_rank is None for member in cluster.members())
 
 
-def await_gpus(cluster: Cluster, settings: Settings, announce: Callable[[str], None]) -> None:
-    """With --device cuda on a cluster that may grow, waits until it has as many free GPUs as the layout needs.
+def await_gpus(cluster: Cluster, settings: Settings, announce: Callable[[str], None]) -> bool:
+    """With --device cuda on a cluster that may grow, waits until it has the free GPUs for the layout, and says so.
 
     A size of `auto` counts as 1. The request is a pending placement group, which holds nothing and ends with this
     process. `request_resources` would outlive it, and replace what other users have asked for.
     """
     layout, timeout_s = settings.layout, settings.cluster.cluster_timeout
     if layout.device != "cuda" or not is_shared(cluster):
-        return
+        return False
     if _gpus(cluster) and not any(_NODE_GROUP_LABEL in row["Labels"] for row in ray.nodes()):
-        return
+        return False
     tp, pp, dp = (size if isinstance(size, int) else 1 for size in (layout.tp, layout.pp, layout.dp))
     wanted = -(-tp * pp * dp // layout.ranks_per_gpu)
     request, deadline, seen = placement_group([{"GPU": 1}] * wanted), time.monotonic() + timeout_s, None
@@ -52,6 +52,7 @@ def await_gpus(cluster: Cluster, settings: Settings, announce: Callable[[str], N
                 )
     finally:
         remove_placement_group(request)
+    return True
 
 
 def _gpus(cluster: Cluster) -> int:

@@ -13,6 +13,7 @@ from muster.configs.geometry import Geometry
 from muster.configs.settings import Settings
 from muster.configs.wording import listed
 from muster.errors import ClusterError, MusterError, PlanError
+from muster.launcher.cluster.draining import drained_nodes
 from muster.launcher.cluster.environment import own_variables
 from muster.launcher.cluster.holdings import Holdings, turn
 from muster.launcher.cluster.nodes import CALL_S, Cluster, Member, open_cluster
@@ -192,4 +193,5 @@ def live_plan(address: str, settings: Settings, geometry: Geometry | None) -> Pl
     with open_cluster(address) as cluster:
         survey = Survey(cluster)
         settings = survey.with_device(settings)
-        return survey.plan(settings, survey.free(survey.hardware_for(settings, geometry)), geometry)
+        hardware = survey.hardware_for(settings, geometry, drained_nodes(cluster))
+        return survey.plan(settings, survey.free(hardware), geometry)

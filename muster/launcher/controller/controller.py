@@ -16,20 +16,22 @@ from muster.configs.settings import Settings
 from muster.configs.wording import counted
 from muster.errors import DeploymentError, MusterError
 from muster.launcher.agent.messages import AGENT, Orders, Port
-from muster.launcher.cluster.placement import gpu_keys, joined, numbered
+from muster.launcher.cluster.placement import Placement, joined, numbered
 from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.fronts import Fronts
+from muster.launcher.controller.growth import Growth
 from muster.launcher.controller.hosting import Hosting, Joined
+from muster.launcher.controller.observer import Observer
 from muster.launcher.controller.overview import Overview
 from muster.launcher.controller.placer import Placer
-from muster.launcher.controller.reconcile import Action, Conclude, Grow, Observed, Order, Seen, reconcile
+from muster.launcher.controller.reconcile import Action, Conclude, Grow, Order, reconcile
 from muster.launcher.controller.recorder import Recorder, write_failure_report
 from muster.launcher.controller.replica import Replica
 from muster.launcher.controller.restarts import is_spent, refunded
-from muster.launcher.controller.state import HOME, ReplicaState, Shortfall, State
+from muster.launcher.controller.state import HOME, ReplicaState, State
+from muster.launcher.controller.steering import Steering
 from muster.launcher.controller.threads import Work
 from muster.launcher.controller.uplink import Uplink
-from muster.launcher.front.messages import NO_MODEL
 from muster.launcher.processes import raise_descriptor_limit
 from muster.launcher.registry.journal import Journal
 from muster.launcher.registry.local import Folder
@@ -73,7 +75,8 @@ class Controller:
 
     def __init__(self, record: Record, spec: Spec, state: State, context: Context) -> None:
         raise_descriptor_limit()
-        self.spec, self.state, self.context, self.journal = spec, state, context, context.journal
+        self.state, self.context, self.journal = state, context, context.journal
+        self.steering = Steering(spec, state, context.settings, self.journal, self.reconsider)
         self._news, self._tick_s = asyncio.Event(), tick_s(context.settings)
         self.work = work = Work(self._on_done)
         self.recorder = Recorder(record, context.folder, work)
@@ -96,12 +99,11 @@ class Controller:
         self.on_trouble: Callable[[MusterError], None] = self.fail
         self.error: MusterError | None = None
         self.exit_status: Callable[[], int] = lambda: 0  # of a deployment that has not failed
-        self._workloads: dict[int, Workload] = {}
         self.replicas = {each.id: self._replica(each) for each in state.replicas}
         self._moves: dict[int, asyncio.Task[None]] = {}
-        self._growth: tuple[Grow, asyncio.Task[None]] | None = None
-        self._shortfall: Shortfall | None = None
-        self._retired_in: dict[int, int] = {}  # the first table that has a replica as leaving
+        self.growth = Growth(state, self.placer, work, self.journal, self._on_placed)
+        self._observer = Observer(state, self.replicas, self.fronts, self.agents, self.uplink, self.placer, self.growth)
+        self._usable_nodes: set[str] = set()
         self._stop_signal: int | None = None
         self._ending = self._finished = False
         self._may_finish = record.detached or record.kind == "run"  # a failed launch answers until it is closed
@@ -115,6 +117,10 @@ class Controller:
             replica.adopt(*self._plan_around(replica))
         if record.kind == "launch" and not state.fronts:
             self.fronts.add(None)
+
+    @property
+    def spec(self) -> Spec:
+        return self.steering.spec
 
     @property
     def is_told_to_stop(self) -> bool:
@@ -134,30 +140,32 @@ class Controller:
             for replica in self.replicas.values():
                 if self._stop_signal == signal.SIGKILL and replica.state.phase == "clearing":
                     replica.stop_signal = signal.SIGKILL
-        by = time.time() + self.context.settings.health.drain_timeout * drain
+        by = time.time() + self.spec.wanted.settings.health.drain_timeout * drain
         if drain and self.spec.stop_by is None and self.recorder.record.kind == "launch":
             count = sum(self.fronts.load().open.values())
             self.journal.note(f"Draining: {counted(count, 'open request')} may finish", aloud=count > 0)
-        self.spec, self._may_finish = replace(self.spec, stop_by=min(by, self.spec.stop_by or by)), True
+        self.steering.spec, self._may_finish = replace(self.spec, stop_by=min(by, self.spec.stop_by or by)), True
         self.wake()
 
     def fail(self, error: MusterError) -> None:
         if self.error is None:
-            self.error, self.spec = error, replace(self.spec, stop_by=0.0)
+            self.error, self.steering.spec = error, replace(self.spec, stop_by=0.0)
             self.journal.note(f"Failed: {error}", "error", aloud=False)
             if isinstance(error, DeploymentError):
                 self.journal.printed(None, [where := write_failure_report(self.overview().status())])
                 self.error = DeploymentError(f"{error}\n{where}")
             self.wake()
 
-    def edit(self, spec: Spec) -> None:
-        self.spec, self._shortfall = spec, None
-        if self._growth is not None and self._growth[0].revision != spec.target.revision:
-            self._growth[1].cancel()
+    def reconsider(self) -> None:
+        self.growth.reconsider(self.spec.target.revision)
         self.wake()
 
+    def remember(self) -> None:
+        if self.recorder.record.detached:
+            self.recorder.remember(self.spec, self.state, self.fronts.statuses(), self._for_strangers)
+
     def overview(self) -> Overview:
-        parts = self.replicas, self.fronts, self.agents, self.uplink, self.journal, self.error
+        parts = self.replicas, self.fronts, self.agents, self.uplink, self.journal, self.error, self.growth.shortfall
         return Overview(self.recorder.record, self.spec, self.state, *parts, self._ending or self.error is not None)
 
     def with_status(self, use: Callable[[Status], None]) -> None:
@@ -177,9 +185,7 @@ class Controller:
         return self._plan_around(replicas[-1])[0] if replicas else None
 
     def workload(self, revision: int) -> Workload:
-        if revision not in self._workloads:
-            self._workloads[revision] = self.context.workload(self.spec.revision(revision), self.state)
-        return self._workloads[revision]
+        return self.context.workload(self.spec.revision(revision), self.state)
 
     async def run(self) -> None:
         """Returns when the deployment has ended and given everything back. Raises Replaced."""
@@ -208,10 +214,12 @@ class Controller:
             raise Replaced
         self.uplink.tick(elapsed_s)
         self._observe(now)
-        for action in reconcile(self.spec, self._observed(), time.time()):
+        self.steering.follow_load(lambda: self._observer.demand(self.spec), now)
+        for action in reconcile(self.spec, self._observer.observed(self.spec), time.time()):
             self._act(action)
             if not self._finished:
                 self.wake()
+        self.steering.forget_unused()
         self.on_step()
         self._record(now)
         for replica in self.replicas.values():
@@ -220,9 +228,8 @@ class Controller:
         self.agents.commit(now, elapsed_s, self._tick_s, self.workload(self.spec.target.revision).policy.silence_s)
         if self.state.fronts:
             self.fronts.publish(self.overview().table(), now)
-        rolling = self.spec.fallback is not None and self.spec.fallback.revision != self.spec.target.revision
         if self.spec.target.replicas is not None:
-            self.placer.tidy(keep_spare=rolling)
+            self.placer.tidy(keep_spare=self.spec.is_rolling)
 
     def _observe(self, now: float) -> None:
         state, fronts, load = self.state, self.fronts, self.fronts.load()
@@ -237,6 +244,14 @@ class Controller:
             if replica.state.phase != phase:
                 self.wake()
         self._convict()
+        if (usable := self._observer.usable_nodes) != self._usable_nodes:
+            if state.has_served:
+                if usable - self._usable_nodes:
+                    self.steering.retry(lacking_hardware=True)
+                self.reconsider()
+            self._usable_nodes = usable
+        if self.spec.is_rolling and (failure := fronts.cannot_load(self.spec.wanted.model)):
+            self.steering.revert(failure, for_lack_of_room=False)
         if not state.has_served:
             model = self.spec.wanted.model
             if failure := fronts.failure or fronts.cannot_load(model):
@@ -270,54 +285,28 @@ class Controller:
             )
         state.quarantine = [each for each in state.quarantine[-_MOST_QUARANTINED:] if now - each[1] < _QUARANTINE_S]
 
-    def _observed(self) -> Observed:
-        load, retired, drained, seen = self.fronts.load(), self.placer.retired, self.uplink.view.drained, []
-        staying = {
-            self.spec.revision(each.revision).model
-            for each in self.state.replicas
-            if each.leaving_since is None and each.has_served
-        }
-        for replica in self.replicas.values():
-            state, model = replica.state, self.spec.revision(replica.state.revision).model
-            busy = bool(load.requests.get(state.id))
-            if state.leaving_since is not None:
-                told = self.fronts.all_have(self._retired_in.setdefault(state.id, self.fronts.version + 1))
-                busy = busy or not told or (model not in staying and bool(load.attended.get(model)))
-            lost, doubtful = (
-                any(map(self.agents.lost, replica.nodes)),
-                bool(retired and retired & gpu_keys(replica.places)),
-            )
-            seen.append(
-                Seen(state, replica.workload.policy, busy, lost, doubtful, not drained.isdisjoint(replica.nodes))
-            )
-        refusing = self.fronts.all_have() and self.fronts.table.refusal is not None
-        busy = bool(self.state.fronts) and (
-            not refusing or any(load.attended.values()) or bool(load.open.get(NO_MODEL))
-        )
-        return Observed(seen, self.state.has_served, busy, self._growth is not None, self._shortfall)
-
     def _act(self, action: Action) -> None:
         match action:
             case Grow():
-                self._growth = action, self.work.start(self._grow(action))
+                self.growth.start(action, self.workload(action.revision), self.spec)
             case Order():
                 self._order(action.verb, self.replicas[action.replica])
             case Conclude(verb="finish"):
                 self._end_service()
                 self._finished = True
             case Conclude(verb="settle"):
-                self.on_settled(None)
+                self.steering.settle()
+                settings = self.spec.wanted.settings
+                if (name := settings.server.served_model_name or settings.model.model) is not None:
+                    self.recorder.update(model=name)
             case Conclude():
-                assert action.culprit is not None or self._shortfall is not None
-                cause = (
-                    self._shortfall.error.error()
-                    if action.culprit is None and self._shortfall
-                    else self.replicas[action.culprit or 0].error
-                )
-                self.fail(cause) if action.verb == "fail" else self.on_settled(cause)
-
-    def on_settled(self, failure: MusterError | None) -> None:
-        self.edit(replace(self.spec, fallback=None))
+                if action.culprit is None:
+                    shortfall = self.growth.shortfall
+                    assert shortfall is not None
+                    cause, for_room = shortfall.error.error(), shortfall.is_for_room
+                else:
+                    cause, for_room = self.replicas[action.culprit].error, False
+                self.fail(cause) if action.verb == "fail" else self.steering.revert(cause, for_lack_of_room=for_room)
 
     def _order(self, verb: str, replica: Replica) -> None:
         state = replica.state
@@ -333,6 +322,8 @@ class Controller:
             case "retire":
                 state.leaving_since = time.time()
                 self.journal.note(f"Retiring replica {replica.dp_rank}", aloud=False)
+            case "keep":
+                state.leaving_since = None
             case "clear":
                 if state.leaving_since is None:
                     self._end_service()
@@ -342,8 +333,7 @@ class Controller:
                     move.cancel()
                 self.state.replicas.remove(state)
                 del self.replicas[state.id]
-                self._retired_in.pop(state.id, None)
-                self._shortfall = None
+                self.reconsider()
                 self._renumber()
             case "give_up":
                 self._give_up(replica)
@@ -364,30 +354,19 @@ class Controller:
         if self.state.has_served and any(each.phase != "given_up" for each in self.state.replicas):
             self.journal.note(f"Replica {replica.dp_rank} is given up, and the others go on: {error}", "error")
 
-    async def _grow(self, grow: Grow) -> None:
-        try:
-            placements = await self.placer.grow(self.workload(grow.revision), grow.revision, grow.count)
-        except MusterError as error:
-            if self.state.has_served and (self._shortfall is None or self._shortfall.error.message != str(error)):
-                self.journal.note(f"No room for {counted(grow.count or 1, 'more replica')}: {error}", "warning")
-            self._shortfall = Shortfall(time.time(), StoredError.of(error))
-        else:
-            self._shortfall, state = None, self.state
-            for placement in placements:
-                state.replicas.append(
-                    new := ReplicaState(
-                        id=state.next_replica, revision=grow.revision, placement=placement, since=time.time()
-                    )
-                )
-                self.replicas[new.id] = self._replica(new)
-                state.next_replica += 1
-            self._renumber()
-            if grow.count is None:
-                self.spec = replace(self.spec, target=self.spec.target._replace(replicas=len(placements)))
-                if state.fronts:
-                    self.fronts.spread(self._nodes())
-        finally:
-            self._growth = None
+    def _on_placed(self, grow: Grow, placements: list[Placement]) -> None:
+        state, spec = self.state, self.spec
+        for placement in placements:
+            new = ReplicaState(id=state.next_replica, revision=grow.revision, placement=placement, since=time.time())
+            new.avoided = self.placer.avoided_by(placement)
+            state.replicas.append(new)
+            self.replicas[new.id] = self._replica(new)
+            state.next_replica += 1
+        self._renumber()
+        if grow.count is None:
+            self.steering.spec = replace(spec, target=spec.target._replace(replicas=len(placements)))
+            if state.fronts:
+                self.fronts.spread(self._nodes())
 
     async def _move(self, replica: Replica) -> None:
         await self.placer.move(replica.state, replica.workload, replica.dp_rank)
@@ -445,6 +424,10 @@ class Controller:
         for placement in self.placer.pending:  # so that their agents start while the nodes are checked
             for node in placement.sites:
                 self.agents.need(node)
+        for state in self.state.replicas:  # a lost node's agent tells when it is back
+            missed = state.placement.sites if state.phase == "given_up" and state.shortfall else state.avoided
+            for node in set(missed).intersection(self.uplink.view.nodes.values()) - self.uplink.view.drained:
+                self.agents.need(node)
         cluster, home = self.uplink.joined, self.state.agents.get(HOME)
         if cluster is not None and home is not None and self.state.controller_at == HOME:
             home.host = cluster.own_host
@@ -456,11 +439,10 @@ class Controller:
 
     def _record(self, now: float) -> None:
         recorder = self.recorder
-        if recorder.record.detached:
-            recorder.remember(self.spec, self.state, self.fronts.statuses(), self._for_strangers)
-            if now - self._shared_at > _SHARE_S:
-                self._shared_at = now
-                self.agents.share(recorder.record.version, recorder.encoded)
+        self.remember()
+        if recorder.record.detached and now - self._shared_at > _SHARE_S:
+            self._shared_at = now
+            self.agents.share(recorder.record.version, recorder.encoded)
         if self.uplink.is_up:
             recorder.publish(self.state.term, now)
 

@@ -83,6 +83,7 @@ class Fronts:
         self._state, self._agents, self._journal = state, agents, journal
         self._settings, self._token, self._tick_s, self._on_question = settings, token, tick_s, on_question
         self._fronts = [_Front(number, each) for number, each in enumerate(state.fronts)]
+        self._adopted = tuple(self._fronts)
         self._table = Table(version=time.time_ns())  # so that it differs from any earlier controller's
         self._question = 0
         self._heard = asyncio.Event()
@@ -230,9 +231,14 @@ class Fronts:
 
     # What they have said.
 
-    def all_have(self, version: int | None = None) -> bool:
-        """Whether every front that could take a request knows that version of the table."""
-        version = version or self._table.version
+    @property
+    def are_heard(self) -> bool:
+        """Whether the load of those that an earlier controller started is known."""
+        return all(each.beat or each.member.exit or each.member.lost for each in self._fronts if each in self._adopted)
+
+    def all_have(self) -> bool:
+        """Whether every front that could take a request knows the table."""
+        version = self._table.version
         unheard = [each for each in self._fronts if each.beat is None and each.member.expected and not each.member.exit]
         return all(beat.table >= version for beat in self._beats()) and not any(each.member.current for each in unheard)
 
@@ -240,13 +246,12 @@ class Fronts:
     def table(self) -> Table:
         return self._table
 
-    @property
-    def version(self) -> int:
-        return self._table.version
-
     def serve(self, model: int) -> bool:
         beats = self._beats()
         return len(beats) == len(self._fronts) and all(model in beat.models for beat in beats)
+
+    def one_serves(self, model: int) -> bool:
+        return any(model in beat.models for beat in self._beats())
 
     def cannot_load(self, model: int) -> MusterError | None:
         return next((beat.failures[model].error() for beat in self._beats() if model in beat.failures), None)

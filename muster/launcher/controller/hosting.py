@@ -20,6 +20,7 @@ class Wish(NamedTuple):
     without_nodes: Collection[str] = ()
     without_gpus: Collection[GpuKey] = ()
     crowding: Mapping[str, int] = {}  # the deployment's other ranks on each node
+    is_trial: bool = False  # it is planned as if all GPUs were free, and nothing is reserved
 
 
 class Joined(NamedTuple):
@@ -49,8 +50,11 @@ class Hosting(Protocol):
     def look(self) -> View:
         """Raises ClusterError, or does not return, if Ray's head does not answer."""
 
-    def await_gpus(self, settings: Settings, announce: Announce) -> None:
-        """Where the cluster can grow."""
+    def await_gpus(self, settings: Settings, announce: Announce) -> bool:
+        """Whether the cluster is one that can grow, and now has them."""
+
+    def mark(self, node: str, *, drained: bool) -> set[str]:
+        """Returns the names that can be marked, and does nothing for any other."""
 
     def reserve(self, workload: Workload, wish: Wish) -> Placement: ...
 

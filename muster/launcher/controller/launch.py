@@ -1,6 +1,7 @@
 """What every start begins with: the checks that need no cluster, the name, the port, and this machine's agent."""
 
 import contextlib
+import hashlib
 import os
 import secrets
 import socket
@@ -31,6 +32,8 @@ from muster.launcher.workloads.http.workload import HttpWorkload
 from muster.launcher.workloads.native.workload import Native
 from muster.launcher.workloads.program.command import own_folder
 from muster.workers.wire import Endpoint
+
+_MODEL_FILES = (".safetensors", ".json", ".jinja", ".model")
 
 
 class Launch:
@@ -67,7 +70,9 @@ class Launch:
         )
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(launch.close)
-            launch.state.sources[launch.spec.wanted.model] = find_source(settings)
+            source = launch.state.sources[launch.spec.wanted.model] = find_source(settings)
+            first = replace(launch.spec.wanted, files=files_of(launch.settings, source))
+            launch.spec = replace(launch.spec, revisions=(first,))
             on_failure.pop_all()
         return launch
 
@@ -106,6 +111,18 @@ def serving(revision: Revision, state: State) -> Workload:
         )
     assert source is not None
     return Native(settings, source)
+
+
+def files_of(settings: Settings, source: ModelSource | None) -> str:
+    """Tells one state of a model's files and template from another, without reading any weights."""
+    marks: list[object] = [source and (source.commit or source.folder)]
+    with contextlib.suppress(OSError):  # a built-in template's name is no file
+        marks.append(settings.server.chat_template and Path(settings.server.chat_template).read_bytes())
+    if source is not None and source.kind == "folder":
+        for path in sorted(Path(source.folder or "").glob("[!.]*")):
+            if path.suffix in _MODEL_FILES and path.is_file():
+                marks.append((path.name, path.stat().st_size, path.stat().st_mtime_ns))
+    return hashlib.sha256(repr(marks).encode()).hexdigest()[:16]
 
 
 def agent_orders(settings: Settings, environment: Mapping[str, str]) -> Callable[[str], Orders]:

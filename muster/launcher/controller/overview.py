@@ -5,17 +5,18 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from muster.configs.wording import counted, listed
 from muster.errors import MusterError
 from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.fronts import Fronts
 from muster.launcher.controller.replica import Replica
-from muster.launcher.controller.state import State
+from muster.launcher.controller.state import Shortfall, State
 from muster.launcher.controller.uplink import Uplink
 from muster.launcher.front.messages import Model, Route, Table
 from muster.launcher.registry.journal import Journal
 from muster.launcher.registry.records import Record
 from muster.launcher.registry.spec import Spec
-from muster.launcher.status import Fault, ProcessStatus, Status
+from muster.launcher.status import Fault, ProcessStatus, Status, StoredError
 from muster.launcher.status import State as Condition
 from muster.topology.plan import RankPlan
 
@@ -31,6 +32,7 @@ class Overview:
     uplink: Uplink
     journal: Journal
     error: MusterError | None
+    shortfall: Shortfall | None
     ending: bool  # open requests are no longer waited for
 
     @property
@@ -42,10 +44,10 @@ class Overview:
         if not self.state.has_served:
             return "starting"
         # One that is being added has not been missed yet.
-        counted = [each for each in self.state.replicas if each.has_served or each.phase == "given_up"]
-        serving = sum(each.phase == "serving" for each in counted)
-        if all(each.phase == "serving" or each.leaving_since is not None for each in counted):
-            return "degraded" if self.uplink.trouble else "serving"
+        known = [each for each in self.state.replicas if each.has_served or each.phase == "given_up"]
+        serving = sum(each.phase == "serving" for each in known)
+        if all(each.phase == "serving" or each.leaving_since is not None for each in known):
+            return "degraded" if self.uplink.trouble or self._lacks_replicas else "serving"
         return "degraded" if serving else "recovering"
 
     @property
@@ -62,7 +64,39 @@ class Overview:
         if self.condition == "starting":
             place, doing = self._awaited() or (None, "")
             return f"waiting for rank {place.rank} on {place.node}: {doing}" if place else self.journal.activity
+        if self.condition == "degraded" and self.shortfall and not self.uplink.trouble:
+            return self.shortfall.error.message.partition("\n")[0]
         return (not self.ending and self.uplink.trouble) or self.condition
+
+    def obstacle(self) -> StoredError | None:
+        """What keeps a replica on a drained node from being moved, until something changes."""
+        if self.spec.fallback is not None or any(each.leaving_since is not None for each in self.state.replicas):
+            return None
+        failed = [each.error for each in self.state.replicas if each.phase == "given_up" and not each.has_served]
+        return failed[0] if failed else self.shortfall and self.shortfall.error
+
+    def change(self) -> str | None:
+        """A sentence on what is under way, or else on the last change if that failed."""
+        spec, replicas, drained = self.spec, self.state.replicas, self.uplink.view.drained
+        if self.ending or spec.stop_by is not None or not self.state.has_served or self.record.kind == "run":
+            return None
+        revision, wanted = spec.target
+        staying = [each for each in replicas if each.leaving_since is None]
+        ready = sum(each.revision == revision and each.has_served for each in staying)
+        progress = f"{ready} of {counted(wanted or 0, 'replica')} ready"
+        progress += f", {len(replicas) - len(staying)} leaving" * (len(staying) < len(replicas))
+        if spec.open_changes:
+            last = spec.open_changes[-1]
+            doing = f"returning to revision {revision}" if last.error else last.summary
+            return f"{doing.capitalize()}: {progress}"
+        if nodes := sorted({node for each in replicas for node in drained.intersection(each.placement.sites)}):
+            obstacle = self.obstacle()
+            return f"Moving off {listed(nodes)}" + (f": {obstacle.message.splitlines()[0]}" if obstacle else "")
+        if ready != wanted or len(replicas) != wanted:
+            return f"Scaling: {progress}"
+        if spec.changes and (error := spec.changes[-1].error):
+            return f"{spec.changes[-1].summary.capitalize()} failed: {error.message.splitlines()[0]}"
+        return None
 
     def status(self) -> Status:
         now, load, totals, replicas = time.monotonic(), self.fronts.load(), self.fronts.totals(), self.replicas.values()
@@ -93,6 +127,8 @@ class Overview:
             ),
             history=tuple(self.fronts.history.samples),
             revision=(self.spec.fallback or self.spec.target).revision,
+            change=self.change(),
+            drained=tuple(sorted(self.uplink.view.drained)),
             controller=ProcessStatus(pid=os.getpid(), node=agents.display_name(self.state.controller_at)),
             agents=tuple(
                 ProcessStatus(pid=link.report.pid if link.report else None, node=agents.display_name(key))
@@ -121,6 +157,7 @@ class Overview:
         if self.ending:
             refusal = f"The deployment has failed: {self.detail()}" if self.error else "The server was stopped."
         changing = spec.stop_by is not None or any(each.leaving_since is not None for each in self.state.replicas)
+        changing |= not spec.target.replicas  # the first request is to start one
         return Table(
             version=0,
             state=self.condition,
@@ -147,6 +184,13 @@ class Overview:
             ending=self.ending,
             head=self.state.head,
         )
+
+    @property
+    def _lacks_replicas(self) -> bool:
+        """Fewer are there than were asked for, and there is no room for the rest."""
+        scaling, wanted = self.spec.wanted.settings.scaling, self.spec.target.replicas or 0
+        fewest = wanted if scaling.max_replicas is None else max(scaling.fewest, min(wanted, 1))
+        return self.shortfall is not None and self.spec.fallback is None and len(self.state.replicas) < fewest
 
     def _health(self) -> dict[str, str | int | None]:
         """This route needs no key, so it gives no log line and no exception text, which might quote a prompt."""

@@ -9,8 +9,9 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from muster.configs.layout import Layout
+from muster.configs.settings import Settings
 from muster.configs.wording import listed
-from muster.errors import ClusterError, MusterError
+from muster.errors import ClusterError, MusterError, PlanError
 from muster.launcher.cluster.placement import GpuKey, Placement, gpu_keys
 from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.hosting import Hosting, Wish
@@ -24,6 +25,14 @@ from muster.launcher.workloads.base import Verdict, Workload
 _EVIDENCE_TO_RETIRE = 2
 _NOW_S = 5  # for a deployment that serves: requests may be waiting, so it takes what is free now
 _RESERVE_S = 180  # beyond the wish's own time
+
+
+class NoRoom(Exception):
+    """No plan was found or granted, as opposed to one whose nodes could not be readied."""
+
+    def __init__(self, cause: MusterError) -> None:
+        super().__init__(str(cause))
+        self.cause = cause
 
 
 class Placer:
@@ -44,6 +53,10 @@ class Placer:
             (node, gpu) for node in evidence for gpu, count in evidence[node].items() if count >= _EVIDENCE_TO_RETIRE
         }
 
+    @property
+    def avoided(self) -> set[str]:
+        return self._agents.lost_nodes | self._uplink.view.drained
+
     def count(self, replica: ReplicaState, verdict: Verdict) -> None:
         fault = verdict.fault
         for place in replica.placement.plan.ranks:
@@ -53,18 +66,21 @@ class Placer:
                 return
 
     async def grow(self, workload: Workload, revision: int, count: int | None) -> list[Placement]:
-        """Raises MusterError if they do not all fit."""
-        settings, first = workload.settings, count is None
-        layout = self._state.layouts.get(revision, settings.layout)
-        if count is not None:  # --nnodes counted the nodes of the first plan, whose replicas may have shared them
-            layout = replace(layout, dp=count, nnodes=layout.nnodes if layout.device == "cpu" else None)
+        """Raises NoRoom if they do not all fit, and MusterError for any other cause."""
+        settings = workload.settings
         await self._uplink.ready()
-        if first or self._uplink.may_grow:
-            await self._work.call(self._hosting.await_gpus, replace(settings, layout=layout), self._uplink.announcer())
-        if first:
+        if count is None:
+            await self._await_gpus(settings, layout := settings.layout)
             self._journal.announce("planning and reserving")
-        timeout_s = settings.cluster.cluster_timeout if first else _NOW_S
-        placement = await self._place(workload, layout, timeout_s, self.retired, None)
+            placement = await self._place(workload, layout, settings.cluster.cluster_timeout, self.retired, None)
+        else:
+            layout = self._for_more(self._state.layouts.get(revision, settings.layout), count)
+            try:
+                placement = await self._place(workload, layout, _NOW_S, self.retired, None)
+            except NoRoom:
+                if not (self._uplink.may_grow and await self._await_gpus(settings, layout)):
+                    raise
+                placement = await self._place(workload, layout, _NOW_S, self.retired, None)
         plan = placement.plan
         parts = placement.split() if workload.replicated else [placement]
         one = replace(layout, tp=plan.tp, pp=plan.pp, dp=parts[0].plan.dp, device=plan.device)
@@ -73,6 +89,12 @@ class Placer:
             one = replace(one, nnodes=len(parts[0].sites) if plan.device == "cpu" else None)
         self._state.layouts.setdefault(revision, one)
         return parts
+
+    async def rehearse(self, workload: Workload, count: int) -> None:
+        """Raises MusterError unless that many would fit if all GPUs were free. Also fetches their weights."""
+        settings = replace(workload.settings, layout=self._for_more(workload.settings.layout, count))
+        wish = Wish(settings, _NOW_S, self.avoided, self.retired, is_trial=True)
+        await self._prepare(workload, await self._reserve(workload, wish), check=False)
 
     async def move(self, replica: ReplicaState, workload: Workload, dp_rank: int) -> None:
         """Off lost nodes and retired GPUs. Where the rest does not suffice, it gets a `shortfall`."""
@@ -87,10 +109,10 @@ class Placer:
                 replica.placement = await self._place(
                     workload, self._state.layouts[replica.revision], timeout_s, gpus, replica
                 )
-            except MusterError as error:
+            except (MusterError, NoRoom) as error:
                 reason = f"The cluster does not suffice without {', '.join(names)}: {error}"
             else:
-                replica.shortfall = None
+                replica.shortfall, replica.avoided = None, self.avoided_by(replica.placement)
                 if workload.replicated:
                     self._journal.note(f"Replica {dp_rank} is planned again without {', '.join(names)}", "warning")
                 return
@@ -99,6 +121,10 @@ class Placer:
             waiting = f"Waiting up to {patience_s:g} s for {listed(lost)} to answer"
             self._journal.note(f"{waiting if lost else f'Replica {dp_rank} stays where it is'}. {reason}", "warning")
         replica.shortfall = Shortfall(time.time(), StoredError.of(ClusterError(reason)))
+
+    def avoided_by(self, placement: Placement) -> list[str]:
+        """Replicas on GPUs each have their own, so only those on CPUs can be crowded."""
+        return sorted(self.avoided) if placement.plan.device == "cpu" else []
 
     def tidy(self, *, keep_spare: bool) -> None:
         """Gives back what is not in use, and reserves again what Ray has forgotten. A roll-out keeps its spare GPUs."""
@@ -111,6 +137,22 @@ class Placer:
         return not self._uplink.is_up or (
             self._holding is None and self._held == (self._wanted(), self._uplink.view.nodes)
         )
+
+    def _for_more(self, layout: Layout, count: int) -> Layout:
+        """--nnodes counts the nodes of all --dp replicas. On GPUs, those that are added go wherever there is room."""
+        device = layout.device
+        if device == "auto":
+            device = next((each.device for each in self._state.layouts.values()), device)
+        nnodes = layout.nnodes and -(-layout.nnodes // (layout.dp if isinstance(layout.dp, int) else layout.nnodes))
+        return replace(layout, dp=count, device=device, nnodes=nnodes if device == "cpu" else None)
+
+    async def _await_gpus(self, settings: Settings, layout: Layout) -> bool:
+        try:
+            return await self._work.call(
+                self._hosting.await_gpus, replace(settings, layout=layout), self._uplink.announcer()
+            )
+        except MusterError as error:
+            raise NoRoom(error) from None
 
     def _in_use(self, but_for: ReplicaState | None = None) -> list[Placement]:
         replicas = [each for each in self._state.replicas if each is not but_for and each.phase != "given_up"]
@@ -142,30 +184,43 @@ class Placer:
             wish = Wish(
                 replace(workload.settings, layout=layout),
                 timeout_s,
-                without_nodes=self._agents.lost_nodes | self._uplink.view.drained,
+                without_nodes=self.avoided,
                 without_gpus={*bad, *gpu_keys(others)},
                 crowding=Counter(place.node for place in others),
             )
             self._held = None
             try:
-                async with asyncio.timeout(timeout_s + _RESERVE_S):
-                    self.pending.append(placement := await self._work.call(self._hosting.reserve, workload, wish))
-            except TimeoutError:
-                raise ClusterError(f"Ray has not answered for {timeout_s + _RESERVE_S:g} s") from None
+                self.pending.append(placement := await self._reserve(workload, wish))
+            except MusterError as error:
+                raise NoRoom(error) from None
         try:
             if not self._state.has_served:
                 for warning in placement.plan.warnings:
                     self._journal.note(warning, "warning")
-            announce, given_up = self._uplink.announcer(), threading.Event()
-
-            def progress(activity: str) -> None:
-                if given_up.is_set():
-                    raise ClusterError("it is no longer wanted")
-                announce(activity)
-
-            try:
-                return await self._work.call(self._hosting.prepare, workload, placement, progress, check=moving is None)
-            finally:
-                given_up.set()
+            return await self._prepare(workload, placement, check=moving is None)
         finally:
             self.pending.remove(placement)
+
+    async def _reserve(self, workload: Workload, wish: Wish) -> Placement:
+        try:
+            async with asyncio.timeout(wish.timeout_s + _RESERVE_S):
+                return await self._work.call(self._hosting.reserve, workload, wish)
+        except TimeoutError:
+            raise ClusterError(f"Ray has not answered for {wish.timeout_s + _RESERVE_S:g} s") from None
+        except (PlanError, ClusterError) as error:
+            if drained := sorted(self._uplink.view.drained):
+                raise type(error)(f"{error} (drained: {listed(drained)})") from None
+            raise
+
+    async def _prepare(self, workload: Workload, placement: Placement, *, check: bool) -> Placement:
+        announce, given_up = self._uplink.announcer(), threading.Event()
+
+        def progress(activity: str) -> None:
+            if given_up.is_set():
+                raise ClusterError("it is no longer wanted")
+            announce(activity)
+
+        try:
+            return await self._work.call(self._hosting.prepare, workload, placement, progress, check=check)
+        finally:
+            given_up.set()

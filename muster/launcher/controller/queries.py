@@ -7,14 +7,30 @@ deployment's record can finish its handshake.
 import contextlib
 import secrets
 import signal
+from collections.abc import Callable
 from pathlib import Path
 
-from muster.errors import ClusterError
+import msgspec
+
+from muster.errors import ClusterError, ConfigError, MusterError
 from muster.launcher.controller.controller import Controller
 from muster.launcher.controller.hosting import Joined
-from muster.launcher.registry.messages import PAGE_LINES, Answer, AskAccess, AskLines, AskStatus, AskToStop, Question
+from muster.launcher.registry.messages import (
+    PAGE_LINES,
+    Answer,
+    AskAccess,
+    AskLines,
+    AskProgress,
+    AskStatus,
+    AskToChange,
+    AskToDrain,
+    AskToStop,
+    Edit,
+    Question,
+)
 from muster.launcher.sockets import Driven
 from muster.launcher.state import private_folder, state_folder
+from muster.launcher.status import StoredError
 from muster.workers.wire import Listener
 
 _SOCKET_PATH_BYTES = 100
@@ -54,13 +70,52 @@ class Queries:
                 reply(Answer(lines=tuple(controller.journal.lines_after(question.after, PAGE_LINES))))
             case AskAccess():
                 reply(Answer(plan=controller.plan(), token=controller.context.token))
+            case AskToChange():
+                reply(self._change(question.edit))
+            case AskProgress():
+                controller.with_status(lambda _: reply(self._progress()))
+            case AskToDrain():
+                controller.work.start(self._drain(question, reply))
             case AskToStop():
                 is_run = controller.recorder.record.kind == "run"
                 if controller.spec.stop_by is None:
                     controller.journal.note("Stopping, as asked by muster stop")
                 if controller.spec.stop_by is None or not is_run:
                     controller.stop(drain=question.drain, number=signal.SIGTERM if is_run else None)
-                reply(Answer(drain_timeout_s=controller.context.settings.health.drain_timeout))
+                reply(Answer(drain_timeout_s=controller.spec.wanted.settings.health.drain_timeout))
+
+    def _change(self, edit: bytes) -> Answer:
+        try:
+            change = self._controller.steering.change(msgspec.json.decode(edit, type=Edit))
+        except msgspec.ValidationError as error:
+            return Answer(error=StoredError.of(ConfigError(f"another version of muster launched it: {error}")))
+        except MusterError as error:
+            return Answer(error=StoredError.of(error))
+        self._controller.remember()  # so that a change that was confirmed outlives this controller
+        return Answer(change=change)
+
+    def _progress(self) -> Answer:
+        controller, overview = self._controller, self._controller.overview()
+        return Answer(
+            status=overview.status(),
+            error=controller.stored_error,
+            spec=controller.spec,
+            source=controller.state.sources[controller.spec.wanted.model],
+            obstacle=overview.obstacle(),
+        )
+
+    async def _drain(self, question: AskToDrain, reply: Callable[[Answer], None]) -> None:
+        controller = self._controller
+        try:
+            nodes = await controller.uplink.mark(question.node, drained=question.drained)
+        except MusterError as error:
+            return reply(Answer(error=StoredError.of(error)))
+        if question.node in nodes and controller.state.has_served:
+            if not question.drained:
+                controller.state.gpu_evidence.pop(question.node, None)
+            controller.steering.retry(lacking_hardware=False)
+            controller.reconsider()
+        return reply(Answer(nodes=tuple(nodes)))
 
 
 def _socket_path() -> Path:

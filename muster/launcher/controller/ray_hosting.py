@@ -42,6 +42,7 @@ class RayHosting:
         self._nic = access.settings.cluster.nic
         self.private, self.starts_ray, self.daemonize = access.on_this_machine, access.starts_ray, daemonize
         self._closers, self._interrupted = contextlib.ExitStack(), threading.Event()
+        self._reserving = threading.Lock()  # a search that is no longer wanted still runs to its end
         self._connected = self._head_is_down = False
 
     def begin(self) -> None:
@@ -75,10 +76,15 @@ class RayHosting:
         drained = drained_nodes(self._cluster)  # first, since it has a deadline
         return View({member.id: member.name for member in self._cluster.members()}, drained)
 
-    def await_gpus(self, settings: Settings, announce: Announce) -> None:
+    def await_gpus(self, settings: Settings, announce: Announce) -> bool:
         from muster.launcher.cluster.scale_up import await_gpus
 
-        await_gpus(self._cluster, settings, announce)
+        return await_gpus(self._cluster, settings, announce)
+
+    def mark(self, node: str, *, drained: bool) -> set[str]:
+        from muster.launcher.cluster.draining import mark
+
+        return mark(self._cluster, node, drained=drained)
 
     def reserve(self, workload: Workload, wish: Wish) -> Placement:
         from muster.launcher.cluster.sites import Sites
@@ -94,9 +100,15 @@ class RayHosting:
             count = min(len(names), (settings.layout.nnodes or 1) * int(settings.layout.dp))
             without.update(sorted(names, key=lambda name: wish.crowding.get(name, 0))[count:])
             settings = replace(settings, layout=replace(settings.layout, nnodes=count))
-        plan = self._reservation.acquire(
-            settings, workload.geometry, timeout_s=wish.timeout_s, without_nodes=without, without_gpus=wish.without_gpus
-        )
+        with self._reserving:
+            plan = self._reservation.acquire(
+                settings,
+                workload.geometry,
+                timeout_s=wish.timeout_s,
+                without_nodes=without,
+                without_gpus=wish.without_gpus,
+                is_trial=wish.is_trial,
+            )
         sites = Sites(self._cluster, dict.fromkeys(place.node for place in plan.ranks), survey.facts, self._nic)
         return Placement(plan, {node: sites.describe(node) for node in sites.interfaces})
 
@@ -106,7 +118,8 @@ class RayHosting:
         return Placement(placement.plan, sites)
 
     def hold(self, gpus: set[GpuKey]) -> set[GpuKey]:
-        return self._reservation.hold(gpus)
+        with self._reserving:
+            return self._reservation.hold(gpus)
 
     def start_agent(self, node: str, orders: Orders, name: str | None) -> AgentState:
         member = self._member(node)

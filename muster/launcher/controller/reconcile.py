@@ -11,6 +11,7 @@ from muster.launcher.workloads.base import Policy
 
 RETRY_S = 2  # between a replica's searches for hardware
 REGROW_S = 10  # the same, for a replica that is missing
+LAST_REQUESTS_S = 3600  # for requests that no other replica could finish
 
 
 @dataclass(frozen=True)
@@ -18,9 +19,11 @@ class Seen:
     state: ReplicaState
     policy: Policy
     busy: bool = False  # a front has, or may yet send, a request that needs it
+    needed: bool = False  # it is leaving, and no replica that stays could take those requests up
     lost: bool = False  # it has a lost node
     doubtful: bool = False  # or a GPU that has been retired
     drained: bool = False  # or a node that is to be emptied
+    crowded: bool = False  # it would be better off on a node that has come back
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Grow:
 
 @dataclass(frozen=True)
 class Order:
-    verb: Literal["start", "move", "retire", "clear", "remove", "give_up"]
+    verb: Literal["start", "move", "retire", "keep", "clear", "remove", "give_up"]
     replica: int
 
 
@@ -67,7 +70,8 @@ def reconcile(spec: Spec, observed: Observed, now: float) -> list[Action]:
         return actions if actions or any(each.phase == "clearing" for each in replicas) else [Conclude("finish")]
     if failure := _failure(spec, observed):
         return [failure]
-    actions = [order for seen in observed.replicas if (order := _keep(seen, now))]
+    watched = not observed.has_served or spec.fallback is not None
+    actions = [order for seen in observed.replicas if (order := _keep(seen, watched, now))]
     return actions if spec.stop_by is not None else [*actions, *_resize(spec, observed, now)]
 
 
@@ -77,27 +81,27 @@ def _failure(spec: Spec, observed: Observed) -> Conclude | None:
     if not observed.has_served:
         return Conclude("fail", given_up[0].id if given_up else None) if given_up or observed.shortfall else None
     if spec.fallback is not None:
-        rolling = spec.fallback.revision != spec.target.revision
         for each in given_up:
-            if each.revision == spec.target.revision and (rolling or not each.has_served):
+            if each.revision == spec.target.revision and (spec.is_rolling or not each.has_served):
                 return Conclude("revert", each.id)
     elif given_up and len(given_up) == len(observed.replicas) >= (spec.target.replicas or 0):
         return Conclude("fail", max(given_up, key=lambda each: each.since).id)
     return None
 
 
-def _keep(seen: Seen, now: float) -> Order | None:
-    """One replica's next step, whatever the others do."""
+def _keep(seen: Seen, watched: bool, now: float) -> Order | None:
+    """One replica's next step, whatever the others do. It is `watched` while a command waits for the outcome."""
     state, policy = seen.state, seen.policy
     if state.leaving_since is not None:
-        waited_for = seen.busy and now < state.leaving_since + policy.drain_s
-        if state.phase == "clearing" or (state.phase == "serving" and waited_for):
-            return None
-        return Order("clear" if state.phase in _RUNNING else "remove", state.id)
+        patience_s = max(policy.drain_s, LAST_REQUESTS_S * seen.needed)
+        is_of_use = state.phase == "serving" or (seen.needed and state.phase != "given_up")
+        if state.phase != "clearing" and not (seen.busy and is_of_use and now < state.leaving_since + patience_s):
+            return Order("clear" if state.phase in _RUNNING else "remove", state.id)
     if state.phase != "placed":
         return None
     # What broke a first start would most likely break the next, after as long a wait.
-    if state.fault and (is_spent(state.lives, policy) or not (state.has_served or policy.retries_first_start)):
+    is_retried = state.has_served or policy.retries_first_start or not watched
+    if state.fault and (is_spent(state.lives, policy) or not is_retried):
         return Order("give_up", state.id)
     if state.shortfall is None and (seen.lost or seen.doubtful):
         return Order("move", state.id)
@@ -120,31 +124,43 @@ def _resize(spec: Spec, observed: Observed, now: float) -> Iterator[Action]:
         yield from [Grow(revision, None)] * (not observed.growing)
         return
     staying = sorted((seen for seen in observed.replicas if seen.state.leaving_since is None), key=_worth)
-    fresh = [seen.state for seen in staying if seen.state.revision == revision and not seen.drained]
-    stale = [seen.state for seen in staying if seen.state.revision != revision or seen.drained]
+    fresh = [seen.state for seen in staying if _is_in_place(seen, revision)]
+    stale = [seen for seen in staying if not _is_in_place(seen, revision)]
     serving = sum(each.phase == "serving" for each in fresh)
-    useless = [each for each in stale if each.phase == "given_up" or not each.has_served]
-    surplus = [*fresh[: max(0, len(fresh) - wanted)], *(useless or stale[: max(0, serving + len(stale) - wanted)])]
-    if surplus:
+    useless = [seen for seen in stale if seen.state.phase == "given_up" or not seen.state.has_served]
+    replaced = useless or stale[: max(0, serving + len(stale) - wanted)]
+    if surplus := [*fresh[: max(0, len(fresh) - wanted)], *(seen.state for seen in replaced)]:
         yield from (Order("retire", each.id) for each in surplus)
         return
-    leaving = len(staying) < len(observed.replicas)
-    settled = all(each.has_served or each.phase == "given_up" for each in fresh)
-    if observed.growing or leaving or (stale and not settled):
+    leaving = [seen for seen in observed.replicas if seen.state.leaving_since is not None]
+    regretted = [seen.state for seen in leaving if seen.state.phase == "serving" and _is_in_place(seen, revision)]
+    if regretted and len(fresh) < wanted:
+        yield Order("keep", regretted[0].id)
         return
-    outdated = [each for each in stale if each.revision != revision]
-    if len(fresh) == wanted:
-        yield from [Conclude("settle")] * (spec.fallback is not None and settled and not stale)
-    elif observed.shortfall is None:
-        yield Grow(revision, 1 if stale else wanted - len(fresh))
-    elif outdated and len(staying) >= wanted:
-        yield Order("retire", outdated[0].id)
-    elif spec.fallback is not None and (outdated or len(staying) < wanted):
+    started = all(each.has_served or each.phase == "given_up" for each in fresh)
+    shortfall = observed.shortfall
+    # What is leaving will free its GPUs, so until then a shortfall says nothing.
+    if observed.growing or (stale and not started) or (leaving and (stale or shortfall or len(fresh) == wanted)):
+        return
+    outdated = [seen for seen in stale if seen.state.revision != revision]
+    has_enough = len(fresh) == wanted or (shortfall is not None and len(staying) >= wanted)
+    in_the_way = [seen.state for seen in outdated if not seen.drained and shortfall and shortfall.is_for_room]
+    if spec.fallback is not None and has_enough and not outdated:
+        yield from [Conclude("settle")] * started
+    elif len(fresh) == wanted:
+        return
+    elif shortfall is None:
+        yield Grow(revision, 1 if stale or spec.fallback is None else wanted - len(fresh))
+    elif in_the_way and (len(staying) >= wanted or not spec.is_rolling):
+        yield Order("retire", in_the_way[0].id)
+    elif spec.fallback is not None:
         yield Conclude("revert")
-    elif outdated:  # there is no way back, so the replicas that are not wanted must make room
-        yield Order("retire", outdated[0].id)
-    elif now >= observed.shortfall.at + REGROW_S:
+    elif now >= shortfall.at + REGROW_S:
         yield Grow(revision, 1)
+
+
+def _is_in_place(seen: Seen, revision: int) -> bool:
+    return seen.state.revision == revision and not (seen.drained or seen.crowded)
 
 
 def _worth(seen: Seen) -> tuple[bool, bool, bool, int]:

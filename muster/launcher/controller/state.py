@@ -33,6 +33,7 @@ class Shortfall(NamedTuple):
 
     at: float
     error: StoredError
+    is_for_room: bool = True  # as opposed to a model or a node that is at fault
 
 
 class ReplicaState(msgspec.Struct, kw_only=True):
@@ -51,6 +52,7 @@ class ReplicaState(msgspec.Struct, kw_only=True):
     error: StoredError | None = None  # the same, as it would end the deployment
     shortfall: Shortfall | None = None  # since that fault
     leaving_since: float | None = None
+    avoided: list[str] = []  # on CPUs: nodes that were lost or drained when it was placed
 
 
 class AgentState(msgspec.Struct, kw_only=True):

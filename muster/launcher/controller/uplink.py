@@ -19,7 +19,7 @@ _REJOIN_S = 30  # that a new controller may take to reach Ray before anything is
 class Uplink:
     def __init__(self, state: State, hosting: Hosting, work: Work, journal: Journal, wake: Callable[[], None]) -> None:
         self._state, self._hosting, self._work, self._journal, self._wake = state, hosting, work, journal, wake
-        self._connected = asyncio.Event()
+        self._connected, self._looking = asyncio.Event(), asyncio.Lock()
         self._refusal: MusterError | None = None  # of the latest try to connect
         self.view = View({})
         self.joined: Joined | None = None
@@ -67,13 +67,24 @@ class Uplink:
             await on_joined(self.joined)
         while True:
             with contextlib.suppress(ClusterError):
-                view = await self._work.call(self._hosting.look)
-                if view != self.view:
-                    self.view, state.names = view, view.nodes
-                    self._wake()
-                self.silence_s = 0.0
-                self._connected.set()
+                await self._look()
             await asyncio.sleep(_LOOK_S)
+
+    async def mark(self, node: str, *, drained: bool) -> set[str]:
+        """As `Hosting.mark`. The view has the mark afterwards."""
+        await self.ready()
+        known = await self._work.call(self._hosting.mark, node, drained=drained)
+        await self._look()
+        return known
+
+    async def _look(self) -> None:
+        async with self._looking:  # or an older view might come last
+            view = await self._work.call(self._hosting.look)
+        if view != self.view:
+            self.view, self._state.names = view, view.nodes
+            self._wake()
+        self.silence_s = 0.0
+        self._connected.set()
 
     def tick(self, elapsed_s: float) -> None:
         self.silence_s += elapsed_s

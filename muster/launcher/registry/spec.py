@@ -5,6 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from muster.configs.settings import Settings
+from muster.launcher.status import StoredError
 
 SCHEMA = 1
 
@@ -13,6 +14,20 @@ class Revision(msgspec.Struct, frozen=True, kw_only=True):
     number: int = 1
     model: int = 1  # equal for revisions whose replicas can take up each other's requests
     settings: Settings
+    files: str = ""  # differs if the model's files or its template do
+    former_names: tuple[str, ...] = ()  # earlier values of MODEL, which are among its aliases
+
+
+class Change(msgspec.Struct, frozen=True, kw_only=True):
+    """What one command asked for."""
+
+    id: str
+    summary: str  # as in "it is ..."
+    details: tuple[str, ...] = ()  # each thing that differs
+    revision: int | None = None
+    replicas: int | None = None
+    concluded: bool = False  # the deployment has settled since
+    error: StoredError | None = None
 
 
 class Target(NamedTuple):
@@ -24,12 +39,21 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     """A stored format: fields may be added, with defaults. It holds no secret."""
 
     schema: int = SCHEMA
-    generation: int = 1  # counts the edits
+    generation: int = 1  # counts the commands' edits, and their undoing
     revisions: tuple[Revision, ...]
     target: Target = Target()
     fallback: Target | None = None  # while a change is under way: what to return to if it fails
     previous: int | None = None  # the revision that served before
     stop_by: float | None = None  # since the epoch: when open requests are no longer waited for
+    changes: tuple[Change, ...] = ()  # the latest, oldest first
+
+    @property
+    def open_changes(self) -> list[Change]:
+        return [each for each in self.changes if not each.concluded]
+
+    @property
+    def is_rolling(self) -> bool:
+        return self.fallback is not None and self.fallback.revision != self.target.revision
 
     @property
     def wanted(self) -> Revision:

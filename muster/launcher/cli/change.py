@@ -1,0 +1,110 @@
+"""`muster scale`, `update`, `rollback`, `drain` and `undrain`."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from muster.configs.cluster import InventorySettings
+from muster.configs.options import SECTIONS, names_of
+from muster.configs.wording import counted
+from muster.launcher.cli.options import API_KEY_VARIABLE, setting_options
+from muster.launcher.cli.peer_flags import SettingsCommand
+from muster.launcher.cli.progress import ChangeProgress
+from muster.launcher.cli.terminal import err
+from muster.launcher.controller.client import Client, choose, open_registry
+from muster.launcher.printable import printable
+
+if TYPE_CHECKING:
+    from muster.launcher.registry.spec import Change
+
+_address = click.option("--address", metavar="HOST:PORT", help="The Ray cluster; RAY_ADDRESS by default.")
+_no_wait = click.option("--no-wait", is_flag=True, help="Return once the change has begun.")
+
+
+@click.command()
+@click.argument("name")
+@click.option("--dp", "--replicas", "replicas", type=int, required=True, metavar="N", help="The count of replicas.")
+@_address
+@_no_wait
+def scale(name: str, replicas: int, address: str | None, no_wait: bool) -> None:
+    """Add or remove replicas of a deployment that serves. If the new ones do not all fit, nothing changes."""
+    from muster.launcher.api import changes
+
+    _change(name, address, no_wait, lambda client: changes.scale(client, replicas))
+
+
+@click.command(cls=SettingsCommand)
+@click.argument("name")
+@setting_options(*SECTIONS.values(), leave_out={"name", "detach", *InventorySettings.__struct_fields__}, as_given=True)
+@click.option("--reset", multiple=True, metavar="SETTING", help="Put a setting back to its default.")
+@_no_wait
+def update(name: str, given: dict[str, Any], reset: tuple[str, ...], no_wait: bool) -> None:
+    """Roll a new model or new flags out, replica by replica. What is not given stays as it is.
+
+    If a new replica fails, the old revision serves on, and the exit status is 1.
+    """
+    from muster.launcher.api import changes
+
+    if given.get("api_key") == os.environ.get(API_KEY_VARIABLE):  # that may be meant for another deployment
+        given.pop("api_key", None)
+    address, names = given.pop("address", None), names_of(reset)
+    _change(name, address, no_wait, lambda client: changes.update(client, given, names))
+
+
+@click.command()
+@click.argument("name")
+@_address
+@_no_wait
+def rollback(name: str, address: str | None, no_wait: bool) -> None:
+    """Return to the revision that served before. During a roll-out, that undoes the roll-out."""
+    from muster.launcher.api import changes
+
+    _change(name, address, no_wait, changes.rollback)
+
+
+@click.command()
+@click.argument("node")
+@_address
+@_no_wait
+def drain(node: str, address: str | None, no_wait: bool) -> None:
+    """Move every deployment's replicas off a node, and keep new ones away until `muster undrain`.
+
+    NODE is a name as `muster status` shows it. Replicas for which there is no room serve on.
+    """
+    from muster.launcher.api.drain import drain as empty
+
+    with open_registry(address) as registry:
+        empty(registry, node, wait=not no_wait, on_progress=ChangeProgress())
+    err.print(f"{printable(node)} is {'being drained' if no_wait else 'drained'}.")
+
+
+@click.command()
+@click.argument("node")
+@_address
+@_no_wait
+def undrain(node: str, address: str | None, no_wait: bool) -> None:
+    """Let a node have replicas again, also on its GPUs that were retired after faults."""
+    from muster.launcher.api.drain import undrain as give_back
+
+    with open_registry(address) as registry:
+        give_back(registry, node)
+    err.print(f"{printable(node)} takes replicas again.")
+
+
+def _change(name: str, address: str | None, no_wait: bool, begin: Callable[[Client], "Change"]) -> None:
+    from muster.launcher.api.changes import follow
+
+    with open_registry(address) as registry, contextlib.closing(Client(registry, choose(registry, name))) as client:
+        progress, change = ChangeProgress(), begin(client)
+        if no_wait:
+            return err.print(f"{name} is {change.summary}; `muster status {name}` shows how far it is.", soft_wrap=True)
+        try:
+            revision, replicas = follow(client, change, progress).target
+        except KeyboardInterrupt:
+            err.print(f"The change goes on; `muster status {name}` shows how far it is.")
+            raise
+    verb = "serves" if change.details else "already serves"
+    return err.print(f"{name} {verb} revision {revision} with {counted(replicas or 0, 'replica')}.")

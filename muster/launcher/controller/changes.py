@@ -1,0 +1,113 @@
+"""Editing the spec as a command asks, and concluding that edit. Pure functions.
+
+Changes that overlap share one way back, `Spec.fallback`, and all conclude when the deployment has settled.
+"""
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from muster.configs.layout import MAX_RANKS
+from muster.configs.wording import counted
+from muster.errors import ConfigError, DeploymentError, MusterError
+from muster.launcher.controller.revisions import differences, restored, successor
+from muster.launcher.registry.messages import Edit
+from muster.launcher.registry.spec import Change, Revision, Spec, Target
+from muster.launcher.status import StoredError
+
+_CONCLUDED_KEPT = 32
+
+
+def edited(spec: Spec, edit: Edit) -> Spec:
+    """Its last change is the edit's. Raises MusterError for an edit that cannot be made."""
+    if spec.stop_by is not None:
+        raise DeploymentError("it is being stopped")
+    current, revision = spec.wanted, _revision(spec, edit)
+    is_new, scaling, before = revision.number != current.number, revision.settings.scaling, spec.target.replicas or 0
+    if edit.replicas is None:
+        replicas = scaling.bounded(before)
+        if is_new or scaling.max_replicas is None:  # a revision is not taken on trust, so one replica must prove it
+            replicas = max(1, replicas)
+    else:
+        scaling.check(replicas := edit.replicas)
+        if replicas > MAX_RANKS:
+            raise ConfigError(f"--dp {replicas} is past the {MAX_RANKS:,} ranks that muster plans for")
+    if is_new:
+        summary = f"{'rolling back to' if edit.rollback else 'rolling out'} revision {revision.number}"
+    else:
+        summary = "changing its settings" if edit.replicas is None else f"scaling to {counted(replicas, 'replica')}"
+    change = Change(
+        id=edit.id,
+        summary=summary,
+        details=(*differences(current, revision), *[f"replicas: {before} -> {replicas}"] * (replicas != before)),
+        revision=revision.number if edit.settings or edit.rollback else None,
+        replicas=edit.replicas,
+    )
+    return replace(
+        spec,
+        generation=spec.generation + 1,
+        revisions=(*(each for each in spec.revisions if each.number != revision.number), revision),
+        target=Target(revision.number, replicas),
+        fallback=spec.fallback or spec.target,
+        changes=(*spec.changes, change),
+    )
+
+
+def reverted(spec: Spec, error: MusterError, *, for_lack_of_room: bool) -> Spec:
+    """Gives up the new revision or the new count, whichever is to blame. With neither, it gives up the way back."""
+    fallback, target = spec.fallback, spec.target
+    assert fallback is not None
+    has_grown = (target.replicas or 0) > (fallback.replicas or 0)
+    if fallback.revision != target.revision and not (for_lack_of_room and has_grown):
+        with_count = any(each.revision == target.revision and each.replicas for each in spec.open_changes)
+        way_back = fallback if with_count else target._replace(revision=fallback.revision)
+    else:
+        way_back = target._replace(replicas=fallback.replicas) if has_grown else target
+        if any(each.revision == target.revision and each.replicas for each in spec.open_changes):
+            way_back = fallback  # one command asked for both
+    failed = [each for each in spec.open_changes if _holds(each, target) and not _holds(each, way_back)]
+    if way_back == target:
+        failed = [each for each in spec.open_changes if each.error is None]
+    changes = tuple(replace(each, error=StoredError.of(error)) if each in failed else each for each in spec.changes)
+    spec = replace(spec, generation=spec.generation + 1, target=way_back, changes=changes)
+    return settled(spec) if way_back == target else spec
+
+
+def settled(spec: Spec) -> Spec:
+    assert spec.fallback is not None
+    replaced = StoredError.of(DeploymentError("a later change replaced it"))
+    changes = [
+        each
+        if each.concluded
+        else replace(each, concluded=True, error=each.error or (None if _holds(each, spec.target) else replaced))
+        for each in spec.changes
+    ]
+    previous = spec.previous if spec.fallback.revision == spec.target.revision else spec.fallback.revision
+    kept = _CONCLUDED_KEPT + len(spec.open_changes)
+    return replace(spec, fallback=None, previous=previous, changes=tuple(changes[-kept:]))
+
+
+def pruned(spec: Spec, in_use: Collection[int]) -> Spec:
+    """The highest revision stays too, so that no number is given twice."""
+    kept = {*in_use, spec.target.revision, spec.previous, spec.fallback and spec.fallback.revision, _highest(spec)}
+    return replace(spec, revisions=tuple(each for each in spec.revisions if each.number in kept))
+
+
+def _revision(spec: Spec, edit: Edit) -> Revision:
+    if edit.settings is not None:
+        return successor(spec.wanted, edit.settings, edit.files, _highest(spec) + 1)
+    if not edit.rollback:
+        return spec.wanted
+    if spec.is_rolling and spec.fallback is not None:
+        return restored(spec.revision(spec.fallback.revision), spec.wanted)
+    if spec.previous is None:
+        raise ConfigError(f"no revision served before revision {spec.target.revision}")
+    return restored(spec.revision(spec.previous), spec.wanted)
+
+
+def _holds(change: Change, target: Target) -> bool:
+    return change.revision in (None, target.revision) and change.replicas in (None, target.replicas)
+
+
+def _highest(spec: Spec) -> int:
+    return max(each.number for each in spec.revisions)

@@ -1,0 +1,75 @@
+"""The search for hardware for new replicas, one at a time, and why the last one failed."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from muster.configs.wording import counted
+from muster.errors import MusterError
+from muster.launcher.cluster.placement import Placement
+from muster.launcher.controller.placer import NoRoom, Placer
+from muster.launcher.controller.reconcile import Grow
+from muster.launcher.controller.state import Shortfall, State
+from muster.launcher.controller.threads import Work
+from muster.launcher.registry.journal import Journal
+from muster.launcher.registry.spec import Spec
+from muster.launcher.status import StoredError
+from muster.launcher.workloads.base import Workload
+
+
+class Growth:
+    def __init__(
+        self,
+        state: State,
+        placer: Placer,
+        work: Work,
+        journal: Journal,
+        on_placed: Callable[[Grow, list[Placement]], None],
+    ) -> None:
+        self._state, self._placer, self._work, self._journal, self._on_placed = state, placer, work, journal, on_placed
+        self._search: asyncio.Task[None] | None = None
+        self._revision = 0
+        self._is_outdated = False  # the search began before something changed, so its failure says nothing
+        self._told = ""
+        self.shortfall: Shortfall | None = None
+
+    @property
+    def is_searching(self) -> bool:
+        return self._search is not None and not self._search.done()
+
+    def start(self, grow: Grow, workload: Workload, spec: Spec) -> None:
+        self._revision, self._is_outdated = grow.revision, False
+        self._search = self._work.start(self._grow(grow, workload, spec))
+
+    def reconsider(self, revision: int) -> None:
+        """For when the hardware or the spec has changed. `revision` is the one that is wanted."""
+        self.shortfall, self._is_outdated = None, self._state.has_served
+        if self._search is not None and self._revision != revision:
+            self._search.cancel()
+
+    async def _grow(self, grow: Grow, workload: Workload, spec: Spec) -> None:
+        is_for_room = False
+        try:
+            try:
+                placements = await self._placer.grow(workload, grow.revision, grow.count)
+            except NoRoom as lack:
+                if grow.revision not in self._state.layouts and self._state.has_served:
+                    await self._placer.rehearse(workload, spec.target.replicas or 1)  # before one is taken down for it
+                is_for_room = True
+                raise lack.cause from None
+        except MusterError as error:
+            if not self._is_outdated:
+                self._fall_short(error, grow.count or 1, is_for_room, is_watched=spec.fallback is not None)
+        else:
+            self.shortfall, self._told = None, ""
+            self._on_placed(grow, placements)
+
+    def _fall_short(self, error: MusterError, count: int, is_for_room: bool, *, is_watched: bool) -> None:
+        stored = StoredError.of(error)
+        if self._state.has_served and is_for_room:
+            held = counted(sum(each.phase != "given_up" for each in self._state.replicas), "replica")
+            stored = StoredError(stored.kind, f"no room for {count:,} more beside its {held}: {stored.message}")
+        if self._state.has_served and not is_watched and stored.message != self._told:
+            self._told = stored.message
+            self._journal.note(f"Cannot add a replica now: {stored.message}", "warning", aloud=False)
+        self.shortfall = Shortfall(time.time(), stored, is_for_room)

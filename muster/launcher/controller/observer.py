@@ -1,0 +1,104 @@
+"""Boils what the controller has heard down to the facts that `reconcile` and the autoscaler go by."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from muster.launcher.cluster.placement import gpu_keys
+from muster.launcher.controller.agents import Agents
+from muster.launcher.controller.autoscaler import Demand
+from muster.launcher.controller.fronts import Fronts
+from muster.launcher.controller.growth import Growth
+from muster.launcher.controller.placer import Placer
+from muster.launcher.controller.reconcile import Observed, Seen
+from muster.launcher.controller.replica import Replica
+from muster.launcher.controller.state import State
+from muster.launcher.controller.uplink import Uplink
+from muster.launcher.front.messages import NO_MODEL, Load
+from muster.launcher.registry.spec import Spec
+
+
+class Observer:
+    def __init__(
+        self,
+        state: State,
+        replicas: Mapping[int, Replica],
+        fronts: Fronts,
+        agents: Agents,
+        uplink: Uplink,
+        placer: Placer,
+        growth: Growth,
+    ) -> None:
+        self._state, self._replicas, self._fronts, self._agents = state, replicas, fronts, agents
+        self._uplink, self._placer, self._growth = uplink, placer, growth
+
+    @property
+    def usable_nodes(self) -> set[str]:
+        return set(self._uplink.view.nodes.values()) - self._placer.avoided
+
+    def observed(self, spec: Spec) -> Observed:
+        fronts, load, retired, drained = (
+            self._fronts,
+            self._fronts.load(),
+            self._placer.retired,
+            self._uplink.view.drained,
+        )
+        crowded, seen = self._crowded(), []
+        served = {
+            spec.revision(each.revision).model
+            for each in self._state.replicas
+            if each.leaving_since is None and each.has_served and each.phase != "given_up"
+        }
+        for replica in self._replicas.values():
+            busy, needed = self._use(spec, replica, load, served)
+            seen.append(
+                Seen(
+                    replica.state,
+                    replica.workload.policy,
+                    busy=busy,
+                    needed=needed,
+                    lost=any(map(self._agents.lost, replica.nodes)),
+                    doubtful=bool(retired and retired & gpu_keys(replica.places)),
+                    drained=replica.workload.replicated and not drained.isdisjoint(replica.nodes),
+                    crowded=replica is crowded,
+                )
+            )
+        refusing = fronts.all_have() and fronts.table.refusal is not None
+        busy = bool(self._state.fronts) and (
+            not refusing or any(load.attended.values()) or bool(load.open.get(NO_MODEL))
+        )
+        # No replica is taken down for a model before a front has read its tokenizer.
+        preparing = self._growth.is_searching or (spec.is_rolling and not fronts.one_serves(spec.wanted.model))
+        return Observed(seen, self._state.has_served, busy, preparing, self._growth.shortfall)
+
+    def demand(self, spec: Spec) -> Demand:
+        load, running, cache_use = self._fronts.load(), 0, []
+        for replica in self._replicas.values():
+            state, attempt = replica.state, replica.attempt
+            if state.phase == "serving" and state.service is not None and attempt is not None:
+                running += max(0, load.requests.get(state.id, 0) - attempt.usage.waiting)
+                cache_use.append(attempt.usage.kv_tokens_used / max(1, state.service.kv_tokens))
+        return Demand(sum(load.open.values()), running, spec.wanted.settings.engine.max_running_requests, cache_use)
+
+    def _use(self, spec: Spec, replica: Replica, load: Load, served: set[int]) -> tuple[bool, bool]:
+        """`Seen.busy` and `Seen.needed`. `served` are the models of the replicas that stay."""
+        state, model = replica.state, spec.revision(replica.state.revision).model
+        busy = bool(load.requests.get(state.id))
+        if state.leaving_since is None:
+            return busy, False
+        is_offered = any(each.start.replica == state.id and not each.leaving for each in self._fronts.table.routes)
+        busy |= is_offered or not (self._fronts.all_have() and self._fronts.are_heard)
+        if model in served:
+            return busy, replica.workload.settings.workload.is_relayed  # whose streams cannot all be moved
+        if model == spec.wanted.model:  # new requests would keep it busy, and all can wait for its successor
+            return busy and not spec.target.replicas, False
+        return busy or bool(load.attended.get(model)), True
+
+    def _crowded(self) -> Replica | None:
+        """A replica on CPUs that shares a node, while one that it had to do without is back and empty."""
+        staying = [each for each in self._replicas.values() if each.state.leaving_since is None]
+        guests = Counter(node for each in staying for node in each.nodes)
+        empty = self.usable_nodes - guests.keys()
+        for replica in staying:
+            if not empty.isdisjoint(replica.state.avoided) and any(guests[node] > 1 for node in replica.nodes):
+                return replica
+        return None
