@@ -259,3 +259,15 @@ def test_a_cluster_that_will_not_have_us(ray_cluster, address, variables, messag
     done = muster("submit", "--address", address, "run", "--", "true", host=ray_cluster[2], env=variables)
     assert done.returncode == 1
     assert done.stderr.startswith("error: ") and message in done.stderr and done.stderr.count("\n") == 1
+
+
+@pytest.mark.thorough
+def test_a_submitted_launch_is_changed_through_the_same_url(ray_cluster, tmp_path):
+    (config := tmp_path / "more.yaml").write_text("dp: 2\nmax-queued-requests: 5\n")
+    here, at = ray_cluster[2], ("--address", ray_cluster.jobs_url)
+    with Background("submit", *at, "launch", "demo", "--device", "cpu", "--name", "sent", host=here) as launch:
+        launch.wait_for_line("Serving demo")
+        changed = muster("update", "sent", *at, "--config", config, host=here, timeout=240)
+        assert changed.returncode == 0 and "sent serves revision 1 with 2 replicas" in changed.stdout, changed
+        refused = muster("rollback", "sent", *at, host=here)
+        assert refused.returncode == 2 and "no revision served before" in refused.stdout

@@ -10,17 +10,21 @@ import click
 from muster.configs.cluster import InventorySettings
 from muster.configs.options import SECTIONS, names_of
 from muster.configs.wording import counted
+from muster.launcher.cli.manage import jobs_url
 from muster.launcher.cli.options import API_KEY_VARIABLE, setting_options
 from muster.launcher.cli.peer_flags import SettingsCommand
 from muster.launcher.cli.progress import ChangeProgress
 from muster.launcher.cli.terminal import err
 from muster.launcher.controller.client import Client, choose, open_registry
 from muster.launcher.printable import printable
+from muster.launcher.registry.records import Registry
 
 if TYPE_CHECKING:
     from muster.launcher.registry.spec import Change
 
-_address = click.option("--address", metavar="HOST:PORT", help="The Ray cluster; RAY_ADDRESS by default.")
+_address = click.option(
+    "--address", metavar="TEXT", help="The Ray cluster, or the URL of its dashboard; RAY_ADDRESS by default."
+)
 _no_wait = click.option("--no-wait", is_flag=True, help="Return once the change has begun.")
 
 
@@ -76,7 +80,7 @@ def drain(node: str, address: str | None, no_wait: bool) -> None:
     """
     from muster.launcher.api.drain import drain as empty
 
-    with open_registry(address) as registry:
+    with _registry(address) as registry:
         empty(registry, node, wait=not no_wait, on_progress=ChangeProgress())
     err.print(f"{printable(node)} is {'being drained' if no_wait else 'drained'}.")
 
@@ -89,15 +93,23 @@ def undrain(node: str, address: str | None, no_wait: bool) -> None:
     """Let a node have replicas again, also on its GPUs that were retired after faults."""
     from muster.launcher.api.drain import undrain as give_back
 
-    with open_registry(address) as registry:
+    with _registry(address) as registry:
         give_back(registry, node)
     err.print(f"{printable(node)} takes replicas again.")
+
+
+def _registry(address: str | None) -> contextlib.AbstractContextManager[Registry]:
+    if url := jobs_url(address):
+        from muster.launcher.cli.submit import submit_change
+
+        submit_change(url)
+    return open_registry(address)
 
 
 def _change(name: str, address: str | None, no_wait: bool, begin: Callable[[Client], "Change"]) -> None:
     from muster.launcher.api.changes import follow
 
-    with open_registry(address) as registry, contextlib.closing(Client(registry, choose(registry, name))) as client:
+    with _registry(address) as registry, contextlib.closing(Client(registry, choose(registry, name))) as client:
         progress, change = ChangeProgress(), begin(client)
         if no_wait:
             return err.print(f"{name} is {change.summary}; `muster status {name}` shows how far it is.", soft_wrap=True)

@@ -41,7 +41,7 @@ def status(name: str | None, address: str | None, everything: bool, watch: bool,
     """
     if everything and name is not None:
         raise ConfigError("--all shows every deployment, and so takes no NAME")
-    if url := _jobs_url(address):
+    if url := jobs_url(address):
         from muster.launcher.cli.jobs import show_status
 
         if everything:
@@ -70,7 +70,7 @@ def logs(name: str | None, address: str | None, rank: int | None, requests: bool
     """
     if requests and rank is not None:
         raise ConfigError("--requests and --rank exclude each other: requests are logged by the fronts")
-    if url := _jobs_url(address):
+    if url := jobs_url(address):
         from muster.launcher.cli.jobs import show_logs
 
         if requests:
@@ -95,7 +95,7 @@ def stop(name: str | None, address: str | None) -> None:
 
     Without NAME, takes the only one that runs.
     """
-    if url := _jobs_url(address):
+    if url := jobs_url(address):
         from muster.launcher.cli.jobs import stop_job
 
         return stop_job(url, name)
@@ -109,7 +109,7 @@ def stop(name: str | None, address: str | None) -> None:
     return None
 
 
-def _jobs_url(address: str | None) -> str | None:
+def jobs_url(address: str | None) -> str | None:
     address = address or os.environ.get("RAY_ADDRESS") or ""
     return address if address.startswith(("http://", "https://")) else None
 

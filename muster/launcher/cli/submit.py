@@ -5,9 +5,10 @@ import json
 import math
 import os
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
@@ -76,6 +77,22 @@ def submit(
     context.exit(asyncio.run(_submit(address, submission, settings.server, wait=not no_wait)))
 
 
+def submit_change(url: str) -> NoReturn:
+    """Runs the present command, which changes a deployment, as a job there. Its paths are then the head's."""
+    context = click.get_current_context()
+    words = sys.argv[1:]
+    own = words.index("--") if "--" in words else len(words)
+    flags, kind = _without("--config", _without("--address", words[:own])), context.command.name or ""
+    parcel = Parcel([*flags, *words[own:]], _settings_in(context.params.get("config")), {}, {})
+
+    import asyncio
+
+    from muster.launcher.jobs.submission import Submission
+
+    submission = Submission(deployment_name(None, kind), parcel, _CLEAR_UP_S, None, "python")
+    context.exit(asyncio.run(_submit(url, submission, ServerSettings(), wait=True)))
+
+
 def pack(context: click.Context, arguments: list[str], variables: dict[str, str]) -> tuple[str, Settings, Parcel]:
     """Reads the command as the cluster will, so that a mistake in it is refused here and at once."""
     if not arguments or arguments[0] not in _COMMANDS:
@@ -115,12 +132,17 @@ def pack(context: click.Context, arguments: list[str], variables: dict[str, str]
     if kind != "check-env":
         flags = ["--name", name, *flags]
 
-    config: dict[str, Any] | None = None
-    if given["config"] is not None:
-        document = read_document(Path(given["config"]).expanduser()) or {}
-        assert isinstance(document, dict)
-        config = {key: value for key, value in document.items() if dashed(key) not in _OTHER_CLUSTER}
+    config = _settings_in(given["config"])
     return name, settings, Parcel([kind, *_without("--config", flags), *program], config, variables, own_variables)
+
+
+def _settings_in(config: str | None) -> dict[str, Any] | None:
+    """The file has been checked already."""
+    if config is None:
+        return None
+    document = read_document(Path(config).expanduser()) or {}
+    assert isinstance(document, dict)
+    return {key: value for key, value in document.items() if dashed(key) not in _OTHER_CLUSTER}
 
 
 def _without(flag: str, arguments: list[str]) -> list[str]:
