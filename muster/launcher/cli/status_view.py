@@ -33,7 +33,7 @@ def render_status(status: Status, url: str | None = None) -> RenderableType:
     if status.detail != status.state:
         parts.append(_text(status.detail))
     if status.change:
-        parts.append(_text(status.change, "cyan"))
+        parts.append(_text(status.change, "yellow"))
     if status.drained:
         parts.append(_text(f"Drained: {listed(status.drained, _MAX_ROWS)}", "yellow"))
     parts += _load(status) if status.kind == "launch" else [Text(counted(status.restarts, "restart"))]

@@ -178,6 +178,7 @@ class Overview:
             quarantine=[fingerprint for fingerprint, _ in self.state.quarantine],
             capacity=max(1, spec.target.replicas or 0) * wanted.settings.engine.max_running_requests,
             max_queued=wanted.settings.server.max_queued_requests,
+            by_prefix=wanted.settings.server.routing == "prefix" and not wanted.settings.engine.disable_prefix_cache,
             has_served=self.state.has_served,
             urgent=changing or len(self.state.fronts) > 1,
             refusal=refusal,

@@ -161,7 +161,7 @@ class Front(logging.Handler):
     def _follow(self, table: Table) -> None:
         router, changed, self._table = self.router, table.state != self._table.state, table
         router.capacity, router.max_queued, router.refusal = table.capacity, table.max_queued, table.refusal
-        router.by_prefix = all(model.server.routing == "prefix" for model in table.models[-1:])
+        router.by_prefix = table.by_prefix
         router.quarantine(table.quarantine)
         if table.ending:
             router.end(table.refusal or "")

@@ -79,6 +79,7 @@ class Table(Message, frozen=True, kw_only=True):
     quarantine: list[bytes] = []  # the fingerprints of prompts that have crashed a replica alone
     capacity: int = 0  # requests that would run at once if every replica served
     max_queued: int = 0
+    by_prefix: bool = False  # how requests are routed
     has_served: bool = False
     urgent: bool = False  # whether a change of load is to be reported at once
     refusal: str | None = None  # why new requests are not taken

@@ -18,7 +18,7 @@ _MOST_LINES = 5000  # between two beats
 _PATH_CHARS = 100
 _LEFT = 499  # nginx's status for a client that has left
 
-_opened: ContextVar[list[Request]] = ContextVar("opened")
+_current: ContextVar[tuple[float, list[Request]]] = ContextVar("current")  # when it arrived, and what it has opened
 
 
 class RequestLog:
@@ -38,19 +38,22 @@ class RequestLog:
                     status, message["headers"] = message["status"], _named(message.get("headers", ()), name)
                 return send(message)
 
-            undo = _opened.set(opened)
+            undo = _current.set((began, opened))
             try:
                 await app(scope, receive, watch)
             finally:
-                _opened.reset(undo)
+                _current.reset(undo)
                 if scope["method"] not in ("GET", "HEAD"):  # probes and scrapes would crowd the rest out
                     self._lines.append(_line(name.decode(), scope, status, opened, began))
 
         return logged
 
     def admitted(self, requests: Sequence[Request]) -> None:
-        """They count for the HTTP request whose task this is called in."""
-        _opened.get([]).extend(requests)
+        """They count for the HTTP request whose task this is called in, and so does its wait for a first replica."""
+        if current := _current.get(None):
+            current[1].extend(requests)
+            for request in requests:
+                request.opened_at = current[0]
 
     def take(self) -> list[str]:
         lines = list(self._lines)

@@ -1,14 +1,19 @@
 """GET /, in Chromium."""
 
 import contextlib
+import functools
 import os
+import re
 import signal
 
 import pytest
 
+from muster.errors import DeploymentError
+from muster.launcher.api.drain import drain
 from muster.launcher.bench.simulated_nodes import simulated_deployment
 from muster.launcher.cli.status_view import render_status
 from muster.launcher.cli.terminal import out
+from muster.launcher.registry.local import LocalRegistry
 from tests.support import sabotage
 from tests.support.browser import Browser
 from tests.support.deployments import wait_for
@@ -52,6 +57,35 @@ def test_it_follows_a_deployment_behind_a_key_keeps_text_as_text_and_says_when_t
         assert set(hosts) == {deployment.url}
     browser.shows("The server does not answer. This is how things stood at")
     assert browser.texts("#state") == ["no contact"] and browser.troubles == []
+
+
+def test_a_roll_out_a_drain_the_fronts_and_recent_load_show_here_and_in_the_terminal(browser, tmp_path):
+    def shown(text):
+        browser.shows(text)
+        with out.capture() as captured:
+            out.print(render_status(deployment.status()))
+        return " ".join(captured.get().split())
+
+    gate = while_loading(functools.partial(sabotage.wait_for_file, tmp_path / "go"), rank=0)
+    with llama(fronts=2, logical_gpus=2, before=sabotage.with_running_requests(3, gate)) as deployment:
+        wait_for(lambda: Stream(deployment.url, PROMPT, 20).result() and len(deployment.status().history) > 1, 120)
+        browser.open(deployment.url)
+        terminal = shown(f"pid {deployment.status().fronts[1].pid} · {deployment.url}")
+        assert re.search(r"Last \d+ s: \S*█\S* up to [1-9].* Fronts: 2 on ", terminal)
+        curves = browser.value("[...document.querySelectorAll('.card polyline')].map(each => each.points.length)")
+        assert len(curves) == 3 and min(curves) > 2 and browser.texts(".scale span")[1] != "peak 0"
+
+        deployment.update(max_running_requests=3, wait=False)
+        terminal = shown("Replica 1 · revision 2 · starting")
+        assert "0 1 serving" in terminal and "1 2 starting" in terminal
+        assert browser.texts("#change")[0] == "Rolling out revision 2: 0 of 1 replica ready" in terminal
+        (tmp_path / "go").touch()
+        assert ", revision 2, up" in shown("revision 2 · 1 rank on 1 node")
+
+        with pytest.raises(DeploymentError):
+            drain(LocalRegistry(), "node0")
+        assert "Drained: node0" in shown("Moving off node0") and browser.texts(".name small") == ["drained"]
+    assert browser.troubles == []
 
 
 def test_one_dead_rank_among_1024_is_in_view_here_and_in_the_terminal(browser):

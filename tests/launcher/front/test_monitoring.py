@@ -1,7 +1,9 @@
 """Routing, the request log and the metrics, on one real deployment of two replicas and two fronts."""
 
+import functools
 import random
 import re
+import time
 
 import httpx
 import pytest
@@ -13,6 +15,7 @@ from muster.launcher.controller.history import History
 from muster.launcher.processes import ProcessId
 from muster.launcher.registry.journal import KEPT_LINES, Journal
 from tests.launcher.front.harness import posted
+from tests.support import sabotage
 from tests.support.deployments import wait_for
 from tests.support.llama import llama
 from tests.support.relaying import Fakes
@@ -124,6 +127,19 @@ def test_relayed_requests_are_routed_by_prefix_and_have_the_engines_own_counts(t
     assert counts["muster_prefix_cache_hit_tokens_total", NAME] == 192
     assert counts["muster_queue_time_seconds_count", NAME] == counts["muster_request_duration_seconds_count", NAME] == 3
     assert [counts["muster_requests_total", outcome] for outcome in ("finished", "failed")] == [3, 1]
+
+
+def test_the_wait_for_a_first_replica_is_queue_time_and_with_no_cache_a_prefix_draws_nothing():
+    slow = sabotage.while_loading(functools.partial(time.sleep, 1), rank=0)
+    options = {"min_replicas": 0, "max_replicas": 2, "scale_down_delay": 1, "disable_prefix_cache": True}
+    with llama(name="idle", before=slow, **options) as deployment:
+        wait_for(lambda: not deployment.status().replicas, 120)
+        post(deployment, fresh(5), "first")
+        assert int(logged("first", of="idle")["queue_ms"]) >= 1000
+        deployment.update(min_replicas=2)
+        for turn in range(2):
+            post(deployment, [5] * 200, f"turn-{turn}")
+        assert logged("turn-0", of="idle")["replica"] != logged("turn-1", of="idle")["replica"]
 
 
 def test_requests_crowd_no_other_line_out_of_the_log():
