@@ -22,6 +22,8 @@ from tests.support.sabotage import CURSE, on_curse, segfault
 
 SMALL = {"max_total_tokens": 256, "chunked_prefill_size": 150, "max_decode_stall": 3600}
 MODELS = ["deepseek_v32", "glm_moe_dsa_shared", "deepseek_v3", FP8, "llama", "qwen2"]
+SHARING = {"enable_sliced_sends": True, "enable_shared_indexer": True}
+EVERYTHING = {"tp": 4, "attn_dp_size": 2, "ep": 4, "pp_layers": [2, 2]} | SHARING
 
 
 def watched(log, graphs, spec):
@@ -65,20 +67,23 @@ def assert_as_transformers(name, requests, outputs):
 
 
 def swept(seed):
+    """Each model comes twice, the second time with the work that ranks can share."""
     dice, name = random.Random(seed), MODELS[seed % len(MODELS)]
     tp = dice.choice([2, 3] if name == FP8 else [2, 3, 4, 4, 6])
     groups, ep = (dice.choice([size for size in range(least, 5) if tp % size == 0]) for least in (2, 1))
-    if has_experts := name not in ("llama", "qwen2"):
-        groups = 1 if ep > 1 and tp < 5 and name != FP8 and dice.random() < 0.2 else groups
-    layout = {"tp": tp, "attn_dp_size": groups, "ep": ep if has_experts else 1}
-    layout |= dict.fromkeys(["enable_sliced_sends", "enable_shared_indexer"] if seed >= len(MODELS) else [], True)
-    return name, layout | {"pp": dice.choice([1, 2]) if tp < 5 else 1}, dice.random() < 0.5
+    if name in ("llama", "qwen2"):
+        ep = 1
+    elif ep > 1 and tp < 5 and name != FP8 and dice.random() < 0.2:
+        groups = 1
+    layout = {"tp": tp, "attn_dp_size": groups, "ep": ep, "pp": dice.choice([1, 2]) if tp < 5 else 1}
+    return name, layout | SHARING if seed >= len(MODELS) else layout, dice.random() < 0.5
 
 
 @pytest.mark.parametrize(
     ("name", "layout", "graphs"),
     [
         ("deepseek_v32", {"tp": 2, "attn_dp_size": 2, "ep": 2}, True),
+        pytest.param("glm_moe_dsa_shared", EVERYTHING, True, marks=pytest.mark.thorough),
         *(pytest.param(*swept(seed), marks=pytest.mark.thorough) for seed in range(12)),
     ],
     ids=str,
@@ -117,7 +122,7 @@ def counting(folder, spec):
 def test_a_groups_ranks_together_send_and_score_each_token_once(tmp_path, tp, groups):
     """The second stage begins with a layer that reuses a selection. A last chunk of 5 leaves a rank of 4 nothing."""
     name, requests = "glm_moe_dsa_shared", random_requests([139], VOCAB, max_tokens=1, logprobs=5)
-    options = {"enable_sliced_sends": True, "enable_shared_indexer": True, "chunked_prefill_size": 67 * groups}
+    options = SHARING | {"chunked_prefill_size": 67 * groups}
     with deploy(
         tiny_checkpoint(name),
         tp=tp,

@@ -203,7 +203,10 @@ def test_experts(matmuls, stored, tokens, hidden, width):
     x, routing = noise(tokens, hidden, dtype=dtype), Routing(2, 1, 1, 2.5, True, range(2, 6), True)
     route = reference.route(noise(tokens, 8), torch.eye(8, device=DEVICE), 0.1 * noise(8), routing)
     weights = weight(5, 2 * width, hidden, dtype=stored), weight(5, hidden, width, dtype=stored)
-    assert error(matmuls.experts(x, route, *weights), reference.experts(x, route, *weights)) < limit
+    padding = torch.arange(tokens, device=DEVICE) % 4 == 1  # of attention groups, which visits no expert
+    route.experts[padding] = -1
+    got, wanted = matmuls.experts(x, route, *weights), reference.experts(x, route, *weights)
+    assert error(got[~padding], wanted[~padding]) < limit and not got[padding].any()
 
 
 @pytest.mark.parametrize(("tokens", "held"), [(40, 7), (1100, 3), *large((8192, 256))])

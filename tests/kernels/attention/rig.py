@@ -126,6 +126,11 @@ class Rig:
         assert relative_error(out, wanted) < 1e-2
         assert not out[batch.positions < 0].any()
 
+    def check_idle(self):
+        """An attention group without work, in a step in which another prefills."""
+        self.backend.plan(dataclasses.replace(self.stage([], padding=3), spans=(Span(0, 1, 1),)))
+        assert not self.run(*self.inputs(3))[1].any()
+
     def check_shares(self, requests, edges):
         """Selecting for a range of the tokens gives those rows of the whole selection."""
         self.backend.plan(batch := self.stage(requests, padding=1))

@@ -41,6 +41,7 @@ def test_triton_grouped():
     rig = Rig(portable.TritonGrouped(shape, LIMITS, CPU, A100), shape, LIMITS)
     rig.check(DECODE, padding=1)
     rig.check([(1, 70), (19, 140)], padding=1)
+    rig.check_idle()
 
 
 @pytest.mark.parametrize(
@@ -51,6 +52,7 @@ def test_triton_latent(fp8, indexer):
     rig = rig_for(portable.TritonKernels, shape, A100, score_bytes=3000)
     rig.check(DECODE, padding=1)
     rig.check(MIXED)
+    rig.check_idle()
 
 
 def test_triton_top_k():
@@ -62,6 +64,7 @@ def test_hopper_sparse():
     rig = rig_for(hopper.HopperKernels, latent(12, GLM_INDEXER, topk=70), H100)
     rig.check(DECODE, padding=1)
     rig.check(MIXED)
+    rig.check_idle()
     rig.check_shares(MIXED, [0, 3, 3, 9, 13])
     check_extreme_tiles(rig, 1e-3)
 
