@@ -65,7 +65,7 @@ COMMANDS = [
 SYNOPSES = [command for command in COMMANDS if re.search(r" \[(--|[A-Z]+\])", command.text)]
 WHOLE = [command for command in COMMANDS if command not in SYNOPSES]
 NEED_NO_CLUSTER = [command for command in WHOLE if "--address" not in command.text]
-LAUNCHES = [block for block in blocks("python") if "muster.launch(" in block.text]
+LAUNCHES = [block for block in blocks("python") if "with muster.launch(" in block.text]
 MENTIONS = [
     Example(page.name, span)
     for page in PAGES

@@ -16,6 +16,7 @@ from muster.configs.documents import read_document
 from muster.configs.fields import dashed
 from muster.configs.server import ServerSettings
 from muster.configs.settings import Settings
+from muster.configs.workload import WorkloadSettings
 from muster.errors import ClusterError, ConfigError
 from muster.launcher.cli.main import cli
 from muster.launcher.cli.options import API_KEY_VARIABLE, setting_options
@@ -102,7 +103,7 @@ def pack(context: click.Context, arguments: list[str], variables: dict[str, str]
     assert command is not None
     with command.make_context(kind, list(flags), parent=context) as parsed:
         given: dict[str, Any] = {"config": None} | parsed.params
-        read = setting_options(ServerSettings, defaults=RUN_DEFAULTS if kind == "run" else None)
+        read = setting_options(ServerSettings, WorkloadSettings, defaults=RUN_DEFAULTS if kind == "run" else None)
         settings: Settings = read(lambda settings, **_: settings)(**given)
     for flag in _OTHER_CLUSTER:
         if given.get("setting_" + flag.replace("-", "_")) is not None:
@@ -112,6 +113,8 @@ def pack(context: click.Context, arguments: list[str], variables: dict[str, str]
             )
 
     program: tuple[str, ...] = given.get("command") or ()
+    if kind == "launch" and "--" in flags:
+        program = tuple(flags[flags.index("--") :])
     del flags[len(flags) - len(program) :]
     own_variables = {}
     if kind == "run":
@@ -120,11 +123,9 @@ def pack(context: click.Context, arguments: list[str], variables: dict[str, str]
         flags = [*(f"--env={name}={value}" for name, value in ranks_variables.items()), *_without("--env", flags)]
         name = run_name(settings, program)
     elif kind == "launch":
-        if settings.model.model is None:
-            raise ConfigError("name a model: a hub name, a folder on the nodes, or the preset `demo`")
         if settings.cluster.detach:
             raise ConfigError("a job needs no --detach: `muster submit --no-wait launch ...` returns at once")
-        name = deployment_name(settings.cluster.name, settings.model.model)
+        name = deployment_name(settings.cluster.name, settings.served())
         if API_KEY_VARIABLE in os.environ.keys() - variables.keys():
             own_variables[API_KEY_VARIABLE] = os.environ[API_KEY_VARIABLE]
     else:

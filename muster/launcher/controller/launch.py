@@ -59,11 +59,9 @@ class Launch:
     def of_model(cls, settings: Settings) -> "Launch":
         if settings.workload.is_relayed:
             check_settings(settings)
-        elif settings.model.model is None:
-            raise ConfigError("name a model: a hub name, a folder, or the preset `demo`")
+        model = settings.served()
         if settings.server.api_key is not None and not settings.server.api_key.strip():
             raise ConfigError("--api-key is empty; give a key, or leave the flag out to serve without one")
-        model = settings.model.model or Path(settings.workload.engine_args[0]).name
         name = deployment_name(settings.cluster.name, model)
         launch = cls(
             with_absolute_paths(with_nnodes(settings)), name, settings.server.served_model_name or model, "launch"

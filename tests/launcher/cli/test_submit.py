@@ -44,6 +44,12 @@ def test_the_programs_own_flags_are_not_taken_for_ours(tmp_path, monkeypatch):
     assert (name, parcel.config) == ("mine", {"dp": "2", "name": "mine"})
 
 
+def test_an_engines_own_flags_are_not_taken_for_ours():
+    flags = ["--engine", "command", "--", "/opt/bin/serve", "--config", "theirs.yaml", "--port", "{port}"]
+    name, _, parcel = packed("launch", *flags)
+    assert name.startswith("serve-") and parcel.arguments == ["launch", "--name", name, *flags]
+
+
 def test_a_key_in_the_environment_protects_a_submitted_launch_too(monkeypatch):
     monkeypatch.setenv("MUSTER_API_KEY", "hunter2")
     assert packed("launch", "demo")[2].own_variables == {"MUSTER_API_KEY": "hunter2"}
