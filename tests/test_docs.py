@@ -13,6 +13,7 @@ import click
 import pytest
 from click.testing import CliRunner
 
+from muster.configs.apply_file import read_apply_file
 from muster.configs.options import load_settings, read_options
 from muster.errors import ConfigError
 from muster.launcher.cli.main import cli
@@ -146,7 +147,10 @@ def test_a_wrong_example_would_be_noticed(line):
 @each(blocks("yaml"))
 def test_a_file_loads(example, tmp_path):
     (path := tmp_path / "example.yaml").write_text(example.text)
-    assert read_cluster(path) if re.search("^nodes:", example.text, re.MULTILINE) else load_settings({}, path)
+    if re.search("^deployments:", example.text, re.MULTILINE):
+        assert read_apply_file(path, {}, {})[1]
+    else:
+        assert read_cluster(path) if re.search("^nodes:", example.text, re.MULTILINE) else load_settings({}, path)
 
 
 @each([command for command in NEED_NO_CLUSTER if command.text.startswith("muster plan ")])

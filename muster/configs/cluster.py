@@ -1,9 +1,14 @@
 """Which cluster to use, and how to reach it."""
 
+import re
 from typing import Annotated
 
 from muster.configs.gpus import GpuName
 from muster.configs.section import Count, GpuGib, Index, Seconds, Section, about
+from muster.configs.wording import quoted
+from muster.errors import ConfigError
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
 
 class InventorySettings(Section, frozen=True):
@@ -23,3 +28,10 @@ class ClusterSettings(Section, frozen=True):
     dist_init_addr: Annotated[str | None, about("HOST:PORT of node 0, to form a cluster of --nnodes nodes.")] = None
     nic: Annotated[str | None, about("The network interface to use; found from each node's address by default.")] = None
     cluster_timeout: Annotated[Seconds, about("Seconds to wait for nodes to join and for GPUs to be granted.")] = 120.0
+
+
+def check_name(name: str, source: str) -> None:
+    """A deployment's name is also that of a folder."""
+    if not _NAME.fullmatch(name):
+        rule = "use up to 63 letters, digits, '.', '_' and '-', a letter or digit first"
+        raise ConfigError(f"{source} {quoted(name)}: {rule}")

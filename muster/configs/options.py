@@ -42,7 +42,7 @@ def read_options(
 
     `offered` are the names that `options` may use besides the peers' flags; by default, those of every setting.
     """
-    flags, file = _Options(options, "", _BY_SPELLING if offered is None else offered), _read_file(config)
+    flags, file = Options(options, "", _BY_SPELLING if offered is None else offered), _read_file(config)
     values = _merged(file.values, flags.values)
     if problems := flags.problems + file.problems:
         if (flags.lacks or file.lacks) and "model" in values:  # a pasted recipe, whose model may be lacking too
@@ -53,12 +53,12 @@ def read_options(
     return with_layout_switches(values)
 
 
-def _read_file(config: Path | str | None) -> "_Options":
+def _read_file(config: Path | str | None) -> "Options":
     path = None if config is None else Path(config).expanduser()
     document = path and read_document(path)
     if not isinstance(document, dict | None):
         raise ConfigError(f"{path}: expected settings as keys and values, such as 'tp: 2'")
-    return _Options(document or {}, f"{path}: ", _BY_SPELLING)
+    return Options(document or {}, f"{path}: ")
 
 
 def _merged(from_file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
@@ -112,10 +112,10 @@ def _in_sections(values: Mapping[str, Any]) -> Settings:
     )
 
 
-class _Options(Reading):
+class Options(Reading):
     """The settings from one source, with the peers' flags and values translated."""
 
-    def __init__(self, given: Mapping[str, object], prefix: str, offered: Collection[str]) -> None:
+    def __init__(self, given: Mapping[str, object], prefix: str, offered: Collection[str] = _BY_SPELLING) -> None:
         super().__init__(prefix)
         self.without_effect: list[str] = []
         self.lacks = False

@@ -35,3 +35,7 @@ class ServerSettings(Section, frozen=True):
         Literal["auto", "think", "none"],
         about("think returns the text in <think> tags apart; auto does so if the chat template has them."),
     ] = "auto"
+
+    def names_for(self, model: str | None) -> tuple[str, ...]:
+        """That requests may use."""
+        return tuple(dict.fromkeys(filter(None, (self.served_model_name or model, *self.served_model_aliases))))

@@ -6,9 +6,7 @@ import secrets
 import tempfile
 from pathlib import Path
 
-from muster.errors import ConfigError
-
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
+from muster.configs.cluster import check_name
 
 
 def state_folder() -> Path:
@@ -40,6 +38,5 @@ def deployment_name(given: str | None, model: str) -> str:
     if given is None:
         stem = re.sub(r"[^a-z0-9.]+", "-", Path(model).name.lower()).strip("-.")[:40] or "model"
         return f"{stem}-{secrets.token_hex(2)}"
-    if not _NAME.fullmatch(given):
-        raise ConfigError(f"--name {given!r}: use up to 63 letters, digits, '.', '_' and '-', a letter or digit first")
+    check_name(given, "--name")
     return given

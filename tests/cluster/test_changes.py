@@ -140,7 +140,9 @@ def test_the_commands_of_the_operating_page_work_in_their_order(ray_cluster, tmp
         (tmp_path / name).write_text(text)
     blocks = re.findall(r"^```sh\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     commands = [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
-    assert {"scale", "update", "rollback", "drain", "undrain", "status", "stop"} <= {words[1] for words in commands}
+    assert {"scale", "update", "rollback", "drain", "undrain", "apply", "status", "stop"} <= {
+        words[1] for words in commands
+    }
     env = {"RAY_ADDRESS": ray_cluster.address, "PYTHONPATH": str(Path(__file__).parents[2])}
 
     def run(*words):

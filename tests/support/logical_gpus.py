@@ -10,6 +10,7 @@ from unittest import mock
 
 from msgspec.structs import replace
 
+from muster.launcher.cluster.access import ClusterAccess
 from muster.launcher.controller import detached
 from muster.launcher.controller.ray_hosting import RayHosting
 from muster.launcher.workloads.native import attempt
@@ -25,12 +26,17 @@ def on_the_cpu(spec):
 
 @contextlib.contextmanager
 def ranks_on_logical_gpus():
-    make = RayHosting.__init__
+    make, try_out = RayHosting.__init__, ClusterAccess.plan_when_idle
 
     def lenient(self, access, **options):
         make(self, access, **options | {"real_gpus_only": False})
 
+    def lenient_trial(self, geometry):
+        with mock.patch("muster.launcher.cluster.reservation.Reservation._logical", return_value=set()):
+            return try_out(self, geometry)
+
     with (
+        mock.patch.object(ClusterAccess, "plan_when_idle", lenient_trial),
         mock.patch.object(RayHosting, "__init__", lenient),
         mock.patch.object(attempt, "WorkerSpec", lambda **fields: on_the_cpu(WorkerSpec(**fields))),
         mock.patch.object(detached, "_CONTROLLER_MODULE", MUSTER[-1]),

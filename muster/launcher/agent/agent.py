@@ -13,6 +13,7 @@ import zmq
 
 from muster.errors import MusterError
 from muster.launcher.agent import store
+from muster.launcher.agent.lending import Lender, borrow_or_bind
 from muster.launcher.agent.messages import (
     AGENT,
     ANOTHER_IS_IN_CHARGE,
@@ -33,7 +34,7 @@ from muster.launcher.agent.messages import (
 )
 from muster.launcher.agent.standby import Standby
 from muster.launcher.agent.supervised import Supervised
-from muster.launcher.network import bind, hold_port
+from muster.launcher.network import hold_port
 from muster.launcher.processes import name_this_process
 from muster.launcher.state import write_private
 from muster.workers.agent_link import Post
@@ -42,6 +43,7 @@ from muster.workers.wire import Listener
 _BATCH_BYTES = 256 << 10
 _GATHER_S = 0.02  # after a little output, so that a chatty process does not cost a report for each line
 _OWNERLESS_S = 1.0  # of silence once the owner is gone; a Ray worker may go while its controller lives
+_BORROW_S = 0.2
 _END_S = 35  # a process that holds much GPU memory takes a while to go
 
 
@@ -53,6 +55,7 @@ class Agent:
         self._listener: Listener[ToAgent | Post] = Listener(Path(orders.socket), ToAgent | Post, keys=orders.keys)
         self._processes = {name: Supervised(kept) for (kind, name), kept in held.items() if kind == "process"}
         self._ports: dict[str, socket.socket | str] = {}
+        self._lenders: dict[str, Lender] = {}
         for (kind, key), kept in held.items():
             if kind == "port":
                 self._open(key, socket.socket(fileno=kept[0]))
@@ -70,6 +73,8 @@ class Agent:
         while self._end is None:
             self._wait(min(ticked_at + tick_s, self._report_at) - time.monotonic())
             self._receive()
+            for lender in self._lenders.values():
+                lender.answer()
             if any([process.listen() for process in self._processes.values()]):  # noqa: C419
                 self._report_at = 0
                 self._stand_by()
@@ -87,7 +92,8 @@ class Agent:
         poller, may_send = zmq.Poller(), self._may_send
         if may_send and (gather_s := self._output_at - time.monotonic()) > 0:
             may_send, timeout_s = False, min(timeout_s, gather_s)
-        poller.register(self._listener.socket, zmq.POLLIN)
+        for waiting in (self._listener.socket, *(lender.socket for lender in self._lenders.values())):
+            poller.register(waiting, zmq.POLLIN)
         for process in self._processes.values():
             timeout_s = 0 if may_send and process.has_output else timeout_s
             for descriptor in process.watched(may_send=may_send):
@@ -134,15 +140,21 @@ class Agent:
                 self._processes[name].signal(number)
         wanted = {port.key: port for port in assignment.ports}
         for key in self._ports.keys() - {*wanted, AGENT}:
+            if lender := self._lenders.pop(key, None):
+                lender.socket.close()
             if isinstance(held := self._ports.pop(key), socket.socket):
                 store.ask(self._watchdog, store.Request("drop", "port", key))
                 held.close()
         for key in wanted.keys() - self._ports.keys():
             self._take(wanted[key])
+        for key, port in wanted.items():
+            if port.shared_in and key not in self._lenders and isinstance(held := self._ports[key], socket.socket):
+                with contextlib.suppress(OSError):
+                    self._lenders[key] = Lender(port, held)
 
     def _take(self, port: Port) -> None:
         try:
-            held = bind(port.host, port.number) if port.listen else hold_port(port.host)
+            held = borrow_or_bind(port, _BORROW_S) if port.listen else hold_port(port.host)
         except (MusterError, OSError) as error:
             self._ports[port.key] = str(error)
         else:

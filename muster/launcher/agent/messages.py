@@ -49,6 +49,7 @@ class Port(msgspec.Struct, frozen=True):
     host: str = ""
     number: int = 0
     listen: bool = False  # otherwise it is only held
+    shared_in: str | None = None  # with the other deployments that have this as their `Record.applied_to`
 
 
 class Orders(msgspec.Struct, frozen=True, kw_only=True):

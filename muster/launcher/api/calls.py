@@ -13,7 +13,7 @@ from muster.configs.wording import did_you_mean
 from muster.errors import DeploymentError, RequestError
 from muster.launcher.api.keywords import SamplingKeywords
 from muster.launcher.controller.client import Client
-from muster.launcher.front.params import CALL_PATH, Call, Params
+from muster.launcher.front.params import CALL_PATH, DEPLOYMENT_QUERY, Call, Params
 from muster.launcher.registry.messages import AskAccess
 
 _DEFAULT_MAX_TOKENS = 16  # as in /v1/completions
@@ -53,11 +53,13 @@ class Caller:
     def _post(
         self, prompts: Sequence[Any], sampling: SamplingKeywords, *, stream: bool
     ) -> Iterator[http.client.HTTPResponse]:
-        body = _body(prompts, sampling, stream)
+        body, target = _body(prompts, sampling, stream), f"{CALL_PATH}?{DEPLOYMENT_QUERY}={self._client.record.name}"
         with contextlib.closing(self._connect()) as connection:
             try:
-                connection.request("POST", CALL_PATH, body, {"Authorization": f"Bearer {self._token}"})
+                connection.request("POST", target, body, {"Authorization": f"Bearer {self._token}"})
                 with connection.getresponse() as response:
+                    if response.status == http.client.NOT_FOUND:  # a shared port outlives it
+                        self._check_runs()
                     if response.status != http.client.OK:
                         raise _error(response.read(), response.status)
                     yield response
@@ -79,9 +81,12 @@ class Caller:
             else:
                 connection.sock.settimeout(_SILENCE_S)
                 return connection
+        self._check_runs()
+        raise DeploymentError(f"no front can be reached from here: {', '.join(tried)}. See --host")
+
+    def _check_runs(self) -> None:
         if not self._client.still_runs():
             raise DeploymentError(f"the deployment {self._client.record.name} is closed")
-        raise DeploymentError(f"no front can be reached from here: {', '.join(tried)}. See --host")
 
     def _urls(self) -> Iterator[str]:
         if self._client.is_here:

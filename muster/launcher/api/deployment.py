@@ -113,7 +113,7 @@ class Deployment:
 
     def wait(self) -> None:
         """Blocks until it has been stopped, or raises DeploymentError once it has failed for good."""
-        while self._check() is not None:
+        while _check(self._client) is not None:
             self._attached.join(_WAIT_S) if self._attached else time.sleep(_WAIT_S)
 
     def stop(self) -> None:
@@ -161,36 +161,42 @@ class Deployment:
             self._caller = Caller(client)
         return self._caller
 
-    def _check(self, timeout_s: float | None = None) -> Status | None:
-        """None once it has been stopped. Raises if it has failed."""
-        try:
-            answer = self._client.ask(AskStatus(), timeout_s)
-        except NoController:
-            if timeout_s is not None or not self._client.record.detached:
-                raise
-            return self._client.record.latest
-        record = self._client.record
-        if error := record.error if answer is None else answer.error:
-            raise error.error()
-        if answer is None and record.final is None:
-            raise self._client.killed()
-        return answer.status if answer else None
-
     def _await_start(self, on_progress: Callable[[Status], None]) -> None:
-        """Bounded by --cluster-timeout and --load-timeout. `muster stop` acts on it as Ctrl-C does."""
+        """`muster stop` acts on it as Ctrl-C does."""
         try:
-            while (status := self._check(_FIRST_ANSWER_S)) is not None and status.state not in ("draining", "stopped"):
-                on_progress(status)
-                if status.state != "starting":
-                    return
-                time.sleep(_POLL_S * (1 + len(status.ranks) // 64))
-            raise KeyboardInterrupt
+            if not await_serving(self._client, on_progress):
+                raise KeyboardInterrupt
         except BaseException:
             if self._attached is None:
                 with contextlib.suppress(MusterError):
                     self._client.stop(drain=False)
             self.close()
             raise
+
+
+def _check(client: Client, timeout_s: float | None = None) -> Status | None:
+    """None once it has been stopped. Raises if it has failed."""
+    try:
+        answer = client.ask(AskStatus(), timeout_s)
+    except NoController:
+        if timeout_s is not None or not client.record.detached:
+            raise
+        return client.record.latest
+    if error := client.record.error if answer is None else answer.error:
+        raise error.error()
+    if answer is None and client.record.final is None:
+        raise client.killed()
+    return answer.status if answer else None
+
+
+def await_serving(client: Client, on_progress: Callable[[Status], None]) -> bool:
+    """False if it is stopped first. Bounded by --cluster-timeout and --load-timeout."""
+    while (status := _check(client, _FIRST_ANSWER_S)) is not None and status.state not in ("draining", "stopped"):
+        on_progress(status)
+        if status.state != "starting":
+            return True
+        time.sleep(_POLL_S * (1 + len(status.ranks) // 64))
+    return False
 
 
 def start(

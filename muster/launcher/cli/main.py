@@ -22,6 +22,7 @@ _COMMANDS = {
     "check-env": "muster.launcher.cli.check_env:check_env",
     "status": "muster.launcher.cli.manage:status",
     "logs": "muster.launcher.cli.manage:logs",
+    "apply": "muster.launcher.cli.apply:apply",
     "stop": "muster.launcher.cli.manage:stop",
     "scale": "muster.launcher.cli.change:scale",
     "update": "muster.launcher.cli.change:update",

@@ -73,9 +73,12 @@ class ChangeProgress:
     def __call__(self, status: Status) -> None:
         change, events = self._said.get(status.name, (None, set(status.events)))
         lines = [event.message for event in status.events if event not in events]
-        for line in filter(None, [*lines, status.change if status.change != change else None]):
+        doing = status.change
+        if status.state == "starting":
+            doing = f"ranks: {_phases(status)}" if status.ranks else status.detail
+        for line in filter(None, [*lines, doing if doing != change else None]):
             err.print(f"[{time.monotonic() - self._began:5.1f} s] {status.name}: {printable(line)}", soft_wrap=True)
-        self._said[status.name] = status.change, set(status.events)
+        self._said[status.name] = doing, set(status.events)
 
 
 def _who(rank: RankStatus) -> str:
@@ -86,11 +89,15 @@ def _phase(rank: RankStatus) -> str:
     return "ready" if rank.state == "serving" else rank.state
 
 
+def _phases(status: Status) -> str:
+    return ", ".join(f"{count} {phase}" for phase, count in Counter(map(_phase, status.ranks)).items())
+
+
 def _table(status: Status) -> RenderableType:
     ranks = status.ranks
     heading = f"{status.uptime_s:.0f} s  {status.detail}"
     if len(ranks) > _MAX_ROWS:
-        heading += "  (" + ", ".join(f"{count} {phase}" for phase, count in Counter(map(_phase, ranks)).items()) + ")"
+        heading += f"  ({_phases(status)})"
         ranks = tuple(rank for rank in ranks if rank.state != "serving")[:_MAX_ROWS]
     table = Table.grid(padding=(0, 2))
     for rank in ranks:

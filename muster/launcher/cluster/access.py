@@ -10,6 +10,7 @@ from muster.configs.settings import Settings
 from muster.errors import ConfigError
 from muster.launcher.cluster.forming.leader import RollCall
 from muster.launcher.cluster.forming.roster import find_roster, shared_token, with_nnodes
+from muster.launcher.cluster.placement import idle
 from muster.launcher.cluster.private import OwnNode, PrivateRay
 from muster.launcher.cluster.ray_node import NodeSpec
 from muster.launcher.cluster.session import already_connected, shared_address
@@ -63,6 +64,23 @@ class ClusterAccess:
         """Refuses a layout that this machine cannot hold, before Ray starts."""
         if self.on_this_machine:
             make_plan(self.settings, (self._node,), geometry)
+
+    def plan_when_idle(self, geometry: Geometry | None) -> Plan | None:
+        """Refuses a layout that would not fit even if all GPUs were free. None where an autoscaler may add some."""
+        if self.on_this_machine:
+            return make_plan(self.settings, idle((self._node,)), geometry)
+        if self._address is None:
+            raise ConfigError("this Slurm step would form a cluster; start Ray on its nodes, and give that address")
+        from muster.launcher.cluster.nodes import open_cluster
+        from muster.launcher.cluster.reservation import Reservation
+        from muster.launcher.cluster.scale_up import may_supply
+
+        with open_cluster(self._address) as cluster:
+            if may_supply(cluster, self.settings):
+                return None
+            return Reservation(cluster, real_gpus_only=True).acquire(
+                self.settings, geometry, timeout_s=0, is_trial=True
+            )
 
     def begin(self) -> None:
         timeout_s = self.settings.cluster.cluster_timeout

@@ -99,3 +99,8 @@ def rank_environment(site: Site, plan: Plan, place: RankPlan, devices: list[str]
         **device_environment(plan, place, devices),
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads),
     }
+
+
+def idle(hardware: Inventory) -> Inventory:
+    """As if others held no GPU memory."""
+    return tuple(replace(node, gpus=tuple(replace(gpu, free_bytes=None) for gpu in node.gpus)) for node in hardware)

@@ -20,7 +20,7 @@ from muster.configs.wording import listed
 from muster.errors import ClusterError, PlanError
 from muster.launcher.cluster.holdings import Holdings, turn
 from muster.launcher.cluster.nodes import Cluster
-from muster.launcher.cluster.placement import GpuKey, all_keys, gpu_keys, only
+from muster.launcher.cluster.placement import GpuKey, all_keys, gpu_keys, idle, only
 from muster.launcher.cluster.ray_internals import free_gpus_by_node_id
 from muster.launcher.cluster.survey import Survey
 from muster.topology.inventory import Inventory, Node
@@ -110,12 +110,12 @@ class Reservation:
         self, settings: Settings, hardware: Inventory, geometry: Geometry | None
     ) -> tuple[Plan, Inventory]:
         """Refuses what no wait could mend. Also returns the hardware that may be used."""
-        plan = self.survey.plan(settings, _idle(hardware), geometry)
+        plan = self.survey.plan(settings, idle(hardware), geometry)
         if plan.device == "cpu" or not self._real_gpus_only or not (logical := self._logical(all_keys(hardware))):
             return plan, hardware
         real = only(hardware, all_keys(hardware) - logical)
         try:
-            return make_plan(settings, _idle(real), geometry), real
+            return make_plan(settings, idle(real), geometry), real
         except PlanError:
             raise PlanError(
                 f"{_unseen(logical)}, so no model can run on them. Check `nvidia-smi` there, and that its container "
@@ -165,11 +165,6 @@ def _guess(node: Node, count: int, held: set[GpuKey], layout: Layout) -> set[Gpu
         )
     )
     return {(node.name, gpu.device) for gpu in others[:count]}
-
-
-def _idle(hardware: Inventory) -> Inventory:
-    """As if others held no GPU memory."""
-    return tuple(replace(node, gpus=tuple(replace(gpu, free_bytes=None) for gpu in node.gpus)) for node in hardware)
 
 
 def _unseen(logical: set[GpuKey]) -> str:

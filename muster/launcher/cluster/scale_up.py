@@ -24,17 +24,21 @@ def is_shared(cluster: Cluster) -> bool:
     return cluster.private is None and all(member.node_rank is None for member in cluster.members())
 
 
+def may_supply(cluster: Cluster, settings: Settings) -> bool:
+    if settings.layout.device != "cuda" or not is_shared(cluster):
+        return False
+    return not _gpus(cluster) or any(_NODE_GROUP_LABEL in row["Labels"] for row in ray.nodes())
+
+
 def await_gpus(cluster: Cluster, settings: Settings, announce: Callable[[str], None]) -> bool:
     """With --device cuda on a cluster that may grow, waits until it has the free GPUs for the layout, and says so.
 
     A size of `auto` counts as 1. The request is a pending placement group, which holds nothing and ends with this
     process. `request_resources` would outlive it, and replace what other users have asked for.
     """
+    if not may_supply(cluster, settings):
+        return False
     layout, timeout_s = settings.layout, settings.cluster.cluster_timeout
-    if layout.device != "cuda" or not is_shared(cluster):
-        return False
-    if _gpus(cluster) and not any(_NODE_GROUP_LABEL in row["Labels"] for row in ray.nodes()):
-        return False
     tp, pp, dp = (size if isinstance(size, int) else 1 for size in (layout.tp, layout.pp, layout.dp))
     wanted = -(-tp * pp * dp // layout.ranks_per_gpu)
     request, deadline, seen = placement_group([{"GPU": 1}] * wanted), time.monotonic() + timeout_s, None

@@ -24,7 +24,7 @@ _BEGIN_S = 120
 class Attached:
     """Takes over `launch` and `hosting`. It is also the registry through which its own client finds it."""
 
-    where = "in this process"
+    where = address = "in this process"
 
     def __init__(
         self, launch: Launch, hosting: Hosting, workload: Callable[[Revision, State], Workload], journal: Journal

@@ -28,6 +28,7 @@ from muster.launcher.controller.reconcile import Action, Conclude, Grow, Order, 
 from muster.launcher.controller.recorder import Recorder, write_failure_report
 from muster.launcher.controller.replica import Replica
 from muster.launcher.controller.restarts import is_spent, refunded
+from muster.launcher.controller.siblings import Siblings
 from muster.launcher.controller.state import HOME, ReplicaState, State
 from muster.launcher.controller.steering import Steering
 from muster.launcher.controller.threads import Work
@@ -90,10 +91,12 @@ class Controller:
             self.journal,
             context.settings,
             context.url,
+            record.applied_to if record.as_sibling else None,
             context.token,
             self._tick_s,
             self.with_status,
         )
+        self._siblings = Siblings(self.recorder, self.fronts, work, on_a_cluster=not context.hosting.starts_ray)
         self.on_joined: Callable[[Joined], None] = lambda joined: None
         self.on_step: Callable[[], None] = lambda: None
         self.on_trouble: Callable[[MusterError], None] = self.fail
@@ -190,15 +193,16 @@ class Controller:
     async def run(self) -> None:
         """Returns when the deployment has ended and given everything back. Raises Replaced."""
         self.work.start(self._connect())
+        self.work.start(self._siblings.follow())
         before = time.monotonic()
         try:
-            while not (self._finished and self._may_finish):
+            while not self._is_over():
                 self._news.clear()
                 now = time.monotonic()
                 self._step(now, min(now - before, 2 * self._tick_s))  # a pause of ours is not held against others
                 before = now
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(0 if self._finished and self._may_finish else self._tick_s):
+                    async with asyncio.timeout(0 if self._is_over() else self._tick_s):
                         await self._news.wait()
         except Replaced:
             raise
@@ -208,6 +212,10 @@ class Controller:
             log.exception("The controller failed")
             self.fail(DeploymentError(f"the controller failed: {bug!r}"))
         await self._finish()
+
+    def _is_over(self) -> bool:
+        drain_s = self.spec.wanted.settings.health.drain_timeout
+        return self._finished and self._may_finish and not self._siblings.need_the_fronts(drain_s)
 
     def _step(self, now: float, elapsed_s: float) -> None:
         if self.agents.replaced or self.recorder.replaced:
@@ -227,7 +235,7 @@ class Controller:
         self._declare_others(now)
         self.agents.commit(now, elapsed_s, self._tick_s, self.workload(self.spec.target.revision).policy.silence_s)
         if self.state.fronts:
-            self.fronts.publish(self.overview().table(), now)
+            self.fronts.publish(self._siblings.added_to(self.overview().table()), now)
         if self.spec.target.replicas is not None:
             self.placer.tidy(keep_spare=self.spec.is_rolling)
 
@@ -464,7 +472,7 @@ class Controller:
         self._end_service()
         hosting.interrupt()
         if self.state.fronts:
-            self.fronts.publish(self.overview().table(), time.monotonic())
+            self.fronts.publish(self._siblings.added_to(self.overview().table()), time.monotonic())
             await self.fronts.refresh()
         final = recorder.record.ended(self.overview().status(), self.stored_error)
         encoded = msgspec.json.encode(final)

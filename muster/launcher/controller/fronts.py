@@ -74,12 +74,13 @@ class Fronts:
         journal: Journal,
         settings: Settings,
         url: str,
+        shared_in: str | None,
         token: str,
         tick_s: float,
         on_question: Callable[[Callable[[Status], None]], None],
     ) -> None:
         """`settings` have the API key, and `url` the port that the launcher has bound."""
-        self._home_port = urlsplit(url).port or 0
+        self._home_port, self._shared_in = urlsplit(url).port or 0, shared_in
         self._state, self._agents, self._journal = state, agents, journal
         self._settings, self._token, self._tick_s, self._on_question = settings, token, tick_s, on_question
         self._fronts = [_Front(number, each) for number, each in enumerate(state.fronts)]
@@ -124,6 +125,7 @@ class Fronts:
             health=health,
             token=self._token,
             tick_s=self._tick_s,
+            shares_port=self._shared_in is not None,
         )
         return Process(
             name=member.name,
@@ -197,9 +199,8 @@ class Fronts:
             node = front.member.node
             self._agents.need(front.state.node)
             if (host := self._host_on(node)) is not None and now - self._unbound.get(node, -_REBIND_S) >= _REBIND_S:
-                self._agents.hold(
-                    node, Port(HTTP_PORT, host, self._home_port if node is None else server.port, listen=True)
-                )
+                number = self._home_port if node is None else server.port
+                self._agents.hold(node, Port(HTTP_PORT, host, number, listen=True, shared_in=self._shared_in))
             self._agents.run(front.member, self, front.stop_signal)
 
     def publish(self, table: Table, now: float) -> None:
@@ -273,10 +274,21 @@ class Fronts:
             FrontStatus(
                 pid=None if front.member.exit else front.member.pid,
                 node=self._agents.display_name(self._agents.key_of(front.member.node)),
-                url=self._url(front.member.node),
+                url=self._url(front.member.node, self._agents.port(front.member.node, HTTP_PORT)),
             )
             for front in self._fronts
         )
+
+    def private_urls(self, known: Sequence[tuple[str, str]]) -> tuple[tuple[str, str], ...]:
+        """Each with its node's hostname. A new controller keeps those `known` until it hears a front."""
+        found = []
+        for front in self._live():
+            if url := self._url(node := front.member.node, front.beat and front.beat.private_port):
+                found.append((self._state.agents[self._agents.key_of(node)].hostname, url))
+        return tuple(found or known)
+
+    def are_passing_on(self) -> bool:
+        return any(beat.passing_on for beat in self._beats())
 
     def _live(self) -> list[_Front]:
         return [front for front in self._fronts if front.is_live]
@@ -294,9 +306,8 @@ class Fronts:
             return host
         return self._state.agents[key].host if key in self._state.agents else None
 
-    def _url(self, node: str | None) -> str | None:
-        host, port = self._host_on(node), self._agents.port(node, HTTP_PORT)
-        if host is None or not isinstance(port, int):
+    def _url(self, node: str | None, port: object) -> str | None:
+        if (host := self._host_on(node)) is None or not isinstance(port, int):
             return None
         agent = self._state.agents.get(self._agents.key_of(node))
         return f"http://{Address(agent.host if is_wildcard(host) and agent and agent.host else host.strip('[]'), port)}"

@@ -34,13 +34,14 @@ from muster.launcher.workloads.program.command import own_folder
 from muster.workers.wire import Endpoint
 
 _MODEL_FILES = (".safetensors", ".json", ".jinja", ".model")
+Listen = Callable[[str, int], socket.socket]
 
 
 class Launch:
     """Making one takes the port. Close it once the agent has been started, or has failed to."""
 
-    def __init__(self, settings: Settings, name: str, model: str, kind: Kind) -> None:
-        self.listener = bind(settings.server.host, settings.server.port) if kind == "launch" else None
+    def __init__(self, settings: Settings, name: str, model: str, kind: Kind, listen: Listen = bind) -> None:
+        self.listener = listen(settings.server.host, settings.server.port) if kind == "launch" else None
         self.settings, self.token = settings, secrets.token_urlsafe(24)
         self.environment = dict(os.environ)  # taken now: joining a private Ray puts its token among our variables
         self.spec, self.state = Spec(revisions=(Revision(settings=without_secrets(settings)),)), State()
@@ -56,16 +57,15 @@ class Launch:
         )
 
     @classmethod
-    def of_model(cls, settings: Settings) -> "Launch":
+    def of_model(cls, settings: Settings, listen: Listen = bind) -> "Launch":
         if settings.workload.is_relayed:
             check_settings(settings)
         model = settings.served()
         if settings.server.api_key is not None and not settings.server.api_key.strip():
             raise ConfigError("--api-key is empty; give a key, or leave the flag out to serve without one")
         name = deployment_name(settings.cluster.name, model)
-        launch = cls(
-            with_absolute_paths(with_nnodes(settings)), name, settings.server.served_model_name or model, "launch"
-        )
+        served = settings.server.served_model_name or model
+        launch = cls(with_absolute_paths(with_nnodes(settings)), name, served, "launch", listen)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(launch.close)
             source = launch.state.sources[launch.spec.wanted.model] = find_source(settings)

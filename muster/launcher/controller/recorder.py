@@ -29,7 +29,7 @@ class Recorder:
 
     def __init__(self, record: Record, folder: Folder | None, work: Work) -> None:
         self.record, self.encoded, self._folder, self._work = record, b"", folder, work
-        self._cluster: ClusterRegistry | None = None
+        self.cluster: ClusterRegistry | None = None
         self._published: tuple[int, float] = (-1, 0.0)
         self._publishing: asyncio.Task[None] | None = None
         self._fronts: object = None  # as last recorded
@@ -55,18 +55,18 @@ class Recorder:
             self.replaced = True
         else:
             await self._work.call(cluster.claim, self._for_others())
-            self._cluster = cluster
+            self.cluster = cluster
 
     def publish(self, term: int, now: float) -> None:
         version, at = self._published
-        if self._cluster and self._publishing is None and version != self.record.version and now - at > _PUBLISH_S:
-            self._publishing = self._work.start(self._publish(self._cluster, term))
+        if self.cluster and self._publishing is None and version != self.record.version and now - at > _PUBLISH_S:
+            self._publishing = self._work.start(self._publish(self.cluster, term))
 
     def publish_last(self, final: Record, lines: list[LogLine]) -> None:
         """Blocks."""
-        if self._cluster is not None:
+        if self.cluster is not None:
             with contextlib.suppress(ClusterError):
-                self._cluster.write(final, lines)
+                self.cluster.write(final, lines)
 
     def write_last(self, final: Record) -> None:
         remove_socket(final)  # a detached controller is killed before it could

@@ -106,7 +106,7 @@ class Attended(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            body = await self._read(Request(scope, receive))
+            body = await receive_body(Request(scope, receive), self._max_body_bytes)
         except ClientDisconnect:
             return
         work = asyncio.ensure_future(self._handle(Exchange(body, scope, receive, send)))
@@ -121,19 +121,20 @@ class Attended(Response):
         if not work.cancelled():
             work.result()
 
-    async def _read(self, request: Request) -> bytes:
-        self._check_size(int(request.headers.get("content-length", 0)))
-        body = bytearray()
-        try:
-            async with asyncio.timeout(BODY_TIMEOUT_S):
-                async for chunk in request.stream():
-                    self._check_size(len(body) + len(chunk))
-                    body += chunk
-        except TimeoutError:
-            raise RequestError(f"the request body did not arrive within {BODY_TIMEOUT_S} s", status=408) from None
-        return bytes(body)
 
-    def _check_size(self, size: int) -> None:
-        if size > self._max_body_bytes:
-            message = f"the request body is over this server's limit of {self._max_body_bytes} bytes (--max-body-bytes)"
+async def receive_body(request: Request, max_bytes: int) -> bytes:
+    def check(size: int) -> None:
+        if size > max_bytes:
+            message = f"the request body is over this server's limit of {max_bytes} bytes (--max-body-bytes)"
             raise RequestError(message, status=413, code="request_too_large")
+
+    check(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            async for chunk in request.stream():
+                check(len(body) + len(chunk))
+                body += chunk
+    except TimeoutError:
+        raise RequestError(f"the request body did not arrive within {BODY_TIMEOUT_S} s", status=408) from None
+    return bytes(body)

@@ -27,6 +27,7 @@ from muster.launcher.front.models import Models
 from muster.launcher.front.relay.engines import Engines
 from muster.launcher.front.request_log import RequestLog
 from muster.launcher.front.router.router import Router
+from muster.launcher.front.shared_port import SharedPort
 from muster.launcher.network import parse_address
 from muster.launcher.sockets import Driven
 from muster.launcher.status import State, Status
@@ -54,6 +55,7 @@ class Front(logging.Handler):
         self.models = Models(self.router, self.engines, spec.health.load_timeout, self._on_load, self._on_model)
         self._leads = Leads(self.router, spec.health, spec.name)
         self._canaries = Canaries(spec.name, self.engines.client, self._beat_soon)
+        self.shared_port: SharedPort | None = None
         self._table = Table(version=0)
         self._link = Driven(AgentLink[ToFront](spec.agent, spec.name, ToFront), self._hear)
         self._heard_at = time.monotonic()
@@ -169,6 +171,8 @@ class Front(logging.Handler):
         self._leads.follow(table)
         self._canaries.follow(table)
         self.models.follow(table)
+        if self.shared_port is not None:
+            self.shared_port.follow(table.on_port)
         self._question += changed
         self._beat()
 
@@ -205,6 +209,8 @@ class Front(logging.Handler):
             probed=sorted(self._canaries.answered),
             answered=self._answered,
             question=self._question,
+            private_port=self.shared_port.private_port if self.shared_port else None,
+            passing_on=self.shared_port.passing_on if self.shared_port else 0,
             notes=notes,
             placed=placed if self._table.urgent else [],
             requests=self.requests.take(),

@@ -17,6 +17,7 @@ from muster.launcher.front.front import Front
 from muster.launcher.front.messages import FrontSpec
 from muster.launcher.front.routes.health import health_routes
 from muster.launcher.front.server import HttpServer
+from muster.launcher.front.shared_port import SharedPort
 from muster.workers.agent_link import read_spec
 
 _FLUSH_S = 1.5  # for clients to read the end of their streams
@@ -37,7 +38,9 @@ async def _serve(spec: FrontSpec, listener: socket.socket) -> None:
     logging.getLogger("muster").setLevel(logging.INFO)
     app = build_app(front.models, spec.server, spec.token)
     app.include_router(health_routes(front))
-    server = HttpServer(front.requests.around(app), listener)
+    logged = front.requests.around(app)
+    front.shared_port = SharedPort(logged, listener) if spec.shares_port else None
+    server = front.shared_port or HttpServer(logged, listener)
     await server.start()
     running = asyncio.create_task(front.run())
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, running.cancel)

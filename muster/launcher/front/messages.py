@@ -13,6 +13,7 @@ from muster.configs.model import ModelSettings
 from muster.configs.server import ServerSettings
 from muster.configs.source import ModelSource
 from muster.configs.workload import WorkloadSettings
+from muster.launcher.registry.records import Sibling
 from muster.launcher.status import State, Status, StoredError
 from muster.workers.messages import Message
 from muster.workers.wire import Endpoint
@@ -28,6 +29,7 @@ class FrontSpec(msgspec.Struct, frozen=True, kw_only=True):
     health: HealthSettings
     token: str  # admits the Python API
     tick_s: float
+    shares_port: bool = False
 
 
 class Start(NamedTuple):
@@ -64,8 +66,7 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def names(self) -> tuple[str, ...]:
         """That requests may use. A command that was given no MODEL may have none."""
-        first = self.server.served_model_name or self.settings.model or (self.source.name if self.source else None)
-        return tuple(dict.fromkeys(filter(None, (first, *self.server.served_model_aliases))))
+        return self.server.names_for(self.settings.model or (self.source.name if self.source else None))
 
 
 class Table(Message, frozen=True, kw_only=True):
@@ -85,6 +86,7 @@ class Table(Message, frozen=True, kw_only=True):
     refusal: str | None = None  # why new requests are not taken
     ending: bool = False  # open requests fail too
     head: str | None = None  # the address of Ray's head, on a cluster
+    on_port: tuple[Sibling, ...] = ()  # this deployment and those that share its port, once they are known
 
 
 class Load(msgspec.Struct, frozen=True):
@@ -179,6 +181,8 @@ class FrontBeat(Message, frozen=True, kw_only=True):
     probed: list[Start] = []  # canaries that have answered
     answered: int = 0  # the controller's latest question
     question: int = 0  # a new one asks for a snapshot
+    private_port: int | None = None  # beside a shared one
+    passing_on: int = 0  # siblings' requests
     # Since its last beat:
     notes: list[Note] = []
     placed: list[Placed] = []

@@ -12,6 +12,7 @@ from muster.errors import RequestError
 from muster.workers.messages import Sampling
 
 CALL_PATH = "/muster/call"
+DEPLOYMENT_QUERY = "deployment"  # picks one of those that share a port
 MAX_CHOICES = 1024  # prompts times n
 MAX_STOPS = 64
 MAX_STOP_CHARS = 256

@@ -48,6 +48,7 @@ class HttpServer:
             self._app,
             log_config=None,
             http=Connections().protocol(),
+            interface="asgi3",
             lifespan="off",
             ws="none",
             h11_max_incomplete_event_size=MAX_HEAD_BYTES,
@@ -64,6 +65,11 @@ class HttpServer:
             cause = task.exception() if task.done() else None
             await self.stop(0)
             raise DeploymentError(f"the HTTP server at {self.url} did not start: {cause or 'timed out'}") from cause
+
+    def stop_accepting(self) -> None:
+        """Its connections go on."""
+        for listening in self._running[0].servers if self._running else ():
+            listening.close()
 
     async def stop(self, timeout_s: float) -> None:
         """Gives open requests `timeout_s` to finish, then cuts their connections. Harmless if it is not running."""

@@ -29,6 +29,7 @@ class LocalRegistry:
 
     def __init__(self) -> None:
         self.root = state_folder() / "deployments" / socket.gethostname()  # nodes often share a home
+        self.address = str(self.root)
 
     def names(self) -> list[str]:
         return [path.parent.name for path in self.root.glob("*/record.json")]

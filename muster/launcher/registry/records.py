@@ -25,6 +25,17 @@ class LogLine(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     request: bool = False  # of the request log, which is bounded apart so that it crowds nothing else out
 
 
+class Sibling(msgspec.Struct, frozen=True, kw_only=True):
+    """A deployment as the others on its port know it."""
+
+    name: str
+    port: int
+    max_body_bytes: int
+    models: tuple[str, ...] = ()  # the names that it answers to
+    serves: bool = False  # it has started, and is not stopping
+    fronts: tuple[tuple[str, str], ...] = ()  # each one's hostname and private URL
+
+
 class Record(msgspec.Struct, frozen=True, kw_only=True):
     """A stored format: fields may be added, with defaults. Whoever can read one can stop its deployment."""
 
@@ -41,6 +52,10 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     kind: Kind = "launch"
     error: StoredError | None = None  # why it failed
     remote_control: Endpoint | None = None  # for other machines, where `control` is a Unix socket
+    # Of one that `muster apply` has made.
+    applied_to: str | None = None  # a `Registry.address`
+    as_sibling: Sibling | None = None  # unless it took any free port
+    siblings: tuple[Sibling, ...] | None = None  # once it has looked for them
     # Of a detached deployment. The last two are for its next controller, and nothing else needs to understand them.
     detached: bool = False
     version: int = 0  # of several copies, the highest is the newest
@@ -74,6 +89,10 @@ class Registry(Protocol):
     @property
     def where(self) -> str:
         """As in "no deployment runs ..."."""
+
+    @property
+    def address(self) -> str:
+        """Tells it from any other."""
 
     def names(self) -> list[str]: ...
 

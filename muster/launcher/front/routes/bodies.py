@@ -68,6 +68,18 @@ _HOMES = {
 }
 
 
+class _Addressed(msgspec.Struct):
+    model: str = ""
+
+
+def named_model(body: bytes) -> str:
+    """Empty if it names none, or is no JSON. No other value becomes an object, so this is quick at any size."""
+    try:
+        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=_Addressed).model
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return ""
+
+
 async def read_body(body: bytes, read: Callable[[dict[str, Any]], T], *, with_ids: bool = True) -> T:
     """What `read` makes of its JSON object."""
     return await aside(

@@ -19,6 +19,7 @@ from muster.launcher.front.tokenizer import Tokenizer
 
 LogprobsOf = Callable[[Delta], dict[str, list[Any] | None]] | None  # None if they were not asked for
 
+ANY_MODEL = ("", "default")  # SGLang's clients say "default"
 NEUTRAL_OPENAI: Neutral = {
     **NEUTRAL_SAMPLING,
     **dict.fromkeys(("user", "metadata", "safety_identifier", "service_tier"), ANY_VALUE),
@@ -49,9 +50,13 @@ class OpenAIBody(SamplingFields, kw_only=True):
 
 
 def check_model(asked: str, served: tuple[str, ...]) -> None:
-    if asked not in (*served, "", "default"):  # SGLang's clients say "default"
-        message = f"the model {asked[:200]!r} is not served here; this server has {', '.join(map(repr, served))}"
-        raise RequestError(message, status=404, param="model", code="model_not_found")
+    if asked not in (*served, *ANY_MODEL):
+        raise not_served(asked, served)
+
+
+def not_served(asked: str, served: tuple[str, ...]) -> RequestError:
+    message = f"the model {asked[:200]!r} is not served here; this server has {', '.join(map(repr, served))}"
+    return RequestError(message, status=404, param="model", code="model_not_found")
 
 
 def token_text(tokenizer: Tokenizer | None, index: int) -> str:

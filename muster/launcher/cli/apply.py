@@ -1,0 +1,70 @@
+"""`muster apply`."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from muster.configs.apply_file import read_apply_file
+from muster.configs.options import read_options
+from muster.configs.wording import listed
+from muster.launcher.cli.options import API_KEY_VARIABLE
+from muster.launcher.cli.progress import ChangeProgress
+from muster.launcher.cli.terminal import err, out
+from muster.launcher.controller.client import open_registry
+from muster.launcher.printable import printable
+
+if TYPE_CHECKING:
+    from muster.launcher.api.apply import Step
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path, readable=False))
+@click.option("--prune", is_flag=True, help="Also stop the deployments that an apply made and FILE does not name.")
+@click.option("--dry-run", is_flag=True, help="Check FILE and show what would change.")
+@click.option("--address", metavar="HOST:PORT", help="The Ray cluster; FILE's, or RAY_ADDRESS, by default.")
+@click.option("--no-wait", is_flag=True, help="Return once the changes have begun.")
+def apply(file: Path, prune: bool, dry_run: bool, address: str | None, no_wait: bool) -> int:
+    """Start and change detached deployments until they match FILE.
+
+    FILE has `deployments:`, a map from each name to its settings. Settings at its top are defaults for all.
+    Deployments that name one port share it.
+    """
+    from muster.launcher.api.apply import Apply
+
+    key = read_options({"--api-key": os.environ.get(API_KEY_VARIABLE) or None})
+    address, wanted = read_apply_file(file.expanduser(), key, read_options({"--address": address}))
+    with open_registry(address) as registry:
+        wait = not (no_wait or dry_run)
+        with contextlib.closing(Apply(registry, wanted, prune=prune, wait=wait, on_progress=ChangeProgress())) as work:
+            for step in work.steps:
+                out.print(printable(f"{step.verb:<6} {step.name}{_details(step)}"), soft_wrap=True)
+            if work.left_alone:
+                err.print(f"Not in the file, and left running: {listed(work.left_alone, 50)}. --prune stops them.")
+            if all(step.verb == "keep" for step in work.steps):
+                out.print("Nothing to change.")
+            if dry_run:
+                return 0
+            try:
+                for step in work.carry_out():
+                    _report(step, wait)
+            except KeyboardInterrupt:
+                err.print("What has begun goes on. Apply the file again for the rest.")
+                raise
+            return int(any(step.error for step in work.steps))
+
+
+def _details(step: "Step") -> str:
+    if step.launch is not None:
+        return f": {step.launch.record.model} at {step.launch.record.url}"
+    return f": {'; '.join(step.details)}" if step.details else ""
+
+
+def _report(step: "Step", wait: bool) -> None:
+    if step.error is not None:
+        click.echo(printable(f"error: {step.name}: {step.error}"), err=True)
+    elif step.verb != "keep" and wait and step.client is not None:
+        outcome = "is stopped" if step.verb == "stop" else f"serves at {step.client.record.url}"
+        err.print(f"{step.name} {outcome}.", soft_wrap=True)

@@ -1,0 +1,68 @@
+"""Finding the deployments that share this one's port, and telling them of this one. Both go through the records."""
+
+import asyncio
+import contextlib
+import time
+
+from msgspec.structs import replace
+
+from muster.errors import ClusterError
+from muster.launcher.controller.fronts import Fronts
+from muster.launcher.controller.recorder import Recorder
+from muster.launcher.controller.threads import Work
+from muster.launcher.front.messages import Table
+from muster.launcher.registry.local import LocalRegistry
+from muster.launcher.registry.records import Record, Registry, Sibling, entries
+
+_LOOK_S = 1
+
+
+class Siblings:
+    """It does nothing for a deployment that has its port to itself."""
+
+    def __init__(self, recorder: Recorder, fronts: Fronts, work: Work, *, on_a_cluster: bool) -> None:
+        self._recorder, self._fronts, self._work, self._on_a_cluster = recorder, fronts, work, on_a_cluster
+        self._leaving_since: float | None = None
+
+    async def follow(self) -> None:
+        """While the registry cannot be read, those that were last known stay."""
+        recorder = self._recorder
+        while recorder.record.as_sibling is not None:
+            if registry := recorder.cluster if self._on_a_cluster else LocalRegistry():
+                with contextlib.suppress(ClusterError):
+                    found = await self._work.call(siblings_of, recorder.record, registry)
+                    if found != recorder.record.siblings:
+                        recorder.update(siblings=found)
+            await asyncio.sleep(_LOOK_S)
+
+    def added_to(self, table: Table) -> Table:
+        record = self._recorder.record
+        if record.as_sibling is None:
+            return table
+        if table.refusal is not None:
+            self._leaving_since = self._leaving_since or time.monotonic()
+        own = replace(
+            record.as_sibling,
+            models=tuple(dict.fromkeys(name for model in table.models for name in model.names)),
+            serves=table.has_served and table.refusal is None,
+            fronts=self._fronts.private_urls(record.as_sibling.fronts),
+        )
+        if own != record.as_sibling:
+            self._recorder.update(as_sibling=own)
+        return table if record.siblings is None else replace(table, on_port=(own, *record.siblings))
+
+    def need_the_fronts(self, patience_s: float) -> bool:
+        """Whether a deployment that is ending must stay for requests of theirs that its fronts carry."""
+        if self._leaving_since is None or time.monotonic() > self._leaving_since + patience_s:
+            return False
+        return bool(self._recorder.record.siblings) and (self._fronts.are_passing_on() or not self._fronts.all_have())
+
+
+def siblings_of(record: Record, registry: Registry) -> tuple[Sibling, ...]:
+    assert record.as_sibling is not None
+    others = [each.record for each in entries(registry) if each.running and each.record.name != record.name]
+    return tuple(
+        each.as_sibling
+        for each in others
+        if each.applied_to == record.applied_to and each.as_sibling and each.as_sibling.port == record.as_sibling.port
+    )
