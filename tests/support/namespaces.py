@@ -189,7 +189,12 @@ class RayCluster(Network):
     def _start(self, index, *role, env=None):
         sizes = ["--num-cpus", 0 if index else 1, "--num-gpus", self.gpus[index], "--object-store-memory", 80 << 20]
         role = [*role, "--node-ip-address", self[index].address, "--include-log-monitor=false"]
-        self[index].run("ray", "start", *role, *sizes, env=_FRUGAL | (env or {}))
+        for _ in range(3):  # on a busy machine a node may miss Ray's fixed 30 s
+            done = self[index].run("ray", "start", *role, *sizes, env=_FRUGAL | (env or {}), check=False, timeout=240)
+            if "timed out during startup" not in done.stderr:
+                break
+            self[index].crash()
+        assert done.returncode == 0, f"Ray did not start on {self[index].name}:\n{done.stdout}{done.stderr}"
 
     def python(self, script, host=0):
         """What `script` prints, run as a driver with `ray` imported and connected."""
