@@ -164,7 +164,7 @@ RULES: dict[str, Rule] = {
     "enable-chunked-prefill": _switch({}, "prefill is always chunked; raise --chunked-prefill-size"),
     "tokenizer-mode": _only("auto", "hf", "deepseek_v32", reason="only the checkpoint's tokenizer.json is read"),
     "chat-template-content-format": _only("auto", "string", reason="a template gets each content as one string"),
-    "generation-config": _only("vllm", reason="a checkpoint's sampling defaults are not applied"),
+    "generation-config": _only("vllm", reason="for a checkpoint's sampling defaults, give --sampling-defaults model"),
     "distributed-executor-backend": _only("ray", "mp", reason="muster starts its ranks itself"),
     **_each("page-size block-size", _only(PAGE_TOKENS, reason=f"a page is always {PAGE_TOKENS} tokens")),
     "speculative-eagle-topk": _only(1, reason="drafts form a chain, not a tree, so it must be 1"),

@@ -20,10 +20,14 @@ class ServerSettings(Section, frozen=True):
         Literal["prefix", "least-loaded"], about("prefix prefers a replica that has the start of the prompt cached.")
     ] = "prefix"
     api_key: Annotated[str | None, about("Every route but /health and /live then needs this key.", secret=True)] = None
+    allowed_origins: Annotated[tuple[str, ...], about("Origins whose pages may call the API; * is any.")] = ()
     served_model_name: Annotated[str | None, about("The model's name in the API; MODEL by default.")] = None
     served_model_aliases: Annotated[tuple[str, ...], about("More names that requests may use for it.")] = ()
     max_queued_requests: Annotated[Count, about("Requests that may wait; one more gets a 429.")] = 1024
     max_body_bytes: Annotated[Count, about("The largest request body; a larger one gets a 413.")] = 16 * 2**20
+    sampling_defaults: Annotated[
+        Literal["openai", "model"], about("model takes what a request leaves out from generation_config.json.")
+    ] = "openai"
     chat_template: Annotated[
         str | None, about("A Jinja file, or the name of a built-in template; the checkpoint's own by default.")
     ] = None

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
-from muster.workers.messages import Abort, Admitted, Message, Refused, Submit, Token, Tokens
+from muster.workers.messages import Abort, Admitted, Message, Refused, Submit, Token, Tokens, Vocabulary
 from muster.workers.wire import Listener
 
 # One token proves too little: prefill gives it, and a request that crashes in decode would get it after each restart.
@@ -29,7 +29,7 @@ class Returned(Message, frozen=True):
     requests: list[int]
 
 
-ToLead = Submit | Abort | Trial
+ToLead = Submit | Abort | Trial | Vocabulary
 FromLead = Tokens | Admitted | Refused | Alone | Returned
 
 
@@ -41,13 +41,15 @@ class Inbox:
         self.endpoint, self.socket = self._listener.endpoint, self._listener.socket
         self._fronts: dict[int, bytes] = {}  # of the requests that the scheduler has
         self._held: deque[tuple[bytes, Submit | Trial]] = deque()
-        self._orders: list[Submit | Abort] = []  # for the scheduler
+        self._orders: list[Submit | Abort | Vocabulary] = []  # for the scheduler
         self._on_trial: int | None = None
         self._tokens_to_clear = 0
 
-    def receive(self) -> list[Submit | Abort]:
+    def receive(self) -> list[Submit | Abort | Vocabulary]:
         for front, message in self._arrivals():
-            if not isinstance(message, Abort):
+            if isinstance(message, Vocabulary):
+                self._orders.append(message)
+            elif not isinstance(message, Abort):
                 self._held.append((front, message))
             elif message.request in self._fronts:
                 self._abort(message.request)

@@ -22,6 +22,15 @@ def upload(values: np.ndarray, target: Tensor) -> Tensor:
     return target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
 
 
+def uploaded(values: np.ndarray, device: torch.device) -> Tensor:
+    return upload(values, torch.empty_like(torch.from_numpy(values), device=device))
+
+
+def download(values: Tensor) -> Tensor:
+    """Read the result once the device has finished the step."""
+    return values.to("cpu", non_blocking=True, copy=True)
+
+
 class Inputs:
     """Padding belongs to a spare row that has no pages, and a sample that is padding reads a spare place."""
 

@@ -5,22 +5,27 @@ Each loop launches the next step before it looks at the last, so a GPU always ha
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import zmq
 
 from muster.errors import DeploymentError
 from muster.workers.collectives import QUEUED
+from muster.workers.grammars import Compile, Compiled, Gate
 from muster.workers.inbox import Inbox
-from muster.workers.messages import Abort, Submit, Tokens
+from muster.workers.messages import Abort, Refused, Tokens, Vocabulary
 from muster.workers.runner import Launched, Runner
 from muster.workers.scheduling.scheduler import Scheduler
 from muster.workers.scheduling.steps import Joined, Outcome, Step
 from muster.workers.vitals import Vitals
 from muster.workers.wire import Connection, Listener
 
+ToFollower = Step | Vocabulary | Compile
+FromFollower = Joined | Outcome | Compiled
+
 IDLE_S = 60.0  # one wait on a socket while there is no work
+_COMPILING_S = 0.001  # the same while a grammar compiles
 _NAP_S = 5e-5  # between looks at a busy GPU. Blocking on it would leave new steps and requests unseen.
 
 
@@ -31,6 +36,7 @@ class Flight:
         self.vitals = vitals
         self._runner, self._alone, self._timeout_s = runner, alone, timeout_s
         self._launched: deque[Launched] = deque()
+        self.grammars, runner.wait = runner.grammars, self._wait
 
     def __len__(self) -> int:
         return len(self._launched)
@@ -48,7 +54,7 @@ class Flight:
     def land(self) -> list[Outcome]:
         """The outcome of each step that has finished since the last call, if this rank samples."""
         outcomes, vitals = [], self.vitals
-        while self._launched and self._oldest_finished():
+        while self._launched and self._ask(self._launched[0].finished):
             step = self._launched.popleft()
             vitals.steps += 1
             vitals.graph_steps += step.replayed
@@ -57,9 +63,14 @@ class Flight:
                 outcomes.append(step.outcome())
         return outcomes
 
-    def _oldest_finished(self) -> bool:
+    def _wait(self, finished: Callable[[], bool]) -> None:
+        while not self._ask(finished):
+            self.nap()
+        self.vitals.collective = None
+
+    def _ask(self, finished: Callable[[], bool]) -> bool:
         try:
-            return self._launched[0].finished()
+            return finished()
         except RuntimeError:
             self.vitals.collective = None  # a fault of this rank's own GPU, which no peer is to blame for
             raise
@@ -79,22 +90,31 @@ def lead(
     scheduler: Scheduler,
     flight: Flight,
     inbox: Inbox,
-    steps: Listener[Joined | Outcome],
+    steps: Listener[FromFollower],
     followers: Sequence[bytes],
 ) -> NoReturn:
     vitals, poller = flight.vitals, zmq.Poller()
     poller.register(inbox.socket, zmq.POLLIN)
     poller.register(steps.socket, zmq.POLLIN)
+
+    def tell_all(message: Vocabulary | Compile) -> None:
+        flight.grammars.take(message)
+        for follower in followers:
+            steps.send(follower, message)
+
+    gate = Gate(1 + len(followers), tell_all)
     while True:
-        for outcome in flight.land() + [message for _, message in steps.receive() if isinstance(message, Outcome)]:
+        heard = [message for _, message in steps.receive()]
+        for outcome in flight.land() + [message for message in heard if isinstance(message, Outcome)]:
             if tokens := scheduler.commit(outcome):
                 _count(scheduler, vitals)  # first, so that whoever sees a last token also sees its pages freed
                 inbox.send(Tokens(tokens))
             vitals.step_began, vitals.collective = time.monotonic() if flight or scheduler.in_flight else None, None
-        for message in inbox.receive():
+        compiled = flight.grammars.done() + [message for message in heard if isinstance(message, Compiled)]
+        for message in gate.let_through([*compiled, *inbox.receive()]):
             if isinstance(message, Abort):
                 scheduler.abort(message.request)
-            elif isinstance(message, Submit) and (refusal := scheduler.submit(message)):
+            elif refusal := message if isinstance(message, Refused) else scheduler.submit(message):
                 inbox.send(refusal)
 
         step = scheduler.next_step()
@@ -111,19 +131,27 @@ def lead(
             flight.waiting_for("tokens from the last stage")
             poller.poll(1000)
         else:
-            poller.poll(round(IDLE_S * 1000))
+            poller.poll(round(_idle_s(flight) * 1000))
 
 
-def follow(flight: Flight, leader: Connection[Step]) -> NoReturn:
+def follow(flight: Flight, leader: Connection[ToFollower]) -> NoReturn:
     queued: deque[Step] = deque()
     while True:
-        for outcome in flight.land():
-            leader.send(outcome)
-        queued.extend(leader.receive(0 if flight or queued else IDLE_S))
+        for answer in (*flight.land(), *flight.grammars.done()):
+            leader.send(answer)
+        for message in leader.receive(0 if flight or queued else _idle_s(flight)):
+            if isinstance(message, Step):
+                queued.append(message)
+            else:
+                flight.grammars.take(message)
         if queued:
             flight.launch(queued.popleft())
         elif flight:
             flight.nap()
+
+
+def _idle_s(flight: Flight) -> float:
+    return _COMPILING_S if flight.grammars.busy else IDLE_S
 
 
 def _count(scheduler: Scheduler, vitals: Vitals) -> None:

@@ -22,14 +22,26 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     frequency_penalty: float = 0.0  # over generated tokens
     repetition_penalty: float = 1.0  # over the prompt too
     logprobs: int | None = None  # report each token's log-probability, and this many best alternatives
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens
+    scored_from: int = 1  # the first of those
+    grammar: str | None = None  # in llguidance's JSON form; the lead must have had the `Vocabulary`
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_p: float = 0.0
+    min_tokens: int = 0  # before which `stop_ids` are not sampled
+    priority: int = 0  # the lower goes first
+    cache_salt: bytes = b""  # only requests with the same share pages
 
 
-class Token(msgspec.Struct, frozen=True, array_like=True):
+class Token(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     request: int
     id: int
     finish: Literal["stop", "length"] | None = None  # set on a request's last token; "stop" means id is in stop_ids
     logprob: float | None = None  # under the model's own distribution, before temperature and penalties
     alternatives: tuple[tuple[int, float], ...] = ()
+    # With the first token, float32 for each scored token of the prompt: its log-probability, its rank from 1, the ids
+    # of its alternatives, and their log-probabilities.
+    scores: bytes = b""
+    failure: str | None = None  # this token is none: the request ends here, for this reason
 
 
 # Front to lead.
@@ -48,6 +60,14 @@ class Abort(Message, frozen=True):
     """To a lead. An unknown or finished request is ignored."""
 
     request: int
+
+
+class Vocabulary(Message, frozen=True):
+    """To a lead, ahead of the first request with a grammar: what each token adds to a reply."""
+
+    tokens: list[bytes]
+    hidden: list[int]  # are left out of a reply, so no grammar allows them
+    ends: list[int]  # end a reply
 
 
 # From a rank.

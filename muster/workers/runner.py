@@ -1,4 +1,4 @@
-"""Turns steps into work on a rank's device. On a GPU it only queues that work, and never waits for it.
+"""Turns steps into work on a rank's device. On a GPU it only queues that work, and waits only for a grammar's sake.
 
 A step is up to four phases: the forward pass, sampling, the NextN layer's pass over the same tokens, and drafting. Each
 replays from a graph of its own where there is one, and they hand over through tensors that keep their addresses.
@@ -15,12 +15,15 @@ import torch
 from muster.configs.engine import EngineSettings
 from muster.configs.geometry import GroupedAttention
 from muster.workers.drafters import Drafter, NextNDrafter, NgramDrafter
+from muster.workers.grammars import Grammars
 from muster.workers.graphs import Recorder
 from muster.workers.inputs import Inputs
+from muster.workers.masks import Wait
 from muster.workers.models.stage import Stage
+from muster.workers.processors import Process
 from muster.workers.relay import Relay
-from muster.workers.sampler import Sampled, Sampler, Scores
-from muster.workers.scheduling.steps import Outcome, Part, Step
+from muster.workers.sampler import Sampled, Sampler, score
+from muster.workers.scheduling.steps import Outcome, Part, Step, has_processor
 
 _SCORED_ROWS = 128  # whose logits exist at once
 # In a graph each token of a chunk reads its context for itself. These are the pairs of a token and a key, in one step,
@@ -60,7 +63,7 @@ class Launched:
     replayed: bool  # its forward pass
     timer: _Timer
     sampled: Sampled | None = None  # on the rank that samples, if the step yields tokens
-    scores: list[Scores] = field(default_factory=list)
+    scores: list[list[torch.Tensor]] = field(default_factory=list)  # by chunk, in pieces
 
     def finished(self) -> bool:
         return self.timer.finished()
@@ -68,7 +71,7 @@ class Launched:
     def outcome(self) -> Outcome:
         """Waits for the step, if it has not finished."""
         seconds = self.timer.seconds()
-        scores = [score for piece in self.scores for score in piece.read()]
+        scores = [torch.cat(pieces).numpy().tobytes() for pieces in self.scores if pieces]
         return Outcome(self.sampled.read() if self.sampled else [], scores, seconds, self.group)
 
 
@@ -76,6 +79,9 @@ class Runner:
     def __init__(self, stage: Stage, engine: EngineSettings) -> None:
         self.stage, self._group, self._drafts = stage, stage.peers.group, engine.drafts
         self.samples = stage.is_last and stage.peers.group_rank == 0
+        self.grammars = Grammars(samples=self.samples)
+        self.wait: Wait = _spin
+        self._processed: dict[int, bool] = {}  # by row
         self.token_sizes: list[int] = []  # of the graphs
         self.batch_sizes: list[int] = []
         self._replays_prefill = False
@@ -93,7 +99,7 @@ class Runner:
             elif engine.speculative_algorithm == "ngram":
                 self._drafter = NgramDrafter(stage, inputs, engine.speculative_ngram_min, engine.speculative_ngram_max)
         if self.samples:
-            self._sampler = Sampler(inputs.spare_row + 1, geometry.vocab, stage.kernels, device)
+            self._sampler = Sampler(inputs.spare_row + 1, geometry.vocab, stage.kernels, device, self.grammars)
             self._logits = torch.empty((1 + self._drafts) * limits.max_requests, geometry.vocab, device=device)
             self._report = inputs.tokens.new_zeros(limits.max_requests, 2 + self._drafts)
 
@@ -128,9 +134,15 @@ class Runner:
         """Queues the rest of the step."""
         step, width = launched.step, launched.step.width
         rows = step.parts[self._group].sampled_rows()
+        for admission in step.parts[self._group].admissions:
+            self._processed[admission.row] = has_processor(admission.sampling)
+        processed = any(map(self._processed.get, rows))
         samples = max(len(part.sampled_rows()) for part in step.parts)
         samples = samples and _padded(samples, self.batch_sizes)
-        if self.stage.is_last and samples:
+        if self.stage.is_last and processed:  # on all its ranks, as NCCL wants a collective in every graph or in none
+            process = self._sampler.processors.prepare(rows, width, self.wait) if self._sampler else None
+            self._sample(samples, width, process)
+        elif self.stage.is_last and samples:
             self._run(self._sample, samples, width)
         if self._sampler and rows:
             logits = self._logits[: width * samples].unflatten(0, (width, samples)).transpose(0, 1)[: len(rows)]
@@ -140,6 +152,10 @@ class Runner:
             self._run(self._drafter.extend, launched.size, eager=not launched.replayed)
         if self._drafter and samples and step.drafts:
             self._run(self._drafter.draft, samples, step.drafts)
+        if self._sampler and launched.sampled and processed:
+            drafts = self._inputs.cursors[self._inputs.sample_rows[: len(rows)], 2:]
+            runs = self._report[: len(rows), 1 : 1 + width]
+            launched.sampled.failures = self._sampler.processors.masks.note(rows, runs, drafts)
         if self._relay and rows:
             self._relay.post(rows, self._inputs.sample_rows[: len(rows)])
         launched.timer.stop()
@@ -198,7 +214,7 @@ class Runner:
         if hidden is not None:
             self._hidden[:size] = hidden
 
-    def _sample(self, samples: int, width: int) -> None:
+    def _sample(self, samples: int, width: int, process: Process | None = None) -> None:
         """Verifies the drafts, samples one token more, and moves each row's cursor past its run."""
         inputs, entries = self._inputs, self._inputs.entries
         rows, places = inputs.sample_rows[:samples], inputs.sample_places[:width, :samples]
@@ -206,7 +222,7 @@ class Runner:
         logits = self.stage.logits(self._hidden[places].flatten(0, 1))
         if self._sampler:
             self._logits[: len(logits)] = logits
-            runs = self._sampler.verify(logits.unflatten(0, (width, samples)), rows, positions, drafts)
+            runs = self._sampler.verify(logits.unflatten(0, (width, samples)), rows, positions, drafts, process)
             self._report[:samples, 1 : 1 + width] = runs.T
             if width > 1:
                 self._report[:samples, 0] = (drafts >= 0).sum(0)
@@ -223,17 +239,23 @@ class Runner:
             inputs.cursors[:, 2:].index_fill_(0, rows, -1)
             self._drafter.accept(runs)
 
-    def _score(self, part: Part, width: int) -> Iterator[Scores]:
+    def _score(self, part: Part, width: int) -> Iterator[list[torch.Tensor]]:
         end = len(part.decodes) * width
         for chunk in part.chunks if self.stage.is_last else ():
             end += len(chunk.tokens)
-            stop = end - (chunk.following is None)
+            stop, pieces = end - (chunk.following is None), []
             for start in range(stop - chunk.scored, stop, _SCORED_ROWS):
                 places = slice(start, min(start + _SCORED_ROWS, stop))
                 logits = self.stage.logits(self._hidden[places])
                 if self._sampler:
-                    alternatives = self._sampler.alternatives[chunk.row] or 0
-                    yield Scores(logits, self._inputs.entries.following[places], alternatives)
+                    alternatives = self._sampler.prompt_alternatives[chunk.row]
+                    pieces.append(score(logits, self._inputs.entries.following[places], alternatives))
+            yield pieces
+
+
+def _spin(finished: Callable[[], bool]) -> None:
+    while not finished():
+        pass
 
 
 def _padded(size: int, sizes: list[int]) -> int:

@@ -16,7 +16,7 @@ from muster.workers.heartbeat import Heart, Rendezvous
 from muster.workers.inbox import Inbox
 from muster.workers.messages import Ready
 from muster.workers.scheduling.scheduler import Capacity, Scheduler
-from muster.workers.scheduling.steps import Joined, Outcome, Step
+from muster.workers.scheduling.steps import Joined
 from muster.workers.spec import WorkerSpec
 from muster.workers.startup import start
 from muster.workers.vitals import Vitals
@@ -40,7 +40,7 @@ def serve(spec: WorkerSpec, vitals: Vitals, heart: Heart) -> NoReturn:
 
 def _lead(spec: WorkerSpec, vitals: Vitals, heart: Heart, followers: list[bytes]) -> NoReturn:
     store = host_store(spec.host)
-    steps: Listener[Joined | Outcome] = Listener(spec.host, Joined | Outcome)
+    steps: Listener[loops.FromFollower] = Listener(spec.host, loops.FromFollower)
     inbox = Inbox(spec.host, silence_s=2 * spec.health.orphan_timeout)
     heart.publish(Rendezvous(spec.host, store.port, steps.endpoint, inbox.endpoint))
     absent = set(followers)
@@ -57,7 +57,7 @@ def _lead(spec: WorkerSpec, vitals: Vitals, heart: Heart, followers: list[bytes]
 def _follow(spec: WorkerSpec, vitals: Vitals, heart: Heart) -> NoReturn:
     with vitals.in_collective("rendezvous"):
         meeting = next(filter(None, (heart.await_rendezvous(wait_s) for wait_s in _patience(spec, "its lead"))))
-        leader: Connection[Step] = Connection(meeting.steps, _peer_name(spec.rank), Step)
+        leader: Connection[loops.ToFollower] = Connection(meeting.steps, _peer_name(spec.rank), loops.ToFollower)
         leader.send(Joined())
         store = join_store(meeting.host, meeting.store_port)
     flight, _, ready = _start(spec, vitals, store)

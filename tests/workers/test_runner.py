@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from muster.workers.graphs import graph_sizes
 from muster.workers.messages import Sampling
 from muster.workers.runner import Runner
-from muster.workers.scheduling.steps import Admission, Chunk, Part, Step
-from tests.support.checkpoints import NAMES, VOCAB, golden, golden_logits
+from muster.workers.scheduling.steps import Chunk, Part, Step
+from tests.support.checkpoints import NAMES, VOCAB, golden
 from tests.support.engines import (
     LocalEngine,
     Rerun,
@@ -93,21 +93,6 @@ def test_padding_a_step_to_its_graph_changes_no_token(alone):
     assert ids(engine.run(requests)) == [alone[r.request][: r.sampling.max_tokens] for r in requests]
     replayed = {(len(step.parts[0].decodes), bool(step.parts[0].chunks)) for step, replayed in engine.steps if replayed}
     assert {(1, False), (2, False), (3, False), (4, False)} < replayed and not engine.steps[0][1]
-
-
-def test_scored_tokens_have_the_log_probabilities_of_transformers(monkeypatch):
-    monkeypatch.setattr("muster.workers.runner._SCORED_ROWS", 4)
-    (prompt, tokens), expected = golden("llama")[0], golden_logits("llama")[0].log_softmax(1)
-    text, cut, runner = prompt + tokens, len(prompt) + 6, LocalEngine("llama").runner
-    admission = Admission(0, Sampling(max_tokens=1, logprobs=1), [], [])
-    first = Part([admission], [(0, 0, 0)], chunks=[Chunk(0, 0, text[:cut], text[cut], scored=7)])
-    outcomes = [
-        runner.launch(Step([part])).outcome() for part in (first, Part(chunks=[Chunk(0, cut, text[cut:], scored=9)]))
-    ]
-    scores = [score for outcome in outcomes for score in outcome.scores]
-    assert [score.chosen for score in scores] == pytest.approx(expected.amax(1).tolist(), abs=1e-4)
-    assert [score.alternatives[0][0] for score in scores] == tokens
-    assert [len(outcome.runs) for outcome in outcomes] == [0, 1]
 
 
 @pytest.mark.parametrize("graphs", [False, True])

@@ -102,9 +102,7 @@ def sample(logits: Tensor, rows: Tensor, positions: Tensor, state: SamplerState)
         temperature, top_p, presence, frequency, repetition = state.floats[row].tolist()
         seed, top_k, penalized = state.integers[row].tolist()
         if penalized:
-            seen = state.seen[row]
-            values = values.where(seen == 0, torch.where(values > 0, values / repetition, values * repetition))
-            values = values - (seen >> 1) * frequency - (seen > 1) * presence
+            values = penalize(values, state.seen[row], presence, frequency, repetition)
         values = values.nan_to_num(-LOGIT_LIMIT).clamp_(-LOGIT_LIMIT, LOGIT_LIMIT)
         if temperature >= GREEDY_BELOW:
             values = (values - values.max()) / temperature
@@ -114,6 +112,13 @@ def sample(logits: Tensor, rows: Tensor, positions: Tensor, state: SamplerState)
         if penalized:
             state.seen[row, tokens[-1]] += 2
     return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+
+
+def penalize(
+    logits: Tensor, seen: Tensor, presence: Tensor | float, frequency: Tensor | float, repetition: Tensor | float
+) -> Tensor:
+    logits = logits.where(seen == 0, torch.where(logits > 0, logits / repetition, logits * repetition))
+    return logits - (seen >> 1) * frequency - (seen > 1) * presence
 
 
 def _least_allowed(values: Tensor, top_k: int, top_p: float) -> float:

@@ -43,10 +43,12 @@ class LaunchKeywords(TypedDict, total=False):
     front_nodes: Sequence[str]
     routing: Literal["prefix", "least-loaded"]
     api_key: str | None
+    allowed_origins: Sequence[str]
     served_model_name: str | Sequence[str] | None
     served_model_aliases: Sequence[str]
     max_queued_requests: int
     max_body_bytes: int
+    sampling_defaults: Literal["openai", "model"]
     chat_template: StrPath | None
     tool_call_parser: str
     reasoning_parser: str

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from muster.launcher.network import LOOPBACK
 from muster.workers.inbox import Inbox
-from muster.workers.messages import Sampling, Submit, Token, Tokens
+from muster.workers.messages import Abort, Sampling, Submit, Token, Tokens
 
 STEP_S = 0.02
 _SILENCE_S = 60
@@ -27,7 +27,7 @@ class ScriptedLead:
             for order in self.inbox.receive():
                 if isinstance(order, Submit):
                     self._running[order.request] = order.sampling, len(order.generated)
-                else:
+                elif isinstance(order, Abort):
                     self._running.pop(order.request, None)
             self.inbox.send(Tokens([token for request in list(self._running) for token in self._advance(request)]))
         return max(0, self._due - time.monotonic())

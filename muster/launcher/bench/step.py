@@ -20,10 +20,18 @@ _PROFILE_ROWS = 12
 
 @click.command()
 @shape_options
+@click.option("--constrained", is_flag=True, help="Also time each decode with every request held to a JSON schema.")
 @click.option("--profile", is_flag=True, help="Also list the kernels that take longest.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @setting_options(ModelSettings, Layout, EngineSettings, leave_out=set(Layout.__struct_fields__) - {"device"})
-def step(settings: Settings, prompts: tuple[int, ...], decodes: tuple[str, ...], profile: bool, as_json: bool) -> None:
+def step(
+    settings: Settings,
+    prompts: tuple[int, ...],
+    decodes: tuple[str, ...],
+    constrained: bool,
+    profile: bool,
+    as_json: bool,
+) -> None:
     """Time a model's prefill and decode steps on one device, without Ray, a scheduler or HTTP."""
     lengths, shapes = chosen_shapes(prompts, decodes)
 
@@ -34,6 +42,8 @@ def step(settings: Settings, prompts: tuple[int, ...], decodes: tuple[str, ...],
     timings |= {shape.label: bench.decode(shape, profile) for shape in shapes}
     if drafts := settings.engine.drafts:
         timings |= {f"with {drafts} drafts, {shape.label}": bench.decode(shape, profile, drafts) for shape in shapes}
+    for shape in shapes if constrained else ():
+        timings[f"constrained, {shape.label}"] = bench.decode(shape, profile, constrained=True)
 
     if as_json:
         cases = {case: timing._asdict() for case, timing in timings.items()}

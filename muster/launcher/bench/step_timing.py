@@ -5,6 +5,7 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -19,8 +20,9 @@ from muster.launcher.weights import local_checkpoint
 from muster.topology.planner import make_plan
 from muster.topology.probe import local_node
 from muster.workers.collectives import Peers
+from muster.workers.messages import Sampling
 from muster.workers.scheduling.scheduler import Capacity
-from muster.workers.scheduling.steps import Chunk, Part, Step
+from muster.workers.scheduling.steps import Admission, Chunk, Part, Step
 from muster.workers.spec import WorkerSpec
 from muster.workers.startup import start
 from muster.workers.vitals import Vitals
@@ -37,7 +39,7 @@ class Timing(NamedTuple):
 
 class Bench:
     def __init__(self, settings: Settings, prompts: Sequence[int], decodes: Sequence[Decode]) -> None:
-        source = find_model(settings.model)
+        self._source = source = find_model(settings.model)
         plan = make_plan(settings, (local_node(),), source.geometry)
         spec = WorkerSpec(
             rank=0,
@@ -68,16 +70,25 @@ class Bench:
         steps = self._prompt_steps(0, length, length)
         return self._time(steps, 1, profile)
 
-    def decode(self, shape: Decode, profile: bool, drafts: int = 0) -> Timing:
+    def decode(self, shape: Decode, profile: bool, drafts: int = 0, *, constrained: bool = False) -> Timing:
         """Each request is really prefilled, since an empty cache would give every key the same score."""
         rows, context, width = range(shape.batch), shape.context, 1 + drafts
         for row in rows:
             self._run(self._prompt_steps(row, context, self._room(context)))
-        rewind = Part(chunks=[Chunk(row, context - 1, self._tokens(1)) for row in rows])
+        sampling = Sampling(max_tokens=self._room(context), grammar=self._grammar if constrained else None)
+        admissions = [Admission(row, sampling, [], []) for row in rows]
+        rewind = Part(admissions, chunks=[Chunk(row, context - 1, self._tokens(1)) for row in rows])
         lengths = (context + width * (count + 1) for count in range(_DECODE_STEPS))
         steps = [Step([Part(decodes=[(row, length) for row in rows])], width, drafts) for length in lengths]
 
         return self._time(steps, len(steps), profile, Step([rewind], drafts=drafts))
+
+    @cached_property
+    def _grammar(self) -> str:
+        from muster.launcher.bench.step_grammar import records_grammar, vocabulary_of  # needs llguidance
+
+        self.runner.grammars.take(vocabulary_of(self._source))
+        return records_grammar()
 
     def _room(self, context: int) -> int:
         return context + _DECODE_STEPS * (1 + self.capacity.drafts)

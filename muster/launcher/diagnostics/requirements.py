@@ -38,7 +38,7 @@ KERNELS = {  # each with the attention backend that uses it
     "sgl-deep-gemm": "sgl-kernel",
     "flashinfer-python": "flashinfer",
 }
-OPTIONAL = ("triton", *KERNELS, *NCCL, "pynvml")
+OPTIONAL = ("triton", "llguidance", *KERNELS, *NCCL, "pynvml")
 FOUNDATIONS = ("torch", "triton", *NCCL)  # native code is built against these
 
 # Wheels that link against torch's C++ interface, which changes with each minor release, and do not declare it.

@@ -5,10 +5,12 @@ import sys
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Protocol
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
 from muster.configs.server import ServerSettings
@@ -18,11 +20,13 @@ from muster.launcher.front.exchange import INTERNAL_ERROR, Attended, Exchange, J
 from muster.launcher.front.generation import Served
 from muster.launcher.front.params import CALL_PATH
 from muster.launcher.front.relay.relayed import Relayed
+from muster.launcher.front.routes import about
 from muster.launcher.front.routes.chat import chat
 from muster.launcher.front.routes.completions import complete
 from muster.launcher.front.routes.generate import generate
 from muster.launcher.front.routes.openai import check_model
 from muster.launcher.front.routes.python import call
+from muster.launcher.front.routes.tokens import detokenize, tokenize
 
 Handler = Callable[[Served, Exchange], Awaitable[None]]
 
@@ -42,8 +46,10 @@ def build_app(catalog: Catalog, settings: ServerSettings, token: str) -> FastAPI
     for kind in (RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
     app.add_middleware(RequireKey, key=settings.api_key and settings.api_key.strip(), token=token)
+    if origins := settings.allowed_origins:  # around the key's check, since a browser's preflight has no key
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
 
-    def post(path: str, handle: Handler, max_body_bytes: int = settings.max_body_bytes) -> None:
+    def route(method: str, path: str, handle: Handler, max_body_bytes: int = settings.max_body_bytes) -> None:
         async def attend(exchange: Exchange) -> None:
             async with catalog.attend() as served:
                 await (served.handle(exchange) if isinstance(served, Relayed) else handle(served, exchange))
@@ -51,11 +57,18 @@ def build_app(catalog: Catalog, settings: ServerSettings, token: str) -> FastAPI
         async def endpoint(_: Request) -> Response:
             return Attended(attend, max_body_bytes)
 
-        app.add_route(path, endpoint, methods=["POST"])
+        app.add_route(path, endpoint, methods=[method])
 
+    post, get = partial(route, "POST"), partial(route, "GET")
     post("/v1/completions", complete)
     post("/v1/chat/completions", chat)
     post("/generate", generate)
+    for prefix in ("", "/v1"):
+        post(f"{prefix}/tokenize", tokenize)
+        post(f"{prefix}/detokenize", detokenize)
+    get("/tokenizer_info", about.tokenizer_info)
+    get("/get_model_info", about.model_info)
+    get("/health_generate", about.health_generate)
     post(CALL_PATH, call, sys.maxsize)
     created = int(time.time())
 

@@ -31,12 +31,6 @@ class Tool(msgspec.Struct):
     function: Function
 
 
-def check_tools(tools: Sequence[Tool]) -> None:
-    if any(tool.function.strict for tool in tools):
-        message = "a tool with strict: true is not supported, as muster cannot hold a call to its schema; leave it out"
-        raise RequestError(message, param="tools", code="unsupported_parameter")
-
-
 @dataclass(frozen=True)
 class Conversation:
     text: Text
@@ -56,6 +50,14 @@ class Conversation:
         """For replies to what `render` returned. It may render again, and so take as long."""
         schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in self.tools}
         return ReplyReader(self.text.tool_form, schemas, reasons=self.text.reasons, begun=self._begun(prompt))
+
+    def reasoning(self, prompt: str) -> Literal["none", "allowed", "begun"]:
+        """How a reply to what `render` returned may begin. It may render again."""
+        if not self.text.reasons:
+            return "none"
+        if open_reasoning(self._begun(prompt)):
+            return "begun"
+        return "none" if self.continue_final_message or prompt.rstrip().endswith(THINK_TAGS[1]) else "allowed"
 
     def render(self) -> str:
         """The prompt, with its special tokens written out."""

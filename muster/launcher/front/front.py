@@ -53,7 +53,7 @@ class Front(logging.Handler):
         self.router.on_change, self.router.on_admit = self._on_load, self.requests.admitted
         self.engines = Engines(self.router, self._metrics)
         self.models = Models(self.router, self.engines, spec.health.load_timeout, self._on_load, self._on_model)
-        self._leads = Leads(self.router, spec.health, spec.name)
+        self._leads = Leads(self.router, spec.health, spec.name, self.models.vocabulary)
         self._canaries = Canaries(spec.name, self.engines.client, self._beat_soon)
         self.shared_port: SharedPort | None = None
         self._table = Table(version=0)

@@ -4,20 +4,22 @@ import asyncio
 import io
 from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from contextlib import aclosing
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Literal, NamedTuple, Self
 
 import msgspec
 
 from muster.configs.geometry import Geometry
 from muster.errors import RequestError
+from muster.launcher.front.constraints.compiler import Compiler
 from muster.launcher.front.engine import Engine, TokenStream
 from muster.launcher.front.markers import Markers
 from muster.launcher.front.params import Params, check_choices, check_ids, check_kept
+from muster.launcher.front.scores import scored_tokens
 from muster.launcher.front.text import Text
 from muster.launcher.front.tokenizer import Detokenizer
 from muster.launcher.front.turns import Turn, aside
-from muster.workers.messages import Token
+from muster.workers.messages import Token, Vocabulary
 
 Prompt = str | Sequence[int]
 
@@ -35,10 +37,11 @@ class Delta(msgspec.Struct, kw_only=True):
     finish: Literal["stop", "length"] | None = None
     matched: str | int | None = None  # the stop string or token id that ended it
     behind: bool = False  # more tokens are waiting already
+    ranks: list[int] | None = None  # set if these are scored tokens of the prompt, which come first and have no text
 
     @property
     def token_ids(self) -> list[int]:
-        return [token.id for token in self.tokens]
+        return [] if self.ranks else [token.id for token in self.tokens]
 
 
 class _Choice:
@@ -55,15 +58,23 @@ class _Choice:
         self.token_count = 0
         self.logprobs_a_token = params.logprobs_a_token
         self.finished = False
+        self.params = params
+        self.scores = b""
 
     def advance(self, arrived: list[Token], start: int) -> Delta:
         """Takes the next few of what the stream has yielded."""
         delta = Delta(index=self._index, text="", tokens=[], offsets=[])
+        if not self.token_count and arrived:
+            self.scores = arrived[0].scores
+            if self.params.max_tokens == 0:
+                arrived = []
         for token in arrived[start : start + _DELTA_TOKENS]:
             delta.tokens.append(token)
             delta.offsets.append(self._chars)
             piece = self._detokenizer.add(token.id) if token.finish != "stop" or self._include_stop else ""
             if token.finish:
+                if token.failure:
+                    raise RequestError(token.failure, code="invalid_grammar")
                 piece += self._detokenizer.flush()
                 delta.finish, delta.matched = token.finish, token.id if token.finish == "stop" else None
             self._chars += len(piece)
@@ -130,7 +141,9 @@ class Generation:
 
     def __aiter__(self) -> AsyncGenerator[Delta]:
         """The deltas of all choices as they come. If one choice fails, all end with its RequestError."""
-        return self._alone() if len(self._choices) == 1 else self._interleaved()
+        deltas = self._alone() if len(self._choices) == 1 else self._interleaved()
+        scored = {index for index, choice in enumerate(self._choices) if choice.params.prompt_logprobs is not None}
+        return self._with_prompts(deltas, scored) if scored else deltas
 
     async def kept(self) -> AsyncGenerator[Delta]:
         """The same, for a caller that keeps them all, and so up to a limit."""
@@ -152,6 +165,20 @@ class Generation:
             msgspec.structs.replace(last[index], text=text.getvalue(), tokens=[], offsets=[])
             for index, text in enumerate(texts)
         ]
+
+    async def _with_prompts(self, deltas: AsyncGenerator[Delta], due: set[int]) -> AsyncGenerator[Delta]:
+        async with aclosing(deltas):
+            async for delta in deltas:
+                if (index := delta.index) in due:
+                    due.remove(index)
+                    choice = self._choices[index]
+                    ids = self.prompts[self.prompt_of[index]][choice.params.scored_after :]
+                    scored = scored_tokens(ids, choice.scores)
+                    while some := list(islice(scored, _DELTA_TOKENS)):
+                        tokens, ranks = map(list, zip(*some, strict=True))
+                        yield Delta(index=index, text="", tokens=tokens, offsets=[], behind=True, ranks=ranks)
+                        await asyncio.sleep(0)
+                yield delta
 
     async def _alone(self) -> AsyncGenerator[Delta]:
         """Most streams have one choice, and are spared a task and a queue."""
@@ -210,10 +237,13 @@ class Generator:
     def __init__(self, engine: Engine, text: Text, geometry: Geometry) -> None:
         self.engine = engine
         self.text = text
-        self._vocab = geometry.vocab
+        self.vocab = geometry.vocab
         eos_ids = (*geometry.eos_ids, text.tokenizer.eos_id if text.tokenizer else None)
         self._eos_ids = {index for index in eos_ids if index is not None and 0 <= index < geometry.vocab}
         self._hidden: dict[tuple[str, ...], frozenset[int]] = {}
+        self._compiler = Compiler()
+        self._spelling: asyncio.Future[list[bytes]] | None = None
+        self.vocabulary: Vocabulary | None = None  # from the first request with a grammar on
 
     async def start(
         self, prompts: Sequence[Prompt], params: Params | Sequence[Params], *, param: str = "prompt", kept: bool = False
@@ -239,12 +269,19 @@ class Generator:
             return [self._encode(prompt, one, limit, param) for prompt, one in zip(prompts, each, strict=True)]
 
         encoded = await aside(encode, unless=sum(map(len, prompts)) <= _INLINE_SIZE)
+        scored = ((ids, one) for ids, one in zip(encoded, each, strict=True) if one.prompt_logprobs is not None)
+        check_kept(
+            sum(one.n * max(0, len(ids) - one.scored_after) * (1 + (one.prompt_logprobs or 0)) for ids, one in scored)
+        )
+        grammars: list[str | None] = []
+        for index, one in enumerate(each):
+            grammars.append(grammars[-1] if index and one is each[index - 1] else await self._grammar(one))
         prompt_of = [index for index, one in enumerate(each) for _ in range(one.n)]
         detokenizers = [Detokenizer(self.text.tokenizer, self._hidden_ids(each[index])) for index in prompt_of]
         streams = self.engine.open(
             [
-                (ids, one.sampling(choice, one.max_tokens or limit - len(ids), self._eos_ids, self._vocab))
-                for ids, one in zip(encoded, each, strict=True)
+                (ids, one.sampling(choice, limit - len(ids), self._eos_ids, self.vocab, grammar))
+                for ids, one, grammar in zip(encoded, each, grammars, strict=True)
                 for choice in range(one.n)
             ]
         )
@@ -252,16 +289,32 @@ class Generator:
         return Generation(encoded, prompt_of, choices)
 
     def _check(self, params: Params) -> None:
-        params.check(self._vocab)
+        params.check(self.vocab)
         if params.stops and self.text.tokenizer is None:
             raise RequestError(f"this model {self.text.why_no_tokenizer}, so use stop_token_ids for stop", param="stop")
 
     def _hidden_ids(self, params: Params) -> Collection[int]:
         if self.text.tokenizer is None or not params.skip_special_tokens:
             return ()
-        if params.shown_markers not in self._hidden:
-            self._hidden[params.shown_markers] = self.text.tokenizer.special_ids(but_for=params.shown_markers)
-        return self._hidden[params.shown_markers]
+        shown = self.text.markers if params.constraint else params.shown_markers
+        if shown not in self._hidden:
+            self._hidden[shown] = self.text.tokenizer.special_ids(but_for=shown)
+        return self._hidden[shown]
+
+    async def _grammar(self, params: Params) -> str | None:
+        if (constraint := params.constraint) is None:
+            return None
+        if (tokenizer := self.text.tokenizer) is None or not self._eos_ids:
+            lacks = "has no end-of-sequence token" if tokenizer else self.text.why_no_tokenizer
+            raise RequestError(f"{constraint.param} cannot be enforced: this model {lacks}", param=constraint.param)
+        grammar = await self._compiler.grammar(constraint)
+        if self.vocabulary is None:
+            self._spelling = self._spelling or asyncio.ensure_future(
+                asyncio.to_thread(lambda: [tokenizer.bytes_of(index) for index in range(self.vocab)])
+            )
+            hidden = [index for index in tokenizer.special_ids(self.text.markers) | self._eos_ids if index < self.vocab]
+            self.vocabulary = Vocabulary(await asyncio.shield(self._spelling), hidden, sorted(self._eos_ids))
+        return grammar
 
     def _encode(self, prompt: Prompt, params: Params, limit: int, param: str) -> list[int]:
         ids = self._tokenize(prompt, params, limit, param) if prompt and isinstance(prompt, str) else prompt
@@ -269,7 +322,7 @@ class Generator:
             raise RequestError(f"{param} is empty", param=param)
         if len(ids) + (params.max_tokens or 1) > limit:
             raise too_long(f"{len(ids)} tokens, and asks for {params.max_tokens or 'at least 1'} more", limit, param)
-        check_ids(ids, self._vocab, param)
+        check_ids(ids, self.vocab, param)
         return ids if isinstance(ids, list) else list(ids)
 
     def _tokenize(self, prompt: str, params: Params, limit: int, param: str) -> list[int]:

@@ -1,20 +1,25 @@
 """A front's connections to the lead ranks. They follow the table, and are looked after when there is no controller."""
 
 import time
+from collections.abc import Callable
 
 from muster.configs.health import HealthSettings
 from muster.launcher.front.messages import Route, Start, Table
 from muster.launcher.front.router.router import Router
 from muster.launcher.sockets import Driven
-from muster.workers.inbox import FromLead
+from muster.workers.inbox import FromLead, ToLead, Trial
+from muster.workers.messages import Submit, Vocabulary
 from muster.workers.wire import Session
 
 _VERDICT_S = 2  # after a connection breaks, for the controller to say whether a request may be to blame
 
 
 class Leads:
-    def __init__(self, router: Router, health: HealthSettings, name: str) -> None:
-        self._router, self._health, self._name = router, health, name
+    def __init__(
+        self, router: Router, health: HealthSettings, name: str, vocabulary: Callable[[int], Vocabulary]
+    ) -> None:
+        """`vocabulary` gives that of a model, by its number."""
+        self._router, self._health, self._name, self._vocabulary = router, health, name, vocabulary
         self._sessions: dict[Start, Driven[Session[FromLead]]] = {}
         self._broken_at: dict[Start, float] = {}
         self._made = 0
@@ -64,7 +69,17 @@ class Leads:
             Session[FromLead](route.inbox, name, FromLead, silence_s=silence_s),
             lambda message: self._router.hear(link, message),
         )
-        self._sessions[route.start], link = session, self._router.add(route, session.send)
+        taught = False
+
+        def send(message: ToLead) -> None:
+            nonlocal taught
+            submit = message.submit if isinstance(message, Trial) else message
+            if not taught and isinstance(submit, Submit) and submit.sampling.grammar:
+                session.send(self._vocabulary(route.model))
+                taught = True
+            session.send(message)
+
+        self._sessions[route.start], link = session, self._router.add(route, send)
 
     def _disconnect(self, start: Start, crash: str | None) -> None:
         session = self._sessions.pop(start)

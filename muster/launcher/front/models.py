@@ -21,7 +21,7 @@ from muster.launcher.front.router.router import Router
 from muster.launcher.front.text import load_text
 from muster.launcher.status import StoredError
 from muster.launcher.weights import text_folder
-from muster.workers.messages import Sampling
+from muster.workers.messages import Sampling, Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +75,12 @@ class Models:
         for number in wanted.keys() - self._loading.keys():
             self._loading[number] = asyncio.create_task(self._load(wanted[number]))
         self._wake()
+
+    def vocabulary(self, number: int) -> Vocabulary:
+        """Of a model that has opened a request with a grammar."""
+        served = self.served[number]
+        assert isinstance(served, Served) and served.generator.vocabulary
+        return served.generator.vocabulary
 
     async def listed(self) -> Served | Relayed:
         await self._settle()

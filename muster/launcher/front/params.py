@@ -3,12 +3,13 @@
 import hashlib
 import reprlib
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from muster.errors import RequestError
+from muster.launcher.front.constraints.constraint import Constraint
 from muster.workers.messages import Sampling
 
 CALL_PATH = "/muster/call"
@@ -16,16 +17,26 @@ DEPLOYMENT_QUERY = "deployment"  # picks one of those that share a port
 MAX_CHOICES = 1024  # prompts times n
 MAX_STOPS = 64
 MAX_STOP_CHARS = 256
+MAX_BIASES = 1024
 MAX_KEPT_LOGPROBS = 4_000_000  # of tokens and their alternatives, in an answer that is kept until it ends
 _GREEDY_BELOW = 1e-5  # dividing logits by less could overflow them
 _NUMBER_RANGES = {
     "temperature": (0, 2),
     "top_p": (0, 1),
+    "min_p": (0, 1),
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0.01, 10),
 }
-_INTEGER_RANGES = {"max_tokens": (1, None), "n": (1, 128), "top_k": (-1, None), "logprobs": (0, 20)}
+_INTEGER_RANGES = {
+    "max_tokens": (0, None),
+    "min_tokens": (0, 2**31),
+    "n": (1, 128),
+    "top_k": (-1, None),
+    "logprobs": (0, 20),
+    "prompt_logprobs": (0, 20),
+    "priority": (-(2**63), 2**63 - 1),
+}
 
 
 class Params(msgspec.Struct, frozen=True, kw_only=True):
@@ -42,6 +53,14 @@ class Params(msgspec.Struct, frozen=True, kw_only=True):
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logprobs: int | None = None  # report each token's log-probability, and this many best alternatives
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens
+    scored_after: int = 0  # the place of the token in the prompt that those follow
+    min_p: float = 0.0
+    min_tokens: int = 0
+    logit_bias: Mapping[int, float] = {}
+    constraint: Constraint | None = None
+    priority: int = 0  # the lower goes first
+    cache_salt: str = ""
     include_stop_str_in_output: bool = False
     add_special_tokens: bool = True  # to a text prompt; one from a chat template has them already
     skip_special_tokens: bool = True
@@ -67,7 +86,7 @@ class Params(msgspec.Struct, frozen=True, kw_only=True):
                 raise RequestError(f"{name} must be a number from {low} to {high}, not {value!r}", param=name)
         for name, (least, most) in _INTEGER_RANGES.items():
             value = getattr(self, name)
-            if value is None and name in ("max_tokens", "logprobs"):
+            if value is None and name in ("max_tokens", "logprobs", "prompt_logprobs"):
                 continue
             if type(value) is not int or value < least or (most is not None and value > most):
                 span = f"of at least {least}" if most is None else f"from {least} to {most}"
@@ -81,13 +100,21 @@ class Params(msgspec.Struct, frozen=True, kw_only=True):
             )
         if len(self.stop_token_ids) > MAX_STOPS:
             raise RequestError(f"stop_token_ids takes up to {MAX_STOPS} ids", param="stop_token_ids")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens is over max_tokens, which is {self.max_tokens}", param="min_tokens")
+        if len(self.logit_bias) > MAX_BIASES or not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
+            raise RequestError(f"logit_bias takes up to {MAX_BIASES} biases from -100 to 100", param="logit_bias")
+        if self.constraint and self.ignore_eos:
+            raise RequestError(f"ignore_eos cannot go with {self.constraint.param}, which ends", param="ignore_eos")
         if vocab is not None:
             check_ids(self.stop_token_ids, vocab, "stop_token_ids")
+            check_ids(list(self.logit_bias), vocab, "logit_bias")
 
-    def sampling(self, choice: int, max_tokens: int, eos_ids: Collection[int], vocab: int) -> Sampling:
+    def sampling(self, choice: int, room: int, eos_ids: Collection[int], vocab: int, grammar: str | None) -> Sampling:
+        """`room` is what the prompt leaves. Asked for no token, the engine samples one all the same."""
         greedy = self.temperature < _GREEDY_BELOW or self.top_p < _GREEDY_BELOW
         return Sampling(
-            max_tokens=max_tokens,
+            max_tokens=room if self.max_tokens is None else max(1, self.max_tokens),
             seed=_engine_seed(self.seed, choice),
             temperature=0.0 if greedy else float(self.temperature),
             top_p=1.0 if greedy else float(self.top_p),
@@ -97,6 +124,14 @@ class Params(msgspec.Struct, frozen=True, kw_only=True):
             frequency_penalty=float(self.frequency_penalty),
             repetition_penalty=float(self.repetition_penalty),
             logprobs=None if self.logprobs is None else min(self.logprobs, vocab),
+            prompt_logprobs=None if self.prompt_logprobs is None else min(self.prompt_logprobs, vocab),
+            scored_from=self.scored_after + 1,
+            grammar=grammar,
+            logit_bias=tuple((token, float(bias)) for token, bias in self.logit_bias.items() if bias),
+            min_p=0.0 if greedy else float(self.min_p),
+            min_tokens=self.min_tokens,
+            priority=self.priority,
+            cache_salt=hashlib.blake2b(self.cache_salt.encode(), digest_size=16).digest() if self.cache_salt else b"",
         )
 
 

@@ -1,18 +1,21 @@
 """All that the front knows of a model's language: its tokenizer, its chat template and the forms of its replies."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from muster.configs.geometry import Geometry
 from muster.configs.server import ServerSettings
-from muster.errors import ConfigError
+from muster.errors import ConfigError, ModelError, RequestError
 from muster.launcher.front import probes
 from muster.launcher.front.chat_template import ChatTemplate, find_templates
+from muster.launcher.front.params import Params
 from muster.launcher.front.replies.forms import FORMS, ToolForm, form_of_template
-from muster.launcher.front.replies.reader import ReplyReader
-from muster.launcher.front.tokenizer import Tokenizer, load_tokenizer, unsupported_tokenizer
+from muster.launcher.front.replies.reader import THINK_TAGS, ReplyReader
+from muster.launcher.front.tokenizer import Tokenizer, load_tokenizer, read_object, unsupported_tokenizer
 
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _KIMI_CALLS = "<|tool_calls_section_begin|>"
 
 logger = logging.getLogger(__name__)
@@ -27,10 +30,32 @@ class Text:
     reasons: bool = False  # whether text in <think> tags is returned apart
     why_no_tokenizer: str = "has no tokenizer"  # follows the model's name
     why_no_tools: str | None = None  # set if the model's calls cannot be read
+    defaults: dict[str, Any] = field(default_factory=dict)  # for sampling parameters that a request leaves out
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """All markup of its replies. A grammar takes the special tokens in these for text."""
+        return (*(THINK_TAGS if self.reasons else ()), *self.tool_form.markers)
 
 
 def load_text(folder: Path | None, geometry: Geometry, settings: ServerSettings, name: str) -> Text:
     """`name` is the model as the user gave it, which tells apart versions that share a model type."""
+    text = _load_language(folder, geometry, settings, name)
+    return replace(text, defaults=_sampling_defaults(folder, name)) if settings.sampling_defaults == "model" else text
+
+
+def _sampling_defaults(folder: Path | None, name: str) -> dict[str, Any]:
+    config = read_object(folder / "generation_config.json") if folder else {}
+    defaults = {key: config[key] for key in _SAMPLING_KEYS if config.get(key) is not None}
+    try:
+        Params(**defaults).check(vocab=None)
+    except RequestError as error:
+        raise ModelError(f"in the generation_config.json of {name}, {error}; see --sampling-defaults") from None
+    logger.info("sampling defaults of %s: %s", name, defaults or "none")
+    return defaults
+
+
+def _load_language(folder: Path | None, geometry: Geometry, settings: ServerSettings, name: str) -> Text:
     tokenizer = load_tokenizer(folder) if folder else None
     if folder is None or tokenizer is None:
         found = unsupported_tokenizer(folder) if folder else None

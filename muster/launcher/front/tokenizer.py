@@ -115,7 +115,7 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
     file = folder / "tokenizer.json"
     if not file.exists() and not any((folder / name).exists() for name in _OLDER_FORMS):
         return None
-    config = _read_object(folder / "special_tokens_map.json") | _read_object(folder / "tokenizer_config.json")
+    config = read_object(folder / "special_tokens_map.json") | read_object(folder / "tokenizer_config.json")
     try:
         if not file.exists():
             return _convert(folder, config)
@@ -129,7 +129,7 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
 def unsupported_tokenizer(folder: Path) -> str | None:
     """Where `load_tokenizer` finds none: the file or class of the one that the checkpoint has, if it has one."""
     files = (file.name for pattern in _UNSUPPORTED_FORMS for file in folder.glob(pattern))
-    config = _read_object(folder / "tokenizer_config.json")  # of a hub model, only this is fetched
+    config = read_object(folder / "tokenizer_config.json")  # of a hub model, only this is fetched
     return next(files, config.get("tokenizer_class") if "auto_map" in config else None)
 
 
@@ -154,7 +154,7 @@ def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
     return {key: value for key, value in tokens.items() if key.endswith("_token") and isinstance(value, str)}
 
 
-def _read_object(file: Path) -> dict[str, Any]:
+def read_object(file: Path) -> dict[str, Any]:
     try:
         value = json.loads(file.read_bytes())
     except FileNotFoundError:

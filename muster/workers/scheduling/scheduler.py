@@ -2,7 +2,7 @@
 
 Requests are served strictly by age: none starts while an older one waits, and an older request takes pages from younger
 ones of its attention group when there are no others. Each request fits in a group's cache alone, so the oldest can
-always go on and nobody starves.
+always go on and nobody starves. A request with a lower `priority` counts as older.
 """
 
 import bisect
@@ -14,11 +14,13 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from muster.configs.engine import PAGE_TOKENS, pages_for
 from muster.workers.messages import Admitted, Refused, Sampling, Submit, Token
 from muster.workers.scheduling.pacing import LEAST_CHUNK, ChunkLimit, DraftCount
 from muster.workers.scheduling.pages import PagePool, page_key
-from muster.workers.scheduling.steps import Admission, Chunk, Outcome, Part, Run, Step, has_penalty
+from muster.workers.scheduling.steps import Admission, Chunk, Outcome, Part, Run, Step, has_penalty, has_processor
 
 _REPLY_TOKENS = 256  # what a running request is taken to have ahead of it, when groups are compared
 _ARRIVAL = attrgetter("arrival")
@@ -49,7 +51,9 @@ class _Request:
     sampling: Sampling
     prompt_length: int
     tokens: list[int]  # the prompt, then the output that is committed
-    arrival: int
+    arrival: tuple[int, int]  # its priority, and its number
+    unscored: int  # the first token of its prompt that a step has yet to score
+    scores: bytearray = field(default_factory=bytearray)
     keys: list[bytes] = field(default_factory=list)  # of its full pages
     # Steps in flight will add from `awaited` to `reserved` tokens.
     awaited: int = 0
@@ -85,7 +89,7 @@ class _Request:
         """At least the first `pages` keys."""
         for start in range(len(self.keys) * PAGE_TOKENS, pages * PAGE_TOKENS, PAGE_TOKENS):
             tokens = self.tokens[start : start + PAGE_TOKENS + lookahead]
-            self.keys.append(page_key(self.keys[-1] if self.keys else b"", tokens))
+            self.keys.append(page_key(self.keys[-1] if self.keys else self.sampling.cache_salt, tokens))
         return self.keys
 
 
@@ -122,6 +126,7 @@ class _InFlight(NamedTuple):
     step: Step
     sampled: list[list[tuple[_Request, int]]]  # by group; each with the most tokens that it can get
     outcomes: dict[int, Outcome]  # by group, as they come
+    scored: list[list[_Request]]  # by group
 
 
 class Scheduler:
@@ -163,9 +168,13 @@ class Scheduler:
         if reason := self._objection(submit):
             return Refused(submit.request, reason)
         tokens = submit.prompt + submit.generated
-        request = _Request(submit.request, submit.sampling, len(submit.prompt), tokens, next(self._arrivals))
+        sampling, length = submit.sampling, len(submit.prompt)
+        unscored = length if sampling.prompt_logprobs is None or submit.generated else min(sampling.scored_from, length)
+        request = _Request(
+            submit.request, sampling, length, tokens, (sampling.priority, next(self._arrivals)), unscored
+        )
         self._requests[request.id] = request
-        self._waiting.append(request)
+        bisect.insort(self._waiting, request, key=_ARRIVAL)
         return None
 
     def abort(self, request_id: int) -> None:
@@ -183,7 +192,7 @@ class Scheduler:
         batch = max(map(len, due))
         drafts = min(self.draft_count.choose(batch), self.capacity.step_tokens // batch - 1) if batch else 0
         width = 1 + min(drafts, max((request.drafts for request in itertools.chain(*due)), default=0))
-        flight = _InFlight(self._steps, Step(parts, width, drafts), [[] for _ in parts], {})
+        flight = _InFlight(self._steps, Step(parts, width, drafts), [[] for _ in parts], {}, [[] for _ in parts])
 
         preemptions = self.preemptions
         for request in itertools.chain(*due):
@@ -218,6 +227,8 @@ class Scheduler:
         self._pace(flight.step, flight.outcomes)
         tokens = []
         for group, sampled in enumerate(flight.sampled):
+            for request, scores in zip(flight.scored[group], flight.outcomes[group].scores, strict=True):
+                request.scores += scores
             for (request, most), run in zip(sampled, flight.outcomes[group].runs, strict=True):
                 if self._requests.get(request.id) is request:  # it may have ended while this step was in flight
                     request.awaited -= 1
@@ -282,7 +293,8 @@ class Scheduler:
         request.group, part = group.number, parts[group.number]
         request.row = row = group.rows.pop()
         bisect.insort(group.running, self._waiting.popleft(), key=_ARRIVAL)
-        history = request.tokens if capacity.drafts_from_text or has_penalty(request.sampling) else []
+        needed = capacity.drafts_from_text or has_penalty(request.sampling) or has_processor(request.sampling)
+        history = request.tokens if needed else []
         split = request.prompt_length
         part.admissions.append(Admission(row, request.sampling, history[:split], history[split:]))
         part.pages.extend((row, index, page) for index, page in enumerate(request.pages))
@@ -294,7 +306,9 @@ class Scheduler:
         So a long prefix draws a request to its group, and a short one that all requests share does not.
         """
         length, capacity = len(request.tokens), self.capacity
-        reusable = (length - 1) // PAGE_TOKENS if capacity.prefix_cache else 0  # the last token must run
+        # The last token must run, and so must the one before each that is to be scored.
+        must_run = (request.unscored if request.unscored < request.prompt_length else length) - 1
+        reusable = must_run // PAGE_TOKENS if capacity.prefix_cache else 0
         keys = request.page_keys(reusable, capacity.lookahead)[:reusable]
         found = {group: group.pool.find(keys) for group in self._groups if group.rows}
         best = min(
@@ -310,7 +324,11 @@ class Scheduler:
         tokens, start, part = request.tokens, request.cached, flight.step.parts[request.group]
         request.cached = end = min(len(tokens), start + room)
         request.decoding = end == len(tokens)
-        part.chunks.append(Chunk(request.row, start, tokens[start:end], None if request.decoding else tokens[end]))
+        if scored := max(0, min(end + 1, request.prompt_length) - request.unscored):
+            request.unscored += scored
+            flight.scored[request.group].append(request)
+        following = None if request.decoding else tokens[end]
+        part.chunks.append(Chunk(request.row, start, tokens[start:end], following, scored))
         if request.decoding:
             _await(request, 1, flight)
         self._publish(request)
@@ -318,6 +336,9 @@ class Scheduler:
 
     def _extend(self, request: _Request, run: Run) -> list[Token]:
         """Commits a run, up to a stop or the final length."""
+        if run.failure:
+            self.abort(request.id)
+            return [Token(request.id, 0, "stop", failure=run.failure)]
         self.drafted += run.drafted
         self.accepted += len(run.tokens) - 1
         tokens = []
@@ -335,6 +356,8 @@ class Scheduler:
                 tokens.append(Token(request.id, token, finish))
             if finish:
                 break
+        if request.scores:
+            tokens[0], request.scores = replace(tokens[0], scores=bytes(request.scores)), bytearray()
         if request.decoding:
             request.cached = len(request.tokens) - 1
             self._publish(request)
@@ -383,7 +406,12 @@ class Scheduler:
                     f"a prompt of {len(submit.prompt)} tokens and max_tokens of {sampling.max_tokens} "
                     f"exceed {what} of {limit} tokens"
                 )
-        for token in (min(tokens), max(tokens)):
+        for token in (
+            min(tokens),
+            max(tokens),
+            *sampling.stop_ids * bool(sampling.min_tokens),
+            *dict(sampling.logit_bias),
+        ):
             if not 0 <= token < capacity.vocab:
                 return f"token id {token} is outside the vocabulary of {capacity.vocab}"
         return _sampling_objection(sampling)
@@ -415,6 +443,9 @@ def _sampling_objection(sampling: Sampling) -> str | None:
         "frequency_penalty": (-1e30, 1e30),
         "repetition_penalty": (1e-30, 1e30),
         "logprobs": (0, math.inf),
+        "prompt_logprobs": (0, math.inf),
+        "scored_from": (1, math.inf),
+        "min_p": (0, 1),
     }
     for name, (low, high) in ranges.items():
         value = getattr(sampling, name)

@@ -15,7 +15,7 @@ class Admission(msgspec.Struct, frozen=True, array_like=True):
 
     row: int
     sampling: Sampling
-    prompt: list[int]  # this and `generated` are empty unless a penalty or a drafter needs them
+    prompt: list[int]  # this and `generated` are empty unless the sampler or a drafter needs them
     generated: list[int]
 
 
@@ -69,13 +69,14 @@ class Run(msgspec.Struct, frozen=True, array_like=True):
     tokens: list[int]
     drafted: int = 0  # the drafts that were verified
     logprobs: list[Logprobs] = field(default_factory=list)  # one a token, if the request asks for them
+    failure: str | None = None  # why the request cannot go on
 
 
 class Outcome(Message, frozen=True):
     """What one part of a step yields."""
 
     runs: list[Run]  # in the order of `Part.sampled_rows`
-    scores: list[Logprobs] = field(default_factory=list)  # of the chunks' scored tokens, end to end
+    scores: list[bytes] = field(default_factory=list)  # as in `Token`, for each chunk that has scored tokens
     seconds: float = 0.0  # that the step took on the last stage's device
     group: int = 0
 
@@ -86,3 +87,7 @@ class Joined(Message, frozen=True):
 
 def has_penalty(sampling: Sampling) -> bool:
     return (sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty) != (0, 0, 1)
+
+
+def has_processor(sampling: Sampling) -> bool:
+    return bool(sampling.grammar or sampling.logit_bias or sampling.min_p or sampling.min_tokens)

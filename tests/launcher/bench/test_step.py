@@ -30,6 +30,16 @@ def test_it_times_a_speculative_step_beside_a_plain_one():
     assert list(report["cases"]) == ["decode step at 1 x 40, ms", "with 3 drafts, decode step at 1 x 40, ms"]
 
 
+def test_it_times_steps_that_follow_a_schema_beside_plain_ones(monkeypatch):
+    launched, launch = [], Runner.launch
+    monkeypatch.setattr(Runner, "launch", lambda self, step: launched.append(launch(self, step)) or launched[-1])
+    report = json.loads(run("--decode", "1x40", "--constrained", "--json"))
+    assert list(report["cases"]) == ["decode step at 1 x 40, ms", "constrained, decode step at 1 x 40, ms"]
+    assert (
+        b"".join(bytes(step.outcome().runs[0].tokens) for step in launched[-33:]).translate(None, b" \t\n")[:1] == b"["
+    )
+
+
 def test_a_profile_names_the_longest_kernels():
     assert "aten::mm" in run("--prompt", "200", "--profile")
 

@@ -177,7 +177,7 @@ def test_neutral_values_and_nulls_are_accepted(front):
 TOOL = {"type": "function", "function": {"name": "f"}}
 BAD_FOR_BOTH = [
     *[("temperature", value) for value in (-0.1, 2.5, "hot", True, 10**400)],
-    *[("max_tokens", value) for value in (0, -1, 1.5, "3")],
+    *[("max_tokens", value) for value in (-1, 1.5, "3")],
     *[("n", value) for value in (0, 129, 10**30)],
     *[("stop", value) for value in (3, [3], ["x"] * 65, "x" * 257)],
     ("top_p", 1.5),
@@ -188,11 +188,13 @@ BAD_FOR_BOTH = [
     ("repetition_penalty", 0),
     ("stop_token_ids", [49152]),
     ("stream", "yes"),
-    ("logit_bias", {"5": 10}),
-    ("min_p", 0.1),
-    ("min_tokens", 4),
-    ("response_format", {"type": "json_object"}),
-    ("guided_regex", "a+"),
+    *[("logit_bias", value) for value in ({"5": 101}, {"a": 1}, {"49152": 1}, dict.fromkeys(range(1025), 1))],
+    ("min_p", 1.1),
+    ("min_tokens", -1),
+    ("prompt_logprobs", 1),
+    ("priority", 2**70),
+    ("cache_salt", "x" * 1025),
+    ("response_format", {"type": "structural_tag"}),
     ("temprature", 0),
     ("stream_options", {"include_usge": True}),
 ]
@@ -216,12 +218,13 @@ BAD_CHATS = [
     ],
     ("messages", [{"role": "system", "content": "a", "tools": [TOOL]}, *HELLO]),
     ("chat_template_kwargs", {"enable_thinking": "false"}),
-    ("max_completion_tokens", 0),
+    ("max_completion_tokens", -1),
     ("top_logprobs", 2),
     ("tool_choice", "required"),
     ("tool_choice", TOOL),
     ("tools", [{"type": "function", "function": {"name": "two words"}}]),
-    ("tools", [{"type": "function", "function": {"name": "f", "strict": True}}]),
+    ("tools", [{"type": "function", "function": {"name": "f", "strict": True, "parameters": {"not": {}}}}]),
+    ("thinking", {"type": "maybe"}),
     ("tools", [{"type": "web_search"}]),
     ("functions", [TOOL["function"]]),
     ("reasoning_effort", "high"),
@@ -251,10 +254,10 @@ def test_a_bad_field_is_refused_by_name_and_never_reaches_the_engine(front, path
         ({"text": "a", "input_ids": [1]}, "text"),
         ({"input_ids": [-1]}, "input_ids"),
         ({"input_ids": []}, "input_ids"),
-        ({"text": "a", "sampling_params": {"max_new_tokens": 0}}, "max_new_tokens"),
-        ({"text": "a", "sampling_params": {"json_schema": "{}"}}, "json_schema"),
+        ({"text": "a", "sampling_params": {"max_new_tokens": -1}}, "max_new_tokens"),
+        ({"text": "a", "sampling_params": {"json_schema": "[]"}}, "json_schema"),
         ({"text": "a", "sampling_params": [{}, {}]}, "sampling_params"),
-        ({"text": "a", "return_logprob": True, "logprob_start_len": 0}, "logprob_start_len"),
+        ({"text": "a", "return_logprob": True, "logprob_start_len": -2}, "logprob_start_len"),
         ({"text": "a", "image_data": "data:,"}, "image_data"),
     ],
 )
@@ -270,7 +273,7 @@ def test_generate_refuses_by_name(front, body, param):
         ("/v1/completions", {"prompt": "a", "top_a": 1}, "leave it out"),
         ("/v1/completions", {"messages": HELLO}, "to /v1/chat/completions"),
         ("/v1/chat/completions", {"prompt": "a"}, "to /v1/completions"),
-        ("/v1/chat/completions", {"messages": HELLO, "thinking": {"type": "enabled"}}, "chat_template_kwargs"),
+        ("/v1/completions", {"prompt": "a", "thinking": True}, "/v1/chat/completions"),
         ("/generate", {"text": "a", "temperature": 0}, "in sampling_params"),
         ("/generate", {"text": "a", "sampling_params": {"max_tokens": 3}}, "did you mean max_new_tokens?"),
     ],
@@ -288,11 +291,6 @@ def test_a_reply_can_be_sent_back_as_the_client_gave_it_and_a_refusal_is_its_tex
     front.say("Fine.")
     front.chat([*HELLO, front.chat().choices[0].message.model_dump(), {"role": "assistant", "refusal": "No."}])
     assert "assistant\nFine.<|im_end|>\n<|im_start|>assistant\nNo.<|im_end|>" in front.last_prompt
-
-
-def test_echo_is_refused_with_logprobs(front):
-    with pytest.raises(openai.BadRequestError, match="echo"):
-        front.complete(echo=True, logprobs=1)
 
 
 def test_the_context_limit_is_exact_and_stated(front):

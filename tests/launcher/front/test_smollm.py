@@ -1,9 +1,13 @@
 """The official client against a real model on 2 x 2 ranks, with transformers as the oracle."""
 
+import os
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 
 from tests.launcher.front.harness import SMOLLM, client_for, complete, smollm_folder
@@ -98,3 +102,67 @@ def test_a_seed_repeats_and_its_choices_differ(client):
 def test_the_limit_is_the_deployments(client):
     with pytest.raises(openai.BadRequestError, match="2048 tokens"):
         complete(client, model=SMOLLM, prompt="Once", max_tokens=2048)
+
+
+class City(pydantic.BaseModel):
+    country: Literal["France", "Deutschland"]
+    million_people: int = pydantic.Field(ge=0, le=99)
+
+
+def test_parse_returns_objects_for_each_choice(client):
+    result = client.chat.completions.parse(
+        model=SMOLLM, messages=CHATS[0], response_format=City, n=2, seed=1, max_completion_tokens=60
+    )
+    assert [type(choice.message.parsed) for choice in result.choices] == [City, City]
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "City"}}])
+def test_a_forced_call_of_a_strict_tool_fits_its_schema(client, choice):
+    options = {"tools": [openai.pydantic_function_tool(City)], "tool_choice": choice, "parallel_tool_calls": False}
+    (choice,) = client.chat.completions.parse(model=SMOLLM, messages=CHATS[0], temperature=0, **options).choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, type(call.function.parsed_arguments)) == ("tool_calls", City)
+
+
+def test_each_route_scores_a_prompt_as_transformers_does(client, expected):
+    prompt, ids, _, logprobs = expected[0]
+    text, best, scores = prompt + ids, logprobs.amax(1).tolist(), []
+    asked = {"model": SMOLLM, "prompt": text, "max_tokens": 0}
+
+    (choice,) = complete(client, **asked, echo=True, logprobs=1, extra_body={"prompt_logprobs": 2}).choices
+    echoed = choice.logprobs
+    assert len(echoed.tokens) == len(text) and "".join(echoed.tokens) == choice.text
+    assert echoed.text_offset == [len("".join(echoed.tokens[:place])) for place in range(len(text))]
+    assert echoed.token_logprobs[0] is echoed.top_logprobs[0] is choice.prompt_logprobs[0] is None
+    ranked = [entry[str(id)] for entry, id in zip(choice.prompt_logprobs[len(prompt) :], ids, strict=True)]
+    assert {entry["rank"] for entry in ranked} == {1} and len(choice.prompt_logprobs[-1]) == 2
+    scores += [echoed.token_logprobs[len(prompt) :], [entry["logprob"] for entry in ranked]]
+
+    chunks = complete(client, **asked, echo=True, logprobs=0, stream=True)
+    scores.append([one for chunk in chunks for one in chunk.choices[0].logprobs.token_logprobs][len(prompt) :])
+
+    body = {"input_ids": text, "return_logprob": True, "logprob_start_len": len(prompt) - 1}
+    url = str(client.base_url.copy_with(path="/generate"))
+    meta = client.post(url, cast_to=object, body=body | {"sampling_params": {"max_new_tokens": 1}})["meta_info"]
+    first, *rest = meta["input_token_logprobs"]
+    assert (first[:2], [id for _, id, _ in rest], meta["completion_tokens"]) == ([None, prompt[-1]], ids, 1)
+    assert [*scores, [logprob for logprob, _, _ in rest]] == [pytest.approx(best, abs=1e-3)] * 4
+
+    options = {"max_tokens": 1, "logprobs": True, "extra_body": {"prompt_logprobs": 0}}
+    chat = client.chat.completions.create(model=SMOLLM, messages=CHATS[0], **options)
+    assert [int(*entry) for entry in chat.prompt_logprobs[1:]] == prompt[1:]
+    assert len(chat.choices[0].logprobs.content) == 1
+
+
+@pytest.mark.thorough
+def test_a_constrained_stream_stays_valid_through_a_restart_with_drafts():
+    options = {"served_model_name": SMOLLM, "speculative_algorithm": "ngram", "max_total_tokens": 1024, "pp": 2}
+    pattern, text = r"(item \d, ){20}done", ""
+    with deploy(smollm_folder(), **options) as served, client_for(served.url) as client:
+        asked = {"model": SMOLLM, "prompt": "List:", "max_tokens": 300, "temperature": 0, "stream": True}
+        victims = [served.status().ranks[-1].pid]
+        for chunk in complete(client, **asked, extra_body={"regex": pattern}):
+            text += chunk.choices[0].text
+            if len(text) > 12 and victims:
+                os.kill(victims.pop(), signal.SIGKILL)
+        assert re.fullmatch(pattern, text) and served.status().restarts == 1

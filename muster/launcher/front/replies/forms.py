@@ -10,20 +10,14 @@ from typing import Any
 
 from muster.launcher.front.replies import pythonic
 from muster.launcher.front.replies.calls import Call, Schemas
-from muster.launcher.front.replies.schemas import allowed_for
+from muster.launcher.front.replies.schemas import JSON_TYPES, allowed_for
+from muster.launcher.front.replies.syntax import Parameters, Syntax
 
 _CALLS_BEGIN, _CALLS_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 _CALL_BEGIN, _SEPARATOR, _CALL_END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
 _DSML = "｜DSML｜"
+_CODER_KEY, _GLM_KEY = ("<parameter=", ">\n"), ("<arg_key>", "</arg_key><arg_value>")
 _JSON_STRINGS = {'"': '"'}
-_JSON_TYPES: dict[type, set[str]] = {
-    type(None): {"null"},
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"number"},
-    list: {"array"},
-    dict: {"object"},
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +33,7 @@ class ToolForm:
     tags: tuple[str, ...] = ()  # its other markup
     read: Callable[[str, Schemas], list[Call]]  # given what is between opener and closer; raises ValueError
     write: Callable[[Sequence[Call]], str]
+    syntax: Syntax
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -70,7 +65,7 @@ def _spell(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _typed(text: str, schema: dict[str, Any] | None, key: str) -> Any:
+def _typed(text: str, schema: dict[str, Any] | None, key: str, *, no_string: bool = False) -> Any:
     """Where strings go unquoted, only the schema tells the postcode "10115" from a number."""
     types, options = allowed_for(key, schema or {})
     try:
@@ -78,7 +73,9 @@ def _typed(text: str, schema: dict[str, Any] | None, key: str) -> Any:
         json.dumps(value, allow_nan=False)
     except ValueError:
         return text
-    is_allowed = value in options or not types.isdisjoint(_JSON_TYPES.get(type(value), ()))
+    is_allowed = value in options or not types.isdisjoint(JSON_TYPES.get(type(value), ()))
+    if no_string and is_allowed:
+        return value
     if text in options:
         return text
     if "string" in types:  # any text would do, so it gives way only to what no one means as text
@@ -110,9 +107,12 @@ def _read_deepseek(text: str, _: Schemas) -> list[Call]:
     return calls
 
 
-def _deepseek(write_call: Callable[[Call], str], between: str) -> ToolForm:
+def _deepseek(before_name: str, after_name: str, after_arguments: str, between: str) -> ToolForm:
+    syntax = Syntax(name=(_CALL_BEGIN + before_name, after_name), end=after_arguments + _CALL_END, between=between)
+
     def write(calls: Sequence[Call]) -> str:
-        return _CALLS_BEGIN + between.join(_CALL_BEGIN + write_call(call) + _CALL_END for call in calls) + _CALLS_END
+        written = (call.name.join(syntax.name) + call.arguments + syntax.end for call in calls)
+        return _CALLS_BEGIN + between.join(written) + _CALLS_END
 
     return ToolForm(
         opener=_CALLS_BEGIN,
@@ -122,6 +122,7 @@ def _deepseek(write_call: Callable[[Call], str], between: str) -> ToolForm:
         tags=(_CALL_BEGIN, _SEPARATOR, _CALL_END),
         read=_read_deepseek,
         write=write,
+        syntax=syntax,
     )
 
 
@@ -136,7 +137,7 @@ def _read_dsml(text: str, schemas: Schemas) -> list[Call]:
         for parameter in _elements(inside, f'<{_DSML}parameter name="', f"</{_DSML}parameter>"):
             attributes, value = _cut(parameter, '">')
             key, is_string = _cut(attributes, '" string="')
-            arguments[key] = value if is_string == "true" else _typed(value, schemas.get(name), key)
+            arguments[key] = value if is_string == "true" else _typed(value, schemas.get(name), key, no_string=True)
         calls.append(Call.of(name, arguments))
     return calls
 
@@ -199,6 +200,13 @@ FORMS = {
         escapes=True,
         read=lambda text, _: pythonic.read_calls(f"[{text}]"),
         write=_write_pythonic,
+        syntax=Syntax(
+            name=("", "("),
+            parameters=Parameters(key=("", "="), between=", "),
+            end=")",
+            between=", ",
+            sign=r"\[\s*NAME ?\(",
+        ),
     ),
     "llama3": ToolForm(
         opener="{",
@@ -209,6 +217,7 @@ FORMS = {
         separators=";,",
         read=lambda text, schemas: _read_json(f"{{{text}}}", schemas),
         write=lambda calls: "; ".join(_write_json(call, "parameters") for call in calls),
+        syntax=Syntax(name=('"name": "', '", "parameters": '), between="}; {", sign=r'"name"\s*:\s*"NAME"'),
     ),
     "qwen": ToolForm(
         opener="<tool_call>",
@@ -217,6 +226,7 @@ FORMS = {
         escapes=True,
         read=_read_json,
         write=_in_tags(lambda call: f"\n{_write_json(call, 'arguments')}\n", "\n"),
+        syntax=Syntax(name=('\n{"name": "', '", "arguments": '), end="}\n", between="</tool_call>\n<tool_call>"),
     ),
     "qwen3_coder": ToolForm(
         opener="<tool_call>",
@@ -224,6 +234,12 @@ FORMS = {
         quotes={"<parameter=": "</parameter>"},
         read=_read_qwen_coder,
         write=_in_tags(_write_qwen_coder, "\n"),
+        syntax=Syntax(
+            name=("\n<function=", ">\n"),
+            parameters=Parameters(key=_CODER_KEY, text_key=_CODER_KEY, end="\n</parameter>\n"),
+            end="</function>\n",
+            between="</tool_call>\n<tool_call>",
+        ),
     ),
     "glm": ToolForm(
         opener="<tool_call>",
@@ -232,15 +248,30 @@ FORMS = {
         tags=("<arg_key>", "</arg_key>"),
         read=_read_glm,
         write=_in_tags(_write_glm, ""),
+        syntax=Syntax(
+            name=("", ""),
+            parameters=Parameters(key=_GLM_KEY, text_key=_GLM_KEY, end="</arg_value>"),
+            between="</tool_call><tool_call>",
+        ),
     ),
-    "deepseekv3": _deepseek(lambda call: f"function{_SEPARATOR}{call.name}\n```json\n{call.arguments}\n```", "\n"),
-    "deepseekv31": _deepseek(lambda call: call.name + _SEPARATOR + call.arguments, ""),
+    "deepseekv3": _deepseek(f"function{_SEPARATOR}", "\n```json\n", "\n```", "\n"),
+    "deepseekv31": _deepseek("", _SEPARATOR, "", ""),
     "deepseekv32": ToolForm(
         opener=f"<{_DSML}function_calls>",
         closer=f"</{_DSML}function_calls>",
         quotes={f"<{_DSML}parameter": f"</{_DSML}parameter>"},
         read=_read_dsml,
         write=_write_dsml,
+        syntax=Syntax(
+            name=(f'\n<{_DSML}invoke name="', '">'),
+            parameters=Parameters(
+                key=(f'\n<{_DSML}parameter name="', '" string="false">'),
+                text_key=(f'\n<{_DSML}parameter name="', '" string="true">'),
+                end=f"</{_DSML}parameter>",
+            ),
+            end=f"\n</{_DSML}invoke>",
+            last="\n",
+        ),
     ),
 }
 

@@ -4,7 +4,15 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-_ONLY_FOR_STRINGS = frozenset(("pattern", "format", "minLength", "maxLength"))
+ONLY_FOR_STRINGS = frozenset(("pattern", "format", "minLength", "maxLength"))
+JSON_TYPES: dict[type, set[str]] = {
+    type(None): {"null"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    list: {"array"},
+    dict: {"object"},
+}
 
 
 class Allowed(NamedTuple):
@@ -23,10 +31,10 @@ def allowed_for(key: str, parameters: dict[str, Any]) -> Allowed:
     allowed = Allowed(set(), [])
     for part in _parts(stated, parameters):
         if "const" in part or "enum" in part:
-            allowed.options.extend([part["const"]] if "const" in part else _as_list(part["enum"]))
+            allowed.options.extend([part["const"]] if "const" in part else as_list(part["enum"]))
         elif "type" in part:
-            allowed.types.update(name for name in _as_list(part["type"]) if isinstance(name, str))
-        elif not _ONLY_FOR_STRINGS.isdisjoint(part):
+            allowed.types.update(name for name in as_list(part["type"]) if isinstance(name, str))
+        elif not ONLY_FOR_STRINGS.isdisjoint(part):
             allowed.types.add("string")
         if part.get("nullable") is True:  # OpenAPI's spelling
             allowed.types.add("null")
@@ -40,26 +48,26 @@ def _parts(schemas: list[Any], root: dict[str, Any]) -> list[dict[str, Any]]:
     while waiting:
         if isinstance(schema := waiting.pop(), dict) and id(schema) not in found:
             found[id(schema)] = schema
-            waiting += [_target(schema.get("$ref"), root), schema.get("then"), schema.get("else")]
-            waiting += [part for key in ("anyOf", "oneOf", "allOf") for part in _as_list(schema.get(key))]
+            waiting += [target(schema.get("$ref"), root), schema.get("then"), schema.get("else")]
+            waiting += [part for key in ("anyOf", "oneOf", "allOf") for part in as_list(schema.get(key))]
     return list(found.values())
 
 
-def _target(reference: Any, root: dict[str, Any]) -> Any:
+def target(reference: Any, root: dict[str, Any]) -> Any:
     """Only a pointer into the schema itself is followed; nothing is fetched."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
-    target: Any = root
+    found: Any = root
     for step in unquote(reference).split("/")[1:]:
-        if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-    return target
+        if isinstance(found, list):
+            found = {str(index): item for index, item in enumerate(found)}
+        found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
+    return found
 
 
 def _mappings(values: Iterable[Any]) -> list[dict[str, Any]]:
     return [value for value in values if isinstance(value, dict)]
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]

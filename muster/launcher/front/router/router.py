@@ -4,6 +4,7 @@ import itertools
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from operator import attrgetter
 
 import msgspec
 
@@ -17,6 +18,7 @@ from muster.workers.inbox import TOKENS_TO_CLEAR, Alone, FromLead, Returned, ToL
 from muster.workers.messages import Abort, Admitted, Refused, Sampling, Submit, Token, Tokens
 
 _TOKENS_A_TURN = 1 << 20  # of prompts sent before other work gets a turn
+_PRIORITY = attrgetter("sampling.priority")
 _CRASHED = "request_crashed_replica"
 _BANNED = "This prompt has crashed a replica when it ran alone, and is refused."
 
@@ -84,6 +86,8 @@ class Router:
         self._metrics.count("prompt_tokens", sum(request.prompt_tokens or 0 for request in requests))
         for request in requests:
             self._queues[request.model][request] = None
+        for model in {request.model for request in requests}:
+            self._order(model, len(requests))
         self.on_admit(requests)
         self.route()
 
@@ -272,6 +276,12 @@ class Router:
         link.tokens += request.length
         submit = Submit(request.ticket, request.prompt, sampling, request.generated)
         link.send(Trial(submit) if request.suspect else submit)
+
+    def _order(self, model: int, added: int) -> None:
+        """Sorts a queue by priority, if its newest requests are out of place."""
+        newest = list(map(_PRIORITY, itertools.islice(reversed(self._queues[model]), added + 1)))
+        if newest != sorted(newest, reverse=True):
+            self._queues[model] = dict.fromkeys(sorted(self._queues[model], key=_PRIORITY))
 
     def _requeue(self, requests: Iterable[Request]) -> None:
         for model, alike in itertools.groupby(requests, lambda request: request.model):

@@ -5,12 +5,14 @@ import difflib
 import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from muster.errors import RequestError
-from muster.launcher.front.params import check_choices
+from muster.launcher.front.constraints.constraint import Constraint
+from muster.launcher.front.params import Params, check_choices
+from muster.launcher.front.routes.formats import FormatFields
 from muster.launcher.front.turns import aside
 
 # Each becomes an object, in one call that holds up the whole process. Token ids cost a tenth as much, and are spared.
@@ -30,8 +32,11 @@ ANY_VALUE = None
 Neutral = Mapping[str, tuple[Any, ...] | None]
 
 
-class SamplingFields(msgspec.Struct, kw_only=True):
-    """What all routes spell alike. Each is a field of Params too."""
+Salt = Annotated[str, msgspec.Meta(max_length=1024)]
+
+
+class SamplingFields(FormatFields, kw_only=True):
+    """What all routes spell alike."""
 
     n: int = 1
     temperature: Number = 1.0
@@ -45,26 +50,30 @@ class SamplingFields(msgspec.Struct, kw_only=True):
     frequency_penalty: Number = 0.0
     repetition_penalty: Number = 1.0
     skip_special_tokens: bool = True
+    min_p: Number = 0.0
+    min_tokens: int = 0
+    min_new_tokens: int = 0
+    logit_bias: dict[int, Number] = {}
 
     def sampling_fields(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in SamplingFields.__struct_fields__}
+        """For Params."""
+        wanted = self.format()
+        return {name: getattr(self, name) for name in _AS_IN_PARAMS} | {
+            "min_tokens": self.min_tokens or self.min_new_tokens,
+            "constraint": wanted and Constraint(wanted),
+        }
 
 
-NEUTRAL_SAMPLING: Neutral = {
-    "logit_bias": ({},),
-    "min_p": (0,),
-    "min_tokens": (0,),
-    "min_new_tokens": (0,),
-    "spaces_between_special_tokens": ANY_VALUE,  # muster never adds any
-}
+_AS_IN_PARAMS = [name for name in SamplingFields.__struct_fields__ if name in Params.__struct_fields__]
+NEUTRAL_SAMPLING: Neutral = {"spaces_between_special_tokens": ANY_VALUE}  # muster never adds any
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_new_tokens", "max_output_tokens")
 _HOMES = {
     "messages": "in a request to /v1/chat/completions",
     "prompt": "in a request to /v1/completions",
     "input_ids": "at the top of a request to /generate",
     "sampling_params": "at the top of a request to /generate",
-    "thinking": "in a chat's chat_template_kwargs, as true or false",
-    "enable_thinking": "in a chat's chat_template_kwargs, as true or false",
+    "thinking": "in a request to /v1/chat/completions",
+    "enable_thinking": "in a request to /v1/chat/completions",
 }
 
 
@@ -127,9 +136,11 @@ def _count_values(body: bytes, with_ids: bool) -> int:
     return count
 
 
-def read_fields(given: dict[str, Any], kind: type[Body], neutral: Neutral) -> Body:
+def read_fields(
+    given: dict[str, Any], kind: type[Body], neutral: Neutral, defaults: dict[str, Any] | None = None
+) -> Body:
     """A null stands for a field that is left out."""
-    fields = {name: value for name, value in given.items() if value is not None}
+    fields = (defaults or {}) | {name: value for name, value in given.items() if value is not None}
     for name, value in fields.items():
         if name in kind.__struct_fields__:
             continue
@@ -138,7 +149,7 @@ def read_fields(given: dict[str, Any], kind: type[Body], neutral: Neutral) -> Bo
         if (values := neutral[name]) is not ANY_VALUE and value not in values:
             raise unsupported(name, f"leave it out or send {msgspec.json.encode(values[0]).decode()}")
     try:
-        return msgspec.convert(fields, kind)
+        return msgspec.convert(fields, kind, str_keys=True)
     except msgspec.ValidationError as error:
         named = re.search(r"`\$\.(\w+)[^`]*`$", str(error)) or re.search(r"field `(\w+)`$", str(error))
         raise RequestError(f"invalid request: {str(error)[:500]}", param=named[1] if named else None) from None

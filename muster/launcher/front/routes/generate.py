@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
@@ -18,12 +19,12 @@ from muster.launcher.front.routes.bodies import (
     ANY_VALUE,
     NEUTRAL_SAMPLING,
     Neutral,
+    Salt,
     SamplingFields,
     finite,
     read_body,
     read_fields,
     read_prompts,
-    unsupported,
 )
 from muster.launcher.front.tokenizer import Tokenizer
 
@@ -43,14 +44,20 @@ class GenerateBody(msgspec.Struct, kw_only=True):
     stream: bool = False
     rid: Annotated[str, msgspec.Meta(max_length=4096)] | None = None  # each choice repeats it
     return_logprob: bool = False
-    logprob_start_len: int = -1
+    logprob_start_len: Annotated[int, msgspec.Meta(ge=-1, le=2**31)] = -1
     top_logprobs_num: int = 0
     return_text_in_logprobs: bool = False
+    priority: int = 0
+    cache_salt: Salt = ""
 
-    def params(self, given: dict[str, Any]) -> Params:
-        sampling = read_fields(given, SamplingParams, NEUTRAL_SAMPLING)
-        if sampling.max_new_tokens < 1:
-            raise RequestError("max_new_tokens must be at least 1", param="max_new_tokens")
+    @property
+    def scores_prompt(self) -> bool:
+        return self.return_logprob and self.logprob_start_len >= 0
+
+    def params(self, given: dict[str, Any], defaults: dict[str, Any]) -> Params:
+        sampling = read_fields(given, SamplingParams, NEUTRAL_SAMPLING, defaults)
+        if sampling.max_new_tokens < 0:
+            raise RequestError("max_new_tokens must be at least 0", param="max_new_tokens")
         if sampling.sampling_seed is not None:
             sampling.seed = sampling.sampling_seed
         return Params(
@@ -58,6 +65,10 @@ class GenerateBody(msgspec.Struct, kw_only=True):
             max_tokens=sampling.max_new_tokens,
             include_stop_str_in_output=sampling.no_stop_trim,
             logprobs=self.top_logprobs_num if self.return_logprob else None,
+            prompt_logprobs=self.top_logprobs_num if self.scores_prompt else None,
+            scored_after=max(0, self.logprob_start_len),
+            priority=self.priority,
+            cache_salt=self.cache_salt,
         )
 
 
@@ -70,21 +81,22 @@ class _Result:
         self._started = time.monotonic()
         self._text, self._ids, self._count = io.StringIO(newline=""), GrowingList(), 0
         self._meta: Json = {"id": name, "finish_reason": None, "prompt_tokens": prompt_tokens}
-        if body.return_logprob:
-            self._meta["output_token_logprobs"] = GrowingList()
+        for side in ("input",) * body.scores_prompt + ("output",) * body.return_logprob:
+            self._meta[f"{side}_token_logprobs"] = GrowingList()
             if body.top_logprobs_num:
-                self._meta["output_top_logprobs"] = GrowingList()
+                self._meta[f"{side}_top_logprobs"] = GrowingList()
 
     def add(self, delta: Delta) -> None:
         meta = self._meta
         self._text.write(delta.text)
-        self._ids.extend(delta.token_ids)
-        meta["completion_tokens"] = self._count = self._count + len(delta.tokens)
+        self._ids.extend(ids := delta.token_ids)
+        meta["completion_tokens"] = self._count = self._count + len(ids)
         if self._body.return_logprob:
-            meta["output_token_logprobs"].extend([self._entry(token.id, token.logprob) for token in delta.tokens])
+            side = "input" if delta.ranks else "output"
+            meta[f"{side}_token_logprobs"].extend([self._entry(token.id, token.logprob) for token in delta.tokens])
             if self._body.top_logprobs_num:
-                meta["output_top_logprobs"].extend(
-                    [[self._entry(*one) for one in t.alternatives] for t in delta.tokens]
+                meta[f"{side}_top_logprobs"].extend(
+                    [[self._entry(*one) for one in t.alternatives] or None for t in delta.tokens]
                 )
         if delta.finish:
             detail = {"matched": delta.matched} if delta.finish == "stop" else {"length": self._count}
@@ -94,8 +106,8 @@ class _Result:
     def so_far(self) -> Json:
         return {"text": self._text.getvalue(), "output_ids": self._ids, "meta_info": self._meta}
 
-    def _entry(self, index: int, logprob: float | None) -> tuple[float, int, str | None]:
-        return finite(logprob), index, self._speller.decode([index]) if self._speller else None
+    def _entry(self, index: int, logprob: float | None) -> tuple[float | None, int, str | None]:
+        return logprob and finite(logprob), index, self._speller.decode([index]) if self._speller else None
 
 
 async def generate(served: Served, exchange: Exchange) -> None:
@@ -103,15 +115,14 @@ async def generate(served: Served, exchange: Exchange) -> None:
     body = await read_body(exchange.body, lambda given: read_fields(given, GenerateBody, _NEUTRAL))
     if (body.text is None) == (body.input_ids is None):
         raise RequestError("give either text or input_ids", param="text")
-    if body.return_logprob and body.logprob_start_len != -1:
-        raise unsupported("logprob_start_len", "muster does not compute the prompt's log-probabilities, so send -1")
     param, given = ("input_ids", body.input_ids) if body.text is None else ("text", body.text)
     prompts = read_prompts(given, param)
     asked = body.sampling_params
     if isinstance(asked, list) and len(asked) != len(prompts):
         message = f"there are {len(prompts)} prompts but {len(asked)} sampling_params"
         raise RequestError(message, param="sampling_params")
-    params = body.params(asked) if isinstance(asked, dict) else [body.params(one) for one in asked]
+    read = partial(body.params, defaults=generator.text.defaults)
+    params = read(asked) if isinstance(asked, dict) else list(map(read, asked))
 
     with await generator.start(prompts, params, param=param, kept=True) as generation:
         batch = prompts is given or len(generation.prompt_of) > 1

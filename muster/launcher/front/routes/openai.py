@@ -12,10 +12,11 @@ import msgspec
 from muster.errors import RequestError
 from muster.launcher.front.encoding import GrowingList
 from muster.launcher.front.exchange import Json
-from muster.launcher.front.generation import Delta, Generation
+from muster.launcher.front.generation import Delta, Generation, Served
 from muster.launcher.front.params import Params
-from muster.launcher.front.routes.bodies import ANY_VALUE, NEUTRAL_SAMPLING, Neutral, SamplingFields
+from muster.launcher.front.routes.bodies import ANY_VALUE, NEUTRAL_SAMPLING, Neutral, Salt, SamplingFields, finite
 from muster.launcher.front.tokenizer import Tokenizer
+from muster.workers.messages import Token
 
 LogprobsOf = Callable[[Delta], dict[str, list[Any] | None]] | None  # None if they were not asked for
 
@@ -25,10 +26,8 @@ NEUTRAL_OPENAI: Neutral = {
     **dict.fromkeys(("user", "metadata", "safety_identifier", "service_tier"), ANY_VALUE),
     **dict.fromkeys(("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"), ANY_VALUE),
     "store": (False,),
-    "response_format": ({"type": "text"},),
     "use_beam_search": (False,),
     "length_penalty": (1,),
-    "priority": (0,),
 }
 
 
@@ -44,9 +43,15 @@ class OpenAIBody(SamplingFields, kw_only=True):
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     include_stop_str_in_output: bool = False
     return_token_ids: bool = False
+    prompt_logprobs: int | None = None
+    priority: int = 0
+    cache_salt: Salt = ""
 
     def params(self, **others: Any) -> Params:
-        return Params(**self.sampling_fields(), include_stop_str_in_output=self.include_stop_str_in_output, **others)
+        if self.stream and self.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs cannot be streamed; use echo with logprobs", param="prompt_logprobs")
+        own = ("include_stop_str_in_output", "prompt_logprobs", "priority", "cache_salt")
+        return Params(**self.sampling_fields() | {name: getattr(self, name) for name in own} | others)
 
 
 def check_model(asked: str, served: tuple[str, ...]) -> None:
@@ -71,11 +76,12 @@ def token_text(tokenizer: Tokenizer | None, index: int) -> str:
 class Envelope:
     """Puts the choices of one generation into a response or into chunks."""
 
-    def __init__(self, generation: Generation, body: OpenAIBody, model: str, id_prefix: str, ids_only: bool) -> None:
-        self._generation = generation
+    def __init__(self, served: Served, generation: Generation, body: OpenAIBody, id_prefix: str) -> None:
+        self._generation, self._tokenizer = generation, served.generator.text.tokenizer
+        self._prompt_alternatives = body.prompt_logprobs
         self._options = body.stream_options
-        self._with_ids = body.return_token_ids or ids_only
-        self._head = {"id": f"{id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._with_ids = body.return_token_ids or self._tokenizer is None
+        self._head = {"id": f"{id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": served.names[0]}
         self._prompt_due = set(range(len(generation.prompt_of)) if body.return_token_ids else ())
 
     async def whole(self, kind: str, choice_of: Callable[[Delta], Json], logprobs_of: LogprobsOf) -> Json:
@@ -83,7 +89,11 @@ class Envelope:
         ids: dict[int, GrowingList] = defaultdict(GrowingList)
         logprobs: dict[int, Json] = defaultdict(dict)
 
+        scores: dict[int, GrowingList] = defaultdict(GrowingList)
+
         def record(delta: Delta) -> None:
+            if delta.ranks and self._prompt_alternatives is not None:
+                scores[delta.index].extend(list(map(self._ranked, delta.tokens, delta.ranks)))
             if self._with_ids:
                 ids[delta.index].extend(delta.token_ids)
             for key, items in logprobs_of(delta).items() if logprobs_of else ():
@@ -94,9 +104,11 @@ class Envelope:
 
         choices = (
             self._complete(choice_of(delta), delta.index, logprobs.pop(delta.index, None), ids.pop(delta.index, []))
+            | ({"prompt_logprobs": scores[delta.index]} if scores and kind == "text_completion" else {})
             for delta in await self._generation.collect(record)
         )
-        return {**self._head, "object": kind, "choices": choices, "usage": self._usage()}
+        answer = {**self._head, "object": kind, "choices": choices, "usage": self._usage()}
+        return answer | ({"prompt_logprobs": scores[0]} if scores and kind != "text_completion" else {})
 
     async def chunks(
         self, kind: str, choice_of: Callable[[Delta], Json], logprobs_of: LogprobsOf, opening: Iterable[Json] = ()
@@ -126,6 +138,16 @@ class Envelope:
             self._prompt_due.remove(index)
             choice["prompt_token_ids"] = self._generation.prompts[self._generation.prompt_of[index]]
         return choice
+
+    def _ranked(self, token: Token, rank: int) -> dict[int, Json] | None:
+        """An entry of vLLM's `prompt_logprobs`."""
+        if token.logprob is None:
+            return None
+        best = enumerate(token.alternatives[: self._prompt_alternatives], 1)
+        return {
+            index: {"logprob": finite(logprob), "rank": place, "decoded_token": token_text(self._tokenizer, index)}
+            for place, (index, logprob) in ((rank, (token.id, token.logprob)), *best)
+        }
 
     def _usage(self) -> Json:
         prompt, completion = self._generation.prompt_tokens, self._generation.completion_tokens

@@ -23,6 +23,7 @@ _SPELLINGS: dict[str, tuple[str | None, str | None]] = {
     "disable_cuda_graph": ("--disable-cuda-graph", "--enforce-eager"),
     "disable_prefix_cache": ("--disable-radix-cache", "--no-enable-prefix-caching"),
     "chat_template": ("--chat-template", "--chat-template"),
+    "sampling_defaults": ("--sampling-defaults", None),
 }
 # With --engine command, these still shape the plan or the queue.
 _FOR_THE_PLAN = {"revision", "dtype", "kv_cache_dtype", "context_length", "max_total_tokens", "gpu_memory_utilization"}
@@ -61,7 +62,7 @@ def own_flags(settings: Settings) -> list[str]:
         "model": settings.model.__struct_fields__[1:],
         "layout": ("attn_dp_size", "ep"),
         "engine": settings.engine.__struct_fields__,
-        "server": ("chat_template", "tool_call_parser", "reasoning_parser"),
+        "server": ("chat_template", "tool_call_parser", "reasoning_parser", "sampling_defaults"),
     }
     for section, fields in names.items():
         for name in fields:
