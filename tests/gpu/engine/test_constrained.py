@@ -13,9 +13,9 @@ from tests.support.schemas import END, byte_vocabulary, grammar_of, spelled
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
-VOCAB, PATTERN = 4099, r"(ab[0-9]{2},){20}é"
-SIZES = {"vocab_size": VOCAB, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 3}
-SIZES |= {"num_attention_heads": 9, "num_key_value_heads": 3, "max_position_embeddings": 4096, "model_type": "llama"}
+VOCAB, PATTERN = 128256, r"(ab[0-9]{2},){20}é"
+SIZES = {"vocab_size": VOCAB, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 4096, "model_type": "llama"}
 
 
 @pytest.fixture(scope="module")
