@@ -1,32 +1,67 @@
 import json
+import random
+from collections import Counter
+
+import psutil
+import pytest
 
 from muster.configs.options import load_settings
-from muster.launcher.bench.faults_round import Usage, growth, run_round
+from muster.launcher.bench.faults_changes import CHANGES
+from muster.launcher.bench.faults_events import Blow, plan_bursts
+from muster.launcher.bench.faults_round import run_round
+from muster.launcher.bench.faults_traffic import Traffic
+from muster.launcher.bench.faults_usage import Usage, growth
 from tests.support.commands import Background
+from tests.support.deployments import wait_for
 from tests.support.llama import MODEL, llama
-from tests.support.sabotage import wrong_after_a_restart
+from tests.support.sabotage import slow_steps, wrong_after_a_restart
+
+TARGETS = ("rank", "controller", "agent", "front")
 
 
-def test_a_short_round_through_ray_loses_nothing():
-    options = ["--faults", 2, "--seed", 1, "--tp", 1, "--heartbeat-timeout", 2, "--json"]
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("dp", "changes"), [(1, 1), pytest.param(2, 6, marks=pytest.mark.thorough)])
+def test_a_short_round_of_every_fault_loses_nothing(dp, changes):
+    options = ["--faults", 7, "--changes", changes, "--seed", 1, "--tp", 1, "--dp", dp, "--json"]
     with Background("bench", "faults", MODEL, *options) as bench:
-        assert bench.process.wait(240) == 0
+        assert bench.process.wait(840) == 0
         outcome = json.loads(bench.wait_for_line(r'(?m)^\{"schema".*')[0])
-        assert bench.processes() == []
-    assert sorted(each["action"] for each in outcome["injections"]) == ["freeze", "kill"]
+        wait_for(lambda: not bench.processes())
+    assert len({(each["action"], each["target"]) for each in outcome["injections"]}) == 7
+    assert any(each["overlapped"] for each in outcome["injections"])
+    assert [(each["kind"], each["problem"]) for each in outcome["changes"]] == [(k, None) for k in CHANGES[:changes]]
     assert (outcome["lost"], outcome["wrong_tokens"], outcome["failures"]) == (0, 0, [])
-    assert outcome["interrupted"] >= 2 and outcome["tokens"] == 32 * outcome["requests"]
+    assert outcome["interrupted"] >= 2 and outcome["tokens"] >= 32 * (outcome["requests"] - outcome["cut"])
 
 
 def test_wrong_tokens_are_noticed():
     with llama(before=wrong_after_a_restart()) as deployment:
-        outcome = run_round(
-            deployment, load_settings({"model": str(MODEL)}), 1, clients=2, seed=0, on_fault=lambda *_: None
-        )
+        settings = load_settings({"model": str(MODEL)})
+        outcome = run_round(deployment, settings, faults=1, changes=0, targets=["rank"], clients=2, seed=0)
     assert outcome.wrong_tokens > 0 and outcome.failures == [f"{outcome.wrong_tokens} tokens wrong"]
+
+
+def test_a_cut_request_is_lost_unless_its_own_front_was_the_victim():
+    with llama(before=slow_steps(0.02)) as deployment:
+        traffic = Traffic(deployment.url, 50, 2, 120, random.Random(0))
+        with traffic.flowing():
+            wait_for(lambda: deployment.status().running)
+            traffic.excuse([1])  # no client's port
+            psutil.Process(deployment.status().fronts[0].pid).kill()
+    assert traffic.losses and (traffic.cut, traffic.wrong) == (0, 0)
 
 
 def test_growth_is_noticed():
     before = Usage(processes=9, descriptors=400, memory_bytes=2**30)
     assert growth(before, before) == []
     assert [text.split()[0] for text in growth(before, Usage(10, 450, 2**31))] == ["processes", "descriptors", "memory"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_plan_has_every_event_in_equal_parts_and_its_changes_in_order(seed):
+    bursts = plan_bursts(140, 60, TARGETS, random.Random(seed))
+    events = [event for burst in bursts for event in burst]
+    assert list(Counter(event for event in events if isinstance(event, Blow)).values()) == [20] * 7
+    assert [event for event in events if isinstance(event, str)] == [*CHANGES] * 10
+    assert bursts[0] == [Blow("kill", "rank")] and set(map(len, bursts)) == {1, 2, 3}
+    assert all(sum(isinstance(event, str) for event in burst) <= 1 for burst in bursts)
