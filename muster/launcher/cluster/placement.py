@@ -88,9 +88,9 @@ def joined(plans: Sequence[Plan]) -> Plan:
     )
 
 
-def rank_environment(site: Site, plan: Plan, place: RankPlan, devices: list[str]) -> dict[str, str]:
-    """`devices` are the GPUs that the rank may see."""
-    threads = max(1, site.cpus // sum(each.node == place.node for each in plan.ranks))
+def rank_environment(site: Site, plan: Plan, place: RankPlan, devices: list[str], sharers: int) -> dict[str, str]:
+    """`devices` are the GPUs that the rank may see, and `sharers` counts the ranks that share its node's cores."""
+    threads = max(1, site.cpus // sharers)
     if place.gpu_device is not None:
         threads = min(threads, _THREADS_BESIDE_A_GPU)
     return {

@@ -6,6 +6,7 @@ import itertools
 import logging
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -117,7 +118,7 @@ class Controller:
         self._answering: set[asyncio.Task[None]] = set()
         self._renumber()
         for replica in self.replicas.values():
-            replica.adopt(*self._plan_around(replica))
+            replica.adopt(*self._plan_around(replica), self._sharers(replica))
         if record.kind == "launch" and not state.fronts:
             self.fronts.add(None)
 
@@ -323,7 +324,7 @@ class Controller:
         match verb:
             case "start":
                 self.state.restarts += bool(state.starts)
-                replica.start(*self._plan_around(replica))
+                replica.start(*self._plan_around(replica), self._sharers(replica))
             case "move":
                 replica.enter("moving")
                 self._moves[state.id] = self.work.start(self._move(replica))
@@ -417,6 +418,16 @@ class Controller:
         plan = replace(joined([each.placement.plan for each in alike]), precision=own.precision)
         index = [each.id for each in alike].index(replica.state.id)
         return plan, [plan.ranks[rank] for rank in plan.mesh.replica(index)]
+
+    def _sharers(self, replica: Replica) -> Counter[str]:
+        """The ranks on each node, once this replica has taken the place of a neighbour that it is to replace."""
+
+        def is_replaced(each: Replica) -> bool:
+            return each.state.revision != replica.state.revision and not set(each.nodes).isdisjoint(replica.nodes)
+
+        others = [each for each in self.replicas.values() if each is not replica and each.state.leaving_since is None]
+        staying = [replica, *sorted(others, key=is_replaced)][: self.spec.target.replicas or None]
+        return Counter(place.node for each in staying for place in each.places)
 
     def _nodes(self) -> list[str]:
         return list(dict.fromkeys(node for replica in self.replicas.values() for node in replica.nodes))

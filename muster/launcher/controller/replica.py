@@ -1,7 +1,7 @@
 """One replica under supervision: it follows its processes from phase to phase, and leaves decisions to `reconcile`."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from muster.errors import DeploymentError, MusterError
 from muster.launcher.controller.agents import Agents
@@ -49,22 +49,22 @@ class Replica:
         if self.attempt is not None and [each.node for each in self.attempt.places] == [each.node for each in places]:
             self.attempt.places = places
 
-    def start(self, plan: Plan, places: list[RankPlan]) -> None:
-        """`places` are its own in `plan`."""
+    def start(self, plan: Plan, places: list[RankPlan], sharers: Mapping[str, int]) -> None:
+        """The arguments are those of `Setup`."""
         state = self.state
         if state.starts:
             self._journal.note(self.workload.restarting(self.dp_rank, state.starts))
         state.starts += 1
         self.enter("starting")
-        self._begin(plan, places)
+        self._begin(plan, places, sharers)
 
-    def adopt(self, plan: Plan, places: list[RankPlan]) -> None:
+    def adopt(self, plan: Plan, places: list[RankPlan], sharers: Mapping[str, int]) -> None:
         """Takes over from an earlier controller. A start that was under way goes on."""
         state = self.state
         if state.phase == "moving":
             state.phase = "placed"
         if state.phase in ("starting", "serving", "clearing"):
-            attempt = self._begin(plan, places)
+            attempt = self._begin(plan, places, sharers)
             for member in attempt.members:
                 member.expected = state.phase != "starting"
             if state.phase == "clearing":
@@ -141,10 +141,11 @@ class Replica:
             return self.attempt.ranks(now)
         return [rank_status(place, "stopped" if self.state.starts else "starting") for place in self.places]
 
-    def _begin(self, plan: Plan, places: list[RankPlan]) -> Attempt:
+    def _begin(self, plan: Plan, places: list[RankPlan], sharers: Mapping[str, int]) -> Attempt:
         state, number = self.state, self.state.starts - 1
         name, sites = f"replica {state.id}.{number}", state.placement.sites
-        setup = Setup(self._deployment, name, number, plan, places, sites, self._journal, state.phase == "serving")
+        served = state.phase == "serving"
+        setup = Setup(self._deployment, name, number, plan, places, sites, sharers, self._journal, served)
         self.attempt, self.stop_signal = self.workload.attempt(setup), 0
         self.attempt.places, self.ready_since = self.places, 0.0
         self._adopted_fault = self._told_slow = False

@@ -13,7 +13,7 @@ from muster.configs.geometry import Geometry
 from muster.configs.settings import Settings
 from muster.errors import DeploymentError, MusterError
 from muster.launcher.agent.messages import Exit, Output, Port, Process, ProcessReport
-from muster.launcher.cluster.placement import Site
+from muster.launcher.cluster.placement import Site, rank_environment
 from muster.launcher.registry.journal import Journal
 from muster.launcher.status import Fault, FaultKind, RankState, RankStatus, Speculation
 from muster.topology.plan import Plan, RankPlan
@@ -88,8 +88,12 @@ class Setup(NamedTuple):
     plan: Plan  # with the other replicas of its revision
     places: list[RankPlan]  # its own, in that plan
     sites: Mapping[str, Site]
+    sharers: Mapping[str, int]  # of each node's cores: its ranks, of any revision
     journal: Journal
     served: bool  # under an earlier controller
+
+    def environment(self, place: RankPlan, devices: list[str]) -> dict[str, str]:
+        return rank_environment(self.sites[place.node], self.plan, place, devices, self.sharers[place.node])
 
 
 class Service(msgspec.Struct, frozen=True):

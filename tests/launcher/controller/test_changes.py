@@ -1,5 +1,6 @@
 """Scaling, rolling out and draining, on one machine and under load."""
 
+import functools
 import os
 import shutil
 import signal
@@ -11,8 +12,9 @@ from muster.configs.options import load_settings
 from muster.errors import ConfigError, DeploymentError, ModelError
 from muster.launcher.api import changes
 from muster.launcher.api.drain import drain, undrain
+from muster.launcher.cluster.placement import Site
 from muster.launcher.registry.local import LocalRegistry
-from tests.support import sabotage
+from tests.support import deployments, sabotage
 from tests.support.deployments import deploy, held_gpus, wait_for
 from tests.support.llama import EXPECTED, MODEL, OTHER, PROMPT, llama, others_answer
 from tests.support.sabotage import slow_steps, while_loading, with_running_requests
@@ -79,6 +81,19 @@ def test_new_weights_roll_out_and_back_and_no_reply_mixes_them(replicas, gpus):
         wait_for(lambda: len(held_gpus(deployment)) == replicas)
     assert load.answers() == {OLD, others_answer()}
     assert most <= gpus and fewest >= (replicas if gpus > replicas else replicas - 1)
+
+
+def print_threads(spec):
+    print(f"{os.environ['OMP_NUM_THREADS']} threads")
+
+
+def test_a_new_revision_gets_the_same_share_of_the_cores(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr(deployments, "Site", functools.partial(Site, cpus=12))
+    with llama(dp=2, before=print_threads) as deployment:
+        deployment.update(max_running_requests=4)
+        lines = [line.text for page in deployment._client.lines(follow=False) for line in page]
+    assert [line for line in lines if line.endswith(" threads")] == ["6 threads"] * 4
 
 
 @pytest.mark.parametrize("gpus", [2, 1])

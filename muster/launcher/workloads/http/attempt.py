@@ -10,7 +10,6 @@ import msgspec
 from muster.configs.settings import Settings
 from muster.errors import DeploymentError
 from muster.launcher.agent.messages import Output, Port, Process, as_variables
-from muster.launcher.cluster.placement import rank_environment
 from muster.launcher.network import LOOPBACK, Address
 from muster.launcher.status import Fault, RankState, RankStatus
 from muster.launcher.workloads.base import Attempt, Member, Service, Setup, Surroundings, Verdict, fault_at, rank_status
@@ -154,7 +153,7 @@ class HttpAttempt(Attempt):
 
         def site(place: RankPlan, devices: list[str]) -> dict[str, str]:
             own = {"MUSTER_DP_RANK": str(self.places[0].dp_rank)}
-            return own | rank_environment(setup.sites[place.node], setup.plan, place, devices)
+            return own | setup.environment(place, devices)
 
         meeting = Rendezvous(setup.deployment, master, addresses, setup.number, most)
         return node_commands(self._settings, plan, meeting, listens_at, site)

@@ -12,7 +12,6 @@ from muster.configs.settings import Settings
 from muster.errors import ConfigError, DeploymentError, MusterError
 from muster.launcher.agent.messages import Output, Process, as_variables
 from muster.launcher.cluster.environment import visible_devices
-from muster.launcher.cluster.placement import rank_environment
 from muster.launcher.diagnostics.rdma import socket_fallback
 from muster.launcher.printable import printable
 from muster.launcher.status import Fault, RankStatus, Speculation
@@ -66,7 +65,7 @@ class NativeAttempt(Attempt):
         return Process(
             name=member.name,
             module="muster.workers.rank",
-            environment=as_variables({"PYTHONUNBUFFERED": "1"} | rank_environment(site, setup.plan, place, devices)),
+            environment=as_variables({"PYTHONUNBUFFERED": "1"} | setup.environment(place, devices)),
             spec=msgspec.msgpack.encode(spec),
             beat_s=beat_interval_s(health),
             lease_s=health.orphan_timeout,

@@ -8,7 +8,6 @@ from collections import defaultdict
 
 from muster.configs.health import HealthSettings
 from muster.launcher.agent.messages import Output, Port, Process, as_variables
-from muster.launcher.cluster.placement import rank_environment
 from muster.launcher.network import Address
 from muster.launcher.status import Fault, RankState, RankStatus
 from muster.launcher.workloads.base import Attempt, Member, Setup, Surroundings, Verdict, ending, fault_at, rank_status
@@ -121,12 +120,7 @@ class ProgramAttempt(Attempt):
         setup, addresses = self.setup, {node: site.address for node, site in self.setup.sites.items()}
         master = Address(addresses[setup.places[0].node], port)
         meeting = Rendezvous(setup.deployment, master, addresses, setup.number, self._health.max_restarts)
-        return commands_of(
-            self._program,
-            setup.plan,
-            meeting,
-            lambda place, devices: rank_environment(setup.sites[place.node], setup.plan, place, devices),
-        )
+        return commands_of(self._program, setup.plan, meeting, setup.environment)
 
 
 def _state(member: Member) -> RankState:
