@@ -75,7 +75,7 @@ def compare(
         err.print(f"{name}: {case} = {value:.4g}")
 
     for name, command in commands.items():
-        with _running(name, command, address, client) as start_s:
+        with running(name, command, address, client) as start_s:
             record(name, "first start, s", start_s)
             for length in lengths:
                 client.first_token_ms(length)  # may compile
@@ -88,7 +88,7 @@ def compare(
                 rates, gaps = zip(*(client.throughput(load) for _ in range(repeats)), strict=True)
                 record(name, f"{load.label}, tokens/s", statistics.median(rates))
                 record(name, f"{load.label}, p99 gap, ms", statistics.median(gaps))
-        with _running(name, command, address, client) as start_s:
+        with running(name, command, address, client) as start_s:
             record(name, "second start, s", start_s)
 
     if as_json:
@@ -106,7 +106,7 @@ def _named_command(text: str) -> tuple[str, list[str]]:
 
 
 @contextlib.contextmanager
-def _running(name: str, command: list[str], address: Address, client: Client) -> Iterator[float]:
+def running(name: str, command: list[str], address: Address, client: Client) -> Iterator[float]:
     """Yields the seconds from the command to its first token."""
     with contextlib.suppress(OSError), socket.create_connection(address, timeout=1):
         raise ConfigError(f"port {address.port} is already in use, so another server would be measured")

@@ -22,7 +22,7 @@ from muster.launcher.cli.terminal import err, out
 
 _RUN_S = 300
 DONE = "all-reduce done"
-_PROGRAM = f"""\
+PROGRAM = f"""\
 import os, torch, torch.distributed as dist
 on_gpu = os.environ["BENCH_DEVICE"] == "cuda" and torch.cuda.is_available()
 if on_gpu:
@@ -55,7 +55,7 @@ def launch(ranks: int, repeats: int, device: str, address: str | None, as_json: 
     with tempfile.TemporaryDirectory() as folder, _running_cluster(address) as (address, credentials):
         plain = {name: value for name, value in with_muster().items() if name != "RAY_ADDRESS"}
         plain |= {"OMP_NUM_THREADS": "1", "BENCH_DEVICE": device}
-        python = [sys.executable, "-c", _PROGRAM]
+        python = [sys.executable, "-c", PROGRAM]
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
         run = [sys.executable, "-m", "muster", "run", f"--dp={ranks}", f"--device={device}", f"--log-dir={folder}"]
         run += ["--env=BENCH_DEVICE"]
