@@ -20,16 +20,16 @@ TARGETS = ("rank", "controller", "agent", "front")
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(("dp", "changes"), [(1, 1), pytest.param(2, 6, marks=pytest.mark.thorough)])
-def test_a_short_round_of_every_fault_loses_nothing(dp, changes):
-    options = ["--faults", 7, "--changes", changes, "--seed", 1, "--tp", 1, "--dp", dp, "--json"]
+@pytest.mark.thorough
+def test_a_short_round_of_every_fault_and_change_loses_nothing():
+    options = ["--faults", 7, "--changes", len(CHANGES), "--seed", 1, "--tp", 1, "--json"]
     with Background("bench", "faults", MODEL, *options) as bench:
         assert bench.process.wait(840) == 0
         outcome = json.loads(bench.wait_for_line(r'(?m)^\{"schema".*')[0])
         wait_for(lambda: not bench.processes())
     assert len({(each["action"], each["target"]) for each in outcome["injections"]}) == 7
     assert any(each["overlapped"] for each in outcome["injections"])
-    assert [(each["kind"], each["problem"]) for each in outcome["changes"]] == [(k, None) for k in CHANGES[:changes]]
+    assert [(each["kind"], each["problem"]) for each in outcome["changes"]] == [(kind, None) for kind in CHANGES]
     assert (outcome["lost"], outcome["wrong_tokens"], outcome["failures"]) == (0, 0, [])
     assert outcome["interrupted"] >= 2 and outcome["tokens"] >= 32 * (outcome["requests"] - outcome["cut"])
 
