@@ -6,12 +6,12 @@ import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import pynvml
 import pytest
 import torch
 
 from tests.support.commands import Background, muster
 from tests.support.deployments import wait_for
+from tests.support.gpus import gpu_processes
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -48,13 +48,6 @@ REAL_SIZES = {
 
 def prompt(length, vocab=1024):
     return random.Random(length).choices(range(vocab), k=length)
-
-
-def gpu_processes():
-    pynvml.nvmlInit()
-    return {
-        process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
-    }
 
 
 def graph_steps_reach(launch, count):
