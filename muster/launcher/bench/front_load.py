@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import selectors
+import statistics
 import threading
 import time
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ _PATIENCE_S = 120
 _POLL_S = 0.02
 _SETTLE_S = 0.3  # for the front to free what it held
 _READ_BYTES = 1 << 20
+_FIRST_TOKENS = 300
 
 
 class Subject(NamedTuple):
@@ -37,6 +39,13 @@ class Streaming(msgspec.Struct, frozen=True, kw_only=True):
     cpu_us_per_token: float  # user and system time of all its threads
 
 
+class FirstToken(msgspec.Struct, frozen=True, kw_only=True):
+    """Medians."""
+
+    direct_ms: float
+    relayed_ms: float
+
+
 class Hold(msgspec.Struct, frozen=True, kw_only=True):
     request: str
     body_bytes: int
@@ -48,10 +57,10 @@ class Hold(msgspec.Struct, frozen=True, kw_only=True):
     memory_growth_bytes: int  # at the peak
 
 
-def measure_streaming(through: str, front: Subject, streams: int, tokens: int) -> Streaming:
+def measure_streaming(through: str, front: Subject, streams: int, tokens: int, **fields: object) -> Streaming:
     """Counts from when the last stream has begun until the first has ended."""
     with contextlib.ExitStack() as closers, selectors.DefaultSelector() as selector:
-        replies = [closers.enter_context(_posted(front, CHAT, _chat(tokens))) for _ in range(streams)]
+        replies = [closers.enter_context(_posted(front, CHAT, _chat(tokens, **fields))) for _ in range(streams)]
         for connection in replies:
             selector.register(connection.sock, selectors.EVENT_READ, bytearray())
         received = [key.data for key in selector.get_map().values()]
@@ -83,6 +92,26 @@ def measure_streaming(through: str, front: Subject, streams: int, tokens: int) -
     )
 
 
+def measure_first_token(front: Subject, engine: Subject) -> FirstToken:
+    """Asks the two in turn, one request at a time, each over a connection that is kept."""
+    body = _chat(1)
+
+    def seconds(connection: http.client.HTTPConnection) -> float:
+        time.sleep(_POLL_S)
+        began = time.perf_counter()
+        connection.request("POST", CHAT, body, {"Content-Type": "application/json"})
+        first = (reply := connection.getresponse()).read1()
+        taken_s = time.perf_counter() - began
+        if not (whole := first + reply.read()).endswith(b"[DONE]\n\n") or b'"error"' in whole:
+            raise DeploymentError(f"a stream failed: {whole.decode(errors='replace')}")
+        return taken_s
+
+    with _connected(engine) as direct, _connected(front) as relayed:
+        pairs = [(seconds(direct), seconds(relayed)) for _ in range(_FIRST_TOKENS)]
+    direct_ms, relayed_ms = (round(1000 * statistics.median(each), 2) for each in zip(*pairs, strict=True))
+    return FirstToken(direct_ms=direct_ms, relayed_ms=relayed_ms)
+
+
 def measure_hold(front: Subject, case: Case) -> Hold:
     body, over = msgspec.json.encode(case.body()), threading.Event()
     with _posted(front, CHAT, _chat(CONTEXT // 2)) as other, ThreadPoolExecutor(3) as pool:
@@ -109,8 +138,8 @@ def measure_hold(front: Subject, case: Case) -> Hold:
         )
 
 
-def _chat(tokens: int) -> bytes:
-    return json.dumps({"messages": HELLO, "max_tokens": tokens, "stream": True}).encode()
+def _chat(tokens: int, **fields: object) -> bytes:
+    return json.dumps({"messages": HELLO, "max_tokens": tokens, "stream": True} | fields).encode()
 
 
 @contextlib.contextmanager

@@ -1,7 +1,9 @@
-"""A deployment whose controller, agent and front are real, and whose one rank is a scripted lead."""
+"""A deployment whose controller, agent and front are real, and whose one replica is a scripted lead or engine."""
 
 import contextlib
 import json
+import shlex
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,12 +11,16 @@ from pathlib import Path
 import psutil
 
 from muster.configs.model import ModelSettings
+from muster.configs.options import load_settings
 from muster.configs.source import find_model
 from muster.errors import ConfigError, DeploymentError
+from muster.launcher.api.deployment import Deployment, start
+from muster.launcher.bench import scripted_engine
 from muster.launcher.bench.front_cases import CONTEXT, PROSE
 from muster.launcher.bench.front_load import Subject
 from muster.launcher.bench.simulated_nodes import simulated_deployment
 from muster.launcher.front.tokenizer import load_tokenizer
+from muster.launcher.network import Address
 from muster.launcher.weights import text_folder
 
 _TINY = {"model_type": "llama", "hidden_size": 256, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -39,9 +45,30 @@ def stand_in(model: str) -> Iterator[tuple[str, list[int]]]:
 def scripted_front(model: str) -> Iterator[Subject]:
     with stand_in(model) as (folder, script):
         deployment, _ = simulated_deployment(1, script, model=folder, load_format="dummy", max_running_requests=256)
-        with deployment:
-            (front,) = deployment.status().fronts
-            assert front.pid is not None
-            yield Subject(deployment.url, psutil.Process(front.pid))
-            if (status := deployment.status()).restarts or status.fronts != (front,):
-                raise DeploymentError(f"a process was started again: {status.events[-1].message}")
+        with _front_of(deployment) as front:
+            yield front
+
+
+@contextlib.contextmanager
+def relaying_front() -> Iterator[tuple[Subject, Subject]]:
+    """And the engine behind it."""
+    with tempfile.TemporaryDirectory() as folder:
+        python = Path(folder, "python")
+        python.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m {scripted_engine.__name__} "$@"\n')
+        python.chmod(0o700)
+        settings = {"model": "demo", "engine": "vllm", "python": python, "device": "cpu", "address": "local"}
+        deployment = start(load_settings(settings | {"port": 0, "max_running_requests": 256}))
+        with _front_of(deployment) as front:
+            engine = psutil.Process(deployment.status().ranks[0].pid)
+            (address,) = (each.laddr for each in engine.net_connections() if each.status == psutil.CONN_LISTEN)
+            yield front, Subject(f"http://{Address(*address)}", engine)
+
+
+@contextlib.contextmanager
+def _front_of(deployment: Deployment) -> Iterator[Subject]:
+    with deployment:
+        (front,) = deployment.status().fronts
+        assert front.pid is not None
+        yield Subject(deployment.url, psutil.Process(front.pid))
+        if (status := deployment.status()).restarts or status.fronts != (front,):
+            raise DeploymentError(f"a process was started again: {status.events[-1].message}")

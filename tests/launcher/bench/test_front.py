@@ -14,3 +14,12 @@ def test_the_hardest_requests_get_their_status_and_restart_nothing(only, count):
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
     assert len(results["holds"]) == count and results["streaming"][0]["tokens_per_event"] >= 1
+
+
+@pytest.mark.thorough
+def test_a_relay_is_measured_beside_its_engine():
+    done = muster("bench", "front", "--relay", "--streams", 4, "--tokens", 200, "--json")
+    assert done.returncode == 0, done.stderr
+    results = json.loads(done.stdout)
+    assert [each["tokens_per_event"] for each in results["streaming"]] == [1, 1]
+    assert set(results["first_token"]) == {"direct_ms", "relayed_ms"}
