@@ -43,7 +43,7 @@ def find_source(settings: Settings) -> ModelSource | None:
         source = find_model(settings.model)
     except ModelError:
         name = settings.model.model
-        if settings.workload.engine != "command" and name[0] in "./~" and not os.path.exists(os.path.expanduser(name)):  # noqa: PTH110, PTH111
+        if settings.workload.engine != "command" and name.startswith((".", "/")) and not os.path.lexists(name):
             raise
         return None
     return None if changes_the_fit(settings.workload.engine_args) else source

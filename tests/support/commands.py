@@ -115,7 +115,7 @@ class Detached(Background):
     """`muster launch ARGUMENTS --detach`. Leaving stops it: where it was launched, or from another host through Ray."""
 
     def __init__(self, name, *arguments, host=None, env=None, stop_from=None, **options):
-        super().__init__("launch", *arguments, "--name", name, "--detach", host=host, env=env, **options)
+        super().__init__("launch", "--name", name, "--detach", *arguments, host=host, env=env, **options)
         self._name, self._env, self._stop_from = name, env, stop_from
         self._address = ["--address", arguments[arguments.index("--address") + 1]] if stop_from else []
 

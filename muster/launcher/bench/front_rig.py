@@ -24,6 +24,7 @@ from muster.launcher.network import Address
 from muster.launcher.weights import text_folder
 
 _TINY = {"model_type": "llama", "hidden_size": 256, "num_hidden_layers": 1, "num_attention_heads": 2}
+_TINY |= {"intermediate_size": 256, "max_position_embeddings": CONTEXT}
 
 
 @contextlib.contextmanager
@@ -36,8 +37,7 @@ def stand_in(model: str) -> Iterator[tuple[str, list[int]]]:
         for file in text.iterdir():
             if "config.json" not in (file.name, file.name.removeprefix("generation_")):
                 Path(folder, file.name).symlink_to(file.absolute())
-        sizes = {"vocab_size": source.geometry.vocab, "intermediate_size": 256, "max_position_embeddings": CONTEXT}
-        Path(folder, "config.json").write_text(json.dumps(_TINY | sizes))
+        Path(folder, "config.json").write_text(json.dumps(_TINY | {"vocab_size": source.geometry.vocab}))
         yield folder, tokenizer.encode(PROSE, add_special_tokens=False)
 
 
@@ -56,7 +56,8 @@ def relaying_front() -> Iterator[tuple[Subject, Subject]]:
         python = Path(folder, "python")
         python.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m {scripted_engine.__name__} "$@"\n')
         python.chmod(0o700)
-        settings = {"model": "demo", "engine": "vllm", "python": python, "device": "cpu", "address": "local"}
+        Path(folder, "config.json").write_text(json.dumps(_TINY | {"vocab_size": 256}))
+        settings = {"model": folder, "engine": "vllm", "python": python, "device": "cpu", "address": "local"}
         deployment = start(load_settings(settings | {"port": 0, "max_running_requests": 256}))
         with _front_of(deployment) as front:
             engine = psutil.Process(deployment.status().ranks[0].pid)

@@ -101,8 +101,8 @@ def node_commands(
     if is_vllm:
         template = f"{'-m vllm.entrypoints.cli.main' * bool(own.python)} {_VLLM} {_VLLM_NODES * (len(listens_at) > 1)}"
     variables = dict(_VARIABLES[own.engine])
-    if plan.pp > 1 and settings.layout.pp_layers:
-        variables[f"{own.engine.upper()}_PP_LAYER_PARTITION"] = ",".join(map(str, settings.layout.pp_layers))
+    if len(stages := dict.fromkeys(place.layers for place in plan.ranks if place.layers)) > 1:
+        variables[f"{own.engine.upper()}_PP_LAYER_PARTITION"] = ",".join(str(end - first) for first, end in stages)
     program = Program((executable(settings), *template.split()), variables, per_node=True)
     commands = commands_of(program, plan, meeting, site, more)
     names = [str(served_name(settings)), *(settings.server.served_model_aliases if is_vllm else ())]

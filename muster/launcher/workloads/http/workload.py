@@ -25,8 +25,11 @@ class HttpWorkload(Serving):
     ) -> None:
         super().__init__(settings)
         self.geometry, self._front_nodes = source.geometry if source else None, front_nodes
+        self._is_preset = source is not None and source.kind == "preset"
 
     def prepare(self, grant: "Grant", announce: Callable[[str], None], *, check: bool) -> Mapping[str, str | None]:
+        if self._is_preset and self.settings.workload.engine != "command":
+            raise ConfigError(f"only muster knows the preset {self.settings.model.model}; give a hub name or a folder")
         check_plan(self.settings, grant.plan)
         name, folder = executable(self.settings), self.settings.workload.working_dir
         if grant.cluster.private and (fault := check_command(name, folder, os.environ).fault):
