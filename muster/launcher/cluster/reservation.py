@@ -111,7 +111,8 @@ class Reservation:
     ) -> tuple[Plan, Inventory]:
         """Refuses what no wait could mend. Also returns the hardware that may be used."""
         plan = self.survey.plan(settings, idle(hardware), geometry)
-        if plan.device == "cpu" or not self._real_gpus_only or not (logical := self._logical(all_keys(hardware))):
+        needs_real = self._real_gpus_only and not settings.workload.is_relayed  # another engine may know other GPUs
+        if plan.device == "cpu" or not needs_real or not (logical := self._logical(all_keys(hardware))):
             return plan, hardware
         real = only(hardware, all_keys(hardware) - logical)
         try:
