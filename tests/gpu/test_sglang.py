@@ -29,7 +29,11 @@ ITS_OWN = "--attention-backend triton --sampling-backend pytorch --grammar-backe
 ITS_OWN += " --disable-overlap-schedule --disable-piecewise-cuda-graph --mem-fraction-static 0.9"
 # SGLang's own PyTorch versions of the kernels that it would take minutes to build with nvcc.
 PLUGIN = """
+import sys
+
 def register():
+    if "sglang.srt.managers.scheduler" not in sys.modules:  # not the process that computes
+        return
     from sglang.srt.layers.utils import MultiPlatformOp
     from sglang.srt.mem_cache import memory_pool
     from sglang.srt.model_executor import forward_batch_info
