@@ -41,6 +41,8 @@ def generate(prompt, count):
         time.sleep(flags.token_s)
         while told("hang"):
             time.sleep(0.05)
+        if told("sick"):
+            raise RuntimeError("the engine's core is dead")
         ids += following(ids, 1)
         yield ids[len(prompt) :]
 
@@ -53,6 +55,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def handle_any(self):
         raw = self.rfile.read(int(self.headers.get("content-length", 0)))
+        self.is_streaming = False
         while told("deaf"):
             time.sleep(3600)
         if self.path == "/health_generate":
@@ -71,6 +74,12 @@ class Handler(BaseHTTPRequestHandler):
                 self.generate(body) if self.path == "/generate" else self.complete(body)
             except ConnectionError:
                 note("cancelled")
+            except (RuntimeError, LookupError, TypeError) as error:
+                if self.is_streaming:
+                    self.event({"error": {"message": str(error)}})
+                    self.end()
+                else:
+                    self.answer({"error": {"message": str(error)}}, 500)
         else:
             echo = {"method": self.command, "target": self.path, "headers": dict(self.headers), "body": raw.hex()}
             self.answer(echo, 418)
@@ -127,6 +136,7 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(data)
 
     def begin(self):
+        self.is_streaming = True
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")

@@ -17,7 +17,10 @@ def deployment_of(engine, *flags):
     @pytest.fixture(scope="module")
     def fixture(tmp_path_factory):
         fakes = Fakes(tmp_path_factory.mktemp(engine))
-        with fakes.deploy(engine, *flags, dp=2, max_restarts=50) as deployment, client(deployment) as http:
+        with (
+            fakes.deploy(engine, *flags, dp=2, max_restarts=50, heartbeat_timeout=2) as deployment,
+            client(deployment) as http,
+        ):
             yield fakes, deployment, http
 
     return fixture
@@ -26,15 +29,16 @@ def deployment_of(engine, *flags):
 sglang, vllm = deployment_of("sglang"), deployment_of("vllm", "--incremental-streaming-output")
 
 
-def broken_stream(rig, path, body, kill_at=(5,)):
-    """Its events. Its engine is killed after each of the given numbers of them."""
+def broken_stream(rig, path, body, kill_at=(5,), harm=None):
+    """Its events. Its engine is killed, or else told of `harm`, after each of the given numbers of them."""
     fakes, deployment, http = rig
     restarts, lines = deployment.status().restarts, []
     with http.stream("POST", path, json=body | {"stream": True}) as reply:
         for line in filter(None, reply.iter_lines()):
             lines.append(line.removeprefix("data: "))
             if len(lines) in kill_at:
-                killed = fakes.kill_the_last_asked()
+                killed = fakes.notes("request")[-1]["pid"]
+                fakes.tell(killed, harm) if harm else fakes.kill_the_last_asked()
     assert lines.pop() == "[DONE]"
     recovered(deployment, restarts + len(kill_at))
     assert fakes.is_gone(killed)
@@ -106,3 +110,20 @@ def test_a_request_that_crashes_its_engine_does_not_go_round_for_ever(vllm):
     assert (reply.status_code, reply.json()["error"]["code"]) == (502, "replica_failed")
     assert sum(note["body"].get("prompt") == "crash" for note in fakes.notes("request")) == 3
     assert "exited with status 7" in recovered(deployment, restarts + 3).faults[-1].detail
+
+
+def test_a_dying_engine_s_errors_are_kept_from_the_client_and_a_sound_one_s_are_not(vllm):
+    fakes, deployment, http = vllm
+    events = broken_stream(vllm, "/v1/completions", {"prompt": "Hi", "max_tokens": TOKENS}, harm="sick")
+    assert "".join(event["choices"][0]["text"] for event in events) == as_text(following("Hi", TOKENS))
+
+    asked, own = len(fakes.notes("request")), http.post("/v1/completions", json={"input_ids": [], "stream": True})
+    assert (own.status_code, own.json()) == (500, {"error": {"message": "'prompt'"}})
+    assert len(fakes.notes("request")) == asked + 1
+
+    status = deployment.status()
+    for rank in status.ranks:
+        fakes.tell(rank.pid, "sick")
+    reply = http.post("/v1/completions", json={"prompt": "Hi"})
+    assert reply.json()["choices"][0]["token_ids"] == following("Hi", 16)
+    recovered(deployment, status.restarts + 2)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import msgspec
 
 from muster.errors import RequestError
+from muster.launcher.front.connections import WRITE_CHUNK
 from muster.launcher.front.exchange import Exchange, Json, error_body
 from muster.launcher.front.messages import Model
 from muster.launcher.front.params import CALL_PATH
@@ -23,8 +24,10 @@ from muster.workers.messages import Token, Tokens
 
 _MOST_LOSSES = 3  # in a row; a request that crashes its replica must not go round them all
 _UNREACHABLE_S = 60
-_VERDICT_S = 2  # for which a server error is held back, since an engine that is dying gives one to every request
-_FINISHED = re.compile(rb'data: ?\[DONE\]|"finish_reason": ?["{]')
+_HEALTH_S = 2
+_DONE = re.compile(rb"^data: ?\[DONE\]", re.MULTILINE)
+_REASON = re.compile(rb'"finish_reason": ?["{]')
+_NO_CHOICE = re.compile(rb'"choices": ?\[\]|\{"error"')
 _ENDS_WITH_A_REASON = ("/completions", "/generate")
 
 
@@ -59,6 +62,7 @@ class _Relay:
     def __init__(self, model: Model, engines: Engines, exchange: Exchange) -> None:
         self._engines, self._client, self._router, self._send = engines, engines.client, engines.router, exchange.send
         self._path, self._message = exchange.scope["path"], Message.of(exchange.scope, exchange.body)
+        self._write_chunk, self._health_path = exchange.scope["state"][WRITE_CHUNK], model.workload.health_path
         self._is_work = self._message.method == "POST" and "token" not in self._path  # that a hung engine cannot do
         self._resumable = resumable(model.workload.engine, self._path, exchange.body)
         if self._resumable is not None and self._resumable.is_changed:
@@ -66,7 +70,8 @@ class _Relay:
         self._request = RelayedRequest(model.number, exchange.body, time.monotonic(), self._router.close)
         self._begun: Reply | None = None  # the reply whose head the client has
         self._unsent = b""  # counted as the client's, but still waiting for it to read on
-        self._finished = False  # the stream has said so
+        self._last = b""  # the latest events
+        self._unwell: set[Link] = set()  # each counts as one loss, however often it is tried
 
     async def run(self) -> None:
         self._router.admit([self._request])
@@ -102,7 +107,9 @@ class _Relay:
                 losses, refusals = losses + (not refused), refusals + refused
             except Diverged:
                 raise _lost("its replica has failed, and the next did not take up its tokens") from None
-            if self._finished:
+            if _DONE.search(self._last):
+                return self._unsent
+            if self._resumable and _REASON.search(self._last):  # of its only choice
                 return self._unsent + b"data: [DONE]\n\n"
             if len(request.generated) >= tokens + TOKENS_TO_CLEAR:
                 losses = 1
@@ -121,7 +128,7 @@ class _Relay:
             message = self._with_body(await self._resumable.rest(lambda body: self._tokenize(url, body)))
         async with self._client.ask(url, message) as reply:
             if reply.status >= 500:
-                await asyncio.sleep(_VERDICT_S)
+                await self._check_health(link)
             if reply.is_events and reply.status == 200 and not reply.is_sized:
                 return await self._pass_events(link, reply)
             if self._begun is not None:
@@ -150,19 +157,20 @@ class _Relay:
             if not data:
                 continue
             if b'{"error"' in data:
-                await asyncio.sleep(_VERDICT_S)
-                self._finished = True
+                await self._check_health(link)
             if count := data.count(b"data:") - data.count(b"[DONE]"):
                 self._router.hear(link, Tokens([token] * count))
                 if not is_first:  # some servers open a stream before they work on it
                     self._advance(link)
                 is_first = False
-            self._finished = self._finished or bool(_FINISHED.search(data))
-            data = self._resumable.follow(data) if self._resumable else data
+            self._last = data
+            if self._resumable and not (data := self._resumable.follow(data)):
+                continue
             if (at := data.rfind(b'_tokens":')) >= 0:
                 usage = data[data.rfind(b"\n", 0, at) + 1 :]
             await self._pass(reply, data)
-        if not (reply.is_delimited or self._finished) and self._path.endswith(_ENDS_WITH_A_REASON):
+        looks_whole = reply.is_delimited or any(end.search(self._last) for end in (_DONE, _REASON, _NO_CHOICE))
+        if not looks_whole and self._path.endswith(_ENDS_WITH_A_REASON):
             raise Broken("its stream was cut")
         self._engines.account(self._request, usage)
         return partial if self._begun else (reply, partial)
@@ -172,13 +180,25 @@ class _Relay:
         if self._begun is None:
             await reply.begin(self._send)
             self._begun = reply
-        self._unsent = data
-        await self._flush()
+        if not self._write_chunk(data):
+            self._unsent = data
+            await self._flush()
 
     async def _flush(self) -> None:
         if self._unsent:
             await self._send({"type": "http.response.body", "body": self._unsent, "more_body": True})
             self._unsent = b""
+
+    async def _check_health(self, link: Link) -> None:
+        """An engine that is dying answers every request with an error, which is then not the request's own."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_HEALTH_S):
+                async with self._client.ask(link.route.inbox.url, Message("GET", self._health_path, [], b"")) as reply:
+                    await reply.whole()
+            if reply.status != 200:
+                kind = Unreachable if link in self._unwell else Broken
+                self._unwell.add(link)
+                raise kind(f"{self._health_path} gives status {reply.status}")
 
     def _advance(self, link: Link) -> None:
         self._engines.advances[link.route.start.replica] += self._is_work

@@ -35,7 +35,7 @@ def stand_in_prompt(body: bytes) -> list[int]:
     """A front has no tokenizer for another engine. These numbers have about a prompt's length, and its prefixes."""
     try:
         text = b"".join(msgspec.structs.astuple(_read_prompts(body)))[:_MOST_BYTES]
-    except (msgspec.DecodeError, RecursionError):
+    except (ValueError, RecursionError):
         return []
     return array("I", text[: len(text) - len(text) % _TOKEN_BYTES]).tolist()
 

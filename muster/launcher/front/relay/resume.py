@@ -2,8 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Collection
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 import msgspec
 
@@ -19,8 +18,10 @@ _STATELESS = frozenset(
     | {"max_tokens", "max_completion_tokens", "max_new_tokens", "temperature", "top_p", "top_k", "min_p", "priority"}
     | {"ignore_eos", "stop_token_ids", "logit_bias", "skip_special_tokens", "return_token_ids", "chat_template_kwargs"}
 )
+_MOST_BYTES = 4 << 20  # of a request, which is read while other streams wait
 _ONE_IS_NEUTRAL = ("n", "best_of", "repetition_penalty")
 _SEEDS = ("seed", "sampling_seed")
+_ZERO_COUNTS = (*_SEEDS, "logprobs", "prompt_logprobs")
 _WITH_IDS = {"/v1/completions": ("sglang", "vllm"), "/v1/chat/completions": ("vllm",)}
 _DEFAULT_LIMITS = {"/v1/completions": 16, "/generate": 128}
 
@@ -43,7 +44,7 @@ class Resumable(ABC):
             event = msgspec.json.decode(found[1])
             if "error" in event or not self._take(event):
                 return found[0]
-        except (msgspec.DecodeError, LookupError, TypeError, AttributeError):
+        except (ValueError, LookupError, TypeError, AttributeError):
             self._lose()
             return found[0]
         return b"data: %b\n\n" % msgspec.json.encode(event) if event else b""
@@ -182,16 +183,14 @@ class _Generate(Resumable):
 
 def resumable(engine: EngineName, path: str, raw: bytes) -> Resumable | None:
     """Of an unknown server only what the client asks is asked: some refuse a field that they do not know."""
-    if path not in (*_WITH_IDS, "/generate") or b'"stream"' not in raw:
+    if path not in (*_WITH_IDS, "/generate") or len(raw) > _MOST_BYTES or b'"stream"' not in raw:
         return None
     try:
         body = msgspec.json.decode(raw, type=Json)
-    except (msgspec.DecodeError, RecursionError):
+    except (ValueError, RecursionError):
         return None
-    prompt, sampling = (
-        body.get("prompt") or body.get("text") or body.get("input_ids"),
-        body.get("sampling_params") or {},
-    )
+    prompt = body.get("prompt") or body.get("text") or body.get("input_ids") or ""
+    sampling = body.get("sampling_params") or {}
     is_batch = isinstance(prompt, list) and not isinstance(prompt[0], int)
     if body.get("stream") is not True or is_batch or not isinstance(sampling, dict) or _has_state(body | sampling):
         return None
@@ -203,13 +202,15 @@ def resumable(engine: EngineName, path: str, raw: bytes) -> Resumable | None:
 
 
 def _has_state(fields: Json) -> bool:
-    def neutral(name: str) -> Collection[Any]:
-        return (None, 1) if name in _ONE_IS_NEUTRAL else (None,) if name in _SEEDS else (None, 0, "", [], {})
+    def is_neutral(name: str, value: object) -> bool:
+        if name in _ONE_IS_NEUTRAL:
+            return value in (None, 1)
+        return value is None or value is False if name in _ZERO_COUNTS else not value
 
     limits = (value for name, value in fields.items() if name.startswith("max_"))
     harmless = {*_STATELESS, *(_SEEDS if fields.get("temperature") == 0 else ())}
-    return not all(isinstance(limit, int | None) for limit in limits) or any(
-        value not in neutral(name) for name, value in fields.items() if name not in harmless
+    return not all(isinstance(limit, int | None) for limit in limits) or not all(
+        name in harmless or is_neutral(name, value) for name, value in fields.items()
     )
 
 
