@@ -116,7 +116,9 @@ class Survey:
         excluded = {each.name: Node(name=each.name) for each in self._cluster.members() if each.name in layout.exclude}
 
         def enough(nodes: Inventory) -> bool:
-            """Not where one more node might give a better plan."""
+            """Of what is free, and not where one more node might give a better plan."""
+            free = self.free_counts()
+            nodes = only(nodes, {(node.name, gpu.device) for node in nodes for gpu in node.gpus[: free[node.name]]})
             with contextlib.suppress(PlanError):
                 plan = make_plan(settings, (*nodes, *excluded.values()), geometry)
                 return not might_gain_from_more_nodes(layout, plan)

@@ -42,7 +42,7 @@ class Observer:
             self._placer.retired,
             self._uplink.view.drained,
         )
-        crowded, seen = self._crowded(), []
+        crowded, seen = self._crowded(spec.target.replicas), []
         served = {
             spec.revision(each.revision).model
             for each in self._state.replicas
@@ -93,9 +93,12 @@ class Observer:
             return busy and not spec.target.replicas, False
         return busy or bool(load.attended.get(model)), True
 
-    def _crowded(self) -> Replica | None:
-        """A replica on CPUs that shares a node, while one that it had to do without is back and empty."""
-        staying = [each for each in self._replicas.values() if each.state.leaving_since is None]
+    def _crowded(self, wanted: int | None) -> Replica | None:
+        """A replica on CPUs that shares a node, while one that it had to do without is back and empty.
+
+        Only the oldest count, so that it stays crowded while its successor starts on that node.
+        """
+        staying = [each for each in self._replicas.values() if each.state.leaving_since is None][:wanted]
         guests = Counter(node for each in staying for node in each.nodes)
         empty = self.usable_nodes - guests.keys()
         for replica in staying:
