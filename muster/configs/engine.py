@@ -79,3 +79,8 @@ class EngineSettings(Section, frozen=True):
     @property
     def drafts(self) -> int:
         return self.speculative_num_steps if self.speculative_algorithm else 0
+
+
+def fp8_grouped_bytes(kv_heads: int, head_dim: int) -> int:
+    """A token's keys and values, and a float32 scale for each, padded for aligned loads."""
+    return -(-2 * kv_heads * (head_dim + 4) // 16) * 16

@@ -3,7 +3,6 @@
 from typing import Literal
 
 import msgspec
-from msgspec.structs import replace
 
 
 class Rope(msgspec.Struct, frozen=True, kw_only=True):
@@ -20,7 +19,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class GroupedAttention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
-    """Grouped-query attention, as in Llama and Qwen. Rope is half-split and covers the whole head."""
+    """Grouped-query attention, as in Llama and Qwen. Rope is half-split."""
 
     heads: int
     kv_heads: int
@@ -28,6 +27,12 @@ class GroupedAttention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
+    unturned_dim: int = 0  # the last channels of a head, which rope leaves alone
+    scale: float | None = None  # of the softmax, if it is not 1 / sqrt(head_dim)
+
+    @property
+    def rope_dim(self) -> int:
+        return self.head_dim - self.unturned_dim
 
 
 class LatentAttention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
@@ -57,12 +62,14 @@ class Experts(msgspec.Struct, frozen=True, kw_only=True):
     routed: int
     active: int
     width: int  # the intermediate size of one routed expert
-    shared_width: int  # of all shared experts together; 0 for none
-    groups: int
-    active_groups: int
-    scaling: float
-    normalize: bool
     moe_layers: tuple[bool, ...]  # one a layer; False is a dense MLP
+    shared_width: int = 0  # of all shared experts together
+    groups: int = 1
+    active_groups: int = 1
+    scaling: float = 1.0
+    normalize: bool = True
+    softmax: bool = False  # otherwise the router scores by sigmoid, and has a bias for the choice
+    stacked: bool = False  # a checkpoint holds a layer's experts in two tensors, under Granite's names
 
 
 class Geometry(msgspec.Struct, frozen=True, kw_only=True):
@@ -79,9 +86,12 @@ class Geometry(msgspec.Struct, frozen=True, kw_only=True):
     experts: Experts | None = None
     tied_embeddings: bool = False
     mlp_bias: bool = False
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
     has_nextn: bool = False  # one more layer follows the model's own, and predicts the token after the next
     eos_ids: tuple[int, ...] = ()  # from config.json and generation_config.json together
-    fp8_block: int | None = None  # the side of a quantised weight block, if the checkpoint is FP8
+    fp8_block: int | None = None  # the side of a quantised weight block, if the checkpoint is FP8 in blocks
+    compressed_tensors: bool = False  # it is FP8 as that library saves it; without `fp8_block`, a scale a channel
     weight_prefix: str = ""  # before every tensor name, such as "language_model." in a multimodal checkpoint
 
     @property
@@ -91,9 +101,3 @@ class Geometry(msgspec.Struct, frozen=True, kw_only=True):
         if rope.kind == "llama3" and self.max_positions > rope.original_positions:
             return self.max_positions  # Llama 3.2's factor reaches past what it was trained on
         return max(self.max_positions, int(rope.factor * rope.original_positions))
-
-    def with_nextn(self) -> "Geometry":
-        """With the NextN layer described as layer number `layers`. It has experts, and an indexer of its own."""
-        indexer = self.indexer and replace(self.indexer, full_layers=(*self.indexer.full_layers, True))
-        experts = self.experts and replace(self.experts, moe_layers=(*self.experts.moe_layers, True))
-        return replace(self, indexer=indexer, experts=experts)

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from muster.configs.geometry import Geometry, GroupedAttention
+from muster.configs.geometry import Geometry
 from muster.configs.section import Count, Section, about
 
 
@@ -24,20 +24,14 @@ class ModelSettings(Section, frozen=True):
 
     def refusals(self, geometry: Geometry) -> list[str]:
         """What these settings ask of the model that it cannot do on any hardware."""
-        found = []
-        if self.kv_cache_dtype == "fp8_e4m3" and isinstance(geometry.attention, GroupedAttention):
-            family = geometry.model_type
-            found.append(
-                f"--kv-cache-dtype fp8_e4m3 is for latent attention, which {family} does not use; leave it out"
-            )
         if (self.context_length or 0) > (limit := geometry.longest_context):
-            found.append(f"--context-length {self.context_length} is past the model's own limit of {limit} tokens")
-        return found
+            return [f"--context-length {self.context_length} is past the model's own limit of {limit} tokens"]
+        return []
 
 
 class Precision(msgspec.Struct, frozen=True):
     """The number formats of a deployment, with every `auto` resolved."""
 
     dtype: Literal["float32", "bfloat16"]  # activations, unquantised weights, and the cache unless it is FP8
-    fp8_cache: bool  # latents and indexer keys; never a grouped-query cache
+    fp8_cache: bool
     fp8_weights: bool  # block-quantised weights stay quantised in memory

@@ -16,6 +16,19 @@ _DEEPSEEK_V32: dict[str, Any] = {
     },
 }
 _GLM_5: dict[str, Any] = {"model_type": "glm_moe_dsa", "rope_theta": 1e6, "eos_token_id": [154820, 154827, 154829]}
+_QWEN3_235B: dict[str, Any] = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 94,
+    "num_attention_heads": 64,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1e6,
+    "moe_intermediate_size": 1536,
+    "norm_topk_prob": True,
+    "eos_token_id": 151645,
+}
 _FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 
 # Only the keys in which a model departs from its family's defaults.
@@ -23,6 +36,24 @@ _CONFIGS: dict[str, dict[str, Any]] = {
     "deepseek-v3.2": _DEEPSEEK_V32 | _FP8,
     "glm-5": _GLM_5,
     "glm-5-fp8": _GLM_5 | _FP8,
+    "glm-4.7": {
+        "model_type": "glm4_moe",
+        "hidden_size": 5120,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 92,
+        "head_dim": 128,
+        "max_position_embeddings": 202752,
+        "rope_theta": 1e6,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "first_k_dense_replace": 3,
+        "moe_intermediate_size": 1536,
+        "n_routed_experts": 160,
+        "routed_scaling_factor": 2.5,
+        "eos_token_id": [151329, 151336, 151338],
+    },
+    "qwen3-235b": _QWEN3_235B,
+    "qwen3-235b-fp8": _QWEN3_235B | _FP8,
     # Small enough for CPU ranks, but with the real cache widths, so that the GPU kernels take it.
     "demo": _DEEPSEEK_V32
     | {

@@ -10,6 +10,7 @@ from muster.configs.presets import PRESETS
 from muster.errors import ModelError
 
 FAMILIES = ("deepseek_v32", "glm_moe_dsa", "deepseek_v3", "llama", "qwen2", "qwen3")
+FAMILIES += ("qwen3_moe", "glm4_moe", "granitemoe")
 
 
 def parse(model_type, **keys):
@@ -22,7 +23,21 @@ def oracle(model_type, **keys):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_missing_keys_take_transformers_defaults(family):
-    assert parse(family) == parse_geometry(oracle(family).to_dict(), "saved")
+    keys = {"head_dim": 128} if family == "glm4_moe" else {}  # its defaults would turn an odd number of channels
+    assert parse(family, **keys) == parse_geometry(oracle(family, **keys).to_dict(), "saved")
+
+
+def compressed(**weights):
+    scheme = {"num_bits": 8, "type": "float"} | weights
+    return {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": {"0": {"weights": scheme}}}}
+
+
+@pytest.mark.parametrize(
+    ("weights", "block"), [({"strategy": "channel"}, None), ({"strategy": "block", "block_structure": [128, 128]}, 128)]
+)
+def test_the_fp8_of_compressed_tensors(weights, block):
+    geometry = parse("llama", **compressed(**weights))
+    assert geometry.compressed_tensors and geometry.fp8_block == block
 
 
 @pytest.mark.parametrize(
@@ -82,7 +97,12 @@ def test_a_sliding_window_that_no_layer_uses_is_fine():
 @pytest.mark.parametrize(
     ("family", "keys", "message"),
     [
-        ("gpt2", {}, "'gpt2' is not supported; muster runs " + ", ".join(FAMILIES)),
+        ("gpt2", {}, "'gpt2' is not supported; muster runs " + ", ".join(FAMILIES) + ".*--engine sglang"),
+        ("qwen3_moe", {"use_sliding_window": True}, "sliding-window"),
+        ("qwen3_moe", {"num_experts": 4}, "cannot be picked from 4 experts"),
+        ("glm4_moe", {"head_dim": 42}, "turn 21 of a head's 42"),
+        ("llama", compressed(num_bits=4, type="int", strategy="group"), "int4 by group"),
+        ("llama", compressed(strategy="tensor"), "float8 by tensor"),
         (None, {}, "no model_type"),
         ("llava", {"text_config": {"model_type": "gemma"}}, "'gemma' is not supported"),
         ("qwen2", {"use_sliding_window": True}, "sliding-window"),

@@ -1,5 +1,6 @@
 """Compiles the Triton kernels for GPUs that are not here: python -m tests.kernels.cross_compile 80 100 120"""
 
+import dataclasses
 import sys
 from unittest import mock
 
@@ -52,6 +53,7 @@ def launch_layers(card):
                 gpu.linear(x, weight(columns, 4096))
             gpu.add_rms_norm(x, x, torch.empty(4096), 1e-6)
             routing = Routing(2, 2, 1, 1.0, True, range(2), False)
+            gpu.route(x.float(), torch.empty(8, 4096), None, dataclasses.replace(routing, softmax=True))
             route = gpu.route(x.float(), torch.empty(8, 4096), torch.empty(8), routing)
             gpu.experts(x, route, weight(2, 512, 4096), weight(2, 4096, 256))
 
@@ -69,7 +71,7 @@ def compile_for(capability):
     card, cpu = Card(divmod(capability, 10), 100, SHARED_BYTES[capability]), torch.device("cpu")
     rigs = [
         Rig(TritonGrouped(shape, LIMITS, cpu, card), shape, LIMITS)
-        for shape in (grouped(32, 8, 128), grouped(8, 2, 256))
+        for shape in (grouped(32, 8, 128), grouped(8, 2, 256), grouped(16, 1, 128, fp8=True))
     ]
     for shape in (latent(16), latent(128), latent(16, None)):
         rigs.append(Rig(GpuLatent("triton", TritonKernels(shape, LIMITS, cpu, card)), shape, LIMITS))

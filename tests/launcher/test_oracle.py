@@ -3,7 +3,7 @@
 import httpx
 import pytest
 
-from tests.support.checkpoints import FP8, NAMES, NEW_TOKENS, golden, tiny_checkpoint
+from tests.support.checkpoints import NAMES, NEW_TOKENS, QUANTIZED, golden, tiny_checkpoint
 from tests.support.deployments import deploy
 
 LAYOUTS = {
@@ -14,10 +14,10 @@ LAYOUTS = {
 }
 CORE = ("deepseek_v32", "glm_moe_dsa_shared", "llama")  # the others are sharded by the same code
 CASES = [
-    pytest.param(name, layout, marks=() if name in CORE or layout == "tp2-pp2" else pytest.mark.thorough)
+    pytest.param(name, layout, marks=() if name in CORE else pytest.mark.thorough)
     for name in NAMES
     for layout in LAYOUTS
-    if name != FP8 or "uneven" not in layout
+    if name in CORE or layout == "tp2-pp2" or (layout == "uneven-tp" and name not in QUANTIZED)
 ]
 LAYOUTS["cut-at-every-layer"] = {"pp": 4}
 CASES.append(("glm_moe_dsa_shared", "cut-at-every-layer"))  # a selection then passes through a whole stage

@@ -20,6 +20,14 @@ TOPK = 16
 NEW_TOKENS = 16
 PROMPT_LENGTHS = (21, 56, 139)  # all past top-k; the second crosses a page edge while it decodes
 FP8 = "deepseek_v32_fp8"
+_BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+_CHANNELS = {
+    "quant_method": "compressed-tensors",
+    "format": "float-quantized",
+    "config_groups": {"group_0": {"weights": {"num_bits": 8, "type": "float", "strategy": "channel"}}},
+    "kv_cache_scheme": None,
+}
+QUANTIZED = {FP8: _BLOCKS, "qwen3_moe_fp8": _BLOCKS, "glm4_moe_fp8": _CHANNELS}
 
 _COMMON = {
     "vocab_size": VOCAB,
@@ -73,6 +81,17 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+_GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+_QWEN3_MOE = _GROUPED | {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_GLM4_MOE = _GROUPED | {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_GLM4_MOE |= {"attention_bias": True, "routed_scaling_factor": 2.5}
+_GRANITE = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 48, "rms_norm_eps": 0.01}
+_GRANITE |= {
+    "embedding_multiplier": 0.5,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.3,
+    "logits_scaling": 0.8,
+}
 _MODELS = {
     "deepseek_v32": ("deepseek_v32", _SPARSE),
     "glm_moe_dsa": ("glm_moe_dsa", _GLM),
@@ -83,7 +102,15 @@ _MODELS = {
         {"hidden_size": 144, "num_attention_heads": 9, "num_key_value_heads": 3, "rope_parameters": _LLAMA3_ROPE},
     ),
     "qwen2": ("qwen2", {"num_attention_heads": 4, "num_key_value_heads": 1, "tie_word_embeddings": True}),
-    "qwen3": ("qwen3", {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}),
+    "qwen3": ("qwen3", _GROUPED),
+    "qwen3_moe": ("qwen3_moe", _QWEN3_MOE | {"mlp_only_layers": [2]}),
+    "glm4_moe": ("glm4_moe", _GLM4_MOE | {"use_qk_norm": True}),
+    "granitemoe": ("granitemoe", _GRANITE),
+    "qwen3_moe_fp8": (
+        "qwen3_moe",
+        _QWEN3_MOE | {"head_dim": 128, "moe_intermediate_size": 256, "norm_topk_prob": True, "num_hidden_layers": 2},
+    ),
+    "glm4_moe_fp8": ("glm4_moe", _GLM4_MOE | {"num_hidden_layers": 2}),
     # The published form: FP8 blocks, several shards with an index, a prediction layer, and the real head widths.
     FP8: (
         "deepseek_v32",
@@ -108,6 +135,11 @@ NAMES = tuple(_MODELS)
 def tiny_checkpoint(name: str) -> Path:
     """The folder of one of NAMES."""
     return _built(name) / name
+
+
+def exact_checkpoint(name: str) -> Path:
+    """The same model as transformers loads it on a CPU."""
+    return _built(name) / ("dequantized" if name in QUANTIZED else name)
 
 
 def golden(name: str) -> list[tuple[list[int], list[int]]]:
@@ -147,13 +179,13 @@ def _build(name, folder):
         model = transformers.AutoModelForCausalLM.from_config(config).float()
         for key, tensor in model.state_dict().items():
             tensor.copy_(_weight(key, tensor.shape).bfloat16())
-        exact = folder / ("dequantized" if name == FP8 else name)
+        exact = folder / ("dequantized" if name in QUANTIZED else name)
         model.save_pretrained(exact)
         saved = json.loads((exact / "config.json").read_text())
         saved.pop("layer_types", None)  # versions of transformers spell its values differently
         (exact / "config.json").write_text(json.dumps(saved, indent=1))
-        if name == FP8:
-            _quantize(exact, folder / name, saved)
+        if name in QUANTIZED:
+            _quantize(exact, folder / name, saved, QUANTIZED[name])
         oracle = transformers.AutoModelForCausalLM.from_pretrained(
             exact, dtype=torch.float32, attn_implementation="eager"
         )
@@ -178,7 +210,7 @@ def _weight(key, shape):
     return noise * shape[-1] ** -0.5 * (0.5 if "o_proj" in key or "down_proj" in key else 1)
 
 
-def _quantize(exact, folder, config):
+def _quantize(exact, folder, config, scheme):
     """Writes the FP8 form into `folder`, and rounds the weights in `exact` to what that form stands for."""
     import torch
     from safetensors.torch import load_file, save_file
@@ -188,21 +220,23 @@ def _quantize(exact, folder, config):
         if weight.ndim == 1 or any(part in key for part in ("embed_tokens", "lm_head", "mlp.gate.", "weights_proj")):
             stored[key] = weight.bfloat16() if weight.ndim == 2 else weight
             continue
-        scale = torch.nn.functional.max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0] / 448
+        block, suffix = ((128, 128), "scale_inv") if scheme is _BLOCKS else ((1, weight.shape[1]), "scale")
+        scale = torch.nn.functional.max_pool2d(weight.abs()[None], block, ceil_mode=True)[0] / 448
         # Unequal scales, so that taking a neighbour's is far from harmless.
         scale *= 1 + 3 * torch.rand(scale.shape, generator=torch.Generator().manual_seed(zlib.crc32(key.encode())))
-        spread = torch.kron(scale, torch.ones(128, 128))[: weight.shape[0], : weight.shape[1]]
-        stored[key], stored[f"{key}_scale_inv"] = (weight / spread).to(torch.float8_e4m3fn), scale
+        spread = torch.kron(scale, torch.ones(block))[: weight.shape[0], : weight.shape[1]]
+        stored[key], stored[f"{key}_{suffix}"] = (weight / spread).to(torch.float8_e4m3fn), scale
         weights[key] = stored[key].float() * spread
-    stored[f"model.layers.{config['num_hidden_layers']}.eh_proj.weight"] = torch.full((8, 8), torch.nan)
+    if config["model_type"] != "qwen3_moe":
+        config = config | {"num_nextn_predict_layers": 1}
+        stored[f"model.layers.{config['num_hidden_layers']}.eh_proj.weight"] = torch.full((8, 8), torch.nan)
 
     folder.mkdir()
     files = {key: f"model-{1 + i % 3:05}-of-00003.safetensors" for i, key in enumerate(sorted(stored))}
     for file in set(files.values()):
         save_file({key: stored[key].contiguous() for key in stored if files[key] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-    scheme = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-    published = config | {"quantization_config": scheme, "num_nextn_predict_layers": 1}
+    published = config | {"quantization_config": scheme}
     (folder / "config.json").write_text(json.dumps(published, indent=1))
     save_file({key: weight.clone() for key, weight in weights.items()}, exact / "rounded", {"format": "pt"})
     (exact / "rounded").replace(exact / "model.safetensors")

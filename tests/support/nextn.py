@@ -17,7 +17,7 @@ def _turned(tensor):
 
 
 def with_nextn(name, folder):
-    """Writes a float32 latent model of `tiny_checkpoint` into `folder`, with that layer."""
+    """Writes a float32 model of `tiny_checkpoint` into `folder`, with that layer."""
     weights, dice = load_file(tiny_checkpoint(name) / "model.safetensors"), torch.Generator().manual_seed(0)
     hidden = len(weights["model.norm.weight"])
     for key in [key for key in weights if key.startswith(f"model.layers.{_COPIED}.")]:

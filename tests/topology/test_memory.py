@@ -34,6 +34,9 @@ CONFIGS = {
     "llama": GROUPED | {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
     "qwen2_tied": GROUPED | {"model_type": "qwen2", "tie_word_embeddings": True},
     "qwen3_fp8": GROUPED | FP8 | {"model_type": "qwen3", "head_dim": 128},
+    "qwen3_moe_fp8": GROUPED | FP8 | {"model_type": "qwen3_moe", "head_dim": 128, "num_experts": 9},
+    "glm4_moe": GROUPED | {"model_type": "glm4_moe", "n_routed_experts": 9, "moe_intermediate_size": 96},
+    "granitemoe": GROUPED | {"model_type": "granitemoe"},
     "kimi_vl": {"model_type": "kimi_vl", "text_config": LATENT | {"q_lora_rank": None, "n_shared_experts": 2}},
     "deepseek_v32_fp8": LATENT | FP8 | {"model_type": "deepseek_v32"},
     "glm_shared": LATENT | {"model_type": "glm_moe_dsa", "index_topk_pattern": "FSF"},
@@ -66,13 +69,13 @@ def load(result, rank, geometry, device):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_each_rank_loads_what_was_planned(name):
     geometry = parse_geometry(CONFIGS[name], name)
-    for options in ({"dtype": "float32"}, {}, {"tp": 2, "pp": 2}, {"tp": 3, "pp": 3}):
+    for options in ({"dtype": "float32", "kv_cache_dtype": "fp8"}, {}, {"tp": 2, "pp": 2}, {"tp": 3, "pp": 3}):
         result = plan(nodes(1, 9), geometry, **options)
         for rank in result.ranks:
             load(result, rank, geometry, "cpu")
 
 
-@pytest.mark.parametrize(("name", "tp", "pp"), [("deepseek-v3.2", 32, 61), ("glm-5", 8, 78)])
+@pytest.mark.parametrize(("name", "tp", "pp"), [("deepseek-v3.2", 32, 61), ("glm-5", 8, 78), ("qwen3-235b-fp8", 8, 94)])
 def test_real_sizes_load_as_planned(name, tp, pp):
     result = plan(nodes(tp * pp // 8, 8), name, tp=tp, pp=pp)
     for rank in (result.ranks[0], result.ranks[-1]):
@@ -95,7 +98,10 @@ def test_the_last_stage_holds_the_nextn_layer_as_planned(name, tp, pp):
     load(result, result.ranks[-1], PRESETS[name], "meta")
 
 
-@pytest.mark.parametrize(("name", "billions", "kv_bytes"), [("deepseek-v3.2", 672, 48_068), ("glm-5", 744, 61_464)])
+@pytest.mark.parametrize(
+    ("name", "billions", "kv_bytes"),
+    [("deepseek-v3.2", 672, 48_068), ("glm-5", 744, 61_464), ("qwen3-235b", 235, 192_512), ("glm-4.7", 353, 376_832)],
+)
 def test_the_presets_have_their_published_sizes(name, billions, kv_bytes):
     (rank,) = plan(nodes(1, 1), msgspec.structs.replace(PRESETS[name], fp8_block=None)).ranks
     assert rank.weight_bytes / 2e9 == pytest.approx(billions, abs=1)

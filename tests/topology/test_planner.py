@@ -175,6 +175,7 @@ def test_auto_says_why_nothing_works():
         (V32, {}, Precision("bfloat16", True, True)),
         (V32, {"kv_cache_dtype": "bfloat16"}, Precision("bfloat16", False, True)),
         (V32, {"dtype": "float32"}, Precision("float32", False, False)),
+        (LLAMA_70B, {"kv_cache_dtype": "fp8_e4m3"}, Precision("bfloat16", True, False)),
         (V32, {"dtype": "float32", "kv_cache_dtype": "fp8_e4m3"}, Precision("float32", True, False)),
         (V32, {"device": "cpu"}, Precision("float32", False, False)),
         (V32, {"device": "cpu", "dtype": "bfloat16"}, Precision("bfloat16", False, False)),
@@ -185,8 +186,3 @@ def test_auto_says_why_nothing_works():
 )
 def test_precision(model, options, expected):
     assert plan(nodes(1, 1), model, **options).precision == expected
-
-
-def test_a_grouped_cache_is_never_fp8():
-    with pytest.raises(PlanError, match="llama does not use"):
-        plan(nodes(1, 1), LLAMA_70B, kv_cache_dtype="fp8_e4m3")

@@ -14,14 +14,14 @@ from muster.workers import startup
 from muster.workers.collectives import Peers
 from muster.workers.messages import Sampling, Submit
 from muster.workers.scheduling.scheduler import Scheduler
-from tests.support.checkpoints import FP8, VOCAB, tiny_checkpoint
+from tests.support.checkpoints import FP8, VOCAB, exact_checkpoint, tiny_checkpoint
 from tests.support.deployments import deploy, wait_for
 from tests.support.engines import LocalEngine, Rerun, ids, logprob_errors, over_http, random_requests
 from tests.support.nextn import with_nextn
 from tests.support.sabotage import CURSE, on_curse, segfault
 
 SMALL = {"max_total_tokens": 256, "chunked_prefill_size": 150, "max_decode_stall": 3600}
-MODELS = ["deepseek_v32", "glm_moe_dsa_shared", "deepseek_v3", FP8, "llama", "qwen2"]
+MODELS = ["deepseek_v32", "glm_moe_dsa_shared", "deepseek_v3", FP8, "llama", "qwen3_moe", "glm4_moe", "granitemoe"]
 SHARING = {"enable_sliced_sends": True, "enable_shared_indexer": True}
 EVERYTHING = {"tp": 4, "attn_dp_size": 2, "ep": 4, "pp_layers": [2, 2]} | SHARING
 
@@ -53,8 +53,7 @@ def crowd(groups):
 def assert_as_transformers(name, requests, outputs):
     from transformers import AutoModelForCausalLM
 
-    folder = tiny_checkpoint(name)
-    folder = folder.with_name("dequantized") if name == FP8 else folder
+    folder = exact_checkpoint(name)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     for request, tokens, chosen in zip(requests, outputs, ids(outputs), strict=True):
         assert len(tokens) == request.sampling.max_tokens
@@ -71,7 +70,7 @@ def swept(seed):
     dice, name = random.Random(seed), MODELS[seed % len(MODELS)]
     tp = dice.choice([2, 3] if name == FP8 else [2, 3, 4, 4, 6])
     groups, ep = (dice.choice([size for size in range(least, 5) if tp % size == 0]) for least in (2, 1))
-    if name in ("llama", "qwen2"):
+    if name == "llama":
         ep = 1
     elif ep > 1 and tp < 5 and name != FP8 and dice.random() < 0.2:
         groups = 1
@@ -84,7 +83,7 @@ def swept(seed):
     [
         ("deepseek_v32", {"tp": 2, "attn_dp_size": 2, "ep": 2}, True),
         pytest.param("glm_moe_dsa_shared", EVERYTHING, True, marks=pytest.mark.thorough),
-        *(pytest.param(*swept(seed), marks=pytest.mark.thorough) for seed in range(12)),
+        *(pytest.param(*swept(seed), marks=pytest.mark.thorough) for seed in range(2 * len(MODELS))),
     ],
     ids=str,
 )

@@ -29,9 +29,10 @@ def test_tokens_and_log_probabilities_are_those_of_transformers(name):
     assert max(logprob_errors(engine.run(requests[::7]), answers[::7])) < 1e-4
 
 
-def test_bfloat16_stays_near_float32():
+@pytest.mark.parametrize(("rounding", "limit"), [({"dtype": "bfloat16"}, 0.1), ({"kv_cache_dtype": "fp8_e4m3"}, 0.2)])
+def test_fewer_bits_stay_near_float32(rounding, limit):
     requests, answers = teacher_forced("qwen3")
-    assert 1e-4 < max(logprob_errors(LocalEngine("qwen3", dtype="bfloat16").run(requests[:6]), answers[:6])) < 0.1
+    assert 1e-4 < max(logprob_errors(LocalEngine("qwen3", **rounding).run(requests[:6]), answers[:6])) < limit
 
 
 def mixed_requests():

@@ -101,7 +101,7 @@ def test_a_stop_or_the_length_ends_a_request_inside_an_accepted_run(model, plain
     assert all(cut_short.values())
 
 
-@pytest.mark.parametrize("name", ["deepseek_v32", "glm_moe_dsa_shared", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["deepseek_v32", "glm_moe_dsa_shared", "deepseek_v3", "glm4_moe"])
 def test_the_logits_of_every_draft_are_those_of_transformers(name, tmp_path, monkeypatch):
     folder, made, draft = with_nextn(name, tmp_path), {}, NextNDrafter.draft
     engine, oracle = drafting(folder, "nextn", chunked_prefill_size=50), Oracle(folder)

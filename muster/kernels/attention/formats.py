@@ -3,6 +3,7 @@
 | cache | tensor | a token |
 |---|---|---|
 | grouped | [pages, 64, 2, kv_heads, head_dim] | its keys, then its values |
+| FP8 grouped | uint8 [pages, 64, bytes] | the same in e4m3, then a float32 scale for each key and each value |
 | latent | [pages, 64, latent + rope] | its latent, then its rope key |
 | FP8 latent | uint8 [pages, 64, 656] | 512 e4m3, 4 float32 scales, 64 bfloat16 of rope key |
 | FP8 index | uint8 [pages, 8448] | a page has 64 keys of 128 e4m3, then their 64 float32 scales |
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor
 
 from muster.configs.engine import PAGE_TOKENS
-from muster.kernels.attention.interface import LatentShape
+from muster.kernels.attention.interface import GroupedShape, LatentShape
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -57,8 +58,25 @@ def _sylvester(width: int, device: torch.device) -> Tensor:
     return matrix.to(device)
 
 
-def write_latents(kv: Tensor, slots: Tensor, latent: Tensor, rope_key: Tensor) -> None:
+def write_pairs(kv: Tensor, slots: Tensor, key: Tensor, value: Tensor) -> None:
     """No slot may be negative, here or below."""
+    pairs = torch.stack([key, value], 1)
+    if kv.dtype == torch.uint8:
+        pairs = torch.cat([part.view(torch.uint8).flatten(1) for part in quantize(pairs)], 1)
+    kv.flatten(0, 1)[slots, : pairs.shape[1]] = pairs.to(kv.dtype)
+
+
+def read_pairs(kv: Tensor, slots: Tensor, shape: GroupedShape) -> Tensor:
+    """float32 [*slots.shape, 2, kv_heads, head_dim]."""
+    rows = gather(kv, slots)
+    if kv.dtype != torch.uint8:
+        return rows.float()
+    size = 2 * shape.kv_heads * shape.head_dim
+    scales = _reinterpret(rows[..., size : size + 8 * shape.kv_heads], torch.float32)
+    return rows[..., :size].view(FP8).float().unflatten(-1, (2, shape.kv_heads, -1)) * scales.unflatten(-1, (2, -1, 1))
+
+
+def write_latents(kv: Tensor, slots: Tensor, latent: Tensor, rope_key: Tensor) -> None:
     if kv.dtype == torch.uint8:
         values, scales = zip(*map(quantize, latent.split(TILE, -1)), strict=True)
         parts = [part.contiguous().view(torch.uint8) for part in (*values, *scales, rope_key.bfloat16())]

@@ -28,6 +28,7 @@ class GroupedShape:
     head_dim: int
     scale: float
     dtype: torch.dtype
+    fp8_cache: bool = False
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from muster.configs.engine import PAGE_TOKENS
+from muster.configs.engine import PAGE_TOKENS, fp8_grouped_bytes
 from muster.kernels.attention import formats
 from muster.kernels.attention.buffers import cut, new_buffers, refresh
 from muster.kernels.attention.interface import Batch, GroupedShape, LatentShape, LayerCache, Limits
@@ -39,6 +39,8 @@ class PagedBackend(Generic[Shape]):
 def _pages(shape: GroupedShape | LatentShape, indexed: bool) -> list[_Page]:
     """The size and dtype of one page, for each tensor of a layer's cache."""
     if isinstance(shape, GroupedShape):
+        if shape.fp8_cache:
+            return [((PAGE_TOKENS, fp8_grouped_bytes(shape.kv_heads, shape.head_dim)), torch.uint8)]
         return [((PAGE_TOKENS, 2, shape.kv_heads, shape.head_dim), shape.dtype)]
     kv: _Page = ((PAGE_TOKENS, shape.latent_dim + shape.rope_dim), shape.dtype)
     if shape.fp8_cache:

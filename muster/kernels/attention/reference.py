@@ -87,10 +87,10 @@ class _Reference(PagedBackend[Shape]):
 class ReferenceGrouped(_Reference[GroupedShape]):
     def attend(self, cache: LayerCache, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         shape = self.shape
-        cache.kv.flatten(0, 1)[self._slots] = torch.stack([key, value], 1)[self._written]
+        formats.write_pairs(cache.kv, self._slots, key[self._written], value[self._written])
         out = query.new_zeros(query.shape)
         for block in self._blocks(shape.heads, 2 * shape.kv_heads * shape.head_dim):
-            keys, values = formats.gather(cache.kv, block.slots).float().permute(2, 0, 3, 1, 4)
+            keys, values = formats.read_pairs(cache.kv, block.slots, shape).permute(2, 0, 3, 1, 4)
             queries = query[block.tokens].float().transpose(1, 2)
             mixed = functional.scaled_dot_product_attention(
                 queries, keys, values, block.visible()[:, None], scale=shape.scale, enable_gqa=True

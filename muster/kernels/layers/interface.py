@@ -31,6 +31,7 @@ class Routing:
     normalize: bool
     held: range  # the routed experts of this rank
     shared: bool  # one more expert follows those, and every token visits it with weight 1
+    softmax: bool = False  # over all experts, in place of each one's sigmoid
 
 
 class Route(NamedTuple):
@@ -89,8 +90,8 @@ class LayerKernels(Protocol):
     def scores(self, x: Tensor, weight: Tensor) -> Tensor:
         """A product in float32, for results that are ranked."""
 
-    def route(self, x: Tensor, router: Tensor, bias: Tensor, routing: Routing) -> Route:
-        """Sigmoid routing by the `scores` of x and `router`, within the best groups. The lower id wins a tie."""
+    def route(self, x: Tensor, router: Tensor, bias: Tensor | None, routing: Routing) -> Route:
+        """By the `scores` of x and `router`, and `bias`, within the best groups. The lower id wins a tie."""
 
     def experts(self, x: Tensor, route: Route, gate_up: Weight, down: Weight) -> Tensor:
         """The weighted sum of the gated MLPs that each token visits."""

@@ -61,9 +61,9 @@ def scores(x: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([functional.linear(x.float(), band.float()) for band in weight.split(_BAND_ROWS)], 1)
 
 
-def route(x: Tensor, router: Tensor, bias: Tensor, routing: Routing) -> Route:
-    chances = scores(x, router).sigmoid()
-    ranks = chances + bias
+def route(x: Tensor, router: Tensor, bias: Tensor | None, routing: Routing) -> Route:
+    chances = scores(x, router).softmax(1) if routing.softmax else scores(x, router).sigmoid()
+    ranks = chances if bias is None else chances + bias
     if routing.active_groups < routing.groups:
         grouped = ranks.unflatten(1, (routing.groups, -1))
         strengths = grouped.topk(min(2, grouped.shape[2])).values.sum(2)

@@ -25,7 +25,7 @@ from muster.launcher.workloads.http.commands import planned_commands
 def plan(settings: Settings, as_json: bool, **_launch_only: object) -> None:
     """Show each rank's node, GPU, layers and memory, without starting anything. Takes every flag of launch.
 
-    MODEL is a hub name, a folder or a preset (deepseek-v3.2, glm-5, glm-5-fp8, demo); only its config.json is read. The
+    MODEL is a hub name, a folder or a preset, such as deepseek-v3.2 or demo; only its config.json is read. The
     hardware is --gpu, --nnodes with --gpus-per-node, a --cluster file, the Ray cluster at --address, or else this
     machine.
     """

@@ -2,43 +2,31 @@
 
 from torch import Tensor
 
-from muster.configs.geometry import Experts
 from muster.kernels.layers.interface import Routing
+from muster.topology.layers import DenseWeights, MixtureWeights
 from muster.workers.models.parts import Parts
-from muster.workers.weights.loader import Slice, cut
 
 
 class Dense:
-    def __init__(self, parts: Parts, name: str, width: int, held: range) -> None:
-        gate, up, down = _slices(name, parts.geometry.hidden, width, held)
+    def __init__(self, parts: Parts, weights: DenseWeights) -> None:
         self._kernels = parts.kernels
-        self._gate_up = parts.loader.linear(gate, up, bias=parts.geometry.mlp_bias)
-        self._down = parts.loader.linear(down, bias=parts.geometry.mlp_bias and parts.adds_mlp_bias)
+        self._gate_up = parts.matrix(weights.gate_up)
+        self._down = parts.matrix(weights.down._replace(bias=weights.down.bias and parts.adds_mlp_bias))
 
     def __call__(self, x: Tensor, padding: Tensor | None = None) -> Tensor:
         return self._kernels.mlp(x, self._gate_up, self._down)
 
 
 class Mixture:
-    def __init__(self, parts: Parts, name: str, sizes: Experts) -> None:
-        load, shard, hidden = parts.loader, parts.shard, parts.geometry.hidden
+    def __init__(self, parts: Parts, weights: MixtureWeights) -> None:
+        sizes, held = weights.sizes, parts.shard.experts
         self._kernels = parts.kernels
-        self._router = load.plain(cut(f"{name}.gate", sizes.routed, hidden))
-        self._router_bias = load.vector(f"{name}.gate.e_score_correction_bias", sizes.routed)
-
-        experts = [_slices(f"{name}.experts.{i}", hidden, sizes.width, shard.expert_width) for i in shard.experts]
-        # Where it has their shape, the shared expert rides along in the routed experts' matmuls.
-        rides = len(shard.shared_width) == len(shard.expert_width)
-        self._shared = None
-        if rides:
-            experts.append(_slices(f"{name}.shared_experts", hidden, sizes.shared_width, shard.shared_width))
-        elif shard.shared_width:
-            self._shared = Dense(parts, f"{name}.shared_experts", sizes.shared_width, shard.shared_width)
-        self._gate_up = load.experts([(gate, up) for gate, up, _ in experts])
-        self._down = load.experts([(down,) for _, _, down in experts])
-        self._routing = Routing(
-            sizes.active, sizes.groups, sizes.active_groups, sizes.scaling, sizes.normalize, shard.experts, rides
-        )
+        self._router = parts.matrix(weights.router).values
+        self._router_bias = parts.vector(weights.router_bias) if weights.router_bias else None
+        self._shared = Dense(parts, weights.shared) if weights.shared else None
+        self._gate_up, self._down = parts.stack(weights.gate_up), parts.stack(weights.down)
+        choice = sizes.active, sizes.groups, sizes.active_groups, sizes.scaling, sizes.normalize
+        self._routing = Routing(*choice, held, weights.down.size > len(held), sizes.softmax)
 
     def __call__(self, x: Tensor, padding: Tensor | None = None) -> Tensor:
         """The rows that `padding` marks, [tokens, 1], visit no expert."""
@@ -47,11 +35,3 @@ class Mixture:
             route.experts.masked_fill_(padding, -1)
         result = self._kernels.experts(x, route, self._gate_up, self._down)
         return result if self._shared is None else result.add_(self._shared(x))
-
-
-def _slices(name: str, hidden: int, width: int, held: range) -> tuple[Slice, Slice, Slice]:
-    return (
-        cut(f"{name}.gate_proj", width, hidden, rows=held),
-        cut(f"{name}.up_proj", width, hidden, rows=held),
-        cut(f"{name}.down_proj", hidden, width, columns=held),
-    )

@@ -1,6 +1,8 @@
 """One rank's part of a decoder: its shard of a run of layers, and the embedding or the head at either end."""
 
 import functools
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,14 +20,15 @@ from muster.kernels.attention.interface import (
     Limits,
 )
 from muster.kernels.attention.registry import open_backend
-from muster.kernels.layers.interface import LayerKernels, Weight
+from muster.kernels.layers.interface import LayerKernels
+from muster.topology.layers import GroupedWeights, Layer, MixtureWeights, NextNWeights, cut, layers_of, nextn_of
 from muster.topology.shards import shard
 from muster.workers.collectives import Peers
 from muster.workers.models.attention import GroupedQuery, Latent
 from muster.workers.models.mlp import Dense, Mixture
 from muster.workers.models.parts import Flow, Parts
 from muster.workers.models.rope import rope_table
-from muster.workers.weights.loader import Loader, cut
+from muster.workers.weights.loader import Loader
 
 _SHARED_FROM = 2  # contexts, in units of top-k. Below that, scores cost less than gathering the selections.
 
@@ -33,32 +36,27 @@ _SHARED_FROM = 2  # contexts, in units of top-k. Below that, scores cost less th
 class _Layer:
     cache: LayerCache
 
-    def __init__(self, parts: Parts, index: int, attention: GroupedQuery | Latent) -> None:
-        geometry, name = parts.geometry, f"model.layers.{index}"
-        self.attention = attention
-        self.attention_norm = parts.loader.vector(f"{name}.input_layernorm.weight", geometry.hidden)
-        self.mlp_norm = parts.loader.vector(f"{name}.post_attention_layernorm.weight", geometry.hidden)
-        self.mlp: Dense | Mixture
-        if geometry.experts is not None and geometry.experts.moe_layers[index]:
-            self.mlp = Mixture(parts, f"{name}.mlp", geometry.experts)
-        else:
-            self.mlp = Dense(parts, f"{name}.mlp", geometry.mlp_width, parts.shard.mlp)
+    def __init__(self, parts: Parts, weights: Layer, backend: Any) -> None:
+        attention, mlp = weights.attention, weights.mlp
+        self.attention = (
+            GroupedQuery(parts, attention, backend)
+            if isinstance(attention, GroupedWeights)
+            else Latent(parts, attention, backend)
+        )
+        self.attention_norm, self.mlp_norm = parts.vector(weights.attention_norm), parts.vector(weights.mlp_norm)
+        self.mlp = Mixture(parts, mlp) if isinstance(mlp, MixtureWeights) else Dense(parts, mlp)
 
 
 class _NextN:
-    """What a NextN layer has beside an ordinary one."""
-
-    def __init__(self, parts: Parts) -> None:
-        load, hidden, name = parts.loader, parts.geometry.hidden, f"model.layers.{parts.geometry.layers}"
+    def __init__(self, parts: Parts, weights: NextNWeights) -> None:
         try:
-            self.token_norm = load.vector(f"{name}.enorm.weight", hidden)
+            self.token_norm = parts.vector(weights.token_norm)
         except ModelError as error:
             raise ModelError(
                 f"--speculative-algorithm nextn needs a NextN layer, and ngram does not: {error}"
             ) from None
-        self.hidden_norm = load.vector(f"{name}.hnorm.weight", hidden)
-        self.join = Weight(load.plain(cut(f"{name}.eh_proj", hidden, 2 * hidden)))
-        self.norm = load.vector(f"{name}.shared_head.norm.weight", hidden)
+        self.hidden_norm, self.norm = parts.vector(weights.hidden_norm), parts.vector(weights.norm)
+        self.join = parts.matrix(weights.join)
 
 
 class Stage:
@@ -88,13 +86,16 @@ class Stage:
 
         drafts = self.is_last and engine.speculative_algorithm == "nextn"
         own, firsts = shard(geometry, peers.mesh, peers.tp_rank), (peers.group_rank == 0, peers.tp_rank == 0)
-        parts = Parts(geometry.with_nextn() if drafts else geometry, own, loader, kernels, *firsts)
+        parts, declared = Parts(geometry, own, loader, kernels, *firsts), layers_of(geometry, own)
+        self.backend = _open_backend(parts, limits, engine, fp8_cache, backends)  # what cannot run fails first
         if drafts:
-            self._nextn = _NextN(parts)  # first, so that a checkpoint without it fails at once
+            layer, weights = nextn_of(geometry, own)
+            declared.append(layer)
+            self._nextn = _NextN(replace(parts, layer=geometry.layers), weights)  # as does a checkpoint without it
         held = range(layers.start, layers.stop + drafts)
-        self.backend, rope_width, self._layers = _open_layers(parts, held, limits, engine, fp8_cache, backends)
+        self._layers = [_Layer(replace(parts, layer=index), declared[index], self.backend) for index in held]
         self._depth = len(layers)  # a NextN layer follows these
-        self._rope_table = rope_table(geometry.rope, rope_width, limits.max_context, self.device)
+        self._rope_table = rope_table(geometry.rope, geometry.attention.rope_dim, limits.max_context, self.device)
 
         @functools.cache
         def by_token(module: str) -> Tensor:
@@ -104,7 +105,7 @@ class Stage:
         if self.is_first or drafts:
             self._embedding = by_token(embedding)
         if self.is_last:
-            self._norm = loader.vector("model.norm.weight", geometry.hidden)
+            self._norm = loader.vector("model.norm.weight", geometry.hidden).mul_(geometry.logit_scale)
             self._head = by_token(head)
 
     @property
@@ -194,10 +195,12 @@ class Stage:
 
     def _embed(self, tokens: Tensor) -> Tensor:
         if self.peers.group_size == 1:
-            return self._embedding.index_select(0, tokens)
-        wanted = tokens - self._vocabs[self.peers.group_rank].start
-        held = wanted.clamp(0, len(self._embedding) - 1)
-        return self.peers.all_reduce(self._embedding.index_select(0, held) * (held == wanted)[:, None])
+            rows = self._embedding.index_select(0, tokens)
+        else:
+            wanted = tokens - self._vocabs[self.peers.group_rank].start
+            held = wanted.clamp(0, len(self._embedding) - 1)
+            rows = self.peers.all_reduce(self._embedding.index_select(0, held) * (held == wanted)[:, None])
+        return rows if (scale := self.geometry.embedding_scale) == 1 else rows * scale
 
 
 def _shares(geometry: Geometry, layer: int) -> bool:
@@ -205,28 +208,16 @@ def _shares(geometry: Geometry, layer: int) -> bool:
     return geometry.indexer is not None and layer < geometry.layers and not geometry.indexer.full_layers[layer]
 
 
-def _open_layers(
-    parts: Parts,
-    layers: range,
-    limits: Limits,
-    engine: EngineSettings,
-    fp8_cache: bool,
-    planned: tuple[str, ...] | None,
-) -> tuple[Backend, int, list[_Layer]]:
-    """The attention backend, the width that rope turns, and the layers. A backend that cannot run fails first."""
+def _open_backend(
+    parts: Parts, limits: Limits, engine: EngineSettings, fp8_cache: bool, planned: tuple[str, ...] | None
+) -> Backend:
     sizes, heads, dtype = parts.geometry.attention, len(parts.shard.heads), parts.loader.dtype
     names = engine.attention_backend, engine.prefill_attention_backend, engine.decode_attention_backend
-    modules = {index: f"model.layers.{index}.self_attn" for index in layers}
     if isinstance(sizes, GroupedAttention):
-        shape = GroupedShape(heads, len(parts.shard.kv_heads), sizes.head_dim, sizes.head_dim**-0.5, dtype)
-        grouped = open_backend(shape, limits, parts.loader.device, *names, planned)
-        return (
-            grouped,
-            sizes.head_dim,
-            [_Layer(parts, i, GroupedQuery(parts, modules[i], sizes, grouped)) for i in layers],
-        )
+        scale = sizes.scale or sizes.head_dim**-0.5
+        grouped = GroupedShape(heads, len(parts.shard.kv_heads), sizes.head_dim, scale, dtype, fp8_cache)
+        return open_backend(grouped, limits, parts.loader.device, *names, planned)
     given = parts.geometry.indexer
     indexer = None if given is None else IndexerShape(given.heads, given.head_dim, given.topk, given.rope_interleaved)
-    latent_shape = LatentShape(heads, sizes.kv_lora_rank, sizes.rope_dim, sizes.scale, dtype, fp8_cache, indexer)
-    latent = open_backend(latent_shape, limits, parts.loader.device, *names, planned)
-    return latent, sizes.rope_dim, [_Layer(parts, i, Latent(parts, modules[i], sizes, latent, i)) for i in layers]
+    latent = LatentShape(heads, sizes.kv_lora_rank, sizes.rope_dim, sizes.scale, dtype, fp8_cache, indexer)
+    return open_backend(latent, limits, parts.loader.device, *names, planned)

@@ -25,8 +25,10 @@ _DTYPES = {
 }
 _COMPARED_ROWS = 1024
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
-# Tables that older checkpoints store and the config defines, and the parts of a multimodal model that see.
-_NEEDLESS = re.compile(r"rotary_emb\.(inv_freq|(cos|sin)_cached)$|^(vision_tower|(multi_modal|mm)_projector)\.")
+# Tables that the config defines, scales of activations, which are found as it runs, and the parts that see.
+_NEEDLESS = re.compile(
+    r"(rotary_emb\.(inv_freq|(cos|sin)_cached)|\.(input|k|v)_scale)$|^(vision_tower|(multi_modal|mm)_projector)\."
+)
 
 
 class Checkpoint:
@@ -45,6 +47,7 @@ class Checkpoint:
         self._read: set[str] = set()
         self._warnings: list[str] = []
         self._files = {path: path.open("rb", buffering=0) for path in {each.path for each in self._tensors.values()}}
+        self.scale_suffix = "_scale" if geometry.compressed_tensors else "_scale_inv"
         self.token_modules = EMBEDDING, HEAD
         if geometry.tied_embeddings and (self._stages is None or self._stages.head):
             self.token_modules = self._tied_modules()
@@ -53,7 +56,7 @@ class Checkpoint:
         stored = self._tensors.get(self._prefix + name)
         if stored is None or stored.dtype != "F8_E4M3":
             return False
-        if self._geometry.fp8_block is None:
+        if self._geometry.fp8_block is None and not self._geometry.compressed_tensors:
             raise ModelError(f"{name} in {stored.path} is FP8, but config.json has no quantization_config for it")
         return True
 
@@ -62,6 +65,8 @@ class Checkpoint:
         stored = self._tensors.get(name)
         if stored is None:
             raise ModelError(f"the checkpoint in {self._folder} has no tensor {name}, which its config.json calls for")
+        if len(stored.shape) == 3 and self._geometry.experts and self._geometry.experts.stacked:
+            stored = stored._replace(shape=(stored.shape[0] * stored.shape[1], stored.shape[2]))
         if stored.shape != shape:
             raise ModelError(
                 f"{name} in {stored.path} has shape {list(stored.shape)}, but config.json calls for {list(shape)}"

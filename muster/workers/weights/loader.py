@@ -10,33 +10,11 @@ from torch import Tensor
 
 from muster.configs.model import Precision
 from muster.kernels.layers.interface import FP8_BLOCK, Weight, dequantize
-from muster.workers.weights.sources import SCALE_SUFFIX, Source
+from muster.topology.layers import Slice
+from muster.workers.weights.sources import Source
 
 READ_ELEMENTS = 1 << 23  # the most in one read, which bounds the memory that loading needs beside the weights
 _READERS = 4
-
-
-class Slice(NamedTuple):
-    """Part of the matrix `module`.weight."""
-
-    module: str
-    shape: tuple[int, int]
-    rows: range
-    columns: range
-
-    @property
-    def name(self) -> str:
-        return f"{self.module}.weight"
-
-
-def cut(module: str, height: int, width: int, *, rows: range | None = None, columns: range | None = None) -> Slice:
-    return Slice(
-        module, (height, width), range(height) if rows is None else rows, range(width) if columns is None else columns
-    )
-
-
-def channels(heads: range, width: int) -> range:
-    return range(heads.start * width, heads.stop * width)
 
 
 class _Piece(NamedTuple):
@@ -72,7 +50,7 @@ class Loader:
         self.loaded_bytes = 0
         self.token_modules = source.token_modules
         self._source = source
-        self._block = block or 1
+        self._block = block  # without it, a quantised matrix has a scale for each row
         self._keeps_fp8 = precision.fp8_weights and block == FP8_BLOCK
         self._on_progress = on_progress
 
@@ -138,15 +116,21 @@ class Loader:
         values = source.read(part.name, part.shape, part.rows, part.columns)
         if not source.is_quantized(part.name):
             return values, None
+        name = part.name + source.scale_suffix
+        if self._block is None:
+            return values, source.read(name, (part.shape[0], 1), part.rows, range(1))
         shape = tuple(len(blocks(range(size))) for size in part.shape)
-        return values, source.read(part.name + SCALE_SUFFIX, shape, blocks(part.rows), blocks(part.columns))
+        return values, source.read(name, shape, blocks(part.rows), blocks(part.columns))
 
     def _dequantize(self, stored: Tensor, scales: Tensor, part: Slice) -> Tensor:
+        if self._block is None:
+            return stored.to(self.device).float() * scales.to(self.device)
         above, left = part.rows.start % self._block, part.columns.start % self._block
         aligned = torch.nn.functional.pad(stored.to(self.device).float(), (left, 0, above, 0))
         return dequantize(aligned, scales.to(self.device, torch.float32), self._block, self.dtype)[above:, left:]
 
     def _blocks(self, span: range) -> range:
+        assert self._block is not None
         return range(span.start // self._block, -(-span.stop // self._block))
 
     def _fill(self, target: Tensor, values: Tensor) -> None:

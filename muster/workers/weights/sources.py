@@ -13,15 +13,14 @@ from muster.configs.geometry import Geometry
 from muster.workers.checkpoint_files import EMBEDDING, HEAD
 from muster.workers.weights.checkpoint import Checkpoint
 
-SCALE_SUFFIX = "_scale_inv"
-
 
 class Source(Protocol):
     token_modules: tuple[str, str]  # that embed tokens and that score them; twice the same where they are tied
+    scale_suffix: str
     waits: bool  # for a disk, so that reading in threads pays. Otherwise they only contend for the interpreter.
 
     def is_quantized(self, name: str) -> bool:
-        """Whether the matrix is FP8, with its block scales under name + SCALE_SUFFIX."""
+        """Whether the matrix is FP8, with its scales under name + scale_suffix."""
 
     def read(self, name: str, shape: tuple[int, ...], rows: range, columns: range) -> Tensor:
         """That part, as stored, of a tensor that must have `shape`. A vector counts as one column. Thread-safe."""
@@ -44,9 +43,10 @@ class Seeded:
     """
 
     waits = False
+    scale_suffix = "_scale_inv"
     _BAND_ELEMENTS = 1 << 23
     _FP8_SPREAD = 64  # the deviation of stored FP8 values: far from both underflow and the largest, 448
-    _NEVER_QUANTIZED = ("embed_tokens", "lm_head", "mlp.gate.", "weights_proj")
+    _NEVER_QUANTIZED = ("embed_tokens", "lm_head", "mlp.gate.", "router", "weights_proj")
 
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
         self.token_modules = EMBEDDING, EMBEDDING if geometry.tied_embeddings else HEAD
@@ -58,7 +58,7 @@ class Seeded:
     def read(self, name: str, shape: tuple[int, ...], rows: range, columns: range) -> Tensor:
         noise = self._noise(name, shape, rows)[:, columns.start : columns.stop]
         gain = 0.5 if "o_proj" in name or "down_proj" in name else 1.0
-        if name.endswith(SCALE_SUFFIX):
+        if name.endswith(self.scale_suffix):
             assert self._block is not None
             return (1 + 0.1 * noise) * (gain / self._FP8_SPREAD / math.sqrt(shape[1] * self._block))
         if name.endswith("bias"):

@@ -38,6 +38,8 @@ CASES = {
     "triton-smollm": ("triton", grouped(9, 3, 64)),
     "triton-llama": ("triton", grouped(32, 8, 128)),
     "triton-head-80": ("triton", grouped(7, 1, 80)),
+    "triton-fp8-qwen": ("triton", grouped(16, 1, 128, fp8=True)),
+    "triton-fp8-head-80": ("triton", grouped(9, 3, 80, fp8=True)),
     "hopper-16": ("hopper", latent(16)),
     "hopper-glm": ("hopper", latent(8, GLM_INDEXER)),
     "hopper-1": ("hopper", latent(1, topk=100)),

@@ -39,11 +39,13 @@ DEEPSEEK_V32 = {
 }
 GROUPED = {"vocab_size": 4096, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 3}
 GROUPED |= {"num_attention_heads": 9, "num_key_value_heads": 3, "max_position_embeddings": 4096}
+GROUPED_MOE = {"qwen3_moe": 0.05, "glm4_moe": 0.05, "granitemoe": 0.05, "qwen3_moe_fp8": 0.2}  # with their errors
 SMALL = {
     "sparse": PRESETS["demo"],
     "dense-latent": replace(PRESETS["demo"], indexer=None),
     "llama": parse_geometry(GROUPED | {"model_type": "llama"}, "llama"),
     "qwen3": parse_geometry(GROUPED | {"model_type": "qwen3", "head_dim": 128}, "qwen3"),
+    "glm4_moe": parse_geometry(GROUPED | {"model_type": "glm4_moe", "n_routed_experts": 16}, "glm4_moe"),
 }
 
 
@@ -147,13 +149,13 @@ def test_deepseek_v32_sizes_decode_from_graphs_at_32k(backend):
     )
 
 
-@pytest.mark.parametrize("name", ["glm_moe_dsa_shared", "deepseek_v3", "qwen2", FP8])
+@pytest.mark.parametrize("name", ["glm_moe_dsa_shared", "deepseek_v3", "qwen2", FP8, *GROUPED_MOE])
 def test_float32_gives_the_tokens_of_transformers(name):
     outputs = on_gpu(name, dtype="float32", max_running_requests=2).run(greedy_requests(name))
     assert ids(outputs) == [tokens for _, tokens in golden(name)]
 
 
-@pytest.mark.parametrize(("name", "limit"), [("llama", 0.03), ("qwen3", 0.03), (FP8, 0.6)])
+@pytest.mark.parametrize(("name", "limit"), [("llama", 0.03), ("qwen3", 0.03), (FP8, 0.6), *GROUPED_MOE.items()])
 def test_default_precision_stays_near_transformers(name, limit):
     requests, answers = teacher_forced(name)
     outputs = on_gpu(name).run(requests)

@@ -171,6 +171,7 @@ def test_scores_are_not_rounded_to_the_input_format(matmuls):
         (256, Routing(8, 8, 4, 2.5, True, range(256), True)),
         (256, Routing(8, 1, 1, 2.5, True, range(64, 96), False)),
         (18, Routing(3, 3, 2, 1.0, False, range(6, 12), True)),
+        (24, Routing(4, 1, 1, 1.0, False, range(6, 12), False, softmax=True)),
     ],
 )
 @pytest.mark.parametrize("tokens", [3, *large(100, 300)])
@@ -181,7 +182,7 @@ def test_route(matmuls, routed, routing, tokens):
     )
     bias = 0.1 * noise(routed)
     for tied in (False, True):
-        given = x * (not tied), router, bias * (not tied), routing
+        given = x * (not tied), router, None if routing.softmax else bias * (not tied), routing
         got, wanted = matmuls.route(*given), reference.route(*given)
         assert torch.equal(got.experts, wanted.experts)
         torch.testing.assert_close(got.weights, wanted.weights)

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from muster.configs.hf_config import read_geometry
+from muster.topology.layers import cut
 from muster.workers.weights import loader
 from muster.workers.weights.checkpoint import Checkpoint
-from muster.workers.weights.loader import Loader, cut
+from muster.workers.weights.loader import Loader
 from muster.workers.weights.sources import Seeded
 from tests.support.checkpoints import FP8, tiny_checkpoint
 from tests.workers.weights.loading import CPU, EXACT, KEEPS_FP8

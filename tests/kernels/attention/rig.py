@@ -29,8 +29,8 @@ def latent(heads=16, indexer=V32_INDEXER, fp8=True, topk=None):
     return LatentShape(heads, 512, 64, 0.1352, torch.bfloat16, fp8, indexer)
 
 
-def grouped(heads, kv_heads, head_dim, dtype=torch.bfloat16):
-    return GroupedShape(heads, kv_heads, head_dim, head_dim**-0.5, dtype)
+def grouped(heads, kv_heads, head_dim, dtype=torch.bfloat16, fp8=False):
+    return GroupedShape(heads, kv_heads, head_dim, head_dim**-0.5, dtype, fp8)
 
 
 def relative_error(found, wanted):
@@ -154,7 +154,9 @@ class Rig:
     def _fill(self, slots):
         shape, count = self.shape, len(slots)
         if isinstance(shape, GroupedShape):
-            self.cache.kv.flatten(0, 1)[slots] = self.random(count, 2, shape.kv_heads, shape.head_dim)
+            pairs = self.random(2, count, shape.kv_heads, shape.head_dim)
+            sizes = 0.2 + self.random(2, count, shape.kv_heads, 1).abs() if shape.fp8_cache else 1
+            formats.write_pairs(self.cache.kv, slots, *pairs * sizes)
             return
         # Sizes vary by token and by tile, so that a scale which is put on the wrong one shows.
         sizes = torch.rand(count, 4, device=self.device).repeat_interleave(-(-shape.latent_dim // 4), 1)

@@ -36,8 +36,9 @@ def rig_for(kernels, shape, card, **options):
     return Rig(GpuLatent("simulated", kernels(shape, LIMITS, CPU, card), **options), shape, LIMITS)
 
 
-def test_triton_grouped():
-    shape = grouped(9, 3, 48)
+@pytest.mark.parametrize("fp8", [False, True])
+def test_triton_grouped(fp8):
+    shape = grouped(9, 3, 48, fp8=fp8)
     rig = Rig(portable.TritonGrouped(shape, LIMITS, CPU, A100), shape, LIMITS)
     rig.check(DECODE, padding=1)
     rig.check([(1, 70), (19, 140)], padding=1)

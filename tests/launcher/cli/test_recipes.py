@@ -30,7 +30,9 @@ CONFIGS = {
     "Qwen/Qwen3-8B": QWEN3,
     "Qwen/Qwen3-8B-FP8": QWEN3 | FP8,
     "Qwen/Qwen3-8B-AWQ": QWEN3 | {"quantization_config": {"quant_method": "awq"}},
-    "Qwen/Qwen3-235B-A22B-FP8": {"model_type": "qwen3_moe"} | FP8,
+    "Qwen/Qwen3-235B-A22B-FP8": QWEN3
+    | {"model_type": "qwen3_moe", "moe_intermediate_size": 1536, "head_dim": 128}
+    | FP8,
     "meta-llama/Llama-3.3-70B-Instruct": LLAMA,
     "nvidia/Llama-3.3-70B-Instruct-FP8": LLAMA | {"quantization_config": {"quant_method": "modelopt"}},
 }
@@ -98,7 +100,7 @@ RECIPES = [
     ("Qwen/Qwen3-8B --enable-auto-tool-choice --tool-call-parser hermes", 1),
     ("Qwen/Qwen3-8B-FP8", 1),
     ("Qwen/Qwen3-8B-AWQ", ["'awq'"]),
-    ("Qwen/Qwen3-235B-A22B-FP8 --tensor-parallel-size 8 --enable-expert-parallel", ["'qwen3_moe'"]),
+    ("Qwen/Qwen3-235B-A22B-FP8 --tensor-parallel-size 8 --enable-expert-parallel", 8),
     (f"Qwen/Qwen3-8B --rope-scaling '{YARN}' --max-model-len 131072", ["--rope-scaling", "--context-length"]),
     (
         f"""--model-path Qwen/Qwen3-8B --json-model-override-args '{{"rope_scaling":{YARN}}}' """
@@ -110,7 +112,7 @@ RECIPES = [
     (
         "nvidia/Llama-3.3-70B-Instruct-FP8 --config Llama3.3_Hopper.yaml --tensor-parallel-size 1 --max-num-seqs 512 "
         "--max-model-len 10240",
-        ["'modelopt'", "--kv-cache-dtype"],
+        ["'modelopt'"],
     ),
 ]
 

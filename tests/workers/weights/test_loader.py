@@ -16,9 +16,10 @@ from muster.configs.model import Precision
 from muster.configs.presets import PRESETS
 from muster.errors import ModelError
 from muster.kernels.layers.interface import dequantize
+from muster.topology.layers import cut
 from muster.workers.weights import loader
 from muster.workers.weights.checkpoint import Checkpoint
-from muster.workers.weights.loader import Loader, cut
+from muster.workers.weights.loader import Loader
 from muster.workers.weights.sources import Seeded
 from tests.support.checkpoints import FP8, golden, tiny_checkpoint
 from tests.support.engines import LocalEngine, greedy_requests, ids, random_requests

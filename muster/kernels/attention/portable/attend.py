@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from muster.kernels.attention.interface import Batch, GroupedShape, LatentShape
-from muster.kernels.attention.portable.fp8 import PAGE, load_latents
+from muster.kernels.attention.portable.fp8 import PAGE, load_heads, load_latents
 from muster.kernels.card import Card
 from muster.kernels.overlap import follow_previous, let_next_start, overlaps, wait_for_previous
 
@@ -135,9 +135,12 @@ def _attend(
         else:
             slot = tl.load(table + start // PAGE) * PAGE + at % PAGE
             valid = at < length
-        cached = kv + slot.to(tl.int64) * SLOT_STRIDE + kv_head * WIDTH
-        if FP8:
+        entries = kv + slot.to(tl.int64) * SLOT_STRIDE
+        cached = entries + kv_head * WIDTH
+        if FP8 and ROPE:
             keys, turned = load_latents(cached, valid, WIDTH, ROPE, NATIVE)
+        elif FP8:
+            keys = load_heads(entries, valid, kv_head, 2 * KV_HEADS, WIDTH, PADDED, NATIVE)
         else:
             keys = tl.load(cached[:, None] + channel, valid[:, None] & inside, 0.0)
             if ROPE:
@@ -146,6 +149,8 @@ def _attend(
         if ROPE:
             scores = tl.dot(turned_queries, tl.trans(turned), scores)
             values = keys
+        elif FP8:
+            values = load_heads(entries, valid, KV_HEADS + kv_head, 2 * KV_HEADS, WIDTH, PADDED, NATIVE)
         else:
             values = tl.load(cached[:, None] + KV_HEADS * WIDTH + channel, valid[:, None] & inside, 0.0)
         seen = at[None, :] <= position[:, None] if BLOCK_TOKENS > 1 else valid[None, :]

@@ -15,6 +15,12 @@ from muster.kernels.overlap import follow_previous, overlaps
 def store_pair(kv: Tensor, slots: Tensor, first: Tensor, second: Tensor) -> None:
     """Caches two [tokens, heads, width] tensors side by side: keys and values, or latents and rope keys."""
     _, heads, width = first.shape
+    if kv.dtype == torch.uint8:
+        _store_fp8_pair[(len(slots),)](
+            kv, slots, first, *first.stride()[:2], second, *second.stride()[:2], heads, width, kv.shape[2],
+            *map(triton.next_power_of_2, (heads, width)), launch_pdl=overlaps(),
+        )  # fmt: skip
+        return
     _store_pair[(len(slots),)](
         kv, slots, first, *first.stride()[:2], second, *second.stride()[:2], heads, width, second.shape[2],
         triton.next_power_of_2(heads * width), launch_pdl=overlaps(),
@@ -66,6 +72,28 @@ def _store_pair(
         tl.store(target, tl.load(source, at < HEADS * FIRST), at < HEADS * FIRST)
         source = second + token * second_token + at // SECOND * second_head + at % SECOND
         tl.store(target + HEADS * FIRST, tl.load(source, at < HEADS * SECOND), at < HEADS * SECOND)
+
+
+@triton.jit
+def _store_fp8_pair(
+    kv: tl.tensor, slots: tl.tensor,
+    key: tl.tensor, key_token: tl.tensor, key_head: tl.tensor,
+    value: tl.tensor, value_token: tl.tensor, value_head: tl.tensor,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, BYTES: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token, head, channel = tl.program_id(0).to(tl.int64), tl.arange(0, HEAD_BLOCK), tl.arange(0, BLOCK)
+    inside = (head < HEADS)[:, None] & (channel < WIDTH)
+    follow_previous()
+    slot = tl.load(slots + token).to(tl.int64)
+    if slot >= 0:
+        scales = (kv + slot * BYTES + 2 * HEADS * WIDTH).to(tl.pointer_type(tl.float32))
+        for second in tl.static_range(2):
+            rows = (
+                value + token * value_token + head * value_head if second else key + token * key_token + head * key_head
+            )
+            raw, scale = quantize(tl.load(rows[:, None] + channel, inside, 0.0).to(tl.float32))
+            tl.store(kv + slot * BYTES + (second * HEADS + head)[:, None] * WIDTH + channel, raw, inside)
+            tl.store(scales + second * HEADS + head, scale, head < HEADS)
 
 
 @triton.jit

@@ -49,3 +49,15 @@ def load_latents(
     tiles = tl.reshape(widen(raw, NATIVE), COUNT, TILES, LATENT // TILES).to(tl.float32) * scale[:, :, None]
     ropes = (tokens + LATENT + 4 * TILES).to(tl.pointer_type(tl.bfloat16))[:, None] + tl.arange(0, ROPE)
     return tl.reshape(tiles.to(tl.bfloat16), COUNT, LATENT), tl.load(ropes, valid[:, None], 0.0)
+
+
+@triton.jit
+def load_heads(
+    tokens: tl.tensor, valid: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr,
+    PADDED: tl.constexpr, NATIVE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """In bfloat16, one of the HEADS keys and values of each FP8 grouped token; zeros where not `valid`."""
+    channel = tl.arange(0, PADDED)
+    raw = tl.load((tokens + head * WIDTH)[:, None] + channel, valid[:, None] & (channel < WIDTH), 0)
+    scale = tl.load((tokens + HEADS * WIDTH).to(tl.pointer_type(tl.float32)) + head, valid, 0.0)
+    return (widen(raw, NATIVE).to(tl.float32) * scale[:, None]).to(tl.bfloat16)

@@ -13,15 +13,15 @@ from muster.kernels.overlap import follow_previous, overlaps
 _MOST_PARTS = 16  # a router is narrow and deep
 
 
-def route(x: Tensor, router: Tensor, bias: Tensor, routing: Routing) -> Route:
+def route(x: Tensor, router: Tensor, bias: Tensor | None, routing: Routing) -> Route:
     parts = matmul(Operand(x), Weight(router), torch.float32, most_parts=_MOST_PARTS)
     visits, group_size = routing.active + routing.shared, len(router) // routing.groups
     result = Route(parts.new_empty(len(x), visits, dtype=torch.int32), parts.new_empty(len(x), visits))
     _route[(len(x),)](
         parts, bias, *result, len(parts), routing.held.start, len(routing.held), routing.scaling,
-        routing.groups, group_size, routing.active_groups, routing.active, visits, routing.normalize, _MOST_PARTS,
-        *map(triton.next_power_of_2, (routing.groups, group_size)), num_warps=1, maxnreg=ROOMY_REGISTERS,
-        launch_pdl=overlaps(),
+        routing.groups, group_size, routing.active_groups, routing.active, visits, routing.normalize,
+        routing.softmax, _MOST_PARTS, *map(triton.next_power_of_2, (routing.groups, group_size)), num_warps=1,
+        maxnreg=ROOMY_REGISTERS, launch_pdl=overlaps(),
     )  # fmt: skip
     return result
 
@@ -31,17 +31,21 @@ def _route(
     parts: tl.tensor, bias: tl.tensor, experts_out: tl.tensor, weights_out: tl.tensor, count: tl.tensor,
     first_held: tl.tensor, held: tl.tensor, scaling: tl.tensor, GROUPS: tl.constexpr, SIZE: tl.constexpr,
     ACTIVE_GROUPS: tl.constexpr, ACTIVE: tl.constexpr, VISITS: tl.constexpr, NORMALIZE: tl.constexpr,
-    MOST: tl.constexpr, GROUP_BLOCK: tl.constexpr, SIZE_BLOCK: tl.constexpr,
+    SOFTMAX: tl.constexpr, MOST: tl.constexpr, GROUP_BLOCK: tl.constexpr, SIZE_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token, group, member = tl.program_id(0), tl.arange(0, GROUP_BLOCK), tl.arange(0, SIZE_BLOCK)[None, :]
     expert, real = group[:, None] * SIZE + member, (group[:, None] < GROUPS) & (member < SIZE)
-    lift = tl.load(bias + expert, real, 0.0)
+    lift = 0.0 if bias is None else tl.load(bias + expert, real, 0.0)
     follow_previous()
     score = tl.zeros(expert.shape, tl.float32)
     for part in tl.static_range(MOST):
         at = (part * tl.num_programs(0) + token) * (GROUPS * SIZE) + expert
         score += tl.load(parts + at, real & (part < count), 0.0)
-    chance = tl.sigmoid(score)
+    if SOFTMAX:
+        chance = tl.where(real, tl.exp(score - tl.max(tl.where(real, score, float("-inf")))), 0.0)
+        chance /= tl.sum(chance)
+    else:
+        chance = tl.sigmoid(score)
     # Whatever the scores, NaN too, the visits must be distinct experts: later kernels index by them.
     rank = tl.where(real, tl.where(chance + lift > -1e30, chance + lift, -1e30), float("-inf"))
 

@@ -1,0 +1,17 @@
+"""The architectures that muster runs, by the `model_type` of their config.json."""
+
+from muster.configs.families.base import Family
+from muster.configs.families.grouped import Glm4Moe, GraniteMoe, Llama, Qwen2, Qwen3, Qwen3Moe
+from muster.configs.families.latent import DeepSeekV3, DeepSeekV32, GlmMoeDsa
+
+FAMILIES: dict[str, type[Family]] = {
+    "deepseek_v32": DeepSeekV32,
+    "glm_moe_dsa": GlmMoeDsa,
+    "deepseek_v3": DeepSeekV3,
+    "llama": Llama,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+    "glm4_moe": Glm4Moe,
+    "granitemoe": GraniteMoe,
+}

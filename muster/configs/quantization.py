@@ -1,0 +1,60 @@
+"""The `quantization_config` of a config.json."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from muster.configs.families.keys import convert, require
+from muster.configs.geometry import Geometry
+from muster.errors import ModelError
+
+FP8_BLOCK = 128
+
+_SUPPORTED = (
+    f"muster loads unquantised weights, FP8 in blocks of {FP8_BLOCK} x {FP8_BLOCK}, "
+    "and compressed-tensors' FP8 by channel"
+)
+
+
+class _Weights(msgspec.Struct, frozen=True):
+    num_bits: int = 8
+    type: str = "int"
+    symmetric: bool = True
+    strategy: str | None = None
+    block_structure: tuple[int, ...] | None = None
+
+
+class _Group(msgspec.Struct):
+    weights: _Weights = _Weights()
+
+
+class _Compressed(msgspec.Struct):
+    config_groups: dict[str, _Group] = {}
+
+
+def with_quantization(geometry: Geometry, keys: object) -> Geometry:
+    if not keys:
+        return geometry
+    method = keys.get("quant_method") if isinstance(keys, Mapping) else keys
+    if method not in ("fp8", "compressed-tensors") or not isinstance(keys, Mapping):
+        raise ModelError(f"the quantisation {method!r} is not supported; {_SUPPORTED}")
+    if method == "compressed-tensors":
+        return replace(geometry, fp8_block=_compressed_block(keys), compressed_tensors=True)
+    if (block := keys.get("weight_block_size")) not in ([FP8_BLOCK] * 2, (FP8_BLOCK,) * 2):
+        raise ModelError(f"FP8 with weight_block_size={block} is not supported; {_SUPPORTED}")
+    require(keys, {"fmt": ("e4m3",), "activation_scheme": ("dynamic",)})
+    return replace(geometry, fp8_block=FP8_BLOCK)
+
+
+def _compressed_block(keys: Mapping[str, Any]) -> int | None:
+    """None for a scale a channel."""
+    require(keys, {"sparsity_config": (None, {}), "transform_config": (None, {})})
+    schemes = {group.weights for group in convert(keys, _Compressed).config_groups.values()}
+    if schemes == {_Weights(type="float", strategy="channel")}:
+        return None
+    if schemes == {_Weights(type="float", strategy="block", block_structure=(FP8_BLOCK, FP8_BLOCK))}:
+        return FP8_BLOCK
+    found = " and ".join(sorted(f"{each.type}{each.num_bits} by {each.strategy}" for each in schemes)) or "no scheme"
+    raise ModelError(f"the quantisation 'compressed-tensors' with {found} is not supported; {_SUPPORTED}")

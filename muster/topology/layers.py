@@ -1,0 +1,236 @@
+"""What each layer of a shard holds: its weights, as slices of a checkpoint's tensors, and its cache.
+
+The planner adds these up, and a rank loads the same declarations. Names are those within a layer.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from muster.configs.geometry import Experts, Geometry, GroupedAttention, Indexer, LatentAttention
+from muster.topology.shards import Shard
+
+
+class Slice(NamedTuple):
+    """Part of the matrix `module`.weight. A stack of matrices counts as one, with all of their rows."""
+
+    module: str
+    shape: tuple[int, int]
+    rows: range
+    columns: range
+
+    @property
+    def name(self) -> str:
+        return f"{self.module}.weight"
+
+
+class Vector(NamedTuple):
+    """Held in float32."""
+
+    name: str
+    size: int
+
+
+class Matrix(NamedTuple):
+    """The rows of all `parts`, so that one matmul serves projections that read one input."""
+
+    parts: tuple[Slice, ...]
+    bias: bool = False
+    plain: bool = False  # it is dequantised whatever the precision
+
+
+class Stack(NamedTuple):
+    """Equally shaped matrices, one for each expert."""
+
+    size: int
+    parts: Callable[[int], tuple[Slice, ...]]
+
+
+Tensors = Vector | Matrix | Stack
+
+
+class GroupedWeights(NamedTuple):
+    sizes: GroupedAttention
+    qkv: Matrix
+    norms: tuple[Vector, ...]  # of queries and keys, or none
+    out: Matrix
+
+
+class IndexerWeights(NamedTuple):
+    """What does not ride along in the matmuls of `LatentWeights`."""
+
+    sizes: Indexer
+    gates: Matrix
+    norm: tuple[Vector, Vector]
+
+
+class LatentWeights(NamedTuple):
+    sizes: LatentAttention
+    down: Matrix  # reads the layer's input
+    query_norm: Vector | None
+    up: Matrix | None  # reads the compressed query
+    latent_norm: Vector
+    expand: Matrix  # is absorbed head by head
+    out: Matrix
+    indexer: IndexerWeights | None
+
+
+class DenseWeights(NamedTuple):
+    gate_up: Matrix
+    down: Matrix
+
+
+class MixtureWeights(NamedTuple):
+    sizes: Experts
+    router: Matrix
+    router_bias: Vector | None
+    gate_up: Stack
+    down: Stack
+    shared: DenseWeights | None  # where it has their shape, the shared expert follows the routed ones instead
+
+
+class Layer(NamedTuple):
+    attention_norm: Vector
+    attention: GroupedWeights | LatentWeights
+    mlp_norm: Vector
+    mlp: DenseWeights | MixtureWeights
+
+
+class NextNWeights(NamedTuple):
+    """What a NextN layer has beside an ordinary one."""
+
+    token_norm: Vector
+    hidden_norm: Vector
+    join: Matrix
+    norm: Vector
+
+
+def layers_of(geometry: Geometry, shard: Shard) -> list[Layer]:
+    """Layers that are alike are one object."""
+    indexer, moe = geometry.indexer, geometry.experts
+    kinds = [
+        (indexer is not None and indexer.full_layers[layer], moe is not None and moe.moe_layers[layer])
+        for layer in range(geometry.layers)
+    ]
+    made = {kind: _layer(geometry, shard, *kind) for kind in set(kinds)}
+    return [made[kind] for kind in kinds]
+
+
+def nextn_of(geometry: Geometry, shard: Shard) -> tuple[Layer, NextNWeights]:
+    """It follows the model's own layers. It has experts, and an indexer of its own."""
+    hidden = geometry.hidden
+    norms = [Vector(f"{name}.weight", hidden) for name in ("enorm", "hnorm", "shared_head.norm")]
+    join = Matrix((cut("eh_proj", hidden, 2 * hidden),), plain=True)
+    return _layer(geometry, shard, True, True), NextNWeights(norms[0], norms[1], join, norms[2])
+
+
+def tensors_in(weights: object) -> Iterator[Tensors]:
+    if isinstance(weights, Tensors):
+        yield weights
+    elif isinstance(weights, tuple):
+        for each in weights:
+            yield from tensors_in(each)
+
+
+def cut(module: str, height: int, width: int, *, rows: range | None = None, columns: range | None = None) -> Slice:
+    return Slice(
+        module, (height, width), range(height) if rows is None else rows, range(width) if columns is None else columns
+    )
+
+
+def _layer(geometry: Geometry, shard: Shard, selects: bool, has_experts: bool) -> Layer:
+    hidden, sizes, moe = geometry.hidden, geometry.attention, geometry.experts
+    return Layer(
+        Vector("input_layernorm.weight", hidden),
+        _grouped(sizes, hidden, shard)
+        if isinstance(sizes, GroupedAttention)
+        else _latent(sizes, geometry.indexer if selects else None, hidden, shard.heads),
+        Vector("post_attention_layernorm.weight", hidden),
+        _mixture(moe, hidden, shard)
+        if moe is not None and has_experts
+        else _dense("mlp", hidden, geometry.mlp_width, shard.mlp, bias=geometry.mlp_bias),
+    )
+
+
+def _grouped(sizes: GroupedAttention, hidden: int, shard: Shard) -> GroupedWeights:
+    width = sizes.head_dim
+    query, key = _channels(shard.heads, width), _channels(shard.kv_heads, width)
+    qkv = (
+        cut("self_attn.q_proj", sizes.heads * width, hidden, rows=query),
+        cut("self_attn.k_proj", sizes.kv_heads * width, hidden, rows=key),
+        cut("self_attn.v_proj", sizes.kv_heads * width, hidden, rows=key),
+    )
+    norms = tuple(Vector(f"self_attn.{which}_norm.weight", width) for which in "qk" if sizes.qk_norm)
+    out = cut("self_attn.o_proj", hidden, sizes.heads * width, columns=query)
+    return GroupedWeights(sizes, Matrix(qkv, sizes.qkv_bias), norms, Matrix((out,), sizes.out_bias))
+
+
+def _latent(sizes: LatentAttention, indexer: Indexer | None, hidden: int, heads: range) -> LatentWeights:
+    def by_head(module: str, width: int, inputs: int) -> Slice:
+        return cut(f"self_attn.{module}", sizes.heads * width, inputs, rows=_channels(heads, width))
+
+    query_dim, rank, latent = sizes.nope_dim + sizes.rope_dim, sizes.q_lora_rank, sizes.kv_lora_rank
+    down = [cut("self_attn.q_a_proj", rank, hidden) if rank else by_head("q_proj", query_dim, hidden)]
+    up = [by_head("q_b_proj", query_dim, rank)] if rank else []
+    own = None
+    if indexer is not None and rank:
+        down.append(cut("self_attn.indexer.wk", indexer.head_dim, hidden))
+        up.append(cut("self_attn.indexer.wq_b", indexer.heads * indexer.head_dim, rank))
+        gates = Matrix((cut("self_attn.indexer.weights_proj", indexer.heads, hidden),), plain=True)
+        weight, bias = (Vector(f"self_attn.indexer.k_norm.{part}", indexer.head_dim) for part in ("weight", "bias"))
+        own = IndexerWeights(indexer, gates, (weight, bias))
+    down.append(cut("self_attn.kv_a_proj_with_mqa", latent + sizes.rope_dim, hidden))  # it alone may end in a block
+    out = cut("self_attn.o_proj", hidden, sizes.heads * sizes.v_dim, columns=_channels(heads, sizes.v_dim))
+    return LatentWeights(
+        sizes,
+        Matrix(tuple(down)),
+        Vector("self_attn.q_a_layernorm.weight", rank) if rank else None,
+        Matrix(tuple(up)) if up else None,
+        Vector("self_attn.kv_a_layernorm.weight", latent),
+        Matrix((by_head("kv_b_proj", sizes.nope_dim + sizes.v_dim, latent),), plain=True),
+        Matrix((out,)),
+        own,
+    )
+
+
+def _dense(name: str, hidden: int, width: int, held: range, *, bias: bool = False) -> DenseWeights:
+    gate_up = tuple(cut(f"{name}.{part}_proj", width, hidden, rows=held) for part in ("gate", "up"))
+    return DenseWeights(Matrix(gate_up, bias), Matrix((cut(f"{name}.down_proj", hidden, width, columns=held),), bias))
+
+
+def _mixture(sizes: Experts, hidden: int, shard: Shard) -> MixtureWeights:
+    held = shard.expert_width
+    shared = _dense("mlp.shared_experts", hidden, sizes.shared_width, shard.shared_width)
+    rides = len(shard.shared_width) == len(held)
+
+    def expert(place: int) -> DenseWeights:
+        if place == len(shard.experts):
+            return shared
+        if sizes.stacked:
+            return _from_stacks(sizes, shard.experts[place], hidden, held)
+        return _dense(f"mlp.experts.{shard.experts[place]}", hidden, sizes.width, held)
+
+    router = cut("block_sparse_moe.router.layer" if sizes.stacked else "mlp.gate", sizes.routed, hidden)
+    return MixtureWeights(
+        sizes,
+        Matrix((router,), plain=True),
+        None if sizes.softmax else Vector("mlp.gate.e_score_correction_bias", sizes.routed),
+        Stack(len(shard.experts) + rides, lambda place: expert(place).gate_up.parts),
+        Stack(len(shard.experts) + rides, lambda place: expert(place).down.parts),
+        shared if shard.shared_width and not rides else None,
+    )
+
+
+def _from_stacks(sizes: Experts, expert: int, hidden: int, held: range) -> DenseWeights:
+    width, name = sizes.width, "block_sparse_moe"
+    tops = 2 * expert * width, (2 * expert + 1) * width
+    gate_up = tuple(
+        cut(f"{name}.input_linear", 2 * sizes.routed * width, hidden, rows=range(top + held.start, top + held.stop))
+        for top in tops
+    )
+    rows = _channels(range(expert, expert + 1), hidden)
+    down = cut(f"{name}.output_linear", sizes.routed * hidden, width, rows=rows, columns=held)
+    return DenseWeights(Matrix(gate_up), Matrix((down,)))
+
+
+def _channels(heads: range, width: int) -> range:
+    return range(heads.start * width, heads.stop * width)
