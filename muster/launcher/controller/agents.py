@@ -37,6 +37,7 @@ from muster.launcher.agent.start import start_agent
 from muster.launcher.controller.hosting import Hosting
 from muster.launcher.controller.state import HOME, AgentState, State
 from muster.launcher.controller.threads import Work
+from muster.launcher.controller.uplink import Uplink
 from muster.launcher.registry.journal import Journal
 from muster.launcher.sockets import Driven
 from muster.launcher.workloads.base import Member, Surroundings
@@ -90,6 +91,7 @@ class Agents:
         self,
         state: State,
         hosting: Hosting,
+        uplink: Uplink,
         work: Work,
         journal: Journal,
         orders: Callable[[str], Orders],
@@ -97,7 +99,7 @@ class Agents:
         wake: Callable[[], None],
     ) -> None:
         self._state, self._hosting, self._work, self._journal = state, hosting, work, journal
-        self._orders, self._detached, self._wake = orders, detached, wake
+        self._uplink, self._orders, self._detached, self._wake = uplink, orders, detached, wake
         self._name = secrets.token_hex(8).encode()
         self._declared: dict[str, Link] = {}
         self.links = {key: Link(key) for key in state.agents}
@@ -158,7 +160,8 @@ class Agents:
             link.silence_s += elapsed_s
             if key in declared or key in (HOME, self._state.controller_at):
                 link.needed_at = now
-            if link.errand is None and now >= link.errand_at:
+            waits_for_ray = self._uplink.is_joining and not self._is_local(link)  # which says nothing of the node
+            if link.errand is None and now >= link.errand_at and not waits_for_ray:
                 self._look_after(link, now, silence_s)
             self._update_members(link, tick_s)
             self._assign(link, now, tick_s, ports)

@@ -83,8 +83,8 @@ class Controller:
         self.work = work = Work(self._on_done)
         self.recorder = Recorder(record, context.folder, work)
         detached = record.name if record.detached else None
-        self.agents = Agents(state, context.hosting, work, self.journal, context.orders, detached, self.wake)
-        self.uplink = Uplink(state, context.hosting, work, self.journal, self.wake)
+        self.uplink = uplink = Uplink(state, context.hosting, work, self.journal, self.wake)
+        self.agents = Agents(state, context.hosting, uplink, work, self.journal, context.orders, detached, self.wake)
         self.placer = Placer(state, context.hosting, self.uplink, self.agents, work, self.journal)
         self.fronts = Fronts(
             state,

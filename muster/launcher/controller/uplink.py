@@ -31,6 +31,10 @@ class Uplink:
         return self._connected.is_set() and self.trouble is None
 
     @property
+    def is_joining(self) -> bool:
+        return not self._connected.is_set() and self.trouble is None
+
+    @property
     def is_lost(self) -> bool:
         """It was up, and is not now."""
         return self._connected.is_set() and self.trouble is not None
