@@ -57,8 +57,9 @@ class Operator:
         return Change(kind=kind, overlapped=overlapped, seconds=round(time.monotonic() - began, 3), problem=problem)
 
     def restore(self) -> None:
-        """Goes back to the nodes and the number of replicas that it began with."""
+        """Goes back to its first nodes and number of replicas, and to a controller that holds what planning needs."""
         self._undrain()
+        self._update_in_vain()
         if self._size != self._home_size:
             self._scale(self._home_size)
 
