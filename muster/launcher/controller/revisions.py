@@ -14,7 +14,7 @@ from muster.launcher.registry.spec import Revision
 # Fronts and agents were started with these.
 _FIXED = (
     *("host", "port", "api_key", "fronts", "front_nodes", "max_body_bytes", "heartbeat_timeout"),
-    *("nic", "node_rank", "dist_init_addr"),
+    *("nic", "node_rank", "dist_init_addr", "allowed_origins"),
 )
 _IDENTITY = ("name", "address", "detach")  # they say which deployment is meant
 # These take effect without a new replica.
@@ -26,6 +26,7 @@ _LIVE = (
 _OF_THE_MODEL = (
     *("model", "revision", "load_format", "dtype", "kv_cache_dtype", "context_length"),
     *("served_model_name", "served_model_aliases", "chat_template", "tool_call_parser", "reasoning_parser"),
+    "sampling_defaults",
 )
 _SECRET = {field.name for field in OPTIONS if field.secret}
 

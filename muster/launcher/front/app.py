@@ -16,16 +16,26 @@ from starlette.types import Receive, Scope, Send
 from muster.configs.server import ServerSettings
 from muster.errors import RequestError
 from muster.launcher.front.auth import RequireKey
-from muster.launcher.front.exchange import INTERNAL_ERROR, Attended, Exchange, Json, error_response, json_response
+from muster.launcher.front.exchange import (
+    ANTHROPIC_PATH,
+    INTERNAL_ERROR,
+    Attended,
+    Exchange,
+    Json,
+    error_response,
+    json_response,
+)
 from muster.launcher.front.generation import Served
 from muster.launcher.front.params import CALL_PATH
 from muster.launcher.front.relay.relayed import Relayed
 from muster.launcher.front.routes import about
+from muster.launcher.front.routes.anthropic import count_tokens, create_message
 from muster.launcher.front.routes.chat import chat
 from muster.launcher.front.routes.completions import complete
 from muster.launcher.front.routes.generate import generate
 from muster.launcher.front.routes.openai import check_model
 from muster.launcher.front.routes.python import call
+from muster.launcher.front.routes.responses import respond
 from muster.launcher.front.routes.tokens import detokenize, tokenize
 
 Handler = Callable[[Served, Exchange], Awaitable[None]]
@@ -62,6 +72,9 @@ def build_app(catalog: Catalog, settings: ServerSettings, token: str) -> FastAPI
     post, get = partial(route, "POST"), partial(route, "GET")
     post("/v1/completions", complete)
     post("/v1/chat/completions", chat)
+    post("/v1/responses", respond)
+    post(ANTHROPIC_PATH, create_message)
+    post(f"{ANTHROPIC_PATH}/count_tokens", count_tokens)
     post("/generate", generate)
     for prefix in ("", "/v1"):
         post(f"{prefix}/tokenize", tokenize)
@@ -108,12 +121,13 @@ def build_app(catalog: Catalog, settings: ServerSettings, token: str) -> FastAPI
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
     if isinstance(error, RequestError):
-        return error_response(error)
+        return error_response(error, path)
     if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {request.scope['path']}"
+        message = f"{error.detail}: {request.method} {path}"
         if error.status_code == 404:
             message += "; this server has /v1/chat/completions, /v1/completions, /v1/models and /generate"
-        return error_response(RequestError(message, status=error.status_code), error.headers)
+        return error_response(RequestError(message, status=error.status_code), path, error.headers)
     # Starlette raises the error again, on which uvicorn logs it and closes the connection.
-    return error_response(RequestError(INTERNAL_ERROR, status=500), {"Connection": "close"})
+    return error_response(RequestError(INTERNAL_ERROR, status=500), path, {"Connection": "close"})

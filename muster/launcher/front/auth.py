@@ -28,10 +28,13 @@ class RequireKey:
             return
         message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
         challenge = {"WWW-Authenticate": 'Basic realm="muster", charset="UTF-8"'}
-        await error_response(RequestError(message, status=401, code="invalid_api_key"), challenge)(scope, receive, send)
+        error = RequestError(message, status=401, code="invalid_api_key")
+        await error_response(error, scope["path"], challenge)(scope, receive, send)
 
     def _admits(self, scope: Scope, digest: bytes) -> bool:
-        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        headers = dict(scope["headers"])
+        anthropics = b"Bearer " + headers.get(b"x-api-key", b"")
+        scheme, _, given = headers.get(b"authorization", anthropics).partition(b" ")
         given = given.strip()
         if scheme.lower() == b"basic":
             try:

@@ -22,7 +22,9 @@ Json = dict[str, Any]
 
 BODY_TIMEOUT_S = 120
 INTERNAL_ERROR = "the server failed on this request; its log has the cause"
+ANTHROPIC_PATH = "/v1/messages"
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 _WRITE_BYTES = 1 << 20
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _EVENT_HEADERS = [
@@ -36,15 +38,23 @@ def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | No
     return Response(encode(value), status, headers, media_type="application/json")
 
 
-def error_response(error: RequestError, headers: Mapping[str, str] | None = None) -> Response:
+def error_response(error: RequestError, path: str, headers: Mapping[str, str] | None = None) -> Response:
     retry = {"Retry-After": "1"} if error.status in (429, 503) else {}
-    return json_response(error_body(error), error.status, {**retry, **(headers or {})})
+    return json_response(error_body(error, path), error.status, {**retry, **(headers or {})})
 
 
-def error_body(error: RequestError) -> Json:
+def error_body(error: RequestError, path: str) -> Json:
+    """In the shape that the clients of `path` know."""
     kind = _ERROR_TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
     message = str(error).encode(errors="backslashreplace").decode()
-    return {"error": {"message": message, "type": kind, "param": error.param, "code": error.code}}
+    described = {"message": message, "type": kind, "param": error.param, "code": error.code}
+    if path.startswith(ANTHROPIC_PATH):
+        return {"type": "error", "error": described | {"type": _ANTHROPIC_TYPES.get(error.status, kind)}}
+    return {"error": described}
+
+
+def _named_event(event: Json) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event))
 
 
 class Exchange:
@@ -69,23 +79,30 @@ class Exchange:
             await self._write(later)
         await self.send({"type": "http.response.body"})
 
-    async def stream(self, events: AsyncGenerator[Json]) -> None:
-        """Server-sent events, then [DONE]. The status has gone out by the time of a failure, so that is an event."""
+    async def stream(self, events: AsyncGenerator[Json], *, named: bool = False) -> None:
+        """Server-sent events, either `named` after their types, or else followed by [DONE].
+
+        The status has gone out by the time of a failure, so that is an event.
+        """
         send, write_chunk = self.send, self.scope["state"][WRITE_CHUNK]
         await send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_HEADERS)})
         failure = None
         try:
             async with aclosing(events):
                 async for event in events:
-                    if len(data := b"data: %b\n\n" % encode(event)) > _WRITE_BYTES or not write_chunk(data):
+                    data = _named_event(event) if named else b"data: %b\n\n" % encode(event)
+                    if len(data) > _WRITE_BYTES or not write_chunk(data):
                         await self._write(data)
         except RequestError as error:
-            failure = error_body(error)
+            failure = error_body(error, self.scope["path"])
         except Exception:
             logger.exception("a streamed response failed")
-            failure = error_body(RequestError(INTERNAL_ERROR, status=500))
-        last = b"data: %b\n\n" % encode(failure) if failure else b""
-        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+            failure = error_body(RequestError(INTERNAL_ERROR, status=500), self.scope["path"])
+        if named:
+            last = _named_event({"type": "error", **failure}) if failure else b""
+        else:
+            last = (b"data: %b\n\n" % encode(failure) if failure else b"") + b"data: [DONE]\n\n"
+        await send({"type": "http.response.body", "body": last})
 
     async def _write(self, data: bytes) -> None:
         """In pieces, each of which waits for a slow reader, and for the others' turn."""

@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_right
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property
 from operator import itemgetter
 
 
@@ -42,3 +42,9 @@ class Markers:
             return match.start(), match[0]
         settled = len(text) if final else self.undecided(text, start)
         return (match.start(), match[0]) if match and match.start() < settled else (settled, "")
+
+
+@cache
+def markers_of(*markers: str) -> Markers:
+    """For those of muster's own, which are few."""
+    return Markers(markers)

@@ -103,7 +103,7 @@ class SharedPort:
                 await Attended(lambda exchange: self._pass_on(chosen, exchange), limit)(scope, receive, send)
                 return
         except RequestError as error:
-            await error_response(error)(scope, receive, send)
+            await error_response(error, scope["path"])(scope, receive, send)
             return
         except ClientDisconnect:
             return

@@ -174,6 +174,13 @@ def client_for(url, key="unused"):
     return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=120, http_client=direct)
 
 
+def anthropic_for(url, key="unused"):
+    import anthropic  # slow to load, and few tests need it
+
+    direct = anthropic.DefaultHttpxClient(trust_env=False, verify=False)
+    return anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, timeout=120, http_client=direct)
+
+
 def complete(client, **options):
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # OpenAI's own route is on its way out
         return client.completions.create(**options)

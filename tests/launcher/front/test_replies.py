@@ -100,6 +100,52 @@ def test_damaged_replies_read_the_same_however_cut_and_lose_no_text(form):
     assert 10 < with_calls < 70
 
 
+def streamed(form, pieces, cut_off=False):
+    """The content, and each call as a client joins it."""
+    reader, calls = ReplyReader(FORMS[form], SCHEMAS), []
+    parts = [reader.read(piece, streamed=True) for piece in pieces]
+    parts.append(reader.read("", final=True, cut_off=cut_off, streamed=True))
+    for name, arguments in (piece for part in parts for piece in part.calls):
+        calls.append(Call(name, arguments) if name else Call(calls[-1].name, calls.pop().arguments + arguments))
+    return "".join(part.content for part in parts), calls
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_strings_start_is_passed_on_before_its_end_is_written(form):
+    first = Call.of("g", {"a": [1, {"b": None}]} if form != "pythonic" else {"a": [1, {"b": 2.5}]})
+    written = FORMS[form].write([first, Call.of("get-weather", {"days": 3, "city": 'Köln\n"am" \\ Rhein 🦀 and on'})])
+    sent = Call("get-weather", r'{"days": 3, "city": "Köln\n\"am\" \\ Rhein 🦀')
+    assert streamed(form, written[: written.index(" and on")], cut_off=True)[1] == [first, sent]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_streamed_arguments_join_to_whole_ones(form):
+    draw, scraps = (
+        random.Random(form),
+        [*FORMS[form].markers, *" \n\\\"'[]{}(),:", "1.50", "\\u00e9", "\\/", "''", '""'],
+    )
+    odd = {"city": '\n a\t"\\ </ \n', "code": None, "days": {"a": [[], {}, "", -1e-7, True]}, "from": ""}
+    sources, unharmed = [AS_MODELS_WRITE[form], FORMS[form].write([Call.of("get-weather", odd)] * 2)], 0
+    for _ in range(300):
+        text = draw.choice(sources)
+        for _ in range(draw.randint(0, 2)):
+            at = draw.randint(0, len(text))
+            text = text[:at] + draw.choice(scraps) + text[at:]
+        whole, size = ReplyReader(FORMS[form], SCHEMAS).read(text, final=True), draw.choice([1, 3, 20])
+        content, calls = streamed(form, [text[at : at + size] for at in range(0, len(text), size)])
+        assert content == whole.content
+        if not content:
+            assert [(call.name, call.values) for call in calls] == [(call.name, call.values) for call in whole.calls]
+            unharmed += calls == whole.calls
+    assert unharmed > 100
+
+
+def test_a_repeated_key_is_streamed_as_written_or_else_its_call_is_sent_anew():
+    text = '<tool_call>{"name": "f", "arguments": {"a": 1, "a": 2}}</tool_call>'
+    assert streamed("qwen", text)[1] == [Call("f", '{"a": 1, "a": 2}')]
+    assert streamed("qwen", text.replace("2", r'"\/"'))[1] == [Call("f", '{"a": 1, "a'), Call("f", '{"a": "/"}')]
+
+
 def test_a_forgotten_closing_tag_is_forgiven():
     assert read("qwen", '<tool_call>{"name": "f", "arguments": {"a": 1}}')[2] == [("f", {"a": 1})]
 
@@ -131,6 +177,7 @@ def test_pythonic_literals():
 )
 def test_what_is_no_call_stays_text(form, text):
     assert read(form, text) == ("", text, [])
+    assert streamed(form, text)[0] == text
 
 
 def test_prose_with_brackets_is_not_held_back():
@@ -247,6 +294,20 @@ def test_the_client_gets_calls_and_can_send_them_back(deepseek, stream):
     deepseek.chat([*HELLO, message, *results], tools=TOOLS)
     assert 'name="city" string="true">Köln<' in deepseek.last_prompt
     assert deepseek.last_prompt.count("Sunny") == 2
+
+
+def test_the_client_gets_arguments_in_pieces_and_can_tell_a_call_that_was_cut_off(deepseek):
+    def pieces(**options):
+        choices = [chunk.choices[0] for chunk in deepseek.chat(tools=TOOLS, stream=True, **options)]
+        return [call for choice in choices for call in choice.delta.tool_calls or ()], choices[-1].finish_reason
+
+    deepseek.say(written := AS_MODELS_WRITE["deepseekv32"])
+    (first, *rest), finish = pieces(parallel_tool_calls=False)
+    assert (first.function.name, finish, len(rest) > 5) == ("get-weather", "tool_calls", True)
+    assert {(call.index, call.id, call.function.name) for call in rest} == {(0, None, None)}
+    assert "".join(call.function.arguments for call in (first, *rest)) == JSON
+    calls, finish = pieces(max_tokens=len(deepseek.text.tokenizer.encode(written[: written.index("15<")])))
+    assert ("".join(call.function.arguments for call in calls), finish) == ('{"city": "Köln", "code": "101', "length")
 
 
 def test_tool_options(deepseek):

@@ -1,5 +1,6 @@
 """The official client against a real model on 2 x 2 ranks, with transformers as the oracle."""
 
+import asyncio
 import os
 import re
 import signal
@@ -10,7 +11,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.launcher.front.harness import SMOLLM, client_for, complete, smollm_folder
+from tests.launcher.front.harness import SMOLLM, anthropic_for, client_for, complete, smollm_folder
 from tests.support.deployments import deploy
 from tests.support.streams import get
 
@@ -122,6 +123,57 @@ def test_a_forced_call_of_a_strict_tool_fits_its_schema(client, choice):
     (choice,) = client.chat.completions.parse(model=SMOLLM, messages=CHATS[0], temperature=0, **options).choices
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, type(call.function.parsed_arguments)) == ("tool_calls", City)
+
+
+def test_responses_parses_a_streamed_format(client):
+    with client.responses.stream(model=SMOLLM, input=CHATS[0], text_format=City, temperature=0) as stream:
+        assert type(stream.get_final_response().output_parsed) is City
+
+
+def test_anthropics_client_gets_the_chats_text_and_a_forced_call(client, expected):
+    (prompt, _, text, _), asked = expected[0], {"model": SMOLLM, "messages": CHATS[0]}
+    greedy = {"extra_body": {"temperature": 0}}
+    with anthropic_for(str(client.base_url.copy_with(path="/"))) as other:
+        assert other.messages.count_tokens(**asked).input_tokens == len(prompt)
+        assert other.messages.create(**asked, **greedy, max_tokens=NEW_TOKENS).content[0].text == text
+        forced = {"tools": [{"name": "City", "input_schema": City.model_json_schema()}]}
+        forced["tool_choice"] = {"type": "tool", "name": "City"}
+        with other.messages.stream(**asked, **greedy, **forced, max_tokens=60) as stream:
+            message = stream.get_final_message()
+    assert message.stop_reason == "tool_use"
+    City.model_validate(message.content[0].input)
+
+
+def test_an_agent_calls_its_tool_and_answers(client):
+    import agents
+
+    asked = []
+
+    @agents.function_tool(is_enabled=lambda *_: not asked)  # or so small a model would call it for ever
+    def capital_of(country: Literal["France", "Deutschland"]) -> str:
+        """Names a country's capital."""
+        asked.append(country)
+        return "Paris"
+
+    async def run():
+        direct = openai.DefaultAsyncHttpxClient(trust_env=False)
+        async with openai.AsyncOpenAI(base_url=client.base_url, api_key="unused", http_client=direct) as own:
+            settings = agents.ModelSettings(temperature=0, tool_choice="required", parallel_tool_calls=False)
+            model = agents.OpenAIResponsesModel(SMOLLM, own)
+            agent = agents.Agent("guide", model=model, model_settings=settings, tools=[capital_of], output_type=City)
+            untraced = agents.RunConfig(tracing_disabled=True)
+            result = agents.Runner.run_streamed(agent, CHATS[0][0]["content"], max_turns=3, run_config=untraced)
+            async for _ in result.stream_events():
+                pass
+            return result
+
+    result = asyncio.run(run())
+    assert (asked, type(result.final_output)) == (["France"], City)
+    assert [item.type for item in result.new_items] == [
+        "tool_call_item",
+        "tool_call_output_item",
+        "message_output_item",
+    ]
 
 
 def test_each_route_scores_a_prompt_as_transformers_does(client, expected):

@@ -216,7 +216,8 @@ class _Relay:
         if not (self._begun and self._begun.is_events):
             raise ConnectionError(str(error))  # the only way left to tell the client
         named = b"" if self._path.endswith(_ENDS_WITH_A_REASON) else b"event: error\n"
-        return b"%b%bdata: %b\n\ndata: [DONE]\n\n" % (self._unsent, named, msgspec.json.encode(error_body(error)))
+        body = msgspec.json.encode(error_body(error, self._path))
+        return b"%b%bdata: %b\n\ndata: [DONE]\n\n" % (self._unsent, named, body)
 
 
 def _lost(cause: str) -> RequestError:

@@ -65,7 +65,7 @@ def _spell(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _typed(text: str, schema: dict[str, Any] | None, key: str, *, no_string: bool = False) -> Any:
+def typed(text: str, schema: dict[str, Any] | None, key: str, *, no_string: bool = False) -> Any:
     """Where strings go unquoted, only the schema tells the postcode "10115" from a number."""
     types, options = allowed_for(key, schema or {})
     try:
@@ -137,7 +137,7 @@ def _read_dsml(text: str, schemas: Schemas) -> list[Call]:
         for parameter in _elements(inside, f'<{_DSML}parameter name="', f"</{_DSML}parameter>"):
             attributes, value = _cut(parameter, '">')
             key, is_string = _cut(attributes, '" string="')
-            arguments[key] = value if is_string == "true" else _typed(value, schemas.get(name), key, no_string=True)
+            arguments[key] = value if is_string == "true" else typed(value, schemas.get(name), key, no_string=True)
         calls.append(Call.of(name, arguments))
     return calls
 
@@ -158,7 +158,7 @@ def _read_glm(text: str, schemas: Schemas) -> list[Call]:
     arguments = {}
     for pair in _elements(text[len(name) :], "<arg_key>", "</arg_value>"):
         key, rest = _cut(pair, "</arg_key>")
-        arguments[key.strip()] = _typed(_cut(rest, "<arg_value>")[1], schemas.get(name.strip()), key.strip())
+        arguments[key.strip()] = typed(_cut(rest, "<arg_value>")[1], schemas.get(name.strip()), key.strip())
     return [Call.of(name, arguments)]
 
 
@@ -173,7 +173,7 @@ def _read_qwen_coder(text: str, schemas: Schemas) -> list[Call]:
         name, inside = map(str.strip, _cut(function, ">"))
         pairs = (_cut(parameter, ">") for parameter in _elements(inside, "<parameter=", "</parameter>"))
         values = {key: value.removeprefix("\n").removesuffix("\n") for key, value in pairs}
-        calls.append(Call.of(name, {key: _typed(value, schemas.get(name), key) for key, value in values.items()}))
+        calls.append(Call.of(name, {key: typed(value, schemas.get(name), key) for key, value in values.items()}))
     return calls
 
 

@@ -1,16 +1,17 @@
 """Reads a reply piece by piece. The result never depends on where the pieces were cut, and the time is linear.
 
-A block of calls is held until it closes, so one that turns out malformed can still be returned as text.
+A block of calls is held until it closes, so one that turns out malformed can still be returned as text. In a stream,
+the plain start of its calls goes out meanwhile, and stays unfinished in that case.
 """
 
 import copy
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Self
 
-from muster.launcher.front.markers import Markers
+from muster.launcher.front.markers import Markers, markers_of
 from muster.launcher.front.replies.calls import Call, Schemas
 from muster.launcher.front.replies.forms import ToolForm
+from muster.launcher.front.replies.partial import PartialCalls
 
 THINK_TAGS = _THINK, _END_THINK = "<think>", "</think>"
 
@@ -19,18 +20,13 @@ THINK_TAGS = _THINK, _END_THINK = "<think>", "</think>"
 class Parts:
     reasoning: str = ""
     content: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)  # in a stream, one with no name adds to the last one's arguments
 
 
 def open_reasoning(text: str) -> str:
     """The end of `text` from a tag that opens reasoning and is not closed; else nothing."""
     start = text.rfind(_THINK)
     return text[start:] if start > text.rfind(_END_THINK) else ""
-
-
-@cache
-def _markers(*markers: str) -> Markers:
-    return Markers(markers)
 
 
 class _Spacing:
@@ -100,7 +96,7 @@ class _ReasoningReader:
             text = words
         reasoning = ""
         if self._inside:
-            at, tag = _markers(_END_THINK).next(text, 0, final)
+            at, tag = markers_of(_END_THINK).next(text, 0, final)
             reasoning = self._spacing.add(text[:at])
             if not tag:
                 self._pending = text[at:]
@@ -121,9 +117,12 @@ class _CallReader:
         self._block: list[str] = []
         self._depth = 0  # 0 outside a block
         self._quote_end = ""  # set inside a value
+        self._partial: PartialCalls | None = None
+        self._followed = 0  # the pieces of the block that `_partial` has had
+        self.called = False
 
-    def read(self, text: str, final: bool, cut_off: bool) -> tuple[str, list[Call]]:
-        """Its content, and the calls that are now complete."""
+    def read(self, text: str, final: bool, cut_off: bool, streamed: bool) -> tuple[str, list[Call]]:
+        """Its content, and its calls."""
         text = self._pending + text
         content: list[str] = []
         calls: list[Call] = []
@@ -148,6 +147,9 @@ class _CallReader:
             else:
                 content.append(self._spacing.add(marker))
         self._pending = text[at:]
+        if streamed and self._depth and not (self._partial or final):
+            self._partial = PartialCalls(self._form, self._schemas)
+        calls += self._follow()
         if final:
             if self._depth:  # models do forget a closing tag, but a call that was cut off may lack arguments
                 content.append(self._settle("", calls, whole=not cut_off and not self._form.head))
@@ -158,13 +160,19 @@ class _CallReader:
         self._block = ["".join(self._block)]
         self._spacing.end_prompt((self._form.opener if self._depth else "") + self._block[0] + self._pending)
 
+    def _follow(self) -> list[Call]:
+        if not self._partial:
+            return []
+        text, self._followed = "".join(self._block[self._followed :]), len(self._block)
+        return self._partial.add(text)
+
     def _expected(self) -> Markers:
         form, end = self._form, self._quote_end
         if not self._depth:
-            return _markers(form.opener)
+            return markers_of(form.opener)
         if end:
-            return _markers(end, "\\\\", "\\" + end[0]) if form.escapes else _markers(end)
-        return _markers(form.closer, *form.quotes, *([form.opener] if form.head else []))
+            return markers_of(end, "\\\\", "\\" + end[0]) if form.escapes else markers_of(end)
+        return markers_of(form.closer, *form.quotes, *([form.opener] if form.head else []))
 
     def _opens(self, text: str, at: int, final: bool) -> bool | None:
         """Whether the opener before `at` begins a block; None if it is too soon to say."""
@@ -189,8 +197,9 @@ class _CallReader:
 
     def _settle(self, closer: str, calls: list[Call], whole: bool) -> str:
         """Adds the block's calls to `calls`, or else returns it as content."""
-        form, inside = self._form, "".join(self._block)
-        self._block = []
+        calls += self._follow()
+        form, inside, partial = self._form, "".join(self._block), self._partial
+        self._block, self._partial, self._followed = [], None, 0
         try:
             found = form.read(inside, self._schemas) if whole else []
         except (ValueError, RecursionError):
@@ -198,7 +207,8 @@ class _CallReader:
         meant = bool(closer and not form.head) or all(call.name in self._schemas for call in found)
         if not found or not meant:
             return self._spacing.add(form.opener + inside + closer)
-        calls += found
+        calls += partial.rest(found) if partial else found
+        self.called = True
         self._spacing.markup(form.separators)
         return ""
 
@@ -223,11 +233,16 @@ class ReplyReader:
         """For another reply to the same prompt."""
         return copy.deepcopy(self, {id(part): part for part in self._shared})
 
-    def read(self, text: str, *, final: bool = False, cut_off: bool = False) -> Parts:
+    @property
+    def called(self) -> bool:
+        """Whether a call is complete."""
+        return bool(self._calls and self._calls.called)
+
+    def read(self, text: str, *, final: bool = False, cut_off: bool = False, streamed: bool = False) -> Parts:
         """What `text` adds to the reply. `final` marks its last piece, and `cut_off` that it ran out of tokens."""
         parts = Parts(content=text)
         if self._reasoning:
             parts.reasoning, parts.content = self._reasoning.read(text, final)
         if self._calls:
-            parts.content, parts.calls = self._calls.read(parts.content, final, cut_off)
+            parts.content, parts.calls = self._calls.read(parts.content, final, cut_off, streamed)
         return parts

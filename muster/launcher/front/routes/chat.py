@@ -1,86 +1,18 @@
 """POST /v1/chat/completions."""
 
-import uuid
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, Literal
 
-import msgspec
-
-from muster.errors import RequestError
-from muster.launcher.front.constraints.constraint import Calls, Constraint, Offer
-from muster.launcher.front.conversation import Conversation, Tool
 from muster.launcher.front.exchange import Exchange, Json
-from muster.launcher.front.generation import Delta, Generation, Served, too_long
-from muster.launcher.front.history import CalledFunction, Message
+from muster.launcher.front.generation import Delta, Served
 from muster.launcher.front.replies.reader import ReplyReader
+from muster.launcher.front.routes.blocks import new_id
 from muster.launcher.front.routes.bodies import (
-    Neutral,
-    check_values,
-    count_marks,
     finite,
     read_body,
-    read_fields,
-    unsupported,
 )
-from muster.launcher.front.routes.openai import NEUTRAL_OPENAI, Envelope, OpenAIBody, check_model, token_text
+from muster.launcher.front.routes.chat_request import Chat, ChatBody
+from muster.launcher.front.routes.openai import Envelope, token_text
 from muster.launcher.front.tokenizer import Tokenizer
-from muster.launcher.front.turns import aside
-
-_INLINE_BYTES = 4096  # a smaller conversation is rendered sooner than a thread would start on it
-_NEUTRAL: Neutral = {
-    **NEUTRAL_OPENAI,
-    "echo": (False,),
-    "modalities": (["text"],),
-    "verbosity": ("medium",),
-    "functions": ([],),
-    "function_call": ("none",),
-    "separate_reasoning": (True,),
-    "stream_reasoning": (True,),
-}
-
-
-class NamedChoice(msgspec.Struct):
-    type: Literal["function"]
-    function: CalledFunction
-
-
-class Thinking(msgspec.Struct, forbid_unknown_fields=True):
-    type: Literal["enabled", "disabled"]
-
-
-class ChatBody(OpenAIBody, kw_only=True):
-    messages: list[Message]
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: int = 0
-    tools: list[Tool] = []
-    tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
-    thinking: bool | Thinking | None = None
-    enable_thinking: bool | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    add_special_tokens: bool = False
-
-    def check(self) -> None:
-        if not 0 <= self.top_logprobs <= 20 or (self.top_logprobs and not self.logprobs):
-            raise RequestError("top_logprobs must be from 0 to 20, and needs logprobs: true", param="top_logprobs")
-        if self.max_completion_tokens is not None and self.max_completion_tokens < 0:
-            raise RequestError("max_completion_tokens must be at least 0", param="max_completion_tokens")
-        called = (call.function.arguments for message in self.messages for call in message.tool_calls or ())
-        check_values(
-            sum(count_marks(text.encode()) for text in called if isinstance(text, str)), "the calls' arguments"
-        )
-
-    def template_variables(self) -> dict[str, Any]:
-        thinks = self.thinking.type == "enabled" if isinstance(self.thinking, Thinking) else self.thinking
-        switches = {"thinking": thinks, "enable_thinking": self.enable_thinking}
-        return {name: switch for name, switch in switches.items() if switch is not None} | self.chat_template_kwargs
 
 
 class _Reply:
@@ -92,23 +24,25 @@ class _Reply:
         self._calls = 0
 
     def choice(self, delta: Delta) -> Json:
-        parts = self._reader.read(delta.text, final=delta.finish is not None, cut_off=delta.finish == "length")
+        stream, finish = self._body.stream, delta.finish
+        parts = self._reader.read(delta.text, final=finish is not None, cut_off=finish == "length", streamed=stream)
         message: Json = {"reasoning_content": parts.reasoning} if parts.reasoning else {}
         for call in parts.calls:
-            if self._calls and not self._body.parallel_tool_calls:
+            self._calls += bool(call.name)
+            if self._calls > 1 and not self._body.parallel_tool_calls:
                 break
-            function = {"name": call.name, "arguments": call.arguments}
-            entry: Json = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
-            message.setdefault("tool_calls", []).append({"index": self._calls, **entry} if self._body.stream else entry)
-            self._calls += 1
-        if not self._body.stream:
+            entry: Json = {"function": {"arguments": call.arguments}}
+            if call.name:
+                entry = {"id": new_id("call"), "type": "function", "function": call._asdict()}
+            message.setdefault("tool_calls", []).append({"index": self._calls - 1, **entry} if stream else entry)
+        if not stream:
             message = {"role": "assistant", "content": parts.content or (None if self._calls else ""), **message}
         elif parts.content:
             message["content"] = parts.content
         return {
             "index": delta.index,
-            "delta" if self._body.stream else "message": message,
-            "finish_reason": "tool_calls" if self._calls and delta.finish == "stop" else delta.finish,
+            "delta" if stream else "message": message,
+            "finish_reason": "tool_calls" if finish == "stop" and self._reader.called else finish,
         }
 
 
@@ -122,64 +56,6 @@ def _logprobs(tokenizer: Tokenizer | None, delta: Delta) -> Json:
         for token in ([] if delta.ranks else delta.tokens)
     ]
     return {"content": content, "refusal": None}
-
-
-class Chat:
-    """A request in the shape of this route, into which the other routes for conversations translate theirs."""
-
-    def __init__(self, served: Served, given: Json) -> None:
-        self._generator = generator = served.generator
-        self.body = body = read_fields(given, ChatBody, _NEUTRAL, generator.text.defaults)
-        check_model(body.model, served.names)
-        body.check()
-        self.conversation = Conversation(
-            generator.text,
-            body.messages,
-            # As sent, since the order of their keys is part of the prompt.
-            tools=given["tools"] if body.tools and body.tool_choice != "none" else [],
-            variables=body.template_variables(),
-            reasoning_effort=body.reasoning_effort,
-            add_generation_prompt=body.add_generation_prompt,
-            continue_final_message=body.continue_final_message,
-        )
-
-    @asynccontextmanager
-    async def start(self, size: int) -> AsyncIterator[tuple[Generation, list[ReplyReader]]]:
-        """Its generation, and a reader for each choice. `size` is that of the request's body."""
-        body, conversation, small = self.body, self.conversation, size <= _INLINE_BYTES
-        if len(body.messages) > (limit := self._generator.engine.max_request_tokens):  # not worth rendering
-            raise too_long(f"{len(body.messages)} messages", limit, "messages")
-        prompt = await aside(conversation.render, unless=small)
-        params = body.params(
-            max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
-            logprobs=body.top_logprobs if body.logprobs else None,
-            add_special_tokens=body.add_special_tokens,
-            shown_markers=conversation.markers,
-            constraint=await aside(partial(self._constraint, prompt), unless=small),
-        )
-        with await self._generator.start([prompt], params, param="messages", kept=not body.stream) as generation:
-            reader = await aside(partial(conversation.reader, prompt), unless=small)
-            yield generation, [reader.copy() for _ in range(body.n)]
-
-    def _constraint(self, prompt: str) -> Constraint | None:
-        body, form, wanted, calls = self.body, self._generator.text.tool_form, self.body.format(), None
-        named = body.tool_choice.function.name if isinstance(body.tool_choice, NamedChoice) else None
-        functions = {tool.function.name: tool.function for tool in body.tools if named in (None, tool.function.name)}
-        forced = bool(named) or body.tool_choice == "required"
-        if forced and not functions:
-            raise RequestError("tool_choice asks for a call, but tools has no such tool", param="tool_choice")
-        if self.conversation.tools and (forced or wanted or any(one.strict for one in functions.values())):
-            if body.continue_final_message:
-                raise unsupported("continue_final_message", "a call cannot be enforced in a message that has begun")
-            calls = Calls(
-                offers=[Offer(name, one.parameters or {}, bool(one.strict)) for name, one in functions.items()],
-                forced=forced,
-                several=body.parallel_tool_calls and not named,
-                opener=form.opener,
-                closer=form.closer,
-                syntax=form.syntax,
-            )
-        return Constraint(wanted, calls, self.conversation.reasoning(prompt)) if wanted or calls else None
 
 
 async def chat(served: Served, exchange: Exchange) -> None:

@@ -9,7 +9,7 @@ from muster.launcher.front.exchange import Exchange, Json
 from muster.launcher.front.generation import Generator, Served
 from muster.launcher.front.params import check_ids
 from muster.launcher.front.routes.bodies import read_body, read_fields
-from muster.launcher.front.routes.chat import Chat
+from muster.launcher.front.routes.chat_request import Chat
 from muster.launcher.front.routes.openai import check_model, token_text
 from muster.launcher.front.tokenizer import Tokenizer
 from muster.launcher.front.turns import aside
