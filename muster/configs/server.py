@@ -21,6 +21,8 @@ class ServerSettings(Section, frozen=True):
     ] = "prefix"
     api_key: Annotated[str | None, about("Every route but /health and /live then needs this key.", secret=True)] = None
     allowed_origins: Annotated[tuple[str, ...], about("Origins whose pages may call the API; * is any.")] = ()
+    ssl_certfile: Annotated[str | None, about("A certificate chain in PEM; the API is then served over HTTPS.")] = None
+    ssl_keyfile: Annotated[str | None, about("Its private key, unless that is in the same file.")] = None
     served_model_name: Annotated[str | None, about("The model's name in the API; MODEL by default.")] = None
     served_model_aliases: Annotated[tuple[str, ...], about("More names that requests may use for it.")] = ()
     max_queued_requests: Annotated[Count, about("Requests that may wait; one more gets a 429.")] = 1024
@@ -39,6 +41,10 @@ class ServerSettings(Section, frozen=True):
         Literal["auto", "think", "none"],
         about("think returns the text in <think> tags apart; auto does so if the chat template has them."),
     ] = "auto"
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.ssl_certfile else "http"
 
     def names_for(self, model: str | None) -> tuple[str, ...]:
         """That requests may use."""

@@ -233,6 +233,8 @@ def _clashes(deployments: Mapping[str, Settings]) -> Iterator[str]:
             names = [each.server.names_for(each.model.model) for each in (its, theirs)]
             if its.server.host != theirs.server.host:
                 yield f"{share}, so they need one host, not {quoted(its.server.host)} and {quoted(theirs.server.host)}"
+            if its.server.ssl_certfile != theirs.server.ssl_certfile:
+                yield f"{share}, so they need one ssl-certfile"
             if not all(names):
                 yield f"{share}, so {other if names[0] else one} needs a served-model-name"
             if both := [name for name in names[0] if name in names[1]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import ssl
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -73,7 +74,7 @@ class Caller:
             self._token = answer.token
         tried = []
         for url in self._urls():
-            connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=_CONNECT_S)
+            connection = _connection(url)
             try:
                 connection.connect()
             except OSError as error:
@@ -92,6 +93,15 @@ class Caller:
         if self._client.is_here:
             yield self._client.record.url
         yield from dict.fromkeys(front.url for front in self._client.status().fronts if front.url)
+
+
+def _connection(url: str) -> http.client.HTTPConnection:
+    if (parts := urlsplit(url)).scheme == "http":
+        return http.client.HTTPConnection(parts.netloc, timeout=_CONNECT_S)
+    # The certificate is for the name that clients use, and this is an address that the controller has given.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return http.client.HTTPSConnection(parts.netloc, timeout=_CONNECT_S, context=context)
 
 
 def is_batch(prompt: object) -> bool:

@@ -44,6 +44,8 @@ class LaunchKeywords(TypedDict, total=False):
     routing: Literal["prefix", "least-loaded"]
     api_key: str | None
     allowed_origins: Sequence[str]
+    ssl_certfile: StrPath | None
+    ssl_keyfile: StrPath | None
     served_model_name: str | Sequence[str] | None
     served_model_aliases: Sequence[str]
     max_queued_requests: int

@@ -22,7 +22,7 @@ _PREFIX = "setting_"  # keeps our parameters apart from the command's own
 _SHORT_FLAGS = {"tensor-parallel-size": ["-tp"], "pipeline-parallel-size": ["-pp"], "data-parallel-size": ["-dp"]}
 _METAVARS: dict[type, str] = {inspect.IntType: "N", inspect.FloatType: "NUMBER", inspect.VarTupleType: "A,B,..."}
 _NAMED_METAVARS = {"cluster": "FILE", "address": "HOST:PORT", "dist_init_addr": "HOST:PORT", "exclude": "NODE[:GPU]"}
-_FILES = {"cluster", "chat_template"}
+_FILES = {"cluster", "chat_template", "ssl_certfile", "ssl_keyfile"}
 
 Command = Callable[..., Any]
 

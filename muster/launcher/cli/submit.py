@@ -172,7 +172,7 @@ async def _submit(address: str, submission: "Submission", front: ServerSettings,
         if not wait:
             click.echo(job_id)
             if serves and front.port:
-                served = f"http://{Address(front.host.strip('[]'), front.port)}"
+                served = f"{front.scheme}://{Address(front.host.strip('[]'), front.port)}"
                 _say(f"Once it serves: {how_to_reach(served.replace('localhost', '127.0.0.1'), server.host)}")
             _say(f"To see how it does: muster status --address {server.url} {submission.name}")
             return 0

@@ -270,11 +270,12 @@ class Fronts:
         return sum((each.beat.totals for each in self._fronts if each.beat and each is not but_for), self._state.totals)
 
     def statuses(self) -> tuple[FrontStatus, ...]:
+        scheme = self._settings.server.scheme
         return tuple(
             FrontStatus(
                 pid=None if front.member.exit else front.member.pid,
                 node=self._agents.display_name(self._agents.key_of(front.member.node)),
-                url=self._url(front.member.node, self._agents.port(front.member.node, HTTP_PORT)),
+                url=self._url(front.member.node, self._agents.port(front.member.node, HTTP_PORT), scheme),
             )
             for front in self._fronts
         )
@@ -306,11 +307,12 @@ class Fronts:
             return host
         return self._state.agents[key].host if key in self._state.agents else None
 
-    def _url(self, node: str | None, port: object) -> str | None:
+    def _url(self, node: str | None, port: object, scheme: str = "http") -> str | None:
         if (host := self._host_on(node)) is None or not isinstance(port, int):
             return None
         agent = self._state.agents.get(self._agents.key_of(node))
-        return f"http://{Address(agent.host if is_wildcard(host) and agent and agent.host else host.strip('[]'), port)}"
+        host = agent.host if is_wildcard(host) and agent and agent.host else host.strip("[]")
+        return f"{scheme}://{Address(host, port)}"
 
     def _replace(self, front: _Front, node: str | None, cause: str, now: float) -> None:
         if front.member.lost and self._agents.lost(node):

@@ -5,12 +5,14 @@ import hashlib
 import os
 import secrets
 import socket
+import ssl
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from muster.configs.server import ServerSettings
 from muster.configs.settings import Settings
 from muster.configs.source import ModelSource
 from muster.errors import ConfigError
@@ -48,7 +50,7 @@ class Launch:
         self.record = Record(
             name=name,
             model=model,
-            url=f"http://{Address(*self.listener.getsockname()[:2])}" if self.listener else "",
+            url=f"{settings.server.scheme}://{Address(*self.listener.getsockname()[:2])}" if self.listener else "",
             host=socket.gethostname(),
             pid=os.getpid(),
             started=time.time(),
@@ -65,7 +67,9 @@ class Launch:
             raise ConfigError("--api-key is empty; give a key, or leave the flag out to serve without one")
         name = deployment_name(settings.cluster.name, model)
         served = settings.server.served_model_name or model
-        launch = cls(with_absolute_paths(with_nnodes(settings)), name, served, "launch", listen)
+        absolute = with_absolute_paths(with_nnodes(settings))
+        _check_certificate(absolute.server)
+        launch = cls(absolute, name, served, "launch", listen)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(launch.close)
             source = launch.state.sources[launch.spec.wanted.model] = find_source(settings)
@@ -93,10 +97,25 @@ def with_absolute_paths(settings: Settings) -> Settings:
     if (own := settings.workload).is_relayed:
         folder = str(Path(own.working_dir).expanduser().absolute()) if own.working_dir else own_folder()
         settings = replace(settings, workload=replace(own, working_dir=folder))
-    template = settings.server.chat_template
-    if template is None or not (path := Path(template).expanduser()).is_file():
-        return settings
-    return replace(settings, server=replace(settings.server, chat_template=str(path.absolute())))
+    named = {name: getattr(settings.server, name) for name in ("chat_template", "ssl_certfile", "ssl_keyfile")}
+    paths = {name: Path(value).expanduser() for name, value in named.items() if value}
+    files = {name: str(path.absolute()) for name, path in paths.items() if path.is_file()}
+    return replace(settings, server=replace(settings.server, **files))
+
+
+def _check_certificate(server: ServerSettings) -> None:
+    if server.ssl_certfile is None and server.ssl_keyfile is None:
+        return
+    if not server.ssl_certfile:
+        raise ConfigError("--ssl-certfile must name a file, if the API is to be served over HTTPS")
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(server.ssl_certfile, server.ssl_keyfile, password="")
+    except OSError as error:
+        files = " and ".join(filter(None, (server.ssl_certfile, server.ssl_keyfile)))
+        raise ConfigError(
+            f"--ssl-certfile and --ssl-keyfile need a certificate and its key, in PEM and with no password. "
+            f"{files} cannot be used: {error.strerror or error}"
+        ) from None
 
 
 def serving(revision: Revision, state: State) -> Workload:

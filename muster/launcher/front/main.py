@@ -39,8 +39,8 @@ async def _serve(spec: FrontSpec, listener: socket.socket) -> None:
     app = build_app(front.models, spec.server, spec.token)
     app.include_router(health_routes(front))
     logged = front.requests.around(app)
-    front.shared_port = SharedPort(logged, listener) if spec.shares_port else None
-    server = front.shared_port or HttpServer(logged, listener)
+    front.shared_port = SharedPort(logged, listener, spec.server) if spec.shares_port else None
+    server = front.shared_port or HttpServer(logged, listener, spec.server)
     await server.start()
     running = asyncio.create_task(front.run())
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, running.cancel)

@@ -8,9 +8,10 @@ from collections.abc import Generator
 import uvicorn
 from starlette.types import ASGIApp
 
+from muster.configs.server import ServerSettings
 from muster.errors import DeploymentError
 from muster.launcher.front.connections import Connections
-from muster.launcher.network import BACKLOG
+from muster.launcher.network import BACKLOG, Address
 
 MAX_HEAD_BYTES = 256 << 10
 _KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, so that they never reuse one as it closes
@@ -33,14 +34,13 @@ class _Uvicorn(uvicorn.Server):
 
 
 class HttpServer:
-    """Serves `app` on a socket that listens, and closes that socket when it stops."""
+    """Serves `app` on a socket that listens, and closes that socket when it stops. `tls` may name a certificate."""
 
-    def __init__(self, app: ASGIApp, sock: socket.socket) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, sock: socket.socket, tls: ServerSettings | None = None) -> None:
+        self._app, self._tls = app, tls or ServerSettings()
         self._socket = sock
         self._running: tuple[_Uvicorn, asyncio.Task[None]] | None = None
-        host, port = sock.getsockname()[:2]
-        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self.url = f"{self._tls.scheme}://{Address(*sock.getsockname()[:2])}"
 
     async def start(self) -> None:
         """Returns once connections are accepted."""
@@ -56,6 +56,8 @@ class HttpServer:
             access_log=False,
             backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
+            ssl_certfile=self._tls.ssl_certfile,
+            ssl_keyfile=self._tls.ssl_keyfile,
         )
         server = _Uvicorn(config)
         task = asyncio.create_task(server.serve([self._socket]))

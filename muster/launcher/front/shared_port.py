@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.types import Message as Event
 from yarl import URL
 
+from muster.configs.server import ServerSettings
 from muster.configs.wording import listed, quoted
 from muster.errors import RequestError
 from muster.launcher.front.exchange import Attended, Exchange, error_response, json_response, receive_body
@@ -50,8 +51,8 @@ class _Listing(msgspec.Struct):
 class SharedPort:
     """In place of an `HttpServer`. Make and use it on one event loop."""
 
-    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
-        self._app, self._listener, self._client = app, listener, Client()
+    def __init__(self, app: ASGIApp, listener: socket.socket, tls: ServerSettings) -> None:
+        self._app, self._listener, self._tls, self._client = app, listener, tls, Client()
         private = bind(listener.getsockname()[0], 0)
         self.private_port: int = private.getsockname()[1]
         self._servers = [HttpServer(app, private)]
@@ -84,7 +85,7 @@ class SharedPort:
             own, *others = self._members
             wanted = own.serves or not any(each.serves and socket.gethostname() in dict(each.fronts) for each in others)
             if wanted and server is None:
-                self._servers.append(server := HttpServer(self._dispatch, self._listener.dup()))
+                self._servers.append(server := HttpServer(self._dispatch, self._listener.dup(), self._tls))
                 await server.start()
             elif server is not None and not wanted:
                 server.stop_accepting()

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 PATIENCE_S = 600
 _POLL_S = 0.5
-_SERVING = re.compile(r"^Serving .* at (http://\S+)\n", re.MULTILINE)
+_SERVING = re.compile(r"^Serving .* at (https?://\S+)\n", re.MULTILINE)
 
 
 async def follow_job(server: JobServer, job_id: str, show: Callable[[str], None]) -> Job:
@@ -112,7 +112,7 @@ def outside_url(served: str, head: str) -> str | None:
         if bound.is_loopback:
             return None
         if bound.is_unspecified:
-            return f"http://{Address(head, parts.port or 80)}"
+            return f"{parts.scheme}://{Address(head, parts.port or 80)}"
     return served
 
 
@@ -126,5 +126,5 @@ def how_to_reach(served: str, head: str) -> str:
         return f"Reach it at {url}" + (f" (if the head is another machine, after `{tunnel}`)" if tunnelled else "")
     return (
         f"It listens at {served} on the cluster's head, and nowhere else. From another machine, run `{tunnel}` "
-        f"and use http://127.0.0.1:{port}, or submit it with --host 0.0.0.0 and an --api-key."
+        f"and use {parts.scheme}://127.0.0.1:{port}, or submit it with --host 0.0.0.0 and an --api-key."
     )

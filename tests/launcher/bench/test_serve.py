@@ -1,7 +1,6 @@
 import json
 import socket
 import ssl
-import subprocess
 from collections import Counter
 
 import pytest
@@ -13,9 +12,9 @@ from muster.launcher.bench.serve_client import parse_target
 from muster.launcher.bench.serve_load import summary
 from muster.launcher.bench.serve_stream import RequestFailed, StreamReader
 from tests.launcher.bench.odd_server import OddServer
+from tests.support.certificates import self_signed
 from tests.support.commands import muster
 from tests.support.llama import llama
-from tests.support.needs import need_program
 
 SMALL = {"concurrency": 1, "requests": 2, "prompt": 41, "new_tokens": 8}
 
@@ -173,12 +172,7 @@ def test_the_model_the_key_and_the_route_are_asked_for_where_they_cannot_be_know
 
 
 def test_https_checks_the_certificate(tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    request = (
-        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=t -addext subjectAltName=IP:127.0.0.1"
-    )
-    command = [need_program("openssl"), *request.split(), "-keyout", key, "-out", certificate]
-    subprocess.run(command, check=True, capture_output=True, timeout=60)
+    certificate, key = self_signed(tmp_path)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)
     with OddServer(tls=tls) as server, OddServer() as plain:

@@ -1,7 +1,9 @@
 import asyncio
 import signal
 import socket
+import ssl
 
+import httpx
 import pytest
 from fastapi import FastAPI
 
@@ -9,8 +11,9 @@ from muster.errors import ConfigError
 from muster.launcher.front.server import HttpServer
 from muster.launcher.front.text import Text
 from muster.launcher.network import bind
-from tests.launcher.front.harness import HANG, Front
-from tests.support.deployments import wait_for
+from tests.launcher.front.harness import HANG, Front, events
+from tests.support.certificates import self_signed
+from tests.support.deployments import deploy, wait_for
 
 
 def test_a_port_is_taken_from_the_moment_it_is_bound():
@@ -46,6 +49,33 @@ def test_stopping_cuts_what_does_not_finish_and_frees_the_port(caplog):
             assert (front.engine.open_streams, connection.recv(100)) == (0, b"")
         bind(*front.address).close()
     assert not caplog.records
+
+
+def test_a_deployment_serves_https_to_clients_and_to_python(tmp_path, monkeypatch):
+    certificate, key = self_signed(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    with deploy("demo", ssl_certfile=certificate.name, ssl_keyfile=key.name, max_total_tokens=256) as served:
+        assert served.url.startswith("https://") and served.status().fronts[0].url == served.url
+        asked = {"prompt": [1, 2], "max_tokens": 3, "temperature": 0, "stream": True}
+        trusting = ssl.create_default_context(cafile=certificate)
+        chunks = events(
+            httpx.post(f"{served.url}/v1/completions", json=asked, verify=trusting, timeout=120, trust_env=False)
+        )
+        ids = [id for chunk in chunks for id in chunk["choices"][0]["token_ids"]]
+        assert len(ids) == 3 and served.generate([1, 2], max_tokens=3, temperature=0).token_ids == ids
+        with pytest.raises(httpx.TransportError):
+            httpx.get(f"{served.url}/live".replace("https", "http"), trust_env=False)
+
+
+def test_a_certificate_that_cannot_be_used_is_refused_before_the_start(tmp_path):
+    certificate, key = map(str, self_signed(tmp_path))
+    for files, said in (
+        ({"ssl_keyfile": key}, "--ssl-certfile must name a file"),
+        ({"ssl_certfile": certificate}, "certificate.pem cannot be used"),
+        ({"ssl_certfile": certificate, "ssl_keyfile": "absent.pem"}, "absent.pem cannot be used: No such file"),
+    ):
+        with pytest.raises(ConfigError, match=said):
+            deploy("demo", **files)
 
 
 def test_signals_are_left_alone():
