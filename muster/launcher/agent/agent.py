@@ -18,6 +18,7 @@ from muster.launcher.agent.messages import (
     AGENT,
     ANOTHER_IS_IN_CHARGE,
     CONTROLLER,
+    AgentReport,
     Assignment,
     End,
     Ended,
@@ -28,7 +29,6 @@ from muster.launcher.agent.messages import (
     Port,
     Posts,
     Process,
-    Report,
     Start,
     ToAgent,
 )
@@ -110,7 +110,7 @@ class Agent:
             elif message.term is None or message.term >= self._term:
                 self._obey(peer, message)
             elif isinstance(message, Assignment):  # the term tells it that it has been replaced
-                self._listener.send(peer, Report(self._term, os.getpid(), time.monotonic(), {}, {}, 0, []))
+                self._listener.send(peer, AgentReport(self._term, os.getpid(), time.monotonic(), {}, {}, 0, []))
         if posts and self._controller is not None:
             self._listener.send(self._controller, Posts(posts))
 
@@ -236,7 +236,7 @@ class Agent:
         if self._controller is not None:
             processes = {name: process.report() for name, process in self._processes.items()}
             ports = {key: held if isinstance(held, str) else held.getsockname()[1] for key, held in self._ports.items()}
-            report = Report(self._term, os.getpid(), now, processes, ports, self._batch, output)
+            report = AgentReport(self._term, os.getpid(), now, processes, ports, self._batch, output)
             self._listener.send(self._controller, report)
 
     def _keep(self, record: bytes) -> None:

@@ -81,7 +81,7 @@ class Assignment(Message, frozen=True):
     term: Term
     signals: dict[str, int]  # by process: the latest signal that it is to have had, or 0
     ports: list[Port]
-    received: int  # the last `Report.batch` that has been dealt with
+    received: int  # the last `AgentReport.batch` that has been dealt with
 
 
 class Start(Message, frozen=True):
@@ -133,7 +133,7 @@ class Output(NamedTuple):
     data: bytes
 
 
-class Report(Message, frozen=True):
+class AgentReport(Message, frozen=True):
     term: Term
     pid: int
     now: float  # the clock of the exits
@@ -151,4 +151,4 @@ class Ended(Message, frozen=True):
     pass
 
 
-FromAgent = Report | Posts | Ended
+FromAgent = AgentReport | Posts | Ended

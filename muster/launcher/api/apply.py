@@ -1,262 +1,88 @@
-"""Making the deployments that run match a set of settings. Everything is checked before anything is touched."""
+"""Carrying out the steps of `muster apply`. One deployment's failure does not hold the others up."""
 
 import contextlib
-import itertools
 import logging
-import socket
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Collection, Iterator, Sequence
 
-import msgspec
-from msgspec.structs import replace
-
-from muster.configs.settings import Settings
-from muster.configs.wording import all_of, listed, quoted
-from muster.errors import ConfigError, DeploymentError, MusterError
-from muster.launcher.agent.lending import borrow_or_bind
-from muster.launcher.agent.messages import Port
+from muster.errors import DeploymentError, MusterError
 from muster.launcher.api import changes
-from muster.launcher.api.changes import OnProgress
+from muster.launcher.api.apply_plan import ApplyStep
+from muster.launcher.api.changes import POLL_S, OnProgress
 from muster.launcher.api.deployment import await_serving
-from muster.launcher.cluster.access import ClusterAccess
-from muster.launcher.controller.client import Client, NoController
+from muster.launcher.controller.client import NoController
 from muster.launcher.controller.detached import detach
-from muster.launcher.controller.fronts import HTTP_PORT
-from muster.launcher.controller.launch import Launch, with_absolute_paths
 from muster.launcher.controller.siblings import siblings_of
-from muster.launcher.planning import find_source
-from muster.launcher.registry.local import LocalRegistry
 from muster.launcher.registry.messages import AskToStop
-from muster.launcher.registry.records import Record, Registry, Sibling, entries
-from muster.launcher.registry.spec import Spec, without_secrets
-from muster.launcher.status import RankStatus
-from muster.launcher.weights import check_local_weights
-from muster.topology.plan import Plan, RankPlan
+from muster.launcher.registry.records import Registry, entries
 
 log = logging.getLogger(__name__)
 
-_SIBLINGS_S = 30  # for one that has just been started to lend its port, and for all to hear of each other
-_POLL_S = 0.1
+_SIBLINGS_S = 30
 
 
-@dataclass
-class Step:
-    name: str
-    verb: Literal["stop", "keep", "change", "start"]
-    details: tuple[str, ...] = ()  # of a change
-    settings: Settings | None = None
-    client: Client | None = None
-    launch: Launch | None = None
-    gpus: frozenset[tuple[str, int]] | None = frozenset()  # by node and id; None where an autoscaler may add some
-    growth: int = 0  # in ranks
-    error: MusterError | None = None
-
-
-class Apply:
-    """Making one checks, and raises ConfigError with all that is wrong. Its `steps` are then what `carry_out` does."""
-
-    def __init__(
-        self, registry: Registry, wanted: Mapping[str, Settings], *, prune: bool, wait: bool, on_progress: OnProgress
-    ) -> None:
-        self._registry, self._wait, self._on_progress = registry, wait, on_progress
-        self._is_local = isinstance(registry, LocalRegistry)
-        self._scope = registry.address
-        self._listeners: dict[int, socket.socket] = {}
-        with contextlib.ExitStack() as self._closers:
-            self._running = self._find_running()
-            unnamed = {
-                name: client
-                for name, client in self._running.items()
-                if name not in wanted and client.record.applied_to == self._scope
-            }
-            self.left_alone = [] if prune else list(unnamed)
-            self.steps = [Step(name, "stop", client=client) for name, client in unnamed.items() if prune]
-            staying = {name: _settings_of(unnamed[name].record) for name in self.left_alone}
-            problems = list(_clashes({**staying, **wanted}))
-            for name, settings in wanted.items():
-                try:
-                    self.steps.append(self._check(name, settings))
-                except MusterError as error:
-                    problems.append(str(error) if str(error).startswith(f"{name}: ") else f"{name}: {error}")
-            if problems := problems + list(self._shared_gpus() if self._is_local else self._lacking_gpus()):
-                raise ConfigError(all_of(problems))
-            self._closers = self._closers.pop_all()
-
-    def carry_out(self) -> Iterator[Step]:
-        """Yields each step when it is over, or has begun if that is not waited for. What frees GPUs comes first."""
-        order = "stop", "keep", "change", "start"
-        for verb, group in itertools.groupby(
-            sorted(self.steps, key=lambda step: (order.index(step.verb), step.growth)), lambda step: step.verb
-        ):
-            steps = list(group)
-            for step in steps if verb in ("stop", "start") else ():
+def carry_out(
+    registry: Registry, steps: Sequence[ApplyStep], *, wait: bool, on_progress: OnProgress
+) -> Iterator[ApplyStep]:
+    """Yields each step when it is over, or has begun if that is not waited for. What frees GPUs comes first."""
+    with contextlib.ExitStack() as closers:
+        for verb in ("stop", "keep", "change", "start"):
+            group = sorted((step for step in steps if step.verb == verb), key=lambda step: step.growth)
+            for step in group:  # stops and starts run side by side
                 with _noting(step):
-                    self._begin(step)
-            for step in steps:
-                if step.error is None:
-                    with _noting(step):
-                        self._finish(step)
+                    if step.launch is not None:
+                        step.client = detach(step.launch, forms_cluster=False)
+                        closers.callback(step.client.close)
+                    elif verb == "stop" and step.client is not None:
+                        with contextlib.suppress(*[NoController] * wait):  # `stop` has a way to do without it
+                            step.client.ask(AskToStop())
+            for step in group:
+                with _noting(step):
+                    _finish(step, wait, on_progress)
                 yield step
-        if self._wait:
-            self._await_siblings()
+    if wait:
+        _await_siblings(registry, {step.settings.server.port for step in steps if step.settings})
 
-    def close(self) -> None:
-        self._closers.close()
 
-    def _find_running(self) -> dict[str, Client]:
-        """One that has just been started is not yet in a cluster's records."""
-        local, found = LocalRegistry(), {}
-        for registry in (local, self._registry):
-            for entry in entries(registry):
-                if entry.running and (registry is self._registry or entry.record.applied_to == self._scope):
-                    found[entry.record.name] = self._closers.enter_context(contextlib.closing(Client(registry, entry)))
-        return found
+def _finish(step: ApplyStep, wait: bool, on_progress: OnProgress) -> None:
+    if (client := step.client) is None or step.error is not None:
+        return
+    if step.verb in ("keep", "change") and step.settings is not None:
+        # Where nothing differs, this awaits a change that is under way, and retries replicas that were given up.
+        change = changes.match(client, step.settings)
+        if wait:
+            changes.follow(client, change, on_progress)
+    elif wait and step.verb == "stop":
+        client.stop()
+    elif wait:
+        try:
+            if not await_serving(client, on_progress):
+                raise DeploymentError("it was stopped before it served")
+        except MusterError:
+            client.stop(drain=False)
+            raise
 
-    def _check(self, name: str, settings: Settings) -> Step:
-        if (client := self._running.get(name)) is None:
-            return self._check_start(name, settings)
-        if (status := client.status()).state == "starting" and status.kind == "launch":
-            as_stored = with_absolute_paths(without_secrets(settings))
-            if self._wait:
-                await_serving(client, self._on_progress)
-            elif client.record.applied_to and _settings_of(client.record) == as_stored:
-                return Step(name, "keep")
-        if not (details := changes.match(client, settings, trial=True).details):
-            return Step(name, "keep", settings=settings, client=client, gpus=_gpus(client.status().ranks))
-        plan = self._plan(settings)
-        growth = len(plan.ranks) - len(status.ranks) if plan else 0
-        return Step(name, "change", details, settings, client, gpus=_gpus(plan.ranks) if plan else None, growth=growth)
 
-    def _check_start(self, name: str, settings: Settings) -> Step:
-        if (entry := LocalRegistry().find(name)) and entry.running:
-            raise ConfigError(f"a deployment of that name runs on this machine, and not {self._registry.where}")
-        launch, server = Launch.of_model(settings, self._listen), settings.server
-        self._closers.callback(launch.close)
-        if self._is_local and launch.source is not None and not settings.workload.is_relayed:
-            check_local_weights(launch.source, settings.model)
-        sibling = Sibling(name=name, port=server.port, max_body_bytes=server.max_body_bytes) if server.port else None
-        launch.record = replace(launch.record, applied_to=self._scope, as_sibling=sibling)
-        plan = self._plan(settings)
-        return Step(name, "start", settings=settings, launch=launch, gpus=_gpus(plan.ranks) if plan else None)
-
-    def _plan(self, settings: Settings) -> Plan | None:
-        source = find_source(settings)
-        return ClusterAccess(settings).plan_when_idle(source.geometry if source else None)
-
-    def _listen(self, host: str, number: int) -> socket.socket:
-        if not number or number not in self._listeners:
-            lenders = [each.record.as_sibling for each in self._running.values()]
-            patience_s = _SIBLINGS_S * any(each and each.port == number and not each.serves for each in lenders)
-            port = Port(HTTP_PORT, host, number, listen=True, shared_in=self._scope)
-            self._listeners[number] = self._closers.enter_context(borrow_or_bind(port, patience_s))
-        return self._listeners[number].dup()
-
-    def _shared_gpus(self) -> Iterator[str]:
-        """Without a cluster, each has a Ray of its own, and so nothing keeps them apart."""
-        for one, other in itertools.combinations(self.steps, 2):
-            both = _ids(one) & _ids(other)
-            if both and {one.verb, other.verb} != {"keep"}:
-                yield (
-                    f"{one.name} and {other.name} would both use GPU {min(both)}. Give each its own base-gpu-id, "
-                    "or use a Ray cluster with --address"
-                )
-
-    def _lacking_gpus(self) -> Iterator[str]:
-        """Each fits by itself. Those that scale with their load are left out, as they make do with less."""
-        from muster.launcher.cluster.nodes import Cluster  # imports Ray
-
-        if any(step.gpus is None for step in self.steps) or all(step.verb in ("keep", "stop") for step in self.steps):
+def _await_siblings(registry: Registry, ports: Collection[int]) -> None:
+    """Until any front on these ports knows of every deployment there."""
+    deadline = time.monotonic() + _SIBLINGS_S
+    while behind := [
+        record.name
+        for record, running in entries(registry)
+        if running
+        and record.applied_to == registry.address
+        and record.as_sibling
+        and record.as_sibling.port in ports
+        and not (record.as_sibling.serves and record.siblings == siblings_of(record, registry))
+    ]:
+        if time.monotonic() > deadline:
+            log.warning("%s may not know of all the other deployments on its port yet", behind[0])
             return
-        needs = {
-            step.name: len(step.gpus)
-            for step in self.steps
-            if step.gpus and step.settings and step.settings.scaling.max_replicas is None
-        }
-        if sum(needs.values()) > (total := sum(member.gpus for member in Cluster(None).members())):
-            each = listed([f"{name} {count}" for name, count in needs.items()], 16)
-            yield f"together they need {sum(needs.values())} GPUs ({each}), but the cluster has {total}"
-
-    def _begin(self, step: Step) -> None:
-        if step.launch is not None:
-            client = detach(step.launch, forms_cluster=False)
-            step.client = self._closers.enter_context(contextlib.closing(client))
-        elif step.client is not None:
-            with contextlib.suppress(*[NoController] * self._wait):  # `stop` has a way to do without it
-                step.client.ask(AskToStop())
-
-    def _finish(self, step: Step) -> None:
-        if (client := step.client) is None:
-            return
-        if step.verb in ("keep", "change") and step.settings is not None:
-            # Where nothing differs, this awaits a change that is under way, and retries replicas that were given up.
-            change = changes.match(client, step.settings)
-            if self._wait:
-                changes.follow(client, change, self._on_progress)
-        elif self._wait and step.verb == "stop":
-            client.stop()
-        elif self._wait:
-            try:
-                if not await_serving(client, self._on_progress):
-                    raise DeploymentError("it was stopped before it served")
-            except MusterError:
-                client.stop(drain=False)
-                raise
-
-    def _await_siblings(self) -> None:
-        """Until any front on a port knows of every deployment there."""
-        ports = {step.settings.server.port for step in self.steps if step.settings}
-        deadline = time.monotonic() + _SIBLINGS_S
-        while True:
-            records = [entry.record for entry in entries(self._registry) if entry.running]
-            behind = [
-                record.name
-                for record in records
-                if record.applied_to == self._scope
-                and record.as_sibling
-                and record.as_sibling.port in ports
-                and not (record.as_sibling.serves and record.siblings == siblings_of(record, self._registry))
-            ]
-            if not behind:
-                return
-            if time.monotonic() > deadline:
-                log.warning("%s may not know of all the other deployments on its port yet", behind[0])
-                return
-            time.sleep(_POLL_S)
-
-
-def _clashes(deployments: Mapping[str, Settings]) -> Iterator[str]:
-    for (one, its), (other, theirs) in itertools.combinations(deployments.items(), 2):
-        if (port := its.server.port) and port == theirs.server.port:
-            share = f"{one} and {other} share port {port}"
-            names = [each.server.names_for(each.model.model) for each in (its, theirs)]
-            if its.server.host != theirs.server.host:
-                yield f"{share}, so they need one host, not {quoted(its.server.host)} and {quoted(theirs.server.host)}"
-            if its.server.ssl_certfile != theirs.server.ssl_certfile:
-                yield f"{share}, so they need one ssl-certfile"
-            if not all(names):
-                yield f"{share}, so {other if names[0] else one} needs a served-model-name"
-            if both := [name for name in names[0] if name in names[1]]:
-                yield f"{share}, and both serve {quoted(both[0])}; give each its own served-model-name"
-
-
-def _settings_of(record: Record) -> Settings:
-    """Of a detached deployment."""
-    return msgspec.json.decode(record.spec, type=Spec).wanted.settings
-
-
-def _gpus(ranks: Iterable[RankPlan | RankStatus]) -> frozenset[tuple[str, int]]:
-    return frozenset((rank.node, rank.gpu_id) for rank in ranks if rank.gpu_id is not None)
-
-
-def _ids(step: Step) -> set[int]:
-    return {gpu_id for _, gpu_id in step.gpus or ()}
+        time.sleep(POLL_S)
 
 
 @contextlib.contextmanager
-def _noting(step: Step) -> Iterator[None]:
-    """One deployment's failure does not hold the others up."""
+def _noting(step: ApplyStep) -> Iterator[None]:
     try:
         yield
     except MusterError as error:

@@ -16,6 +16,7 @@ from muster.configs.options import load_settings
 from muster.configs.wording import GIB
 from muster.launcher.agent.messages import (
     AgentAddress,
+    AgentReport,
     Assignment,
     End,
     Ended,
@@ -23,7 +24,6 @@ from muster.launcher.agent.messages import (
     Orders,
     Posts,
     ProcessReport,
-    Report,
     Start,
     ToAgent,
 )
@@ -149,7 +149,7 @@ class _Node:
         if now < self._due:
             return 0
         self._due, self._reports = self._due + 0.5, self._reports + 1
-        self.listener.send(self._controller, Report(self._term, os.getpid(), now, self.processes, {}, 0, []))
+        self.listener.send(self._controller, AgentReport(self._term, os.getpid(), now, self.processes, {}, 0, []))
         beating = [name for name, each in self.processes.items() if not each.gone][self._reports % 2 :: 2]
         for name in beating:
             self.listener.send(self._controller, Posts([(name, self._beat)]))

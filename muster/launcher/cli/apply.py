@@ -17,7 +17,7 @@ from muster.launcher.controller.client import open_registry
 from muster.launcher.printable import printable
 
 if TYPE_CHECKING:
-    from muster.launcher.api.apply import Step
+    from muster.launcher.api.apply_plan import ApplyStep
 
 
 @click.command()
@@ -32,37 +32,40 @@ def apply(file: Path, prune: bool, dry_run: bool, address: str | None, no_wait: 
     FILE has `deployments:`, a map from each name to its settings. Settings at its top are defaults for all.
     Deployments that name one port share it.
     """
-    from muster.launcher.api.apply import Apply
+    from muster.launcher.api.apply import carry_out
+    from muster.launcher.api.apply_plan import ApplyPlan
 
     key = read_options({"--api-key": os.environ.get(API_KEY_VARIABLE) or None})
     address, wanted = read_apply_file(file.expanduser(), key, read_options({"--address": address}))
-    with open_registry(address) as registry:
-        wait = not (no_wait or dry_run)
-        with contextlib.closing(Apply(registry, wanted, prune=prune, wait=wait, on_progress=ChangeProgress())) as work:
-            for step in work.steps:
-                out.print(printable(f"{step.verb:<6} {step.name}{_details(step)}"), soft_wrap=True)
-            if work.left_alone:
-                err.print(f"Not in the file, and left running: {listed(work.left_alone, 50)}. --prune stops them.")
-            if all(step.verb == "keep" for step in work.steps):
-                out.print("Nothing to change.")
-            if dry_run:
-                return 0
-            try:
-                for step in work.carry_out():
-                    _report(step, wait)
-            except KeyboardInterrupt:
-                err.print("What has begun goes on. Apply the file again for the rest.")
-                raise
-            return int(any(step.error for step in work.steps))
+    wait, progress = not (no_wait or dry_run), ChangeProgress()
+    with (
+        open_registry(address) as registry,
+        contextlib.closing(ApplyPlan(registry, wanted, prune=prune, wait=wait, on_progress=progress)) as plan,
+    ):
+        for step in plan.steps:
+            out.print(printable(f"{step.verb:<6} {step.name}{_details(step)}"), soft_wrap=True)
+        if plan.left_alone:
+            err.print(f"Not in the file, and left running: {listed(plan.left_alone, 50)}. --prune stops them.")
+        if all(step.verb == "keep" for step in plan.steps):
+            out.print("Nothing to change.")
+        if dry_run:
+            return 0
+        try:
+            for step in carry_out(registry, plan.steps, wait=wait, on_progress=progress):
+                _report(step, wait)
+        except KeyboardInterrupt:
+            err.print("What has begun goes on. Apply the file again for the rest.")
+            raise
+        return int(any(step.error for step in plan.steps))
 
 
-def _details(step: "Step") -> str:
+def _details(step: "ApplyStep") -> str:
     if step.launch is not None:
         return f": {step.launch.record.model} at {step.launch.record.url}"
     return f": {'; '.join(step.details)}" if step.details else ""
 
 
-def _report(step: "Step", wait: bool) -> None:
+def _report(step: "ApplyStep", wait: bool) -> None:
     if step.error is not None:
         click.echo(printable(f"error: {step.name}: {step.error}"), err=True)
     elif step.verb != "keep" and wait and step.client is not None:

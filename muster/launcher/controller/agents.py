@@ -17,6 +17,7 @@ import msgspec
 from muster.errors import MusterError
 from muster.launcher.agent.messages import (
     AGENT,
+    AgentReport,
     Assignment,
     End,
     Ended,
@@ -30,7 +31,6 @@ from muster.launcher.agent.messages import (
     Posts,
     Process,
     ProcessReport,
-    Report,
     Start,
 )
 from muster.launcher.agent.start import start_agent
@@ -69,7 +69,7 @@ class Owner(Protocol):
 class Link:
     key: str
     connection: Driven[Connection[FromAgent]] | None = None
-    report: Report | None = None
+    report: AgentReport | None = None
     silence_s: float = 0.0
     clock_offset: float = math.inf  # ours less the node's; the quickest report gives the best estimate
     lost: str | None = None
@@ -231,16 +231,16 @@ class Agents:
                     if name in link.members:
                         member, owner, _ = link.members[name]
                         news |= owner.hear(member, payload, now)
-            case Report() if message.term > self._state.term:
+            case AgentReport() if message.term > self._state.term:
                 self.replaced = news = True
-            case Report():
+            case AgentReport():
                 news |= self._take_report(link, message, now)
             case Ended():
                 link.ended = True
         if news:
             self._wake()
 
-    def _take_report(self, link: Link, report: Report, now: float) -> bool:
+    def _take_report(self, link: Link, report: AgentReport, now: float) -> bool:
         before, link.report = link.report, report
         link.clock_offset = min(link.clock_offset, now - report.now)
         for output in report.output:
@@ -353,6 +353,6 @@ class Agents:
         return self._hosting.starts_ray or node in self._state.names.values()
 
 
-def _outline(report: Report) -> object:
+def _outline(report: AgentReport) -> object:
     """What calls for action when it changes."""
     return report.ports, {name: (each.pid, each.exit, each.gone) for name, each in report.processes.items()}

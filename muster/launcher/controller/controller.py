@@ -112,9 +112,8 @@ class Controller:
         self._ending = self._finished = False
         self._may_finish = record.detached or record.kind == "run"  # a failed launch answers until it is closed
         self._shared_at = 0.0
-        self._informed_at = time.monotonic() + 3 * self._tick_s * bool(
-            state.replicas
-        )  # it has heard all that it adopts
+        # By then it has heard all that it adopts.
+        self._informed_at = time.monotonic() + 3 * self._tick_s * bool(state.replicas)
         self._answering: set[asyncio.Task[None]] = set()
         self._renumber()
         for replica in self.replicas.values():
@@ -235,8 +234,7 @@ class Controller:
             replica.declare(self.agents, now)
         self._declare_others(now)
         self.agents.commit(now, elapsed_s, self._tick_s, self.workload(self.spec.target.revision).policy.silence_s)
-        if self.state.fronts:
-            self.fronts.publish(self._siblings.added_to(self.overview().table()), now)
+        self._publish(now)
         if self.spec.target.replicas is not None:
             self.placer.tidy(keep_spare=self.spec.is_rolling)
 
@@ -465,6 +463,10 @@ class Controller:
         if self.uplink.is_up:
             recorder.publish(self.state.term, now)
 
+    def _publish(self, now: float) -> None:
+        if self.state.fronts:
+            self.fronts.publish(self._siblings.added_to(self.overview().table(), self.spec.wanted), now)
+
     def _for_strangers(self) -> dict[str, Any]:
         status = self.overview().status()
         moved = self.state.fronts and self.state.fronts[0].at is not None and status.fronts[0].url
@@ -482,9 +484,8 @@ class Controller:
         hosting, recorder, agents = self.context.hosting, self.recorder, self.agents
         self._end_service()
         hosting.interrupt()
-        if self.state.fronts:
-            self.fronts.publish(self._siblings.added_to(self.overview().table()), time.monotonic())
-            await self.fronts.refresh()
+        self._publish(time.monotonic())
+        await self.fronts.refresh()
         final = recorder.record.ended(self.overview().status(), self.stored_error)
         encoded = msgspec.json.encode(final)
         status, reason = (self.error.exit_status, str(self.error)) if self.error else (self.exit_status(), "")

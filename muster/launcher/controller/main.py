@@ -161,7 +161,9 @@ async def _control(spec: ControllerSpec, record: Record, state: State) -> None:
     record = replace(record, host=socket.gethostname(), pid=os.getpid())
     controller = Controller(record, msgspec.json.decode(record.spec, type=Spec), state, context)
 
-    def rejoin(*_: object) -> None:
+    def rejoin(error: MusterError | None = None) -> None:
+        if error is not None:
+            journal.note(str(error), "error")
         journal.note("The controller starts anew, to reach Ray again", "warning")
         os._exit(_RESTART)
 
@@ -171,7 +173,7 @@ async def _control(spec: ControllerSpec, record: Record, state: State) -> None:
 
     controller.on_step = look_at_ray
     if state.has_served:
-        controller.on_trouble = lambda error: (journal.note(str(error), "error"), rejoin())  # type: ignore[assignment,func-returns-value]
+        controller.on_trouble = rejoin
     with contextlib.closing(Queries(controller)):
         try:
             hosting.begin()

@@ -36,12 +36,8 @@ class Observer:
         return set(self._uplink.view.nodes.values()) - self._placer.avoided
 
     def observed(self, spec: Spec) -> Observed:
-        fronts, load, retired, drained = (
-            self._fronts,
-            self._fronts.load(),
-            self._placer.retired,
-            self._uplink.view.drained,
-        )
+        fronts, load = self._fronts, self._fronts.load()
+        retired, drained = self._placer.retired, self._uplink.view.drained
         crowded, seen = self._crowded(spec.target.replicas), []
         served = {
             spec.revision(each.revision).model

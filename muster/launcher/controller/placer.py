@@ -132,12 +132,6 @@ class Placer:
         if about != self._held and self._holding is None and self._uplink.is_up and not keep_spare:
             self._holding = self._work.start(self._hold(about))
 
-    @property
-    def is_tidy(self) -> bool:
-        return not self._uplink.is_up or (
-            self._holding is None and self._held == (self._wanted(), self._uplink.view.nodes)
-        )
-
     def _for_more(self, layout: Layout, count: int) -> Layout:
         """--nnodes counts the nodes of all --dp replicas. On GPUs, those that are added go wherever there is room."""
         device = layout.device

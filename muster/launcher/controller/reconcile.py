@@ -109,12 +109,9 @@ def _keep(seen: Seen, watched: bool, now: float) -> Order | None:
         if now >= (state.fault.time if state.fault else state.since) + policy.node_patience_s:
             return Order("give_up", state.id)
         return Order("move", state.id) if now >= state.shortfall.at + RETRY_S else None
-    backs_off = (
-        state.fault is not None and now < state.lives[-1].ended + back_off_s(state.lives, policy)
-        if state.lives
-        else False
-    )
-    return None if backs_off else Order("start", state.id)  # a doubtful GPU is better than none
+    if state.fault and state.lives and now < state.lives[-1].ended + back_off_s(state.lives, policy):
+        return None
+    return Order("start", state.id)  # a doubtful GPU is better than none
 
 
 def _resize(spec: Spec, observed: Observed, now: float) -> Iterator[Action]:

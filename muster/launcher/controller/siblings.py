@@ -13,6 +13,7 @@ from muster.launcher.controller.threads import Work
 from muster.launcher.front.messages import Table
 from muster.launcher.registry.local import LocalRegistry
 from muster.launcher.registry.records import Record, Registry, Sibling, entries
+from muster.launcher.registry.spec import Revision
 
 _LOOK_S = 1
 
@@ -35,15 +36,17 @@ class Siblings:
                         recorder.update(siblings=found)
             await asyncio.sleep(_LOOK_S)
 
-    def added_to(self, table: Table) -> Table:
+    def added_to(self, table: Table, wanted: Revision) -> Table:
         record = self._recorder.record
         if record.as_sibling is None:
             return table
         if table.refusal is not None:
             self._leaving_since = self._leaving_since or time.monotonic()
+        models = tuple(dict.fromkeys(name for model in table.models for name in model.names))
         own = replace(
             record.as_sibling,
-            models=tuple(dict.fromkeys(name for model in table.models for name in model.names)),
+            models=models,
+            former=tuple(name for name in models if name not in wanted.own_names),
             serves=table.has_served and table.refusal is None,
             fronts=self._fronts.private_urls(record.as_sibling.fronts),
         )

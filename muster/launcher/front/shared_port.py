@@ -120,8 +120,8 @@ class SharedPort:
             return self._member(name).name
         model = path.removeprefix(f"{_MODELS}/") if path.startswith(f"{_MODELS}/") else named_model(body)
         if model not in ANY_MODEL or any(model in each.models for each in members):
-            if owner := next((each for each in members if model in each.models), None):
-                return owner.name
+            if owners := [each for each in members if model in each.models]:  # several, where a name has moved
+                return min(owners, key=lambda each: (not each.serves, model in each.former, each.name)).name
             if is_alone and not own.models:  # only its engine knows
                 return own.name
         elif is_alone or path == "/live":
@@ -132,10 +132,10 @@ class SharedPort:
         answers = await self._ask_all(request, _MODELS)
         if all(answer.status != 200 for answer in answers):
             return min(answers, key=lambda answer: answer.status).response()  # a refused key before an outage
-        models = sorted((each for answer in answers for each in _models_in(answer)), key=lambda each: each["id"])
+        models = {each["id"]: each for answer in answers for each in _models_in(answer)}
+        names = tuple(sorted(models))
         if path == _MODELS:
-            return json_response({"object": "list", "data": models})
-        names = tuple(each["id"] for each in models)
+            return json_response({"object": "list", "data": [models[name] for name in names]})
         if model not in ANY_MODEL:
             raise not_served(model, names)
         raise RequestError(

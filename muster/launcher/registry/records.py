@@ -32,6 +32,7 @@ class Sibling(msgspec.Struct, frozen=True, kw_only=True):
     port: int
     max_body_bytes: int
     models: tuple[str, ...] = ()  # the names that it answers to
+    former: tuple[str, ...] = ()  # those of them that only earlier revisions asked for
     serves: bool = False  # it has started, and is not stopping
     fronts: tuple[tuple[str, str], ...] = ()  # each one's hostname and private URL
 

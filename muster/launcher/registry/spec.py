@@ -17,6 +17,12 @@ class Revision(msgspec.Struct, frozen=True, kw_only=True):
     files: str = ""  # differs if the model's files or its template do
     former_names: tuple[str, ...] = ()  # earlier values of MODEL, which are among its aliases
 
+    @property
+    def own_names(self) -> tuple[str, ...]:
+        """That requests may use, but for the former ones."""
+        first, *others = self.settings.server.names_for(self.settings.model.model) or [""]
+        return tuple(filter(None, [first, *(name for name in others if name not in self.former_names)]))
+
 
 class Change(msgspec.Struct, frozen=True, kw_only=True):
     """What one command asked for."""

@@ -14,7 +14,7 @@ from muster.launcher.workloads.base import Attempt, Member, Setup, Surroundings,
 from muster.launcher.workloads.output import LastLines
 from muster.launcher.workloads.program.output import RunOutput
 from muster.launcher.workloads.program.program import Command, Program, Rendezvous, commands_of
-from muster.launcher.workloads.program.report import Outcome, ProgramError, describe_failure
+from muster.launcher.workloads.program.report import ProgramError, RunResult, describe_failure
 
 _DEFAULTS = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}  # as under torchrun
 _JOURNAL_LINES = 100  # of each piece of output; its log file has all
@@ -82,9 +82,9 @@ class ProgramAttempt(Attempt):
         return all(member.exit and not member.exit.status and member.gone for member in self.members)
 
     @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> RunResult:
         ended = [(member.exit.at + member.clock_offset, member) for member in self.members if member.exit]
-        return Outcome(
+        return RunResult(
             nodes={number: str(member.node) for member, number in self._numbers.items()},
             exits={self._numbers[one]: one.exit for _, one in sorted(ended, key=lambda pair: pair[0]) if one.exit},
             lost={str(member.node): member.lost for member in self.members if member.lost and not member.exit},

@@ -19,7 +19,7 @@ class ProgramError(MusterError):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunResult:
     nodes: Mapping[int, str]  # of each process
     exits: Mapping[int, Exit]  # earliest first
     lost: Mapping[str, str]  # nodes, each with the reason
@@ -38,7 +38,7 @@ class Outcome:
         return status if status >= 0 else 128 - status
 
 
-def describe_failure(outcome: Outcome, output: RunOutput) -> str:
+def describe_failure(outcome: RunResult, output: RunOutput) -> str:
     """The cause comes first. A lost node is the cause of whatever else failed, however late it was noticed."""
     unit, nodes = output.unit, outcome.nodes
     failures, lines = outcome.failures, []
