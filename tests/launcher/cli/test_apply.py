@@ -197,14 +197,21 @@ def check(tmp_path, deployments, *flags, **defaults):
         ({"model": MODEL, "served-model-aliases": "x,chat"}, "a and b share port .*, and both serve 'chat'"),
         ({"model": "demo", "host": "127.0.0.2"}, "so they need one host"),
         ({"engine": "command", "engine-args": ["server", "{port}"]}, "so b needs a served-model-name"),
+        ({"engine": "command", "engine-args": ["env", "HF_TOKEN=s3cr3t-value", "{port}"]}, r"b: HF_TOKEN=\.\.\. after"),
     ],
-    ids=["no model there", "no fit", "no model", "one name", "two hosts", "no name"],
+    ids=["no model there", "no fit", "no model", "one name", "two hosts", "no name", "a secret"],
 )
 def test_a_file_with_one_bad_deployment_starts_none(tmp_path, port, second, complaint):
     with pytest.raises(ConfigError, match=complaint):
         check(tmp_path, {"a": CHAT, "b": second}, port=port, device="cpu")
     assert not LocalRegistry().names()
     bind(LOOPBACK, port).close()
+
+
+def test_a_command_may_set_what_is_no_secret_and_pass_on_one_that_its_node_has(tmp_path):
+    script = 'EOS_TOKEN=2 TOKENIZER=/models/words HF_TOKEN="$OTHER_TOKEN" server {port}'
+    file = {"a": {"engine": "command", "engine-args": ["sh", "-c", script]}}
+    assert check(tmp_path, file, "--dry-run", port=0, device="cpu").stdout.startswith("start  a: sh at ")
 
 
 def test_a_plain_launch_keeps_its_port_and_is_never_pruned(tmp_path, port):

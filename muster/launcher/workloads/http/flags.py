@@ -7,6 +7,7 @@ from muster.configs.fields import dashed
 from muster.configs.settings import Settings
 from muster.configs.wording import all_of
 from muster.errors import ConfigError
+from muster.launcher.diagnostics.masking import is_secret
 from muster.topology.mesh import Mesh
 
 # muster's settings as SGLang and vLLM spell them.
@@ -43,6 +44,7 @@ _SECRETS = {
     "admin-api-key": "put it in the engine's config file",
     "hf-token": "set HF_TOKEN",
 }
+_ASSIGNMENT = re.compile(r"""\b([A-Z][A-Z0-9_]*)=["']?[^\s"'$]{8}""")  # as for env or docker, and not from $NAME
 _CHANGE_THE_FIT = {"q", "quantization", "cpu-offload-gb", "enable-dp-attention", "json-model-override-args"}
 _CHANGE_THE_FIT |= {"hf-overrides", "kv-cache-dtype", "mem-fraction-static", "gpu-memory-utilization"}
 
@@ -83,6 +85,8 @@ def refuse_secrets(words: Sequence[str]) -> None:
             raise ConfigError(
                 f"--{name} after -- would be stored with the deployment, and show in ps; {_SECRETS[name]}"
             )
+    for name in filter(is_secret, _ASSIGNMENT.findall(" ".join(words))):
+        raise ConfigError(f"{name}=... after -- would be stored with the deployment; set it in the nodes' environment")
 
 
 def check_against_plan(words: Sequence[str], mesh: Mesh, nnodes: int) -> None:
