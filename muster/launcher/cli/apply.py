@@ -10,6 +10,8 @@ import click
 from muster.configs.apply_file import read_apply_file
 from muster.configs.options import read_options
 from muster.configs.wording import listed
+from muster.errors import ConfigError
+from muster.launcher.cli.manage import jobs_url
 from muster.launcher.cli.options import API_KEY_VARIABLE
 from muster.launcher.cli.progress import ChangeProgress
 from muster.launcher.cli.terminal import err, out
@@ -37,6 +39,8 @@ def apply(file: Path, prune: bool, dry_run: bool, address: str | None, no_wait: 
 
     key = read_options({"--api-key": os.environ.get(API_KEY_VARIABLE) or None})
     address, wanted = read_apply_file(file.expanduser(), key, read_options({"--address": address}))
+    if jobs_url(address):
+        raise ConfigError("apply needs the Ray cluster's own address, such as HOST:6379, on one of its nodes")
     wait, progress = not (no_wait or dry_run), ChangeProgress()
     with (
         open_registry(address) as registry,

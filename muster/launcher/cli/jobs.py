@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import re
 import time
@@ -11,24 +12,22 @@ from http import HTTPStatus
 import aiohttp
 import click
 import msgspec
-from rich import box
 from rich.console import Group, RenderableType
-from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
 from muster.configs.wording import did_you_mean, listed, quoted
 from muster.errors import ClusterError, ConfigError, DeploymentError
 from muster.launcher.cli.options import API_KEY_VARIABLE
-from muster.launcher.cli.status_view import render_status
+from muster.launcher.cli.status_view import plain_table, render_status
 from muster.launcher.cli.terminal import err, out
+from muster.launcher.cli.watching import WATCH_S, showing
 from muster.launcher.jobs.following import exit_status, follow_job, how_to_reach, outside_url, served_url, write_log
 from muster.launcher.jobs.server import Job, JobServer, connect
 from muster.launcher.jobs.submission import STOP_WAIT_VARIABLE
 from muster.launcher.printable import printable
 from muster.launcher.status import Status
 
-_WATCH_S = 1.0
 _FRONT_S = 3
 _STOP_S = 30  # past the time that Ray itself gives the job
 
@@ -73,22 +72,16 @@ async def _show_status(url: str, name: str | None, as_json: bool, watch: bool) -
                 out.print(_render_list(views) if views else f"muster has submitted nothing to {server.url}.")
             return
         job, served = _choose(server, jobs, name), None
-        live = Live(console=out, auto_refresh=False) if watch and out.is_terminal and not as_json else None
-        with live or contextlib.nullcontext():
+        with showing(functools.partial(_render, head=server.host), watch=watch, as_json=as_json) as show:
             while True:
                 view = _view(job)
                 if job.command == "launch" and not job.over:
                     served = served or served_url(await server.logs(job.id))
                     view = await _with_front(view, served, server.host)
-                if as_json:
-                    click.echo(msgspec.json.encode(view))
-                elif live:
-                    live.update(_render(view, server.host), refresh=True)
-                else:
-                    out.print(_render(view, server.host))
+                show(view)
                 if job.over or not watch:
                     return
-                await asyncio.sleep(_WATCH_S)
+                await asyncio.sleep(WATCH_S)
                 job = await server.known_job(job.id)
 
 
@@ -120,7 +113,7 @@ async def _stop(url: str, name: str | None) -> None:
         while not (job := await server.known_job(job.id)).over:
             if time.monotonic() > deadline:
                 raise ClusterError(f"Ray took the request to stop job {job.id}, but it runs {allowed_s} s later")
-            await asyncio.sleep(_WATCH_S / 4)
+            await asyncio.sleep(WATCH_S / 4)
         if job.status == "FAILED":
             raise DeploymentError(f"job {job.id} failed before it could stop; `muster logs` shows why")
         err.print(f"{job.name or job.id} is stopped.")
@@ -186,7 +179,7 @@ def _render(view: JobView, head: str) -> RenderableType:
 
 
 def _render_list(views: list[JobView]) -> Table:
-    table = Table("name", "command", "state", "started", "job", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = plain_table("name", "command", "state", "started", "job")
     for view in views:
         started = "-" if view.started is None else time.strftime("%m-%d %H:%M", time.localtime(view.started))
         table.add_row(

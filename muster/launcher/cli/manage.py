@@ -9,19 +9,17 @@ from typing import TypeVar
 import click
 import msgspec
 from rich.console import RenderableType
-from rich.live import Live
 
 from muster.errors import ConfigError, DeploymentError
 from muster.launcher.cli.census import as_recorded, take_census
 from muster.launcher.cli.status_view import render_census, render_deployments, render_status
 from muster.launcher.cli.terminal import err, out
+from muster.launcher.cli.watching import WATCH_S, showing
 from muster.launcher.controller.client import Client, choose, open_registry
 from muster.launcher.printable import printable
 from muster.launcher.registry.records import Entry, LogLine, Registry, entries
 
 T = TypeVar("T")
-
-_WATCH_S = 1.0
 
 
 def _names_a_deployment(command: Callable[..., None]) -> Callable[..., None]:
@@ -137,19 +135,12 @@ def _show(
     as_json: bool,
     goes_on: Callable[[], bool],
 ) -> None:
-    live = Live(console=out, auto_refresh=False) if watch and out.is_terminal and not as_json else None
-    with live or contextlib.nullcontext(), contextlib.suppress(*[KeyboardInterrupt] * watch):
+    with showing(render, watch=watch, as_json=as_json) as show, contextlib.suppress(*[KeyboardInterrupt] * watch):
         while True:
-            current = look()
-            if as_json:
-                click.echo(msgspec.json.encode(current))
-            elif live:
-                live.update(render(current), refresh=True)
-            else:
-                out.print(render(current))
+            show(look())
             if not (watch and goes_on()):
                 return
-            time.sleep(_WATCH_S)
+            time.sleep(WATCH_S)
 
 
 def _format(line: LogLine) -> str:

@@ -60,7 +60,7 @@ def render_status(status: Status, url: str | None = None) -> RenderableType:
 
 def render_ranks(status: Status) -> Table:
     """Of many ranks, those that most need a look."""
-    table = _table("rank", "node", "GPU", "state", "pid", "steps", "CPU", "memory")
+    table = plain_table("rank", "node", "GPU", "state", "pid", "steps", "CPU", "memory")
     ranks = list(status.ranks)
     if len(ranks) > _MAX_ROWS:
         counts = ", ".join(f"{count:,} {state}" for state, count in Counter(rank.state for rank in ranks).most_common())
@@ -83,7 +83,7 @@ def render_ranks(status: Status) -> Table:
 
 
 def render_deployments(records: Sequence[Record]) -> Table:
-    table = _table("name", "model", "URL", "launched on", "up")
+    table = plain_table("name", "model", "URL", "launched on", "up")
     for record in records:
         age = _duration(max(0, time.time() - record.started))
         table.add_row(*map(_text, (record.name, record.model, record.url, record.host, age)))
@@ -91,13 +91,13 @@ def render_deployments(records: Sequence[Record]) -> Table:
 
 
 def render_census(census: Census) -> RenderableType:
-    nodes = _table("node", "GPUs", "free", "holds")
+    nodes = plain_table("node", "GPUs", "free", "holds")
     for node in census.nodes:
         counts = ((each.name, each.gpus.get(node.name)) for each in census.deployments)
         holds = [f"{name} ({count})" if count else name for name, count in counts if count is not None]
         name = _text(node.name) + Text(" drained" * node.drained, "yellow")
         nodes.add_row(name, str(node.gpus), str(node.free_gpus), _text(", ".join(holds) or "-"))
-    deployments, notes = _table("name", "kind", "state", "replicas", "revision", "model", "URL", "up"), []
+    deployments, notes = plain_table("name", "kind", "state", "replicas", "revision", "model", "URL", "up"), []
     deployments.columns[-2].no_wrap = True
     for each in census.deployments:
         age, replicas = _duration(max(0, time.time() - each.started)), f"{each.serving} of {each.replicas}"
@@ -125,7 +125,7 @@ def _load(status: Status) -> list[Text]:
 
 
 def _replicas(status: Status) -> Table:
-    table = _table("replica", "revision", "state", "requests", "KV cache", "restarts")
+    table = plain_table("replica", "revision", "state", "requests", "KV cache", "restarts")
     for each in status.replicas:
         cache = f"{each.kv_tokens_used / each.kv_tokens:.0%}" if each.kv_tokens else "-"
         counts = each.requests, cache, each.restarts
@@ -133,7 +133,7 @@ def _replicas(status: Status) -> Table:
     return table
 
 
-def _table(*headings: str) -> Table:
+def plain_table(*headings: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, caption_justify="left")
     for heading in headings:
         table.add_column(heading, overflow="fold")

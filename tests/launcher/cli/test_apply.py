@@ -208,6 +208,11 @@ def test_a_file_with_one_bad_deployment_starts_none(tmp_path, port, second, comp
     bind(LOOPBACK, port).close()
 
 
+def test_a_dashboards_url_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="apply needs the Ray cluster's own address"):
+        check(tmp_path, {"a": CHAT}, address=f"http://{LOOPBACK}:1")
+
+
 def test_a_command_may_set_what_is_no_secret_and_pass_on_one_that_its_node_has(tmp_path):
     script = 'EOS_TOKEN=2 TOKENIZER=/models/words HF_TOKEN="$OTHER_TOKEN" server {port}'
     file = {"a": {"engine": "command", "engine-args": ["sh", "-c", script]}}
