@@ -84,6 +84,7 @@ def render_ranks(status: Status) -> Table:
 
 def render_deployments(records: Sequence[Record]) -> Table:
     table = plain_table("name", "model", "URL", "launched on", "up")
+    table.columns[0].no_wrap = table.columns[2].no_wrap = True  # so that they can be copied
     for record in records:
         age = _duration(max(0, time.time() - record.started))
         table.add_row(*map(_text, (record.name, record.model, record.url, record.host, age)))
@@ -97,16 +98,17 @@ def render_census(census: Census) -> RenderableType:
         holds = [f"{name} ({count})" if count else name for name, count in counts if count is not None]
         name = _text(node.name) + Text(" drained" * node.drained, "yellow")
         nodes.add_row(name, str(node.gpus), str(node.free_gpus), _text(", ".join(holds) or "-"))
-    deployments, notes = plain_table("name", "kind", "state", "replicas", "revision", "model", "URL", "up"), []
-    deployments.columns[-2].no_wrap = True
+    deployments, notes = plain_table("name", "kind", "state", "replicas", "revision", "up"), []
     for each in census.deployments:
         age, replicas = _duration(max(0, time.time() - each.started)), f"{each.serving} of {each.replicas}"
-        facts = replicas if each.revision else "-", str(each.revision or "-"), each.model, each.url or "-", age
+        facts = replicas if each.revision else "-", str(each.revision or "-"), age
         deployments.add_row(_text(each.name), each.kind, _state(each.state), *map(_text, facts))
+        notes.append(f"{each.name}: {each.model}" + f" at {each.url}" * bool(each.url))  # too wide for columns
         notes += [f"{each.name}: {note}" for note in (each.detail, each.change) if note not in (None, each.state)]
     if ended := [f"{each.name} ({each.state})" for each in reversed(census.ended)]:
         notes.append(f"The last to end: {listed(ended)}")
-    return Group(nodes, Text(), deployments if census.deployments else Text("Nothing runs."), *map(_text, notes))
+    running = [deployments, Text()] if census.deployments else [Text("Nothing runs.")]
+    return Group(nodes, Text(), *running, *map(_text, notes))
 
 
 def _load(status: Status) -> list[Text]:

@@ -86,7 +86,7 @@ def test_status_logs_and_stop_work_from_another_process_without_the_api_key(tmp_
             assert json.loads(watcher.output.splitlines()[-1])["state"] == "stopped"
         assert [len(stream.result()) for stream in streams] == [100, 100]
         assert streams[0].tokens[:NEW_TOKENS] == EXPECTED and not any(rank.find() for rank in ranks)
-        assert follower.output == run("logs") and follower.output.endswith("[muster] Stopped\n")
+        assert follower.output == run("logs") and run("logs", "--no-requests").endswith("[muster] Stopped\n")
         assert "\x1b" not in follower.output
 
     assert "chat is stopped" in run("status", "chat") and run("stop", "chat") == "chat had already ended.\n"
@@ -129,7 +129,7 @@ def test_all_shows_this_machine_what_runs_on_it_and_what_has_ended(monkeypatch):
         rows = [" ".join(line.split()) for line in run("status", "--all").splitlines()]
         assert f"{node} 4 3 one (1)" in rows and "The last to end: old (stopped)" in rows
         assert any(row.startswith("one launch degraded 1 of 2 1") for row in rows)
-        assert any(row.startswith("one: rank 1 on ") for row in rows)
+        assert any(row.startswith("one: rank 1 on ") for row in rows) and any(row.endswith(two.url) for row in rows)
     assert "takes no NAME" in str(run("status", "--all", "one"))
     assert "HOST:6379" in str(run("status", "--all", "--address", "http://127.0.0.1:1"))
 
