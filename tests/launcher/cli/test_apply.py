@@ -139,7 +139,7 @@ def test_two_engines_share_a_port_and_either_can_go(tmp_path, port):
 def test_changes_failures_and_losses_of_one_leave_the_other_serving(tmp_path, port):
     fakes, url = Fakes(tmp_path), f"http://{LOOPBACK}:{port}"
     common = {"port": port, "device": "cpu", "skip-preflight": True, "heartbeat-timeout": 60}
-    file = {name: fakes.options("command") | {"served-model-name": name} for name in ("a", "b")}
+    file = {name: fakes.options("command") | {"model": name} for name in ("a", "b")}
 
     def answers(model):
         return Stream(url, PROMPT, 5, model=model).result() == following(PROMPT, 5)
@@ -159,12 +159,12 @@ def test_changes_failures_and_losses_of_one_leave_the_other_serving(tmp_path, po
         assert [pids(applied.status(name)) for name in file] == before
 
         doomed = {"engine": "command", "engine-args": ["sh", "-c", "exit 3", "{host}", "{port}"], "model": "no/model"}
-        file = {"a": file["a"] | {"dp": 2, "served-model-aliases": ["first"]}, "b": file["b"], "c": doomed}
+        changed = {"a": file["a"] | {"dp": 2, "model": "first"}, "b": file["b"], "c": doomed}
         with Load(url, PROMPT, 5, model="b") as load:
-            shown = applied.apply(file, exits=1, **common)
+            shown = applied.apply(changed, exits=1, **common)
             assert "error: c: " in shown and "a serves at" in shown
             assert listed(url) == ["a", "b", "first"] and answers("first") and len(applied.status("a")["ranks"]) == 2
-            del file["c"]
+            assert LocalRegistry().find("a").record.as_sibling.former == ("a",) and answers("a")
             assert applied.apply({"b": file["b"]}, "--prune", **common).startswith("stop   a\nkeep   b\n")
             assert applied.apply(file, **common).startswith("start  a") and answers("a")
         assert load.answers() == {tuple(following(PROMPT, 5))} and pids(applied.status("b")) == before[1]
