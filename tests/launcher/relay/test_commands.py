@@ -61,8 +61,8 @@ def test_a_known_model_must_fit_unless_the_engine_s_flags_change_its_size():
 
 
 def test_flags_that_agree_with_the_plan_pass():
-    words = "--tp=8 --enable-dp-attention --dp-size 8 --model-impl auto --nccl-port 5"
-    assert commands(f"{TWO_NODES} --engine sglang -- {words}")[0]["arguments"][-8:] == words.split()
+    words = "--tp=8 --enable-dp-attention --dp-size 8 --model-impl auto --nccl-port 5 --device cuda"
+    assert commands(f"{TWO_NODES} --engine sglang -- {words}")[0]["arguments"][-10:] == words.split()
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,11 @@ def test_flags_that_agree_with_the_plan_pass():
         ("--engine vllm -- -dp 2", "give --dp before --"),
         ("--engine sglang -- --port 8000", "--port after -- contradicts the plan"),
         ("--engine vllm -- --model other/model", "--model after -- contradicts the plan"),
-        ("--engine sglang -- --api-key hush", "would be stored"),
+        ("--engine vllm -- --device-ids 2,3", "--device-ids after -- contradicts the plan"),
+        ("--engine vllm -- --ssl-certfile cert.pem", "plain HTTP"),
+        ("--engine sglang -- --api-key hush", "--api-key after -- would be stored"),
+        ("--engine sglang -- --ssl-keyfile-password hush", "would be stored"),
+        ("--engine command -- serve {port} --hf_token=hush", "--hf-token after -- would be stored"),
         ("--engine vllm --max-total-tokens 4096", "is for muster's own engine"),
         ("--engine command -- serve --port 8000", "takes {port}"),
         ("--engine command --python python -- serve {port}", "--python is for"),

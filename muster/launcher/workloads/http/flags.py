@@ -43,8 +43,10 @@ _SECRETS = {
     "api-key": "give muster's own --api-key before --, or the engine's in a variable or its config file",
     "admin-api-key": "put it in the engine's config file",
     "hf-token": "set HF_TOKEN",
+    "ssl-keyfile-password": "leave it out, since fronts reach an engine by plain HTTP",
 }
 _ASSIGNMENT = re.compile(r"""\b([A-Z][A-Z0-9_]*)=["']?[^\s"'$]{8}""")  # as for env or docker, and not from $NAME
+_NOT_PLAIN_HTTP = ("ssl-keyfile", "ssl-certfile", "grpc", "grpc-mode")
 _CHANGE_THE_FIT = {"q", "quantization", "cpu-offload-gb", "enable-dp-attention", "json-model-override-args"}
 _CHANGE_THE_FIT |= {"hf-overrides", "kv-cache-dtype", "mem-fraction-static", "gpu-memory-utilization"}
 
@@ -102,8 +104,10 @@ def check_against_plan(words: Sequence[str], mesh: Mesh, nnodes: int) -> None:
                     f"--{name} {value} after -- contradicts the plan, in which a replica has {size}={planned[size]}; "
                     f"give --{size} before --"
                 )
-        elif any(each.startswith(name) for each in _SET_BY_MUSTER):
+        elif name == "device-ids" or any(each.startswith(name) for each in _SET_BY_MUSTER):  # --device is a flag too
             problems.append(f"--{name} after -- contradicts the plan, from which muster sets it; leave it out")
+        elif name in _NOT_PLAIN_HTTP:
+            problems.append(f"--{name} after -- would shut the fronts out, which speak plain HTTP; leave it out")
     if problems:
         raise ConfigError(all_of(problems))
 
