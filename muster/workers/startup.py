@@ -71,13 +71,13 @@ def start(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) 
 def _load(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) -> tuple[Stage, int, tuple[str, ...]]:
     geometry, engine, precision, own = spec.geometry, spec.engine, spec.plan.precision, spec.plan.ranks[spec.rank]
     assert precision is not None and own.layers is not None, "the plan was made without a model"
+    vitals.enter("loading", (own.weight_bytes or 0) // _MIB + 1)
     if engine.all_reduce != "nccl":
         nodes = {spec.plan.ranks[rank].node for rank in spec.plan.mesh.peers(spec.rank, "attn_tp")}
         like = torch.empty(0, dtype=getattr(torch, precision.dtype), device=device)
         peers.choose_all_reduce(like, one_node=len(nodes) == 1, required=engine.all_reduce == "symmetric")
     kernels = layer_kernels(device)
     run_first_kernel(kernels, device)
-    vitals.enter("loading", (own.weight_bytes or 0) // _MIB + 1)
 
     def on_progress(loaded_bytes: int) -> None:
         vitals.total = max(vitals.total, loaded_bytes // _MIB)  # the plan's figure is an estimate

@@ -48,7 +48,8 @@ class Session:
     def acquire(self, timeout_s=60, model=None, **flags):
         """Each rank's node and GPU, or else the error as text."""
         try:
-            self._plan = self._reservation.acquire(load_settings(flags), PRESETS.get(model), timeout_s=timeout_s)
+            settings = load_settings(flags | {"cluster_timeout": timeout_s})
+            self._plan = self._reservation.acquire(settings, PRESETS.get(model), timeout_s=timeout_s)
         except MusterError as error:
             return f"{type(error).__name__}: {error}"
         return [f"{place.node}:{place.gpu_id}" for place in self._plan.ranks]

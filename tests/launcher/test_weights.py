@@ -14,7 +14,7 @@ from muster.configs.model import ModelSettings
 from muster.configs.source import find_model
 from muster.errors import ClusterError, ModelError
 from muster.launcher.weights import local_checkpoint, supply, text_folder
-from muster.launcher.weights.fetch import Fetch
+from muster.launcher.weights.fetch import UNCHECKED, Fetch, unchecked
 from muster.launcher.weights.hub import outlast
 from tests.support.checkpoints import FP8, tiny_checkpoint
 from tests.support.deployments import wait_for
@@ -241,4 +241,18 @@ def test_a_download_that_cannot_work_says_why(hub, monkeypatch, fault, message):
     with pytest.raises(ModelError, match=message) as caught:
         local_checkpoint(source, MODEL)
     assert "hf_secret" not in str(caught.value)
-    assert not list(Path(source.folder).glob("*.safetensors"))
+    assert set(Path(source.folder).glob("*.safetensors")) <= set(unchecked(Path(source.folder)))
+
+
+def test_a_shard_whose_check_was_cut_short_is_checked_at_the_next_start(hub, monkeypatch):
+    source = find_model(MODEL)
+    folder = Path(local_checkpoint(source, MODEL))
+    shard, mark = folder / hub.shards[0], folder / f"{hub.shards[0]}{UNCHECKED}"
+    shard.write_bytes(shard.read_bytes()[:-4] + b"oops")
+    mark.touch()
+    assert_whole(local_checkpoint(source, MODEL), hub)
+
+    mark.touch()
+    _go_offline(hub, monkeypatch)
+    assert_whole(local_checkpoint(source, MODEL), hub)
+    assert not mark.exists()

@@ -1,5 +1,6 @@
 import pytest
 
+from muster.configs.geometry import LatentAttention
 from muster.configs.hf_config import parse_geometry
 from muster.configs.presets import PRESETS
 from muster.errors import PlanError
@@ -30,7 +31,9 @@ def test_fp8_deepseek_at_tp_32_is_cut_in_whole_blocks():
     assert [len(part.shared_width) for part in parts] == [128] * 16 + [0] * 16
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize(
+    "name", [name for name, each in PRESETS.items() if isinstance(each.attention, LatentAttention)]
+)
 def test_latent_shards_hold_everything_once(name):
     geometry = PRESETS[name]
     attention, moe, block = geometry.attention, geometry.experts, geometry.fp8_block or 1

@@ -30,6 +30,9 @@ REQUIRED = {
     "aiohttp": "3.10",
     "click": "8.2",
     "rich": "13.9",
+    "llguidance": "1.9",
+    "uvloop": "0.21",
+    "yarl": "1.12",
 }
 NCCL = ("nvidia-nccl-cu12", "nvidia-nccl-cu13")
 KERNELS = {  # each with the attention backend that uses it

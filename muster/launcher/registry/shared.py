@@ -34,8 +34,8 @@ class ClusterRegistry:
         if (record := self._read(name)) is None:
             return None
         running = record.final is None and (record.detached or job_is_alive(record.job))
-        if record.final is None and not running:  # it may have written its last record and left since the first read
-            record = self._read(name) or record
+        if record.final is None and not running and self._read(name) != record:
+            return self.find(name)  # it has written its last record and left since, or another has taken the name
         return Entry(record, running)
 
     def kept_lines(self, record: Record) -> list[LogLine]:

@@ -25,7 +25,7 @@ from huggingface_hub import constants, errors
 from muster.configs.wording import in_units, quoted
 from muster.errors import ModelError
 from muster.launcher.children import read_order
-from muster.launcher.weights.fetch import Order, Progress
+from muster.launcher.weights.fetch import UNCHECKED, Order, Progress, is_whole, unchecked
 from muster.launcher.weights.hub import explain, outlast, status_of
 from muster.workers.checkpoint_files import INDEX_FILE, SINGLE_FILE, read_index
 
@@ -59,6 +59,9 @@ class Download:
         for folder in (self._blobs, self._locks):
             folder.mkdir(parents=True, exist_ok=True)
         pool = ThreadPoolExecutor(_STREAMS)  # never shut down: a failure ends the process, and must not wait for it
+        left = [File(path.name, path.readlink().name, 0) for path in unchecked(self._snapshot) if path.is_symlink()]
+        if all(list(pool.map(self._keep_if_sound, left))) and is_whole(self._snapshot, self._order.stages):
+            return
         self._files = wanted = self._list(pool)
         self._check_disk()
         while wanted:
@@ -107,9 +110,9 @@ class Download:
 
     def _fetch(self, file: File) -> bool:
         """False if another process is at it. The client's own lock would wait for that, and keep a stream idle."""
-        pointer = self._snapshot / file.name
+        mark = self._mark(file)
         with _try_lock(self._locks / f"{file.etag}.muster") as locked:
-            if not locked or _size(pointer) == file.size:
+            if not locked or (_size(self._snapshot / file.name) == file.size and not mark.exists()):
                 return locked
             with _try_lock(self._locks / f"{file.etag}.lock") as alone:
                 if not alone:
@@ -118,13 +121,22 @@ class Download:
                     abandoned.unlink(missing_ok=True)
                 if not self._has(file):
                     self._discard(file)
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
             outlast(lambda: self._download(file))
-            if (
-                len(file.etag) == 64 and _sha256(pointer) != file.etag
-            ):  # over plain HTTP the client checks only the size
-                self._discard(file)
+            if not self._keep_if_sound(file):
                 raise ModelError(f"{file.name} arrived damaged and was thrown away; run again to fetch it anew")
         return True
+
+    def _mark(self, file: File) -> Path:
+        return self._snapshot / f"{file.name}{UNCHECKED}"
+
+    def _keep_if_sound(self, file: File) -> bool:
+        """Over plain HTTP the client checks only the size."""
+        if not (sound := len(file.etag) != 64 or _sha256(self._snapshot / file.name) == file.etag):
+            self._discard(file)
+        self._mark(file).unlink(missing_ok=True)
+        return sound
 
     def _download(self, file: File) -> None:
         try:

@@ -15,6 +15,7 @@ from muster.workers.checkpoint_files import INDEX_FILE, SINGLE_FILE, Stages, che
 
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
 _LINE_S = 10
+UNCHECKED = ".unchecked"  # beside a file, from before it arrives until its checksum is known to be right
 
 
 class Order(msgspec.Struct, frozen=True):
@@ -43,7 +44,7 @@ class Fetch:
         places = _snapshots(source) if source.kind == "hub" else [Path(str(source.folder))]
         if source.kind != "hub":
             self._progress = Progress(folder=str(_checked(places[0], stages)))
-        elif whole := next((place for place in places if _is_whole(place, stages)), None):
+        elif whole := next((place for place in places if is_whole(place, stages)), None):
             self._progress = Progress(folder=str(whole))
         else:
             self._progress, self._downloader = Progress(), Child(f"{__package__}.download", environment=hub_settings)
@@ -76,10 +77,15 @@ def _checked(folder: Path, stages: Stages | None) -> Path:
     return folder
 
 
-def _is_whole(snapshot: Path, stages: Stages | None) -> bool:
+def unchecked(snapshot: Path) -> list[Path]:
+    """The files that a download was stopped before checking."""
+    return [path for mark in snapshot.glob(f"*{UNCHECKED}") if (path := mark.with_suffix("")).exists()]
+
+
+def is_whole(snapshot: Path, stages: Stages | None) -> bool:
     """Without their index, the shards of an unfinished download would pass for all there are."""
     indexed = any((snapshot / name).exists() for name in (SINGLE_FILE, INDEX_FILE))
-    return indexed and not check_checkpoint(snapshot, stages)
+    return indexed and not unchecked(snapshot) and not check_checkpoint(snapshot, stages)
 
 
 def _snapshots(source: ModelSource) -> list[Path]:

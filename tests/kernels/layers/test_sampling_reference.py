@@ -3,6 +3,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from muster.kernels.layers import reference
+from muster.workers.grammars import Grammars
 from muster.workers.messages import Sampling
 from muster.workers.sampler import Sampler
 from muster.workers.scheduling.steps import Admission
@@ -12,7 +13,7 @@ DRAWS = 1500
 
 
 def draw(logits, positions, prompt=(), generated=(), **sampling):
-    sampler = Sampler(1, len(logits), reference, torch.device("cpu"))
+    sampler = Sampler(1, len(logits), reference, torch.device("cpu"), Grammars(samples=True))
     sampler.admit([Admission(0, Sampling(max_tokens=1, **sampling), list(prompt), list(generated))])
     positions = torch.tensor(positions)
     return sampler.sample(logits.expand(len(positions), -1), torch.zeros_like(positions), positions)

@@ -43,7 +43,7 @@ class PretendNode:
 
 class Meeting:
     def __init__(self, address, closers):
-        self.address, self._closers = address, closers
+        self.address, self._closers, self.joined = address, closers, []
         self._pool = closers.enter_context(ThreadPoolExecutor(8))
 
     def lead(self, nnodes, timeout_s=20, hosts=()):
@@ -52,7 +52,7 @@ class Meeting:
         return roll_call
 
     def follow(self, nnodes, node_rank, token="token", timeout_s=20):
-        self.latest = Follower(Roster(nnodes, node_rank, self.address), token, timeout_s)
+        self.latest = Follower(Roster(nnodes, node_rank, self.address), token, timeout_s, on_joined=self.joined.append)
         return self._pool.submit(self.latest.run)
 
 
@@ -110,7 +110,7 @@ def test_a_stopped_follower_stays_for_its_grace_and_may_come_back(meeting, caplo
     roll_call, first = meeting.lead(2), meeting.follow(2, 1)
     roll_call.gather(print)
     roll_call.assemble("127.0.0.1:1", print)
-    wait_for(lambda: "Joined" in caplog.text)
+    wait_for(lambda: meeting.joined)
     meeting.latest.leave_within(60)
     wait_for(lambda: "Leaving when node 0 has finished" in caplog.text)
     assert not first.done()
@@ -118,7 +118,7 @@ def test_a_stopped_follower_stays_for_its_grace_and_may_come_back(meeting, caplo
     assert first.result(10) == 0
     wait_for(lambda: "has left" in caplog.text)
     meeting.follow(2, 1)
-    wait_for(lambda: caplog.text.count("Joined") == 2)
+    wait_for(lambda: len(meeting.joined) == 2)
 
 
 def test_a_follower_gives_up_on_an_absent_node_0_or_a_stranger(meeting):

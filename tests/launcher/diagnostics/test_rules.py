@@ -20,8 +20,11 @@ OLD_DRIVER = {"driver": "550.54.15", "cuda": "12.4"}
 
 def test_the_oldest_versions_are_the_ones_that_muster_declares():
     declared = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]["dependencies"]
-    oldest = {canonicalize_name(each.name): str(each.specifier) for each in map(Requirement, declared)}
-    assert oldest == {name: f">={version}" for name, version in REQUIRED.items()}
+    oldest = {
+        canonicalize_name(each.name): next(bound.version for bound in each.specifier if bound.operator == ">=")
+        for each in map(Requirement, declared)
+    }
+    assert oldest == REQUIRED
 
 
 @pytest.mark.parametrize(

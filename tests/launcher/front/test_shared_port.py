@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
+from muster.configs.server import ServerSettings
 from muster.launcher.front.shared_port import SharedPort
 from muster.launcher.network import LOOPBACK, bind
 from muster.launcher.registry.records import Sibling
@@ -29,7 +30,10 @@ def asked_at_each_front(members, *requests):
     async def ask():
         async with contextlib.AsyncExitStack() as closers:
             listeners = [closers.enter_context(bind(LOOPBACK, 0)) for _ in members]
-            fronts = [SharedPort(app_of(each), listener) for each, listener in zip(members, listeners, strict=True)]
+            fronts = [
+                SharedPort(app_of(each), listener, ServerSettings())
+                for each, listener in zip(members, listeners, strict=True)
+            ]
             known = [
                 replace(each, fronts=((socket.gethostname(), f"http://{LOOPBACK}:{front.private_port}"),))
                 for each, front in zip(members, fronts, strict=True)
