@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import socket
 import threading
 import time
 from collections import Counter
@@ -18,6 +19,7 @@ from muster.launcher.cluster.ray_node import NODE_RANK_LABEL
 from muster.launcher.cluster.session import abandon_session, ray_session
 
 T = TypeVar("T")
+Row = dict[str, Any]  # of `ray.nodes()`
 
 NODE_ID_LABEL = "ray.io/node-id"
 CALL_S = 60  # a first call starts a Python on the node
@@ -60,14 +62,16 @@ class Cluster:
         # By node id. A node keeps its name when a namesake comes or goes, and gets it back if it returns.
         self.names: dict[str, str] = {}
         self.former_names: Collection[str] = ()  # in a cluster that is formed anew, whose nodes call one by one
+        self._replaced: set[str] = set()
         self._lock = threading.Lock()
 
     def members(self) -> list[Member]:
         """By --node-rank if they have one. Otherwise this process's own node first, then by name."""
         rows = sorted((row for row in ray.nodes() if row["Alive"]), key=lambda row: row["NodeID"])
-        hosts = Counter(row["NodeManagerHostname"] for row in rows)
         members = []
         with self._lock:
+            rows = self._without_replaced(rows)
+            hosts = Counter(row["NodeManagerHostname"] for row in rows)
             self.names = {row["NodeID"]: self.names[row["NodeID"]] for row in rows if row["NodeID"] in self.names}
             taken = set(self.names.values())
             for row in rows:
@@ -82,6 +86,16 @@ class Cluster:
                 is_head = HEAD_RESOURCE in row["Resources"]
                 members.append(Member(self.names[node_id], node_id, address, gpus, host, node_rank, is_head))
         return sorted(members, key=lambda one: (one.node_rank or 0, one.address != self.own_address, _order(one.name)))
+
+    def _without_replaced(self, rows: list[Row]) -> list[Row]:
+        """Ray lists a crashed node for a while. One that is started there meanwhile must get its name and its marks."""
+        for new in (row for row in rows if row["NodeID"] not in {*self.names, *self._replaced}):
+            for old in rows:
+                if old is not new and old["NodeManagerAddress"] == new["NodeManagerAddress"]:
+                    same_port = old["NodeManagerPort"] == new["NodeManagerPort"]
+                    if (same_port and old["NodeID"] in self.names) or _refuses(old):
+                        self._replaced.add(old["NodeID"])
+        return [row for row in rows if row["NodeID"] not in self._replaced]
 
     def submit(self, member: Member, function: Callable[..., T], *args: object) -> "ray.ObjectRef[T]":
         """Runs `function(*args)` on the node. The reference is for `collect`."""
@@ -141,6 +155,14 @@ class Cluster:
             for caller in self._callers.values():
                 ray.kill(caller)
             self._callers.clear()
+
+
+def _refuses(row: Row) -> bool:
+    try:
+        socket.create_connection((row["NodeManagerAddress"], row["NodeManagerPort"]), _LOOK_S).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
 
 
 def _order(name: str) -> str:

@@ -99,7 +99,7 @@ def test_a_full_disk_is_named_at_a_start_and_does_not_end_what_serves(small_disk
         assert second.returncode == 1 and f"cannot keep its files in {folder}: its disk is full" in second.stderr
         assert muster("stop", "full", host=host, env=env).returncode == 0 == launch.process.wait(60)
     left = host.run("find", folder, "-type", "f", "-printf", "%f\n").stdout.split()
-    assert "record.json" in left and set(left) <= {"filler", "lock", "record.json", "log.jsonl"}
+    assert "record.json" in left and set(left) <= {"filler", "lock", "record.json", "log.jsonl", "requests.jsonl"}
 
 
 def test_a_record_is_read_from_a_folder_that_cannot_be_written(small_disk, tmp_path, monkeypatch):

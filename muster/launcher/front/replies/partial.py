@@ -109,7 +109,8 @@ class PartialCalls:
                 yield from self._unquoted(form, None)
                 self._held += '"'
             else:
-                yield from self._unquoted(form, whole := [])
+                whole: list[str] = []
+                yield from self._unquoted(form, whole)
                 self._send(_json(typed("".join(whole), schema, key, no_string=marked)))
 
     def _unquoted(self, form: Parameters, whole: list[str] | None) -> Waiting:

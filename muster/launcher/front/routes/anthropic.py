@@ -49,7 +49,8 @@ async def _events(head: Json, blocks: Blocks) -> AsyncGenerator[Json]:
     async with aclosing(blocks.changes()) as deltas:
         async for changes in deltas:
             if not begun:
-                begun, empty = True, {"content": [], "stop_reason": None, "stop_sequence": None}
+                begun = True
+                empty: dict[str, object] = {"content": [], "stop_reason": None, "stop_sequence": None}
                 yield {"type": "message_start", "message": {**head, **empty, "usage": _usage(blocks)}}
             for change in changes:
                 yield _event(change)
