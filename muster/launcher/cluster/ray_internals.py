@@ -129,9 +129,13 @@ def quiet_init(*, on_loopback: bool) -> Iterator[None]:
 
 def node_starter() -> Callable[..., Any]:
     """`ray start` less the dashboard, the autoscaler and the log monitor. It takes the keywords of `RayParams`."""
+    from ray._private import utils
     from ray._private.node import Node
     from ray._private.parameter import RayParams
     from ray._private.resource_isolation_config import ResourceIsolationConfig
+
+    # As in a minimal install, the node's agent then loads none of the dashboard's modules, and opens no port.
+    utils.get_dashboard_dependency_error = lambda: ImportError("there is no dashboard")
 
     class QuietNode(Node):
         def start_api_server(self, **_: object) -> None:
