@@ -16,6 +16,8 @@ from muster.launcher.signals import stop_signals
 if TYPE_CHECKING:
     from muster.launcher.bench.front_load import Hold, Streaming
 
+_PAUSES_S = (0.001, 0.02)  # a core that has rested is slower at first
+
 
 @click.command()
 @click.argument("model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -56,13 +58,17 @@ def _relay(streams: int, tokens: int, as_json: bool) -> int:
     from muster.launcher.bench.front_rig import relaying_front
 
     with stop_signals(), relaying_front() as (subject, engine):
-        first = measure_first_token(subject, engine)
+        firsts = [measure_first_token(subject, engine, pause_s) for pause_s in _PAUSES_S]
         streaming = [
             measure_streaming("an engine, untouched", subject, streams, tokens, stop=["a request with state"]),
             measure_streaming("an engine, keeping its ids", subject, streams, tokens),
         ]
-    summary = f"First token: {first.direct_ms:.2f} ms from the engine, {first.relayed_ms:.2f} ms through the front"
-    _report(streaming, {"first_token": first}, summary, as_json)
+    summary = "\n".join(
+        f"First token, {each.pause_ms:g} ms after the last request: {each.direct_ms:.2f} ms from the engine, "
+        f"{each.relayed_ms:.2f} ms through the front"
+        for each in firsts
+    )
+    _report(streaming, {"first_tokens": firsts}, summary, as_json)
     return 0
 
 

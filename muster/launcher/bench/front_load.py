@@ -42,6 +42,7 @@ class Streaming(msgspec.Struct, frozen=True, kw_only=True):
 class FirstToken(msgspec.Struct, frozen=True, kw_only=True):
     """Medians."""
 
+    pause_ms: float  # before each request
     direct_ms: float
     relayed_ms: float
 
@@ -92,12 +93,12 @@ def measure_streaming(through: str, front: Subject, streams: int, tokens: int, *
     )
 
 
-def measure_first_token(front: Subject, engine: Subject) -> FirstToken:
+def measure_first_token(front: Subject, engine: Subject, pause_s: float) -> FirstToken:
     """Asks the two in turn, one request at a time, each over a connection that is kept."""
     body = _chat(1)
 
     def seconds(connection: http.client.HTTPConnection) -> float:
-        time.sleep(_POLL_S)
+        time.sleep(pause_s)
         began = time.perf_counter()
         connection.request("POST", CHAT, body, {"Content-Type": "application/json"})
         first = (reply := connection.getresponse()).read1()
@@ -109,7 +110,7 @@ def measure_first_token(front: Subject, engine: Subject) -> FirstToken:
     with _connected(engine) as direct, _connected(front) as relayed:
         pairs = [(seconds(direct), seconds(relayed)) for _ in range(_FIRST_TOKENS)]
     direct_ms, relayed_ms = (round(1000 * statistics.median(each), 2) for each in zip(*pairs, strict=True))
-    return FirstToken(direct_ms=direct_ms, relayed_ms=relayed_ms)
+    return FirstToken(pause_ms=1000 * pause_s, direct_ms=direct_ms, relayed_ms=relayed_ms)
 
 
 def measure_hold(front: Subject, case: Case) -> Hold:

@@ -21,7 +21,7 @@ REQUIRED = {
     "numpy": "1.26",
     "safetensors": "0.5",
     "huggingface-hub": "1.0",
-    "fastapi": "0.115",
+    "starlette": "0.40",
     "uvicorn": "0.34",
     "prometheus-client": "0.20",
     "jinja2": "3.1",

@@ -8,9 +8,11 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Protocol
 
-from fastapi import FastAPI, Request, Response
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from muster.configs.server import ServerSettings
@@ -50,9 +52,9 @@ class Catalog(Protocol):
     async def listed(self) -> Served | Relayed: ...
 
 
-def build_app(catalog: Catalog, settings: ServerSettings, token: str) -> FastAPI:
+def build_app(catalog: Catalog, settings: ServerSettings, token: str) -> Starlette:
     """A route that is added later may raise RequestError too, and is behind the API key like these."""
-    app = FastAPI(openapi_url=None, docs_url=None, redoc_url=None)
+    app = Starlette()
     for kind in (RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
     app.add_middleware(RequireKey, key=settings.api_key and settings.api_key.strip(), token=token)
@@ -104,19 +106,19 @@ def build_app(catalog: Catalog, settings: ServerSettings, token: str) -> FastAPI
                 model["max_model_len"] = served.generator.engine.max_request_tokens
         return model
 
-    @app.get("/v1/models")
-    async def list_models() -> Response:
+    async def list_models(_: Request) -> Response:
         if isinstance(served := await catalog.listed(), Relayed) and served.lists_itself:
             return Attended(relay, settings.max_body_bytes)
         return json_response({"object": "list", "data": [describe(served, name) for name in served.names]})
 
-    @app.get("/v1/models/{name:path}")
-    async def get_model(name: str) -> Response:
+    async def get_model(request: Request) -> Response:
         if isinstance(served := await catalog.listed(), Relayed) and served.lists_itself:
             return Attended(relay, settings.max_body_bytes)
-        check_model(name, served.names)
+        check_model(name := request.path_params["name"], served.names)
         return json_response(describe(served, name if name in served.names else served.names[0]))
 
+    app.add_route("/v1/models", list_models)
+    app.add_route("/v1/models/{name:path}", get_model)
     return app
 
 

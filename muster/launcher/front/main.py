@@ -37,7 +37,7 @@ async def _serve(spec: FrontSpec, listener: socket.socket) -> None:
     logging.getLogger("muster").addHandler(front)
     logging.getLogger("muster").setLevel(logging.INFO)
     app = build_app(front.models, spec.server, spec.token)
-    app.include_router(health_routes(front))
+    app.routes.extend(health_routes(front))
     logged = front.requests.around(app)
     front.shared_port = SharedPort(logged, listener, spec.server) if spec.shares_port else None
     server = front.shared_port or HttpServer(logged, listener, spec.server)

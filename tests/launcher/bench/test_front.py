@@ -22,4 +22,4 @@ def test_a_relay_is_measured_beside_its_engine():
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
     assert [each["tokens_per_event"] for each in results["streaming"]] == [1, 1]
-    assert set(results["first_token"]) == {"direct_ms", "relayed_ms"}
+    assert [set(each) for each in results["first_tokens"]] == [{"pause_ms", "direct_ms", "relayed_ms"}] * 2

@@ -5,7 +5,7 @@ import ssl
 
 import httpx
 import pytest
-from fastapi import FastAPI
+from starlette.applications import Starlette
 
 from muster.errors import ConfigError
 from muster.launcher.front.server import HttpServer
@@ -83,7 +83,7 @@ def test_signals_are_left_alone():
         return [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
 
     async def serve():
-        before, server = state(), HttpServer(FastAPI(), bind("127.0.0.1", 0))
+        before, server = state(), HttpServer(Starlette(), bind("127.0.0.1", 0))
         await server.start()
         during = state()
         await server.stop(1)

@@ -6,41 +6,37 @@ import re
 from importlib import resources
 
 import msgspec
-from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from muster.launcher.front.front import Front
 from muster.launcher.front.metrics import exposition
 
 
-def health_routes(front: Front) -> APIRouter:
-    router = APIRouter()
-
+def health_routes(front: Front) -> list[Route]:
     page = resources.files("muster.launcher.front").joinpath("status_page.html").read_bytes()
     page_headers = {"Content-Security-Policy": _policy(page), "Cache-Control": "no-cache"}
 
-    @router.api_route("/", methods=["GET", "HEAD"])
-    async def status_page() -> Response:
+    async def status_page(_: Request) -> Response:
         return Response(page, headers=page_headers, media_type="text/html")
 
-    @router.api_route("/live", methods=["GET", "HEAD"])
-    async def live() -> Response:
+    async def live(_: Request) -> Response:
         return _json({"live": True})
 
-    @router.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
+    async def health(_: Request) -> Response:
         body = front.health()
         return _json(body, 200 if body["state"] in ("serving", "degraded") else 503)
 
-    @router.get("/status")
-    async def status() -> Response:
+    async def status(_: Request) -> Response:
         return _json((await front.snapshot())[0])
 
-    @router.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(_: Request) -> Response:
         return Response(exposition(*await front.snapshot()), media_type=CONTENT_TYPE_LATEST)
 
-    return router
+    handlers = {"/": status_page, "/live": live, "/health": health, "/status": status, "/metrics": metrics}
+    return [Route(path, handle) for path, handle in handlers.items()]
 
 
 def _policy(page: bytes) -> str:
