@@ -5,9 +5,15 @@ from typing import Any
 
 import msgspec
 
+PART_BYTES = 1 << 20
+
+
+class TooLarge(Exception):
+    """`encode` has met a GrowingList that is to be written `in_parts`."""
+
 
 class GrowingList:
-    """A list that is encoded as it grows. That takes a tenth of the memory, and leaves only a copy for the end."""
+    """A list that is encoded as it grows. That takes a tenth of the memory, and leaves no work for the end."""
 
     def __init__(self) -> None:
         self.encoded = bytearray(b"[]")
@@ -18,6 +24,8 @@ class GrowingList:
 
 
 def _as_raw(value: GrowingList) -> msgspec.Raw:
+    if len(value.encoded) > PART_BYTES:
+        raise TooLarge
     return msgspec.Raw(value.encoded)
 
 
@@ -30,7 +38,7 @@ def in_parts(value: Any) -> Iterator[bytes]:
         yield b"["
         for number, item in enumerate(value):
             yield b"," * bool(number)
-            yield encode(item)
+            yield from in_parts(item)
         yield b"]"
     elif isinstance(value, dict):
         yield b"{"
@@ -38,5 +46,8 @@ def in_parts(value: Any) -> Iterator[bytes]:
             yield b"," * bool(number) + encode(key) + b":"
             yield from in_parts(field)
         yield b"}"
+    elif isinstance(value, GrowingList):
+        for start in range(0, len(value.encoded), PART_BYTES):
+            yield bytes(value.encoded[start : start + PART_BYTES])
     else:
         yield encode(value)

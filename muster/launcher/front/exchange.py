@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from muster.errors import RequestError
 from muster.launcher.front.connections import WRITE_CHUNK
-from muster.launcher.front.encoding import encode, in_parts
+from muster.launcher.front.encoding import PART_BYTES, TooLarge, encode, in_parts
 from muster.launcher.front.turns import Turn
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,6 @@ INTERNAL_ERROR = "the server failed on this request; its log has the cause"
 ANTHROPIC_PATH = "/v1/messages"
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
-_WRITE_BYTES = 1 << 20
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -64,20 +63,20 @@ class Exchange:
 
     async def answer(self, value: Any) -> None:
         """`value` is as for `in_parts`. A large answer goes out as it is made, and so has no stated length."""
-        parts, first, turn = in_parts(value), bytearray(), Turn()
-        for part in parts:
-            if len(first) + len(part) > _WRITE_BYTES:
-                break
-            first += part
+        unsent, begun, turn = bytearray(), False, Turn()
+        for part in in_parts(value):
+            unsent += part
+            if len(unsent) > PART_BYTES:
+                if not begun:
+                    await self.send({"type": "http.response.start", "status": 200, "headers": list(_JSON_HEADERS)})
+                await self._write(bytes(unsent))
+                unsent, begun = bytearray(), True
             if turn.is_over:
                 await turn.next()
+        if begun:
+            await self.send({"type": "http.response.body", "body": bytes(unsent)})
         else:
-            await Response(bytes(first), media_type="application/json")(*self._asgi)
-            return
-        await self.send({"type": "http.response.start", "status": 200, "headers": list(_JSON_HEADERS)})
-        for later in itertools.chain([bytes(first), part], parts):
-            await self._write(later)
-        await self.send({"type": "http.response.body"})
+            await Response(bytes(unsent), media_type="application/json")(*self._asgi)
 
     async def stream(self, events: AsyncGenerator[Json], *, named: bool = False) -> None:
         """Server-sent events, either `named` after their types, or else followed by [DONE].
@@ -90,9 +89,14 @@ class Exchange:
         try:
             async with aclosing(events):
                 async for event in events:
-                    data = _named_event(event) if named else b"data: %b\n\n" % encode(event)
-                    if len(data) > _WRITE_BYTES or not write_chunk(data):
-                        await self._write(data)
+                    try:
+                        data = _named_event(event) if named else b"data: %b\n\n" % encode(event)
+                    except TooLarge:  # only /generate's events grow so, and they are not named
+                        for part in itertools.chain([b"data: "], in_parts(event), [b"\n\n"]):
+                            await self._write(part)
+                    else:
+                        if len(data) > PART_BYTES or not write_chunk(data):
+                            await self._write(data)
         except RequestError as error:
             failure = error_body(error, self.scope["path"])
         except Exception:
@@ -106,10 +110,8 @@ class Exchange:
 
     async def _write(self, data: bytes) -> None:
         """In pieces, each of which waits for a slow reader, and for the others' turn."""
-        for start in range(0, len(data), _WRITE_BYTES):
-            await self.send(
-                {"type": "http.response.body", "body": data[start : start + _WRITE_BYTES], "more_body": True}
-            )
+        for start in range(0, len(data), PART_BYTES):
+            await self.send({"type": "http.response.body", "body": data[start : start + PART_BYTES], "more_body": True})
             await asyncio.sleep(0)
 
 

@@ -7,6 +7,7 @@ import random
 import pytest
 
 from muster.launcher.front import params
+from muster.launcher.front.encoding import PART_BYTES, GrowingList, in_parts
 from muster.launcher.front.generation import Generator
 from muster.launcher.front.params import Params
 from muster.launcher.front.routes import bodies
@@ -44,6 +45,26 @@ def test_an_answer_that_goes_out_in_parts_is_what_its_stream_adds_up_to(front):
         assert whole["token_ids"] == [*range(900, 1300), EOS]
         assert whole["message"]["content"] == "".join(part["delta"].get("content") or "" for part in parts)
         assert whole["logprobs"]["content"] == [entry for part in parts for entry in part["logprobs"]["content"]]
+
+
+def test_a_long_list_is_never_copied_whole():
+    numbers = GrowingList()
+    numbers.extend(items := list(range(500_000)))
+    parts = list(in_parts({"choices": iter([{"logprobs": {"content": numbers}}])}))
+    assert max(map(len, parts)) == PART_BYTES
+    assert json.loads(b"".join(parts)) == {"choices": [{"logprobs": {"content": items}}]}
+
+
+def test_an_event_that_goes_out_in_parts_is_whole(front, monkeypatch):
+    monkeypatch.setattr("muster.launcher.front.encoding.PART_BYTES", 100)
+    front.engine.reset([*range(900, 1000), EOS], batch=30)
+    body = {"text": "a", "return_logprob": True, "top_logprobs_num": 2}
+    whole, last = (
+        front.http.post("/generate", json=body).json(),
+        events(front.http.post("/generate", json=body | {"stream": True}))[-1],
+    )
+    assert last["output_ids"] == [*range(900, 1000), EOS]
+    assert last["meta_info"]["output_top_logprobs"] == whole["meta_info"]["output_top_logprobs"]
 
 
 @pytest.mark.parametrize("choices", [1, 2])
