@@ -6,6 +6,7 @@ import threading
 
 import openai
 import pytest
+from starlette.responses import Response
 
 import muster
 from muster.errors import ConfigError, RequestError
@@ -143,7 +144,7 @@ def test_the_body_limit():
 def test_the_key_guards_every_route_but_the_probes():
     with Front(Text(), api_key="se:cret") as front:
         for path in ("/health", "/live", "/status"):
-            front.app.add_api_route(path, lambda: "ok")
+            front.app.add_route(path, Response("ok"))
         assert [front.http.get(path).status_code for path in ("/health", "/live")] == [200, 200]
         for path in ("/status", "/v1/models", "/v1/completions", "/nowhere", "/health/", "/health%3F/../status"):
             assert error_of(front.http.get(path), 401)["code"] == "invalid_api_key"

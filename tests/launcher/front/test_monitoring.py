@@ -96,7 +96,8 @@ def test_a_client_that_leaves_its_stream_is_logged_as_499(deployment):
 
 
 def test_drafts_are_counted_and_outlast_a_restart(deployment):
-    post(deployment, [[5, 6, 7] * 10] * 2, max_tokens=40)
+    # A batch of a new size drafts however slow that is, and a text of one token always has a match.
+    post(deployment, [[7] * 30] * 12, max_tokens=40, logit_bias={7: 100}).raise_for_status()
     before = wait_for(lambda: (counts := deployment.status().speculation).drafted and counts)
     for rank in deployment.status().ranks:
         ProcessId.of(rank.pid).find().kill()
