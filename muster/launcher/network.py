@@ -130,6 +130,11 @@ def bind(host: str, port: int) -> socket.socket:
     return sock
 
 
+def duplicate(listener: socket.socket) -> socket.socket:
+    """`socket.dup` would make it block in every process that holds it, and a front would then hang in accept."""
+    return socket.socket(fileno=os.dup(listener.fileno()))
+
+
 def hold_port(host: str = "") -> socket.socket:
     """Takes a free port, on which a server can still listen.
 

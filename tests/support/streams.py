@@ -90,5 +90,6 @@ class Load:
 
     def answers(self):
         """The different ones. No request may have failed."""
-        assert [stream.error for stream in self.streams if not stream.finished] == []
+        failed = [(stream.status, stream.tokens, stream.error) for stream in self.streams if not stream.finished]
+        assert not failed, failed
         return {tuple(stream.tokens) for stream in self.streams}

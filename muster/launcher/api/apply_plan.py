@@ -22,6 +22,7 @@ from muster.launcher.cluster.access import ClusterAccess
 from muster.launcher.controller.client import Client
 from muster.launcher.controller.fronts import HTTP_PORT
 from muster.launcher.controller.launch import Launch, with_absolute_paths
+from muster.launcher.network import duplicate
 from muster.launcher.planning import find_source
 from muster.launcher.registry.local import LocalRegistry
 from muster.launcher.registry.records import Record, Registry, Sibling, entries
@@ -128,7 +129,7 @@ class ApplyPlan:
             patience_s = _LEND_S * any(each and each.port == number and not each.serves for each in lenders)
             port = Port(HTTP_PORT, host, number, listen=True, shared_in=self._scope)
             self._listeners[number] = self._closers.enter_context(borrow_or_bind(port, patience_s))
-        return self._listeners[number].dup()
+        return duplicate(self._listeners[number])
 
     def _shared_gpus(self) -> Iterator[str]:
         """Without a cluster, each has a Ray of its own, and so nothing keeps them apart."""

@@ -26,7 +26,7 @@ from muster.launcher.front.relay.client import Broken, Client, Message, Unreacha
 from muster.launcher.front.routes.bodies import named_model
 from muster.launcher.front.routes.openai import ANY_MODEL, not_served
 from muster.launcher.front.server import HttpServer
-from muster.launcher.network import bind, is_loopback, is_wildcard
+from muster.launcher.network import bind, duplicate, is_loopback, is_wildcard
 from muster.launcher.registry.records import Sibling
 
 _MODELS = "/v1/models"
@@ -85,7 +85,7 @@ class SharedPort:
             own, *others = self._members
             wanted = own.serves or not any(each.serves and socket.gethostname() in dict(each.fronts) for each in others)
             if wanted and server is None:
-                self._servers.append(server := HttpServer(self._dispatch, self._listener.dup(), self._tls))
+                self._servers.append(server := HttpServer(self._dispatch, duplicate(self._listener), self._tls))
                 await server.start()
             elif server is not None and not wanted:
                 server.stop_accepting()

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import socket
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -13,7 +15,7 @@ from click.testing import CliRunner
 
 import muster
 from muster.errors import ConfigError
-from muster.launcher.api import apply
+from muster.launcher.api import apply, apply_plan
 from muster.launcher.cli.main import cli
 from muster.launcher.cluster import access
 from muster.launcher.network import LOOPBACK, bind, hold_port
@@ -206,6 +208,16 @@ def test_a_file_with_one_bad_deployment_starts_none(tmp_path, port, second, comp
         check(tmp_path, {"a": CHAT, "b": second}, port=port, device="cpu")
     assert not LocalRegistry().names()
     bind(LOOPBACK, port).close()
+
+
+def test_borrowing_a_port_does_not_make_its_fronts_block(tmp_path, port):
+    with bind(LOOPBACK, port) as served:
+        served.setblocking(False)
+        with mock.patch.object(
+            apply_plan, "borrow_or_bind", return_value=socket.socket(fileno=os.dup(served.fileno()))
+        ):
+            assert check(tmp_path, {"a": CHAT}, "--dry-run", port=port, device="cpu").output.startswith("start  a")
+        assert not os.get_blocking(served.fileno())
 
 
 def test_a_dashboards_url_is_refused(tmp_path):
