@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -18,7 +17,7 @@ from muster.errors import ConfigError
 from muster.launcher.api import apply, apply_plan
 from muster.launcher.cli.main import cli
 from muster.launcher.cluster import access
-from muster.launcher.network import LOOPBACK, bind, hold_port
+from muster.launcher.network import LOOPBACK, bind, duplicate, hold_port
 from muster.launcher.processes import ProcessId, end_processes
 from muster.launcher.registry.local import LocalRegistry
 from muster.topology.described import equal_nodes
@@ -213,9 +212,7 @@ def test_a_file_with_one_bad_deployment_starts_none(tmp_path, port, second, comp
 def test_borrowing_a_port_does_not_make_its_fronts_block(tmp_path, port):
     with bind(LOOPBACK, port) as served:
         served.setblocking(False)
-        with mock.patch.object(
-            apply_plan, "borrow_or_bind", return_value=socket.socket(fileno=os.dup(served.fileno()))
-        ):
+        with mock.patch.object(apply_plan, "borrow_or_bind", return_value=duplicate(served)):
             assert check(tmp_path, {"a": CHAT}, "--dry-run", port=port, device="cpu").output.startswith("start  a")
         assert not os.get_blocking(served.fileno())
 
