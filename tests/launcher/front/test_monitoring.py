@@ -58,15 +58,16 @@ def samples(deployment):
 
 def test_a_prompt_returns_to_its_replica_through_either_front_and_its_cached_tokens_are_counted(deployment):
     before, prompt, cached = samples(deployment), fresh(130), []
-    for turn in range(12):
+    for turn in range(8):  # any more, and the prompt is hot: then the least sign of load sends it to the other replica
         usage = post(deployment, prompt, f"turn-{turn}").json()["usage"]
         cached.append(usage["prompt_tokens_details"]["cached_tokens"])
-        deployment.status()  # by then the fronts have told each other
-    assert cached == [0, *[128] * 11] and len({logged(f"turn-{turn}")["replica"] for turn in range(12)}) == 1
+        deployment.status()  # by then its front has told the controller
+        deployment.status()  # and by then the other front has heard
+    assert cached == [0, *[128] * 7] and len({logged(f"turn-{turn}")["replica"] for turn in range(8)}) == 1
     grown = {key: value - before.get(key, 0) for key, value in samples(deployment).items()}
-    assert grown["muster_prefix_cache_hit_tokens_total", NAME] == 11 * 128
-    assert grown["muster_prefix_cache_query_tokens_total", NAME] == grown["muster_prompt_tokens_total",] == 12 * 130
-    assert grown["muster_queue_time_seconds_count", NAME] == grown["muster_request_duration_seconds_count", NAME] == 12
+    assert grown["muster_prefix_cache_hit_tokens_total", NAME] == 7 * 128
+    assert grown["muster_prefix_cache_query_tokens_total", NAME] == grown["muster_prompt_tokens_total",] == 8 * 130
+    assert grown["muster_queue_time_seconds_count", NAME] == grown["muster_request_duration_seconds_count", NAME] == 8
     sums = [("muster_queue_time_seconds_sum", NAME), ("muster_time_to_first_token_seconds_sum",)]
     assert 0 < grown[sums[0]] < grown[sums[1]] < grown["muster_request_duration_seconds_sum", NAME]
 
