@@ -48,10 +48,10 @@ class _Listing(Seeded):
             engine=engine,
             fp8_cache=False,
         )
+        load.checked_reads(self, load.names)
 
-    def read(self, name: str, shape: tuple[int, ...], rows: range, columns: range) -> torch.Tensor:
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
         self.shapes[name] = shape
-        return torch.empty(len(rows), len(columns), device="meta")
 
 
 def write_checkpoint(config: Mapping[str, object], folder: Path) -> None:

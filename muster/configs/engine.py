@@ -32,6 +32,10 @@ class EngineSettings(Section, frozen=True):
         bool,
         about("Never reuse the KV pages of an earlier request.", "disable-radix-cache", "no-enable-prefix-caching"),
     ] = False
+    enable_memory_saver: Annotated[
+        bool,
+        about("Serve the routes for sleep and new weights; on GPUs, also keep weights resident.", "enable-sleep-mode"),
+    ] = False
     all_reduce: Annotated[
         Literal["nccl", "auto", "symmetric"],
         about("How tp ranks sum; auto times symmetric memory beside NCCL at the start, and takes the faster."),

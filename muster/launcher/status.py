@@ -11,7 +11,7 @@ from muster.workers.gauges import GpuReading
 from muster.workers.vitals import Phase
 
 Kind = Literal["launch", "run"]
-State = Literal["starting", "serving", "degraded", "recovering", "draining", "stopped", "failed"]
+State = Literal["starting", "serving", "degraded", "recovering", "sleeping", "draining", "stopped", "failed"]
 FaultKind = Literal["dead", "crashed", "frozen", "unreachable", "stuck"]
 RankState = Phase | FaultKind | Literal["slow", "waiting", "stopped"]
 
@@ -102,6 +102,8 @@ class RankStatus(msgspec.Struct, frozen=True, kw_only=True):
     attention_backend: str | None = None
     graph_batch_sizes: tuple[int, ...] = ()
     transports: tuple[str, ...] = ()
+    mapped: bool = False  # its weights were resident, so it read no checkpoint
+    spare_pid: int | None = None  # of the process that waits to take its place
 
 
 class ReplicaStatus(msgspec.Struct, frozen=True, kw_only=True):
@@ -166,3 +168,4 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     fronts: tuple[FrontStatus, ...] = ()
     change: str | None = None  # a sentence about the change under way, or the last one that failed
     drained: tuple[str, ...] = ()  # the names of the nodes that take no replica
+    weights_version: int = 0  # counts the updates in place

@@ -12,11 +12,11 @@ _CPU_DEFAULT_SHARE = 0.5  # of the host's available memory
 _MAX_PAGES = 2**31 // PAGE_TOKENS - 1  # a slot is an int32
 
 
-def cache_tokens(spec: WorkerSpec, device: torch.device, page_bytes: int, context: int) -> int:
+def cache_tokens(spec: WorkerSpec, device: torch.device, page_bytes: int, context: int, mapped_bytes: int = 0) -> int:
     """The tokens that this rank proposes, once its replica has loaded. Raises PlanError if too few fit."""
     asked, on_gpu = spec.engine.max_total_tokens, device.type == "cuda"
     if on_gpu:
-        room = _gpu_room(spec, device)
+        room = _gpu_room(spec, device, mapped_bytes)
     else:
         node = spec.plan.ranks[spec.rank].node
         available = psutil.virtual_memory().available * (1 if asked else _CPU_DEFAULT_SHARE)
@@ -39,7 +39,7 @@ def cache_tokens(spec: WorkerSpec, device: torch.device, page_bytes: int, contex
     return min(fits, ever_held if on_gpu else max(CPU_DEFAULT_TOKENS, context))
 
 
-def _gpu_room(spec: WorkerSpec, device: torch.device) -> int:
+def _gpu_room(spec: WorkerSpec, device: torch.device, mapped_bytes: int) -> int:
     """What --gpu-memory-utilization leaves out is for activations, graphs and the CUDA context."""
     own = spec.plan.ranks[spec.rank]
     sharers = [rank for rank in spec.plan.ranks if (rank.node, rank.gpu_id) == (own.node, own.gpu_id)]
@@ -48,6 +48,6 @@ def _gpu_room(spec: WorkerSpec, device: torch.device) -> int:
     allowed = spec.engine.gpu_memory_utilization * total
     # Other replicas may not have loaded yet, or may have their caches already: the fair share covers the first case,
     # and what is really free covers the second, along with other programs.
-    fair = allowed / len(sharers) - torch.cuda.memory_reserved(device)
+    fair = allowed / len(sharers) - torch.cuda.memory_reserved(device) - mapped_bytes
     left = (free - (total - allowed)) / sum(rank.dp_rank == own.dp_rank for rank in sharers)
     return int(min(fair, left))

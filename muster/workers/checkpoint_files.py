@@ -19,6 +19,11 @@ ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1}  # the form
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _LFS_POINTER = b"version https://git-lfs"
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
+# Tables that the config defines, scales of activations, which are found as it runs, and the parts that see.
+NEEDLESS = re.compile(
+    r"(rotary_emb\.(inv_freq|(cos|sin)_cached)|\.(input|k|v)_scale)$|^(vision_tower|(multi_modal|mm)_projector)\."
+)
+
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -60,6 +65,10 @@ class _Entry(msgspec.Struct):
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
+
+
+def scale_suffix(geometry: Geometry) -> str:
+    return "_scale" if geometry.compressed_tensors else "_scale_inv"
 
 
 def layer_of(tensor: str) -> int | None:

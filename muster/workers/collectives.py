@@ -45,10 +45,10 @@ def host_store(host: str) -> TCPStore:
         )
 
 
-def join_store(host: str, port: int) -> TCPStore:
+def join_store(host: str, port: int, size: int | None = None, timeout: timedelta = START_TIMEOUT) -> TCPStore:
     address = str(socket.getaddrinfo(host, port)[0][4][0])
     with _without_dns():
-        return TCPStore(address, port, timeout=START_TIMEOUT)
+        return TCPStore(address, port, size, timeout=timeout)
 
 
 def join_world(store: Store, rank: int, size: int, device: torch.device, timeout: timedelta) -> None:

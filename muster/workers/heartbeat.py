@@ -8,10 +8,12 @@ import threading
 import time
 import traceback
 
+import msgspec
 import zmq
 
 from muster.configs.health import HealthSettings
 from muster.workers.agent_link import AgentLink
+from muster.workers.directives import Directive, Obeyed
 from muster.workers.gauges import Gauges, Reading
 from muster.workers.messages import Message, Ready
 from muster.workers.spec import WorkerSpec
@@ -51,6 +53,7 @@ class Heartbeat(Message, frozen=True):
     ready: Ready | None = None
     stack: str | None = None  # of the compute thread, once that stands still, and again only if it changes
     failure: Failure | None = None
+    obeyed: Obeyed = Obeyed()
 
 
 def beat_interval_s(health: HealthSettings) -> float:
@@ -77,6 +80,8 @@ class Heart(threading.Thread):
         self._progress: tuple[object, ...] = ()
         self._progressed_at = time.monotonic()
         self._sent_stack: str | None = None
+        self.directive, self.obeyed = Directive(), Obeyed()  # the latest of each
+        self.directed = os.eventfd(0)
 
     def publish(self, rendezvous: Rendezvous) -> None:
         self._rendezvous = rendezvous
@@ -88,6 +93,10 @@ class Heart(threading.Thread):
 
     def report_ready(self, ready: Ready) -> None:
         self._ready = ready
+        os.eventfd_write(self._news, 1)
+
+    def report_obeyed(self, obeyed: Obeyed) -> None:
+        self.obeyed = msgspec.structs.replace(obeyed, refusal=obeyed.refusal and _encodable(obeyed.refusal))
         os.eventfd_write(self._news, 1)
 
     def report_failure(self, summary: str, trace: str, *, bad_input: bool) -> None:
@@ -104,7 +113,7 @@ class Heart(threading.Thread):
 
     def _beat(self) -> None:
         spec, interval_s = self._spec, beat_interval_s(self._spec.health)
-        link: AgentLink[Rendezvous] = AgentLink(spec.agent, spec.name, Rendezvous)
+        link: AgentLink[Rendezvous | Directive] = AgentLink(spec.agent, spec.name, Rendezvous | Directive)
         gauges, poller = Gauges(spec.plan.ranks[spec.rank].gpu_device), zmq.Poller()
         poller.register(link.socket, zmq.POLLIN)
         poller.register(self._news, zmq.POLLIN)
@@ -114,15 +123,18 @@ class Heart(threading.Thread):
             # Needs no interpreter lock, so it leaves a stack in the log even if the compute thread keeps that.
             faulthandler.dump_traceback_later(dump_after_s, file=sys.stderr)
             self._wait(poller, interval_s)
-            for rendezvous in link.receive():
-                if self._rendezvous is None:
-                    self._rendezvous = rendezvous
+            for message in link.receive():
+                if isinstance(message, Rendezvous):
+                    self._rendezvous = self._rendezvous or message
                     self._arrived.set()
+                elif message.number > self.directive.number:
+                    self.directive = message
+                    os.eventfd_write(self.directed, 1)
 
     def _wait(self, poller: zmq.Poller, interval_s: float) -> None:
-        until = time.monotonic() + interval_s
+        until, look_s = time.monotonic() + interval_s, interval_s if self._ready else _POLL_S
         while (left_s := until - time.monotonic()) > 0 and self._vitals.phase == self._phase:
-            if ready := dict(poller.poll(round(1000 * (left_s if self._phase == "serving" else min(left_s, _POLL_S))))):
+            if ready := dict(poller.poll(round(1000 * min(left_s, look_s)))):
                 if self._news in ready:
                     os.eventfd_read(self._news)
                 return
@@ -133,9 +145,8 @@ class Heart(threading.Thread):
             self._phase = vitals.phase
             log.info("%s", self._phase.capitalize())
         step_age_s = None if began is None else max(0.0, time.monotonic() - began)
-        return Heartbeat(
-            os.getpid(), vitals, step_age_s, reading, self._rendezvous, self._ready, self._new_stack(), self._failure
-        )
+        known = self._rendezvous, self._ready, self._new_stack(), self._failure, self.obeyed
+        return Heartbeat(os.getpid(), vitals, step_age_s, reading, *known)
 
     def _new_stack(self) -> str | None:
         """Also that of a rank outside any step, since that may be the one that the others are waiting for."""

@@ -24,7 +24,7 @@ class Alone(Message, frozen=True):
 
 
 class Returned(Message, frozen=True):
-    """These requests made room for a trial, and are to be sent again."""
+    """These requests made room for a trial or a directive, and are to be sent again."""
 
     requests: list[int]
 
@@ -44,6 +44,7 @@ class Inbox:
         self._orders: list[Submit | Abort | Vocabulary] = []  # for the scheduler
         self._on_trial: int | None = None
         self._tokens_to_clear = 0
+        self.is_open = True  # otherwise requests wait here
 
     def receive(self) -> list[Submit | Abort | Vocabulary]:
         for front, message in self._arrivals():
@@ -55,7 +56,7 @@ class Inbox:
                 self._abort(message.request)
             else:
                 self._held = deque(held for held in self._held if _submit_of(held[1]).request != message.request)
-        while self._held and self._on_trial is None:
+        while self._held and self._on_trial is None and self.is_open:
             front, message = self._held.popleft()
             submit = _submit_of(message)
             if isinstance(message, Trial):
@@ -86,6 +87,11 @@ class Inbox:
                 self._on_trial = None
         for front, tokens in by_front.items():
             self._tell(front, Tokens(tokens))
+
+    def hold(self) -> None:
+        """Has the fronts take back what runs, and keeps what they send until it is opened."""
+        self.is_open = False
+        self._return_all()
 
     def close(self) -> None:
         self._listener.close()

@@ -3,6 +3,7 @@
 Each loop launches the next step before it looks at the last, so a GPU always has work queued.
 """
 
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -12,20 +13,22 @@ import zmq
 
 from muster.errors import DeploymentError
 from muster.workers.collectives import QUEUED
+from muster.workers.directives import Directive
 from muster.workers.grammars import Compile, Compiled, Gate
 from muster.workers.inbox import Inbox
 from muster.workers.messages import Abort, Refused, Tokens, Vocabulary
 from muster.workers.runner import Launched, Runner
 from muster.workers.scheduling.scheduler import Scheduler
-from muster.workers.scheduling.steps import Joined, Outcome, Step
+from muster.workers.scheduling.steps import Capture, Joined, Outcome, Step
+from muster.workers.upkeep import Upkeep
 from muster.workers.vitals import Vitals
 from muster.workers.wire import Connection, Listener
 
-ToFollower = Step | Vocabulary | Compile
+ToFollower = Step | Directive | Capture | Vocabulary | Compile
 FromFollower = Joined | Outcome | Compiled
 
 IDLE_S = 60.0  # one wait on a socket while there is no work
-_COMPILING_S = 0.001  # the same while a grammar compiles
+_BACKGROUND_S = 0.001  # the same while a grammar compiles, or graphs are left to capture
 _NAP_S = 5e-5  # between looks at a busy GPU. Blocking on it would leave new steps and requests unseen.
 
 
@@ -36,6 +39,7 @@ class Flight:
         self.vitals = vitals
         self._runner, self._alone, self._timeout_s = runner, alone, timeout_s
         self._launched: deque[Launched] = deque()
+        self._capture_at = 0.0
         self.grammars, runner.wait = runner.grammars, self._wait
 
     def __len__(self) -> int:
@@ -50,6 +54,21 @@ class Flight:
         if not self._launched:
             self.vitals.step_began = time.monotonic()
         self._launched.append(self._runner.launch(step))
+
+    @property
+    def may_capture(self) -> bool:
+        """Capturing takes half of the time at most, so that requests get on meanwhile."""
+        return bool(self._runner.uncaptured) and time.monotonic() >= self._capture_at
+
+    @property
+    def idle_s(self) -> float:
+        is_due = self._runner.uncaptured and self.vitals.phase == "serving"
+        return _BACKGROUND_S if self.grammars.busy or is_due else IDLE_S
+
+    def capture(self) -> None:
+        self.vitals.step_began = began = time.monotonic()
+        self._runner.capture_next()
+        self.vitals.step_began, self._capture_at = None, 2 * time.monotonic() - began
 
     def land(self) -> list[Outcome]:
         """The outcome of each step that has finished since the last call, if this rank samples."""
@@ -92,15 +111,23 @@ def lead(
     inbox: Inbox,
     steps: Listener[FromFollower],
     followers: Sequence[bytes],
+    upkeep: Upkeep,
 ) -> NoReturn:
     vitals, poller = flight.vitals, zmq.Poller()
-    poller.register(inbox.socket, zmq.POLLIN)
-    poller.register(steps.socket, zmq.POLLIN)
+    for source in (inbox.socket, steps.socket, upkeep.news):
+        poller.register(source, zmq.POLLIN)
+
+    def tell_followers(message: ToFollower) -> None:
+        for follower in followers:
+            steps.send(follower, message)
 
     def tell_all(message: Vocabulary | Compile) -> None:
         flight.grammars.take(message)
-        for follower in followers:
-            steps.send(follower, message)
+        tell_followers(message)
+
+    def wait(seconds: float) -> None:
+        if upkeep.news in dict(poller.poll(round(seconds * 1000))):
+            os.eventfd_read(upkeep.news)
 
     gate = Gate(1 + len(followers), tell_all)
     while True:
@@ -110,6 +137,8 @@ def lead(
                 _count(scheduler, vitals)  # first, so that whoever sees a last token also sees its pages freed
                 inbox.send(Tokens(tokens))
             vitals.step_began, vitals.collective = time.monotonic() if flight or scheduler.in_flight else None, None
+        if directive := upkeep.due():
+            inbox.hold()
         compiled = flight.grammars.done() + [message for message in heard if isinstance(message, Compiled)]
         for message in gate.let_through([*compiled, *inbox.receive()]):
             if isinstance(message, Abort):
@@ -117,11 +146,11 @@ def lead(
             elif refusal := message if isinstance(message, Refused) else scheduler.submit(message):
                 inbox.send(refusal)
 
-        step = scheduler.next_step()
+        captures = inbox.is_open and flight.may_capture
+        step = None if captures else scheduler.next_step()
         _count(scheduler, vitals)
         if step is not None:
-            for follower in followers:
-                steps.send(follower, step)
+            tell_followers(step)
             while scheduler.admitted:
                 inbox.send(scheduler.admitted.popleft())
             flight.launch(step)
@@ -129,29 +158,39 @@ def lead(
             flight.nap()
         elif scheduler.in_flight:
             flight.waiting_for("tokens from the last stage")
-            poller.poll(1000)
+            wait(1)
+        elif captures:
+            tell_followers(Capture())
+            flight.capture()
+        elif directive:
+            tell_followers(directive)
+            scheduler.flush()
+            upkeep.obey(directive)
+            inbox.is_open = not (directive.is_trial or directive.mode.is_asleep)
         else:
-            poller.poll(round(_idle_s(flight) * 1000))
+            wait(flight.idle_s)
 
 
-def follow(flight: Flight, leader: Connection[ToFollower]) -> NoReturn:
-    queued: deque[Step] = deque()
+def follow(flight: Flight, leader: Connection[ToFollower], upkeep: Upkeep) -> NoReturn:
+    queued: deque[Step | Directive | Capture] = deque()
     while True:
         for answer in (*flight.land(), *flight.grammars.done()):
             leader.send(answer)
-        for message in leader.receive(0 if flight or queued else _idle_s(flight)):
-            if isinstance(message, Step):
-                queued.append(message)
-            else:
+        for message in leader.receive(0 if flight or queued else flight.idle_s):
+            if isinstance(message, Vocabulary | Compile):
                 flight.grammars.take(message)
-        if queued:
-            flight.launch(queued.popleft())
-        elif flight:
+            else:
+                queued.append(message)
+        if flight and not (queued and isinstance(queued[0], Step)):
             flight.nap()
-
-
-def _idle_s(flight: Flight) -> float:
-    return _COMPILING_S if flight.grammars.busy else IDLE_S
+        elif queued:
+            match work := queued.popleft():
+                case Step():
+                    flight.launch(work)
+                case Capture():
+                    flight.capture()
+                case Directive():
+                    upkeep.obey(work)
 
 
 def _count(scheduler: Scheduler, vitals: Vitals) -> None:

@@ -81,6 +81,7 @@ class Ready(Message, frozen=True):
     graph_batch_sizes: tuple[int, ...]  # empty where decode is eager
     transports: tuple[str, ...] = ()  # to its peers, such as P2P, NET/IB/GDRDMA, NET/Socket or gloo
     warnings: tuple[str, ...] = ()  # for the user to see at the start
+    mapped: bool = False  # its weights were resident, and it read no checkpoint
 
 
 class Tokens(Message, frozen=True):

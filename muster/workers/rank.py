@@ -6,10 +6,11 @@ import logging
 import os
 import sys
 import traceback
+from types import ModuleType
 
 from muster.errors import ConfigError, MusterError
 from muster.topology.numa import bind_to_numa
-from muster.workers.agent_link import read_spec
+from muster.workers.agent_link import LISTENER_VARIABLE, await_spec, read_spec
 from muster.workers.heartbeat import Heart
 from muster.workers.nccl import implied
 from muster.workers.spec import WorkerSpec
@@ -22,7 +23,6 @@ _SUMMARY_CHARS = 500
 
 def run_rank(spec: WorkerSpec) -> None:
     """Takes over this process and never returns: its reaper kills it."""
-    os.environ.update(implied(os.environ))
     faulthandler.enable()
     logging.basicConfig(format="%(levelname)s %(message)s", force=True)
     logging.getLogger("muster").setLevel(logging.INFO)
@@ -33,12 +33,7 @@ def run_rank(spec: WorkerSpec) -> None:
     heart = Heart(spec, vitals)
     heart.start()
     try:
-        gc.disable()  # collections take a fifth of torch's import, and find nothing
-        from muster.workers.worker import serve  # imports torch, which reads the environment and takes seconds
-
-        gc.freeze()
-        gc.enable()
-        serve(spec, vitals, heart)
+        _import_worker().serve(spec, vitals, heart)
     except BaseException as error:
         trace = traceback.format_exc()
         print(trace, file=sys.stderr, flush=True)
@@ -48,10 +43,22 @@ def run_rank(spec: WorkerSpec) -> None:
         heart.join()
 
 
+def _import_worker() -> ModuleType:
+    os.environ.update(implied(os.environ))
+    gc.disable()  # collections take a fifth of torch's import, and find nothing
+    from muster.workers import worker  # imports torch, which reads the environment and takes seconds
+
+    gc.freeze()
+    gc.enable()
+    return worker
+
+
 def _first_line(error: BaseException) -> str:
     """CUDA and gloo go on for a page, which the traceback keeps."""
     return str(error).strip().partition("\n")[0][:_SUMMARY_CHARS]
 
 
 if __name__ == "__main__":
-    run_rank(read_spec(WorkerSpec))
+    if is_spare := LISTENER_VARIABLE in os.environ:
+        _import_worker()
+    run_rank(await_spec(WorkerSpec) if is_spare else read_spec(WorkerSpec))

@@ -6,6 +6,7 @@ replays from a graph of its own where there is one, and they hand over through t
 
 import bisect
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -85,6 +86,7 @@ class Runner:
         self.token_sizes: list[int] = []  # of the graphs
         self.batch_sizes: list[int] = []
         self._replays_prefill = False
+        self.uncaptured: deque[Callable[[], None]] = deque()
         self._graphs: dict[tuple[Callable[..., None], tuple[int, ...]], Callable[[], None]] = {}
         self._inputs = inputs = Inputs(stage, self._drafts)
         self._relay = Relay(stage.peers, inputs.cursors) if stage.peers.pp > 1 else None
@@ -127,6 +129,7 @@ class Runner:
             self._run(self._forward, size)
         else:
             self._forward(size, max((chunk.end for chunk in part.chunks), default=0))
+        replayed &= (self._forward, (size,)) in self._graphs
         return Launched(step, self._group, size, replayed, timer, scores=list(self._score(part, step.width)))
 
     @torch.no_grad()
@@ -161,34 +164,33 @@ class Runner:
         launched.timer.stop()
         return launched
 
-    @torch.no_grad()
-    def capture(
-        self,
-        token_sizes: list[int],
-        batch_sizes: list[int],
-        recorder: Recorder,
-        on_captured: Callable[[], None] = lambda: None,
-        *,
-        prefill: bool = True,
-    ) -> None:
-        """Records every phase at each size, on steps that are all padding. Without `prefill` only decodes replay."""
-
-        def record(phase: Callable[..., None], *sizes: int) -> None:
-            self._graphs[phase, sizes] = recorder.record(partial(phase, *sizes))
-
-        for size in reversed(token_sizes):  # the smaller ones then fit in the memory of the largest
-            self._inputs.plan(Part(), 1, size, by_token=True)
-            record(self._forward, size)
-            if isinstance(self._drafter, NextNDrafter):
-                record(self._drafter.extend, size)
-            on_captured()
-        for samples in reversed(batch_sizes):
-            for drafts in range(self._drafts, -1, -1) if self.stage.is_last else ():
-                record(self._sample, samples, 1 + drafts)
-                if self._drafter and drafts:
-                    record(self._drafter.draft, samples, drafts)
-            on_captured()
+    def use_graphs(self, token_sizes: list[int], batch_sizes: list[int], recorder: Recorder, prefill: bool) -> None:
+        """Pads steps to these sizes. Each runs eagerly until it is captured. Without `prefill` only decodes replay."""
         self.token_sizes, self.batch_sizes, self._replays_prefill = token_sizes, batch_sizes, prefill
+        for size in reversed(token_sizes):  # the smaller ones then fit in the memory of the largest
+            self.uncaptured.append(partial(self._capture_forward, recorder, size))
+        self.uncaptured.extend(partial(self._capture_sampling, recorder, size) for size in reversed(batch_sizes))
+
+    @torch.no_grad()
+    def capture_next(self) -> None:
+        """Records the phases of one size, on a step that is all padding. All ranks do so between the same steps."""
+        self.uncaptured.popleft()()
+
+    def _capture_forward(self, recorder: Recorder, size: int) -> None:
+        self._inputs.plan(Part(), 1, size, by_token=True)
+        self._record(recorder, self._forward, size)
+        if isinstance(self._drafter, NextNDrafter):
+            self._record(recorder, self._drafter.extend, size)
+
+    def _capture_sampling(self, recorder: Recorder, samples: int) -> None:
+        self._inputs.plan(Part(), 1, self.token_sizes[0], by_token=True)
+        for drafts in range(self._drafts, -1, -1) if self.stage.is_last else ():
+            self._record(recorder, self._sample, samples, 1 + drafts)
+            if self._drafter and drafts:
+                self._record(recorder, self._drafter.draft, samples, drafts)
+
+    def _record(self, recorder: Recorder, phase: Callable[..., None], *sizes: int) -> None:
+        self._graphs[phase, sizes] = recorder.record(partial(phase, *sizes))
 
     def _run(self, phase: Callable[..., None], *sizes: int, eager: bool = False) -> None:
         if not eager and (replay := self._graphs.get((phase, sizes))):

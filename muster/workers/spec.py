@@ -6,6 +6,7 @@ from muster.configs.engine import EngineSettings
 from muster.configs.geometry import Geometry
 from muster.configs.health import HealthSettings
 from muster.topology.plan import Plan
+from muster.workers.directives import WeightSet
 from muster.workers.wire import Endpoint
 
 
@@ -23,3 +24,5 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     agent: Endpoint
     name: str = ""  # that its agent knows it by
     cuda_device: int = 0  # its GPU among those that the process can see
+    shard: str | None = None  # the name under which its agent holds its weights
+    weights: WeightSet = WeightSet()

@@ -14,28 +14,28 @@ from muster.workers.first_kernel import run_first_kernel
 from muster.workers.graphs import Recorder, graph_sizes
 from muster.workers.messages import Ready
 from muster.workers.models.stage import Stage
+from muster.workers.resident import Resident
 from muster.workers.runner import Runner
 from muster.workers.scheduling.scheduler import Capacity
 from muster.workers.scheduling.steps import Chunk, Part, Step
 from muster.workers.spec import WorkerSpec
 from muster.workers.vitals import Vitals
 from muster.workers.weights.loader import Loader
-from muster.workers.weights.sources import open_source
 
-_MIB = 1 << 20
 _GRAPH_TOKENS = 2048  # a larger step keeps a GPU busy for as long as the host takes to launch it
 _GROUP_GRAPH_TOKENS = 512  # for each of many attention groups, since few of them may have work
 
 
-def start(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) -> tuple[Runner, Capacity, Ready]:
+def start(spec: WorkerSpec, resident: Resident, peers: Peers, vitals: Vitals) -> tuple[Runner, Capacity, Ready]:
     """Every rank of the replica calls this, and they return together."""
     spec = replace(spec, engine=spec.engine.for_one_of(peers.groups))
-    stage, weight_bytes, warnings = _load(spec, device, peers, vitals)
+    stage, device = _load(spec, resident, peers, vitals), resident.device
     engine, limits = spec.engine, stage.limits
     runner = Runner(stage, engine)
     peers.least("weights")  # ranks that share memory measure it at the same point
-    kv_tokens = peers.least("cache size", cache_tokens(spec, device, stage.page_bytes, limits.max_context))
-    stage.allocate_cache(pages_for(kv_tokens))
+    fitting = cache_tokens(spec, device, stage.page_bytes, limits.max_context, resident.mapped_bytes)
+    kv_tokens = peers.least("cache size", fitting)
+    resident.allocate_cache(stage, pages_for(kv_tokens))
 
     # All ranks replay or none does, since a graph pads what it exchanges.
     wanted = device.type == "cuda" and stage.backend.supports_graphs and not engine.disable_cuda_graph
@@ -45,7 +45,9 @@ def start(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) 
     most = max(_GRAPH_TOKENS // peers.groups, _GROUP_GRAPH_TOKENS)
     tokens = min(max(most * prefill, batches * (1 + engine.drafts)), limits.max_tokens)
     sizes = (graph_sizes(tokens), graph_sizes(batches)) if peers.least("graphs", int(wanted)) else ([], [])
-    _warm_up(runner, min(kv_tokens, limits.max_context), *sizes, prefill, vitals)
+    # Requests are waiting for a restart, and its first start has shown that all of this fits and compiles.
+    is_hurried = spec.attempt > 0 and resident.all_were_mapped
+    _warm_up(runner, min(kv_tokens, limits.max_context), *sizes, prefill, vitals, is_hurried)
     peers.least("warm-up")
 
     capacity = Capacity(
@@ -63,57 +65,69 @@ def start(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) 
         drafts_from_text=engine.speculative_algorithm == "ngram",
         lookahead=int(engine.speculative_algorithm == "nextn"),
     )
-    kv_bytes = pages_for(kv_tokens) * stage.page_bytes
-    backend, graphs = stage.backend.name, tuple(runner.batch_sizes)
-    return runner, capacity, Ready(kv_tokens, weight_bytes, kv_bytes, backend, graphs, peers.transports, warnings)
+    ready = Ready(
+        kv_tokens=kv_tokens,
+        weight_bytes=resident.loader.total_bytes,
+        kv_bytes=pages_for(kv_tokens) * stage.page_bytes,
+        attention_backend=stage.backend.name,
+        graph_batch_sizes=tuple(runner.batch_sizes),
+        transports=peers.transports,
+        warnings=tuple(resident.warnings),
+        mapped=resident.was_mapped,
+    )
+    return runner, capacity, ready
 
 
-def _load(spec: WorkerSpec, device: torch.device, peers: Peers, vitals: Vitals) -> tuple[Stage, int, tuple[str, ...]]:
+def _load(spec: WorkerSpec, resident: Resident, peers: Peers, vitals: Vitals) -> Stage:
     geometry, engine, precision, own = spec.geometry, spec.engine, spec.plan.precision, spec.plan.ranks[spec.rank]
     assert precision is not None and own.layers is not None, "the plan was made without a model"
-    vitals.enter("loading", (own.weight_bytes or 0) // _MIB + 1)
+    device, layers = resident.device, range(*own.layers)
+    vitals.enter("loading")
     if engine.all_reduce != "nccl":
         nodes = {spec.plan.ranks[rank].node for rank in spec.plan.mesh.peers(spec.rank, "attn_tp")}
         like = torch.empty(0, dtype=getattr(torch, precision.dtype), device=device)
         peers.choose_all_reduce(like, one_node=len(nodes) == 1, required=engine.all_reduce == "symmetric")
     kernels = layer_kernels(device)
     run_first_kernel(kernels, device)
-
-    def on_progress(loaded_bytes: int) -> None:
-        vitals.total = max(vitals.total, loaded_bytes // _MIB)  # the plan's figure is an estimate
-        vitals.done = loaded_bytes // _MIB
-
     if precision.fp8_weights and device.type == "cuda" and torch.cuda.get_device_capability(device) < FP8_CAPABILITY:
         raise PlanError(f"the plan keeps FP8 weights, but the GPU of rank {spec.rank} has no FP8 matmul; use --exclude")
-    source = open_source(spec.checkpoint, geometry, own.loaded_layers, device)
-    loader = Loader(source, precision, geometry.fp8_block, device, on_progress)
     context = spec.plan.context_length or geometry.max_positions
     limits = Limits(
         engine.chunked_prefill_size, engine.max_running_requests, min(context, engine.max_total_tokens or context)
     )
-    stage = Stage(
-        geometry,
-        range(*own.layers),
-        loader,
-        kernels,
-        peers,
-        limits=limits,
-        engine=engine,
-        fp8_cache=precision.fp8_cache,
-        backends=own.attention_backends,
-    )
-    vitals.done = vitals.total
-    warnings = tuple(source.finish())
-    return stage, loader.loaded_bytes, warnings if own.tp_rank == 0 else ()
+
+    def build(loader: Loader) -> Stage:
+        return Stage(
+            geometry,
+            layers,
+            loader,
+            kernels,
+            peers,
+            limits=limits,
+            engine=engine,
+            fp8_cache=precision.fp8_cache,
+            backends=own.attention_backends,
+        )
+
+    return resident.load(build, peers)
 
 
 def _warm_up(
-    runner: Runner, context: int, token_sizes: list[int], batch_sizes: list[int], prefill: bool, vitals: Vitals
+    runner: Runner,
+    context: int,
+    token_sizes: list[int],
+    batch_sizes: list[int],
+    prefill: bool,
+    vitals: Vitals,
+    is_hurried: bool,
 ) -> None:
-    """Runs prefills of each kind, so that a first request meets neither a compiler nor a lack of memory."""
+    """Runs prefills of each kind, so that a first request meets neither a compiler nor a lack of memory.
+
+    In a hurry it runs only the shortest, and leaves the graphs to be captured between steps.
+    """
     on_gpu, step_tokens = runner.stage.device.type == "cuda", runner.stage.limits.max_tokens
     spans = [(min(2, step_tokens, context),) * 2]
-    if on_gpu:
+    if on_gpu and not is_hurried:
         lengths = {min(length, step_tokens, context) for length in (PAGE_TOKENS, 8 * PAGE_TOKENS, step_tokens)}
         spans += [(length, length) for length in sorted(lengths)] + [(max(lengths), min(4 * step_tokens, context))]
     vitals.enter("capturing", len(spans) + len(token_sizes) + len(batch_sizes))
@@ -130,4 +144,7 @@ def _warm_up(
         runner.launch(Step([Part(pages=pages, chunks=[Chunk(0, length - count, tokens)])] * runner.stage.peers.groups))
         advance()
     if token_sizes:
-        runner.capture(token_sizes, batch_sizes, Recorder(), advance, prefill=prefill)
+        runner.use_graphs(token_sizes, batch_sizes, Recorder(), prefill)
+    while runner.uncaptured and not is_hurried:
+        runner.capture_next()
+        advance()

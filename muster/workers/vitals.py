@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
-Phase = Literal["starting", "connecting", "loading", "capturing", "serving"]
+Phase = Literal["starting", "connecting", "loading", "capturing", "serving", "sleeping"]
 
 
 @dataclass

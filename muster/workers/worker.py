@@ -14,11 +14,12 @@ from muster.workers import loops
 from muster.workers.collectives import Peers, host_store, join_store, peer_timeout_s
 from muster.workers.heartbeat import Heart, Rendezvous
 from muster.workers.inbox import Inbox
-from muster.workers.messages import Ready
+from muster.workers.resident import Resident
 from muster.workers.scheduling.scheduler import Capacity, Scheduler
 from muster.workers.scheduling.steps import Joined
 from muster.workers.spec import WorkerSpec
 from muster.workers.startup import start
+from muster.workers.upkeep import Upkeep
 from muster.workers.vitals import Vitals
 from muster.workers.wire import Connection, Listener
 
@@ -48,10 +49,9 @@ def _lead(spec: WorkerSpec, vitals: Vitals, heart: Heart, followers: list[bytes]
         patience = _patience(spec, "the replica's other ranks")
         while absent:
             absent -= {peer for peer, _ in steps.receive(next(patience))}
-    flight, capacity, ready = _start(spec, vitals, store)
-    heart.report_ready(ready)
+    flight, capacity, upkeep = _start(spec, vitals, heart, store)
     with contextlib.closing(inbox):  # so that fronts learn of a failure even if there is no controller to tell them
-        loops.lead(Scheduler(capacity), flight, inbox, steps, followers)
+        loops.lead(Scheduler(capacity), flight, inbox, steps, followers, upkeep)
 
 
 def _follow(spec: WorkerSpec, vitals: Vitals, heart: Heart) -> NoReturn:
@@ -60,22 +60,24 @@ def _follow(spec: WorkerSpec, vitals: Vitals, heart: Heart) -> NoReturn:
         leader: Connection[loops.ToFollower] = Connection(meeting.steps, _peer_name(spec.rank), loops.ToFollower)
         leader.send(Joined())
         store = join_store(meeting.host, meeting.store_port)
-    flight, _, ready = _start(spec, vitals, store)
-    heart.report_ready(ready)
-    loops.follow(flight, leader)
+    flight, _, upkeep = _start(spec, vitals, heart, store)
+    loops.follow(flight, leader, upkeep)
 
 
-def _start(spec: WorkerSpec, vitals: Vitals, store: Store) -> tuple[loops.Flight, Capacity, Ready]:
+def _start(spec: WorkerSpec, vitals: Vitals, heart: Heart, store: Store) -> tuple[loops.Flight, Capacity, Upkeep]:
     device, mesh, timeout_s = torch.device("cpu"), spec.plan.mesh, peer_timeout_s(spec.health)
     if spec.plan.device == "cuda":
         device = torch.device("cuda", spec.cuda_device)
         torch.cuda.set_device(device)
     peers = Peers(mesh, spec.rank, vitals)
     peers.connect(store, device, timeout_s)
-    runner, capacity, ready = start(spec, device, peers, vitals)
+    resident = Resident(spec, device, vitals)
+    runner, capacity, ready = start(spec, resident, peers, vitals)
     gc.freeze()  # or a full collection would walk all of torch's objects between two steps
     vitals.enter("serving")
-    return loops.Flight(runner, vitals, alone=mesh.replica_size == 1, timeout_s=timeout_s), capacity, ready
+    heart.report_ready(ready)
+    flight = loops.Flight(runner, vitals, alone=mesh.replica_size == 1, timeout_s=timeout_s)
+    return flight, capacity, Upkeep(spec, resident, vitals, heart)
 
 
 def _peer_name(rank: int) -> bytes:

@@ -1,5 +1,6 @@
 """Real deployments without Ray: the controller, an agent, a front and the ranks, forked with torch loaded."""
 
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -7,8 +8,10 @@ import sys
 import time
 import traceback
 from multiprocessing.reduction import DupFd
+from pathlib import Path
 
 import msgspec
+import psutil
 
 from muster.configs.options import load_settings
 from muster.errors import PlanError
@@ -28,6 +31,7 @@ from muster.launcher.workloads.native.workload import Native
 from muster.topology.described import equal_nodes
 from muster.topology.planner import make_plan
 from muster.topology.probe import local_node
+from muster.workers.agent_link import await_spec
 from muster.workers.rank import run_rank
 from muster.workers.spec import WorkerSpec
 from tests.support.logical_gpus import on_the_cpu
@@ -48,6 +52,15 @@ def deploy(model, *, before=None, on_progress=lambda status: None, logical_gpus=
 
 def held_gpus(deployment):
     return {int(device) for _, device in deployment._attached.controller.context.hosting.held}
+
+
+def held_shards(deployment):
+    """The files of shared memory that its watchdog holds."""
+    watchdog, found = psutil.Process(deployment.status().agents[0].pid).ppid(), set()
+    for descriptor in Path(f"/proc/{watchdog}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found.update([descriptor.stat().st_ino] if "muster-weights" in str(descriptor.readlink()) else [])
+    return found
 
 
 def wait_for(condition, timeout_s=30, what=None):
@@ -75,7 +88,7 @@ def _fork(before, logical, process, environment, descriptors):
         if process.listener:
             run_front(msgspec.msgpack.decode(process.spec, type=FrontSpec))
             os._exit(0)
-        spec = msgspec.msgpack.decode(process.spec, type=WorkerSpec)
+        spec = msgspec.msgpack.decode(process.spec, type=WorkerSpec) if process.spec else await_spec(WorkerSpec)
         spec = on_the_cpu(spec) if logical else spec
         if before is not None:
             before(spec)

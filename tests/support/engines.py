@@ -19,6 +19,7 @@ from muster.topology.inventory import Gpu, Node
 from muster.topology.planner import make_plan
 from muster.workers.collectives import Peers
 from muster.workers.messages import Sampling, Submit, Token
+from muster.workers.resident import Resident
 from muster.workers.scheduling.scheduler import Scheduler
 from muster.workers.spec import WorkerSpec
 from muster.workers.startup import start
@@ -151,6 +152,12 @@ class Rerun:
         return work
 
 
+def capture(runner, token_sizes, batch_sizes):
+    runner.use_graphs(token_sizes, batch_sizes, Rerun(), prefill=True)
+    while runner.uncaptured:
+        runner.capture_next()
+
+
 class LocalEngine:
     """One rank inside the test's own process, with no sockets between its scheduler and its runner."""
 
@@ -158,7 +165,8 @@ class LocalEngine:
         self.spec, self.vitals = worker_spec(model, **options), Vitals()
         device = torch.device("cuda", 0) if self.spec.plan.device == "cuda" else torch.device("cpu")
         peers = Peers(self.spec.plan.mesh, 0, self.vitals)
-        self.runner, self.capacity, self.ready = start(self.spec, device, peers, self.vitals)
+        self.resident = Resident(self.spec, device, self.vitals)
+        self.runner, self.capacity, self.ready = start(self.spec, self.resident, peers, self.vitals)
         self.scheduler = Scheduler(self.capacity)
         self.steps = []  # each with whether it was replayed from a graph
         self.outcomes = []

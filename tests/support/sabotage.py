@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import os
 import resource
 import signal
@@ -10,9 +11,10 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from muster.workers import loops, runner, startup
+from muster.workers import loops, memory, runner, startup
 from muster.workers.collectives import Peers
 from muster.workers.models.stage import Stage
+from muster.workers.resident import Resident
 
 CURSE = [7, 77, 7, 77, 7, 77]  # a prompt that sets a sabotage off
 _HOOKS = {}
@@ -142,6 +144,53 @@ def gpus_with_ecc_errors(spec, folder):
 def smaller_cache_after_a_restart(spec, tokens):
     if spec.attempt:
         startup.cache_tokens = lambda *_: tokens
+
+
+@hook
+def rerun_as_graphs(spec, capture_s=0):
+    """Steps are padded as on a GPU."""
+    from tests.support.engines import Rerun
+
+    warm_up, startup.Recorder = startup._warm_up, Rerun
+    startup._warm_up = lambda runner, context, *rest: warm_up(runner, context, [2, 8, 24], [2, 4], True, *rest[3:])
+    _ahead_of(runner.Runner, "capture_next", lambda *_: time.sleep(capture_s * bool(spec.attempt)))
+
+
+@hook
+def offload_as_from_a_gpu(spec):
+    _ahead_of(Resident, "load", lambda resident, *_: setattr(resident, "_offloads", True))
+
+
+@hook
+def dies_while_filling(spec, *, starts, version):
+    """Having written one wrong tensor."""
+
+    def fill(resident, *_):
+        if spec.attempt in starts and resident._set.version == version:
+            resident.loader._stacks[0].values.zero_()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    _ahead_of(Resident, "_fill", fill)
+
+
+@hook
+def no_shared_memory(spec):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
+
+
+@hook
+def no_memory_while(spec, path):
+    def create(*_):
+        if Path(path).exists():
+            raise OSError("CUDA_ERROR_OUT_OF_MEMORY")
+
+    _ahead_of(memory._Host, "create", create)
+
+
+def overwrite_a_weight():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    gc.unfreeze()
+    next(each for each in gc.get_objects() if type(each) is Stage)._head.zero_()
 
 
 def lose_the_gpu():

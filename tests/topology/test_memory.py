@@ -43,15 +43,8 @@ CONFIGS = {
 }
 
 
-class Unread(Seeded):
-    """Tensors of the right shape that cost nothing to read."""
-
-    def read(self, name, shape, rows, columns):
-        return torch.zeros(()).expand(len(rows), len(columns))
-
-
 def load(result, rank, geometry, device):
-    loader = Loader(Unread(geometry, "cpu"), result.precision, geometry.fp8_block, torch.device(device))
+    loader = Loader(Seeded(geometry, "cpu"), result.precision, geometry.fp8_block, torch.device(device))
     stage = Stage(
         geometry,
         range(*rank.layers),
@@ -62,7 +55,7 @@ def load(result, rank, geometry, device):
         engine=EngineSettings(speculative_algorithm="nextn" if rank.nextn else None),
         fp8_cache=result.precision.fp8_cache,
     )
-    assert rank.weight_bytes == pytest.approx(loader.loaded_bytes, rel=0.02)
+    assert rank.weight_bytes == pytest.approx(loader.total_bytes, rel=0.02)
     assert rank.kv_bytes_per_token * PAGE_TOKENS == stage.page_bytes
 
 

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from muster.configs.hf_config import read_geometry
 from muster.kernels.attention import reference
-from muster.workers import startup
 from muster.workers.collectives import Peers
 from muster.workers.messages import Sampling, Submit
 from muster.workers.scheduling.scheduler import Scheduler
+from tests.support import sabotage
 from tests.support.checkpoints import FP8, VOCAB, exact_checkpoint, tiny_checkpoint
 from tests.support.deployments import deploy, wait_for
-from tests.support.engines import LocalEngine, Rerun, ids, logprob_errors, over_http, random_requests
+from tests.support.engines import LocalEngine, ids, logprob_errors, over_http, random_requests
 from tests.support.nextn import with_nextn
 from tests.support.sabotage import CURSE, on_curse, segfault
 
@@ -28,7 +28,7 @@ EVERYTHING = {"tp": 4, "attn_dp_size": 2, "ep": 4, "pp_layers": [2, 2]} | SHARIN
 
 def watched(log, graphs, spec):
     """The lead notes each step's sizes and the preemptions so far. With `graphs`, steps are padded as on a GPU."""
-    next_step, warm_up = Scheduler.next_step, startup._warm_up
+    next_step = Scheduler.next_step
 
     def noting(scheduler):
         if step := next_step(scheduler):
@@ -38,10 +38,7 @@ def watched(log, graphs, spec):
 
     Scheduler.next_step = noting
     if graphs:
-        startup.Recorder = Rerun
-        startup._warm_up = lambda runner, context, _, __, ___, vitals: warm_up(
-            runner, context, [2, 8, 24], [2, 4], True, vitals
-        )
+        sabotage.rerun_as_graphs()(spec)
 
 
 def crowd(groups):

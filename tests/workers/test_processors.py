@@ -13,7 +13,7 @@ from muster.launcher.front.scores import scored_tokens
 from muster.workers.grammars import Compile, Compiled, Gate
 from muster.workers.messages import Abort, Refused, Sampling, Submit
 from tests.support.checkpoints import VOCAB, golden, golden_logits
-from tests.support.engines import LocalEngine, Rerun, ids, random_requests, take_drafts_in_turn
+from tests.support.engines import LocalEngine, capture, ids, random_requests, take_drafts_in_turn
 from tests.support.nextn import with_nextn
 from tests.support.schemas import END, TO_THE_END, byte_vocabulary, grammar_of, random_schema, spelled
 
@@ -63,7 +63,7 @@ def test_drafts_preemption_and_graphs_change_no_token(case, tmp_path):
     engine = engine_for(model, **options, max_total_tokens=320 if case == "preemption" else 2048)
     take_drafts_in_turn(engine, (3, 3, 2, 3, 0, 1, 3))
     if case == "graphs":
-        engine.runner.capture([4, 16, 32], [2, 8], Rerun())
+        capture(engine.runner, [4, 16, 32], [2, 8])
     assert ids(engine.run(mixed_requests())) == ids(plain)
     assert engine.scheduler.drafted > engine.scheduler.accepted >= (0 if case == "nextn" else 50)
     assert bool(engine.scheduler.preemptions) == (case == "preemption")

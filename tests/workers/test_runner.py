@@ -10,7 +10,7 @@ from muster.workers.scheduling.steps import Chunk, Part, Step
 from tests.support.checkpoints import NAMES, VOCAB, golden
 from tests.support.engines import (
     LocalEngine,
-    Rerun,
+    capture,
     greedy_requests,
     ids,
     logprob_errors,
@@ -87,7 +87,7 @@ def test_a_stop_id_ends_its_request_alone_and_logprobs_come_only_where_asked():
 
 def test_padding_a_step_to_its_graph_changes_no_token(alone):
     engine = LocalEngine("deepseek_v32", chunked_prefill_size=100)
-    engine.runner.capture([2, 8, 96], [2, 8], Rerun())
+    capture(engine.runner, [2, 8, 96], [2, 8])
     requests = [
         replace(r, sampling=replace(r.sampling, max_tokens=(9, 16, 4, 12)[r.request])) for r in mixed_requests()
     ]
@@ -103,7 +103,7 @@ def test_a_group_runs_its_own_part_at_the_size_of_the_largest_even_if_it_is_empt
     engine.runner.stage.peers.group = 1
     runner = Runner(engine.runner.stage, engine.spec.engine)
     if graphs:
-        runner.capture([2, 56], [2], Rerun())
+        capture(runner, [2, 56], [2])
     other = Part(pages=[(0, 0, 0)], chunks=[Chunk(0, 0, long)])
     own = [Part(pages=[(0, 0, 0)], chunks=[Chunk(0, 0, short)]), Part(), Part(decodes=[(0, len(short) + 1)])]
     launched = [runner.launch(Step([other, part])) for part in own]

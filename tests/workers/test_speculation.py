@@ -14,7 +14,7 @@ from tests.support.checkpoints import VOCAB, golden, tiny_checkpoint
 from tests.support.deployments import deploy
 from tests.support.engines import (
     LocalEngine,
-    Rerun,
+    capture,
     ids,
     logprob_errors,
     over_http,
@@ -70,7 +70,7 @@ def test_tokens_and_log_probabilities_are_those_of_a_plain_run(model, plain, alg
     options = {"max_total_tokens": 512} if case == "preemption" else {"chunked_prefill_size": 50}
     engine = drafting(model, algorithm, (3, 3, 3, 2, 3, 3, 0, 1, 3), **options)
     if case == "graphs":
-        engine.runner.capture([4, 16, 32], [2, 8], Rerun())
+        capture(engine.runner, [4, 16, 32], [2, 8])
     assert_same(engine.run(requests()), plain)
     scheduler = engine.scheduler
     assert 40 < scheduler.accepted < scheduler.drafted - 40

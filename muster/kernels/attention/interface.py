@@ -7,11 +7,14 @@ valid for any later plan with the same number of tokens, at any context up to `L
 The cache is paged: slot = page * PAGE_TOKENS + offset. Free pages and the tails of pages may hold anything, NaN too.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]  # from a shape; the tensor may not be touched yet
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,7 @@ class Backend(Protocol):
     def page_bytes(self, *, indexed: bool = False) -> int:
         """Exactly what `new_cache` allocates for each page."""
 
-    def new_cache(self, pages: int, *, indexed: bool = False) -> LayerCache: ...
+    def new_cache(self, pages: int, *, indexed: bool = False, allocate: Allocate | None = None) -> LayerCache: ...
 
     def plan(self, batch: Batch) -> None:
         """Raises ValueError, having changed nothing, if the batch does not suit the buffers."""

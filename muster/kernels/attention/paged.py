@@ -8,7 +8,7 @@ import torch
 from muster.configs.engine import PAGE_TOKENS, fp8_grouped_bytes
 from muster.kernels.attention import formats
 from muster.kernels.attention.buffers import cut, new_buffers, refresh
-from muster.kernels.attention.interface import Batch, GroupedShape, LatentShape, LayerCache, Limits
+from muster.kernels.attention.interface import Allocate, Batch, GroupedShape, LatentShape, LayerCache, Limits
 
 Shape = TypeVar("Shape", GroupedShape, LatentShape)
 _Page = tuple[tuple[int, ...], torch.dtype]
@@ -28,12 +28,15 @@ class PagedBackend(Generic[Shape]):
     def page_bytes(self, *, indexed: bool = False) -> int:
         return sum(math.prod(size) * dtype.itemsize for size, dtype in _pages(self.shape, indexed))
 
-    def new_cache(self, pages: int, *, indexed: bool = False) -> LayerCache:
-        layouts = _pages(self.shape, indexed)
-        return LayerCache(*(torch.zeros(pages, *size, dtype=dtype, device=self.device) for size, dtype in layouts))
+    def new_cache(self, pages: int, *, indexed: bool = False, allocate: Allocate | None = None) -> LayerCache:
+        layouts, new = _pages(self.shape, indexed), allocate or self._zeros
+        return LayerCache(*(new((pages, *size), dtype) for size, dtype in layouts))
 
     def plan(self, batch: Batch) -> None:
         self.batch = refresh(self.buffers, batch, self.limits)
+
+    def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.device)
 
 
 def _pages(shape: GroupedShape | LatentShape, indexed: bool) -> list[_Page]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from muster.kernels.attention.interface import Batch, IndexerInput, LayerCache
+from muster.kernels.attention.interface import Allocate, Batch, IndexerInput, LayerCache
 
 
 class SplitBackend:
@@ -20,8 +20,8 @@ class SplitBackend:
     def page_bytes(self, *, indexed: bool = False) -> int:
         return self._decode.page_bytes(indexed=indexed)
 
-    def new_cache(self, pages: int, *, indexed: bool = False) -> LayerCache:
-        return self._decode.new_cache(pages, indexed=indexed)
+    def new_cache(self, pages: int, *, indexed: bool = False, allocate: Allocate | None = None) -> LayerCache:
+        return self._decode.new_cache(pages, indexed=indexed, allocate=allocate)
 
     def plan(self, batch: Batch) -> None:
         backend = self._decode if batch.spans is None else self._prefill

@@ -2,5 +2,6 @@
 
 watchdog -+- agent                 talks to the controller; holds nothing that a restart would lose
           +- reaper --- a rank     one reaper for each process, and all that it starts
+          +- reaper --- a spare    which becomes that rank's successor
           +- reaper --- a front
 """

@@ -32,6 +32,8 @@ from muster.launcher.agent.messages import (
     Start,
     ToAgent,
 )
+from muster.launcher.agent.shards import Shards
+from muster.launcher.agent.spares import Spares
 from muster.launcher.agent.standby import Standby
 from muster.launcher.agent.supervised import Supervised
 from muster.launcher.network import hold_port
@@ -54,6 +56,7 @@ class Agent:
         os.set_blocking(log, False)
         self._listener: Listener[ToAgent | Post] = Listener(Path(orders.socket), ToAgent | Post, keys=orders.keys)
         self._processes = {name: Supervised(kept) for (kind, name), kept in held.items() if kind == "process"}
+        self._shards, self._spares = Shards(watchdog, held, orders.keys.public), Spares(watchdog)
         self._ports: dict[str, socket.socket | str] = {}
         self._lenders: dict[str, Lender] = {}
         for (kind, key), kept in held.items():
@@ -73,8 +76,8 @@ class Agent:
         while self._end is None:
             self._wait(min(ticked_at + tick_s, self._report_at) - time.monotonic())
             self._receive()
-            for lender in self._lenders.values():
-                lender.answer()
+            for giver in self._givers:
+                giver.answer()
             if any([process.listen() for process in self._processes.values()]):  # noqa: C419
                 self._report_at = 0
                 self._stand_by()
@@ -88,11 +91,15 @@ class Agent:
     def _may_send(self) -> bool:
         return self._controller is not None and self._received == self._batch
 
+    @property
+    def _givers(self) -> list[Shards | Lender]:
+        return [self._shards, *self._lenders.values()]
+
     def _wait(self, timeout_s: float) -> None:
         poller, may_send = zmq.Poller(), self._may_send
         if may_send and (gather_s := self._output_at - time.monotonic()) > 0:
             may_send, timeout_s = False, min(timeout_s, gather_s)
-        for waiting in (self._listener.socket, *(lender.socket for lender in self._lenders.values())):
+        for waiting in (self._listener.socket, *(giver.socket for giver in self._givers)):
             poller.register(waiting, zmq.POLLIN)
         for process in self._processes.values():
             timeout_s = 0 if may_send and process.has_output else timeout_s
@@ -134,7 +141,8 @@ class Agent:
 
     def _assign(self, assignment: Assignment) -> None:
         for name in self._processes.keys() - {*assignment.signals, CONTROLLER}:
-            self._drop(name)
+            self._processes.pop(name).drop(self._watchdog)
+        self._keep_shards(assignment.shards)
         for name, number in assignment.signals.items():
             if number and name in self._processes:
                 self._processes[name].signal(number)
@@ -151,6 +159,13 @@ class Agent:
             if port.shared_in and key not in self._lenders and isinstance(held := self._ports[key], socket.socket):
                 with contextlib.suppress(OSError):
                     self._lenders[key] = Lender(port, held)
+
+    def _keep_shards(self, shards: dict[str, bool]) -> None:
+        self._shards.keep_only(shards)
+        self._spares.keep_only(shards)
+        for each in reversed(self._processes.values()):  # the newest is most like the next
+            if shards.get(each.process.shard or ""):
+                self._spares.provide(each.process)
 
     def _take(self, port: Port) -> None:
         try:
@@ -170,13 +185,9 @@ class Agent:
     def _start(self, process: Process) -> None:
         held = self._ports.get(process.listener or "")
         listener = held.fileno() if isinstance(held, socket.socket) else None
-        self._processes[process.name] = Supervised.start(self._watchdog, process, listener)
-
-    def _drop(self, name: str) -> None:
-        """Its reaper kills what is left."""
-        store.ask(self._watchdog, store.Request("drop", "process", name))
-        for descriptor in self._processes.pop(name).descriptors:
-            os.close(descriptor)
+        self._processes[process.name] = self._spares.claim(process) or Supervised.start(
+            self._watchdog, process, listener
+        )
 
     def _tick(self, elapsed_s: float) -> None:
         try:
@@ -191,6 +202,7 @@ class Agent:
         for process in self._processes.values():
             if (lease_s := process.process.lease_s) is not None and self._silence_s > lease_s:
                 process.signal(signal.SIGKILL, f"was killed, as its node heard nothing from muster for {lease_s:g} s")
+                self._keep_shards({})  # Ray may give their GPUs to others
         if self._silence_s > _OWNERLESS_S and not owner.find():
             self._end = None, End(None)
 
@@ -214,7 +226,7 @@ class Agent:
                     with contextlib.suppress(OSError):
                         os.write(2, output.data)  # for the next one to hear
                 if own:
-                    self._drop(CONTROLLER)
+                    self._processes.pop(CONTROLLER).drop(self._watchdog)
                 self._start(template)
 
     def _report(self) -> None:
@@ -234,7 +246,9 @@ class Agent:
             return
         self._report_at = now + self._orders.tick_s
         if self._controller is not None:
-            processes = {name: process.report() for name, process in self._processes.items()}
+            processes = {
+                name: each.report(self._spares.pid(each.process.shard)) for name, each in self._processes.items()
+            }
             ports = {key: held if isinstance(held, str) else held.getsockname()[1] for key, held in self._ports.items()}
             report = AgentReport(self._term, os.getpid(), now, processes, ports, self._batch, output)
             self._listener.send(self._controller, report)
@@ -247,6 +261,8 @@ class Agent:
 
     def _finish(self, asker: bytes | None, end: End) -> None:
         """A front is given a moment to end its streams with an error."""
+        with contextlib.suppress(OSError):
+            self._keep_shards({})
         for name, process in self._processes.items():
             if name == CONTROLLER:
                 process.kill_alone()

@@ -34,7 +34,7 @@ class Lender:
 
     def answer(self) -> None:
         with contextlib.suppress(OSError), self.socket.accept()[0] as borrower:
-            if _is_this_user(borrower):
+            if is_this_user(borrower):
                 socket.send_fds(borrower, [b"."], [self._listener.fileno()])
 
 
@@ -58,7 +58,7 @@ def _borrow(name: str) -> socket.socket | None:
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as lender:
         lender.settimeout(_ANSWER_S)
         lender.connect(name)
-        if _is_this_user(lender) and (descriptors := socket.recv_fds(lender, 1, 1)[1]):
+        if is_this_user(lender) and (descriptors := socket.recv_fds(lender, 1, 1)[1]):
             os.set_inheritable(descriptors[0], False)
             return socket.socket(fileno=descriptors[0])
     return None
@@ -70,6 +70,6 @@ def _names(port: Port) -> list[str]:
     return [f"\0muster-port-{digest}-{number}" for number in range(_MOST_LENDERS)]
 
 
-def _is_this_user(peer: socket.socket) -> bool:
+def is_this_user(peer: socket.socket) -> bool:
     _, user, _ = _CREDENTIALS.unpack(peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
     return bool(user == os.geteuid())

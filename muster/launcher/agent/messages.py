@@ -12,7 +12,6 @@ from muster.workers.wire import Endpoint, Keys
 
 AGENT = "agent"  # the key of the port at which other nodes reach it, and the name on its own output
 CONTROLLER = "controller"  # the process that an agent starts unasked
-LISTENER_VARIABLE = "MUSTER_LISTEN_FD"
 # Exit statuses of a detached controller.
 DEPLOYMENT_IS_OVER, ANOTHER_IS_IN_CHARGE = 3, 4
 
@@ -42,6 +41,7 @@ class Process(msgspec.Struct, frozen=True, kw_only=True):
     lossless: bool = False  # its two streams stay apart, and it waits for their reader
     grace_s: float = 2  # from its first signal until it is killed
     lease_s: float | None = None  # it is killed when an attached controller has been silent for this long
+    shard: str | None = None  # whose spare it may be run in
 
 
 class Port(msgspec.Struct, frozen=True):
@@ -76,12 +76,13 @@ class AgentAddress(msgspec.Struct, frozen=True):
 
 
 class Assignment(Message, frozen=True):
-    """A process or a port that is not named here is ended."""
+    """A process, a port or a shard that is not named here is ended."""
 
     term: Term
     signals: dict[str, int]  # by process: the latest signal that it is to have had, or 0
     ports: list[Port]
     received: int  # the last `AgentReport.batch` that has been dealt with
+    shards: dict[str, bool] = {}  # each with whether to start a spare for it now
 
 
 class Start(Message, frozen=True):
@@ -125,6 +126,7 @@ class ProcessReport(msgspec.Struct, frozen=True):
     gone: bool = False  # nothing is left: no descendant, and no output to send
     silence_s: float = 0.0  # since its last post
     activity: Activity | None = None  # while it is overdue
+    spare_pid: int | None = None
 
 
 class Output(NamedTuple):

@@ -20,8 +20,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from muster.launcher.agent.messages import LISTENER_VARIABLE, Exit, Process, as_text
+from muster.launcher.agent.messages import Exit, Process, as_text
 from muster.launcher.processes import ProcessId, adopt_orphans, kill_descendants, signal_descendants, with_muster
+from muster.workers.agent_link import LISTENER_VARIABLE, in_memory
 
 _LEFTOVERS_S = 2  # for children that outlive a process which ended by itself
 _LOOK_S = 1.0
@@ -150,14 +151,6 @@ class Reaper:
                     self._life = msgspec.structs.replace(self._life, exit=exit)
         except ChildProcessError:
             self._life = msgspec.structs.replace(self._life, cleared=True)
-
-
-def in_memory(data: bytes) -> int:
-    """A file with no name, which needs no disk."""
-    with open(descriptor := os.memfd_create("muster"), "wb", closefd=False) as file:
-        file.write(data)
-        file.seek(0)
-    return descriptor
 
 
 def _oom_kills() -> int:

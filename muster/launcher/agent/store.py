@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-Kind = Literal["process", "port"]
+Kind = Literal["process", "port", "shard", "shelf"]
 Store = dict[tuple[Kind, str], list[int]]
 
 

@@ -12,16 +12,13 @@ import psutil
 
 from muster.launcher.agent import store
 from muster.launcher.agent.messages import Exit, Output, Process, ProcessReport, Stream
-from muster.launcher.agent.reaper import Life, Signal, in_memory
+from muster.launcher.agent.reaper import Life, Signal
 from muster.launcher.processes import Activity, ActivityMeter, end_processes
+from muster.workers.agent_link import in_memory, read_file
 
 _BACKLOG_BYTES = 1 << 20  # of a process whose output may be skipped
 _PIPE_BYTES = 1 << 16
 _STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
-
-
-def read_process(descriptor: int) -> Process:
-    return msgspec.msgpack.decode(os.pread(descriptor, os.fstat(descriptor).st_size, 0), type=Process)
 
 
 class Supervised:
@@ -30,7 +27,7 @@ class Supervised:
     def __init__(self, descriptors: list[int]) -> None:
         self.descriptors = descriptors
         described, self.link, *pipes = descriptors
-        self.process = msgspec.structs.replace(read_process(described), spec=b"")
+        self.process = msgspec.structs.replace(read_file(described, Process), spec=b"")
         self.life = Life()
         self.heard_at = time.monotonic()
         self._pipes = dict(zip(pipes, _STREAMS, strict=False))
@@ -53,6 +50,20 @@ class Supervised:
         for descriptor in set(given):
             os.close(descriptor)
         return cls(kept)
+
+    def become(self, watchdog: socket.socket, process: Process) -> "Supervised":
+        """The same process, under another description."""
+        kept = [in_memory(msgspec.msgpack.encode(process)), *self.descriptors[1:]]
+        store.ask(watchdog, store.Request("keep", "process", process.name, len(kept)), kept)
+        del self.descriptors[1:]
+        self.drop(watchdog)
+        return Supervised(kept)
+
+    def drop(self, watchdog: socket.socket) -> None:
+        """Its reaper kills what is left."""
+        store.ask(watchdog, store.Request("drop", "process", self.process.name))
+        for descriptor in self.descriptors:
+            os.close(descriptor)
 
     def watched(self, *, may_send: bool) -> list[int]:
         """The descriptors to wait on."""
@@ -108,10 +119,10 @@ class Supervised:
     def activity(self) -> Activity | None:
         return None if self.life.process is None or self.life.exit else self._meter.read(self.life.process)
 
-    def report(self) -> ProcessReport:
+    def report(self, spare_pid: int | None) -> ProcessReport:
         life, beat_s, silence_s = self.life, self.process.beat_s, time.monotonic() - self.heard_at
         activity = self.activity() if beat_s is not None and silence_s > 2 * beat_s else None
-        return ProcessReport(life.process and life.process.pid, life.exit, self.gone, silence_s, activity)
+        return ProcessReport(life.process and life.process.pid, life.exit, self.gone, silence_s, activity, spare_pid)
 
     def _read(self, most_bytes: int) -> Iterator[tuple[Stream, bytes]]:
         for pipe, stream in list(self._pipes.items()):

@@ -15,11 +15,11 @@ from typing import NoReturn
 
 from muster.launcher.agent import store
 from muster.launcher.agent.agent import Agent
-from muster.launcher.agent.messages import Orders, as_text
+from muster.launcher.agent.messages import Orders, Process, as_text
 from muster.launcher.agent.reaper import Reaper, Spawn, spawn
-from muster.launcher.agent.supervised import read_process
 from muster.launcher.children import read_order
 from muster.launcher.processes import ProcessId, adopt_orphans, kill_descendants, raise_descriptor_limit
+from muster.workers.agent_link import read_file
 
 _HUNG_S = 30
 _LOOK_S = 0.25
@@ -115,7 +115,7 @@ class _Watchdog:
 
     def _be_reaper(self, described: int, link: int, stdout: int, stderr: int, listener: int | None = None) -> None:
         environment = as_text(self._orders.environment)
-        Reaper(socket.socket(fileno=link), read_process(described)).run(
+        Reaper(socket.socket(fileno=link), read_file(described, Process)).run(
             self._start, environment, stdout, stderr, listener
         )
 

@@ -16,9 +16,10 @@ from muster.errors import ConfigError, DeploymentError
 from muster.launcher.controller.client import Client, NoController
 from muster.launcher.controller.launch import files_of, with_absolute_paths
 from muster.launcher.planning import find_source
-from muster.launcher.registry.messages import Answer, AskProgress, AskToChange, Edit, Question
+from muster.launcher.registry.messages import Answer, AskProgress, AskToChange, Edit, InPlace, Question
 from muster.launcher.registry.spec import Change, Spec
 from muster.launcher.status import Status
+from muster.workers.directives import CheckFolder
 
 POLL_S = 0.1
 _TAKEOVER_S = 120  # for a detached deployment's next controller
@@ -37,6 +38,18 @@ def scale(client: Client, replicas: int) -> Change:
 
 def rollback(client: Client) -> Change:
     return _edit(client, lambda: Edit(id=_new_id(), rollback=True))
+
+
+def sleep(client: Client, *, drop_weights: bool) -> Change:
+    return _in_place(client, InPlace(weights="none" if drop_weights else "host", cache=False))
+
+
+def wake(client: Client) -> Change:
+    return _in_place(client, InPlace(weights="device", cache=True))
+
+
+def update_weights(client: Client, folder: Path) -> Change:
+    return _in_place(client, InPlace(errand=CheckFolder(str(folder.expanduser().absolute()))))
 
 
 def update(client: Client, given: Mapping[str, Any], reset: Collection[str] = ()) -> Change:
@@ -86,10 +99,9 @@ def follow(client: Client, change: Change, on_progress: OnProgress = lambda stat
         change = next((each for each in answer.spec.changes if each.id == change.id), replace(change, concluded=True))
         if change.concluded and change.error is not None:
             revision, replicas = answer.spec.target
-            raise DeploymentError(
-                f"{change.summary} failed: {change.error.message}\n"
-                f"{client.record.name} is at revision {revision}, with --dp {replicas}"
-            )
+            is_in_place = change.revision is None and change.replicas is None
+            now = "is as it was" if is_in_place else f"is at revision {revision}, with --dp {replicas}"
+            raise DeploymentError(f"{change.summary} failed: {change.error.message}\n{client.record.name} {now}")
         if change.concluded:
             return answer.spec
         time.sleep(POLL_S * (1 + len(answer.status.ranks) // 64))
@@ -116,6 +128,10 @@ def _with_model(settings: Settings, replicas: int | None) -> Edit:
     if source is None and not settings.workload.is_relayed:
         raise ConfigError("name a model: a hub name, a folder, or the preset `demo`")
     return Edit(id=_new_id(), settings=settings, source=source, files=files_of(settings, source), replicas=replicas)
+
+
+def _in_place(client: Client, asked: InPlace) -> Change:
+    return _edit(client, lambda: Edit(id=_new_id(), in_place=asked))
 
 
 def _edit(client: Client, make: Callable[[], Edit]) -> Change:

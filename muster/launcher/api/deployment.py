@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Self, Unpack, overload
 
 from muster.configs.options import names_of
@@ -110,6 +111,21 @@ class Deployment:
     def rollback(self, *, wait: bool = True) -> None:
         """Returns to the revision that served before, as `muster rollback` does."""
         self._follow(changes.rollback(self._open_client()), wait)
+
+    def sleep(self, *, drop_weights: bool = False, wait: bool = True) -> None:
+        """Lets open requests finish, frees the cache and moves the weights to the host, as `muster sleep` does."""
+        self._follow(changes.sleep(self._open_client(), drop_weights=drop_weights), wait)
+
+    def wake(self, *, wait: bool = True) -> None:
+        """Raises DeploymentError if the memory cannot be had, and then sleeps on."""
+        self._follow(changes.wake(self._open_client()), wait)
+
+    def update_weights(self, folder: StrPath, *, wait: bool = True) -> None:
+        """Replaces the weights in place by those in a folder that every node has. The config and the tokenizer stay.
+
+        Raises DeploymentError, having changed nothing, if a name or a shape differs.
+        """
+        self._follow(changes.update_weights(self._open_client(), Path(folder)), wait)
 
     def wait(self) -> None:
         """Blocks until it has been stopped, or raises DeploymentError once it has failed for good."""

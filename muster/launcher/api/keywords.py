@@ -59,6 +59,7 @@ class LaunchKeywords(TypedDict, total=False):
     max_decode_stall: float
     disable_cuda_graph: bool
     disable_prefix_cache: bool
+    enable_memory_saver: bool
     all_reduce: Literal["nccl", "auto", "symmetric"]
     enable_sliced_sends: bool
     enable_shared_indexer: bool

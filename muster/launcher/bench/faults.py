@@ -53,6 +53,9 @@ _DEFAULTS = {
 )
 @click.option("--fronts", type=click.IntRange(1, 16), default=2, show_default=True, help="Processes that serve HTTP.")
 @click.option("--clients", type=click.IntRange(1, 256), default=4, show_default=True, help="Streams open at once.")
+@click.option(
+    "--calm", type=click.FloatRange(1.1), default=1.1, show_default=True, help="The seconds after a rank's fault."
+)
 @click.option("--seed", type=int, default=0, show_default=True, help="Picks the prompts and the victims.")
 @click.option(
     "--simulated-ranks",
@@ -68,6 +71,7 @@ def faults(
     targets: tuple["Target", ...],
     fronts: int,
     clients: int,
+    calm: float,
     seed: int,
     simulated_ranks: int | None,
     as_json: bool,
@@ -109,6 +113,7 @@ def faults(
             targets=targets,
             clients=clients,
             seed=seed,
+            calm_s=calm,
             on_event=_tell,
         )
     outcome = replace(outcome, first_start_s=round(sightings[-1] - sightings[0], 3))

@@ -117,6 +117,10 @@ class Saboteur:
 
         return self._await(is_calm, "serve")
 
+    def await_spares(self) -> Status:
+        self.await_calm()
+        return self._await(lambda status: all(rank.spare_pid for rank in status.ranks), "start its spare processes")
+
     def _prepare(
         self, event: Event, burst: Sequence[Event], before: Status, ranks: list[RankStatus]
     ) -> Callable[[], Injection | Change]:

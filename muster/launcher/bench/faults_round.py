@@ -43,6 +43,7 @@ def run_round(
     targets: Collection[Target],
     clients: int,
     seed: int,
+    calm_s: float = _CALM_S,
     on_event: Callable[[int, Injection | Change], None] = lambda number, event: None,
 ) -> Outcome:
     """Its processes must be on this machine. It must allow `faults` restarts, and be detached to lose a controller."""
@@ -50,17 +51,17 @@ def run_round(
     traffic = Traffic(deployment.url, vocab, clients, settings.health.load_timeout, rng)
     saboteur, bursts = Saboteur(deployment, settings, traffic, rng), plan_bursts(faults, changes, targets, rng)
     events: list[Injection | Change] = []
-    usages, calm_s = [], _CALM_S
+    usages, pause_s = [], calm_s
     for stretch in filter(None, (bursts[:1], bursts[1:])):
         with traffic.flowing():
             for burst in stretch:
-                traffic.let_flow(calm_s)
+                traffic.let_flow(pause_s)
                 for event in (done := saboteur.strike(burst)):
                     events.append(event)
                     on_event(len(events), event)
-                calm_s = _CALM_S * any(isinstance(each, Change) or each.target == "rank" for each in done)
+                pause_s = calm_s * any(isinstance(each, Change) or each.target == "rank" for each in done)
             saboteur.operator.restore()
-        usages.append(settled_usage(saboteur.await_calm))
+        usages.append(settled_usage(saboteur.await_spares))
     injections = [each for each in events if isinstance(each, Injection)]
     made = [each for each in events if isinstance(each, Change)]
     counts = {

@@ -21,6 +21,7 @@ from muster.topology.planner import make_plan
 from muster.topology.probe import local_node
 from muster.workers.collectives import Peers
 from muster.workers.messages import Sampling
+from muster.workers.resident import Resident
 from muster.workers.scheduling.scheduler import Capacity
 from muster.workers.scheduling.steps import Admission, Chunk, Part, Step
 from muster.workers.spec import WorkerSpec
@@ -57,7 +58,9 @@ class Bench:
         if self._on_gpu:
             torch.cuda.set_device(device)
         vitals = Vitals()
-        self.runner, self.capacity, ready = start(spec, device, Peers(plan.mesh, 0, vitals), vitals)
+        self.runner, self.capacity, ready = start(
+            spec, Resident(spec, device, vitals), Peers(plan.mesh, 0, vitals), vitals
+        )
         self.device_name = torch.cuda.get_device_name(device) if self._on_gpu else "CPU"
         self.backend = ready.attention_backend
         self._random = random.Random(0)

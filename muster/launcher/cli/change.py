@@ -1,4 +1,4 @@
-"""`muster scale`, `update`, `rollback`, `drain` and `undrain`."""
+"""`muster scale`, `update`, `rollback`, `sleep`, `wake`, `drain` and `undrain`."""
 
 import contextlib
 import os
@@ -70,6 +70,29 @@ def rollback(name: str, address: str | None, no_wait: bool) -> None:
 
 
 @click.command()
+@click.argument("name")
+@click.option("--drop-weights", is_flag=True, help="Keep no copy on the host; waking then reads the checkpoint.")
+@_address
+@_no_wait
+def sleep(name: str, drop_weights: bool, address: str | None, no_wait: bool) -> None:
+    """Let open requests finish, then free the GPUs' memory for other work. The GPUs stay reserved."""
+    from muster.launcher.api import changes
+
+    _change(name, address, no_wait, lambda client: changes.sleep(client, drop_weights=drop_weights), "is asleep")
+
+
+@click.command()
+@click.argument("name")
+@_address
+@_no_wait
+def wake(name: str, address: str | None, no_wait: bool) -> None:
+    """Have a sleeping deployment serve again. If the memory cannot be had, it sleeps on, and the exit status is 1."""
+    from muster.launcher.api import changes
+
+    _change(name, address, no_wait, changes.wake, "is awake")
+
+
+@click.command()
 @click.argument("node")
 @_address
 @_no_wait
@@ -106,7 +129,7 @@ def _registry(address: str | None) -> contextlib.AbstractContextManager[Registry
     return open_registry(address)
 
 
-def _change(name: str, address: str | None, no_wait: bool, begin: Callable[[Client], "Change"]) -> None:
+def _change(name: str, address: str | None, no_wait: bool, begin: Callable[[Client], "Change"], done: str = "") -> None:
     from muster.launcher.api.changes import follow
 
     with _registry(address) as registry, contextlib.closing(Client(registry, choose(registry, name))) as client:
@@ -119,4 +142,5 @@ def _change(name: str, address: str | None, no_wait: bool, begin: Callable[[Clie
             err.print(f"The change goes on; `muster status {name}` shows how far it is.")
             raise
     verb = "serves" if change.details else "already serves"
-    return err.print(f"{name} {verb} revision {revision} with {counted(replicas or 0, 'replica')}.")
+    done = done or f"{verb} revision {revision} with {counted(replicas or 0, 'replica')}"
+    return err.print(f"{name} {done}.")

@@ -27,6 +27,8 @@ _COMMANDS = {
     "scale": "muster.launcher.cli.change:scale",
     "update": "muster.launcher.cli.change:update",
     "rollback": "muster.launcher.cli.change:rollback",
+    "sleep": "muster.launcher.cli.change:sleep",
+    "wake": "muster.launcher.cli.change:wake",
     "drain": "muster.launcher.cli.change:drain",
     "undrain": "muster.launcher.cli.change:undrain",
     "bench": "muster.launcher.cli.main:bench",

@@ -17,7 +17,7 @@ from muster.launcher.printable import printable
 from muster.launcher.registry.records import Record
 from muster.launcher.status import FaultKind, RankStatus, Status
 
-_COLOURS = {"serving": "green", "stopped": "dim", "info": "", "failed": "red", "error": "red"}
+_COLOURS = {"serving": "green", "stopped": "dim", "sleeping": "dim", "info": "", "failed": "red", "error": "red"}
 _COLOURS |= dict.fromkeys(get_args(FaultKind), "red")
 _MAX_ROWS = 32
 _EVENTS = 8

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from muster.launcher.cluster.environment import device_environment, forwarded
-from muster.topology.inventory import Inventory
+from muster.topology.inventory import Gpu, Inventory, Node
 from muster.topology.plan import Plan, RankPlan
 
 GpuKey = tuple[str, str]  # node name, Gpu.device
@@ -101,6 +101,10 @@ def rank_environment(site: Site, plan: Plan, place: RankPlan, devices: list[str]
     }
 
 
-def idle(hardware: Inventory) -> Inventory:
-    """As if others held no GPU memory."""
-    return tuple(replace(node, gpus=tuple(replace(gpu, free_bytes=None) for gpu in node.gpus)) for node in hardware)
+def idle(hardware: Inventory, gpus: Collection[GpuKey] | None = None) -> Inventory:
+    """As if nothing held memory on these GPUs, or on any."""
+
+    def emptied(node: Node, gpu: Gpu) -> Gpu:
+        return replace(gpu, free_bytes=None) if gpus is None or (node.name, gpu.device) in gpus else gpu
+
+    return tuple(replace(node, gpus=tuple(emptied(node, gpu) for gpu in node.gpus)) for node in hardware)

@@ -51,19 +51,20 @@ class Reservation:
         timeout_s: float,
         without_nodes: Collection[str] = (),
         without_gpus: Collection[GpuKey] = (),
+        vacated: Collection[GpuKey] = (),
         is_trial: bool = False,
     ) -> Plan:
         """A plan whose GPUs are all held. It may use those held already; follow it with `keep_only`.
 
         Raises PlanError at once if the whole cluster is too small, and ClusterError if it stays too busy. A trial
-        only plans, as if all GPUs were free.
+        only plans, as if all GPUs were free. The memory that is in use on `vacated` GPUs counts as free.
         """
         self._holdings.keep_on(self._cluster.members())
         deadline, shortfall, before = None, None, self._holdings.keys
         settings = self.survey.with_device(settings)
         while True:
             hardware = self.survey.hardware_for(settings, geometry, without_nodes)
-            hardware = only(hardware, all_keys(hardware) - set(without_gpus))
+            hardware = idle(only(hardware, all_keys(hardware) - set(without_gpus)), vacated)
             deadline = deadline or time.monotonic() + timeout_s
             ideal, hardware = self._plan_on_idle_cluster(settings, hardware, geometry)
             if ideal.device == "cpu" or is_trial:

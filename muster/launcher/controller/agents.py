@@ -78,6 +78,7 @@ class Link:
     needed_at: float = 0.0
     members: dict[str, tuple[Member, Owner, int]] = field(default_factory=dict)  # each with its signal
     ports: dict[str, Port] = field(default_factory=dict)
+    shards: dict[str, bool] = field(default_factory=dict)  # as in `Assignment`
     started: dict[str, float] = field(default_factory=dict)
     assignment: Assignment | None = None
     assigned_at: float = 0.0
@@ -145,6 +146,10 @@ class Agents:
     def hold(self, node: str | None, port: Port) -> None:
         self.need(node).ports[port.key] = port
 
+    def keep(self, node: str, shard: str, *, spare: bool = False) -> None:
+        shards = self.need(node).shards
+        shards[shard] = spare or shards.get(shard, False)
+
     def commit(self, now: float, elapsed_s: float, tick_s: float, silence_s: float) -> None:
         declared, self._declared = self._declared, {}
         for key in declared.keys() - self.links.keys():
@@ -156,7 +161,8 @@ class Agents:
             if isinstance(number, int)
         }
         for key, link in list(self.links.items()):
-            link.members, link.ports = ((each := declared.get(key, Link(key))).members, each.ports)
+            each = declared.get(key, Link(key))
+            link.members, link.ports, link.shards = each.members, each.ports, each.shards
             link.silence_s += elapsed_s
             if key in declared or key in (HOME, self._state.controller_at):
                 link.needed_at = now
@@ -277,7 +283,7 @@ class Agents:
         if link.report is not None and not any(owner.backlogged for _, owner, _ in link.members.values()):
             link.received = link.report.batch
         signals = {name: int(number) for name, (_, _, number) in link.members.items()}
-        assignment = Assignment(self._state.term, signals, list(link.ports.values()), link.received)
+        assignment = Assignment(self._state.term, signals, list(link.ports.values()), link.received, link.shards)
         # What is sent to a silent agent piles up, and would all be obeyed when it is back.
         if assignment != link.assignment or now - link.assigned_at >= (tick_s if link.lost is None else _RESEND_S):
             link.assignment, link.assigned_at = assignment, now

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from muster.configs.layout import MAX_RANKS
 from muster.configs.wording import counted
 from muster.errors import ConfigError, DeploymentError, MusterError
+from muster.launcher.controller.chores import begun
 from muster.launcher.controller.revisions import differences, restored, successor
 from muster.launcher.registry.messages import Edit
 from muster.launcher.registry.spec import Change, Revision, Spec, Target
@@ -18,10 +19,14 @@ from muster.launcher.status import StoredError
 _CONCLUDED_KEPT = 32
 
 
-def edited(spec: Spec, edit: Edit) -> Spec:
+def edited(spec: Spec, edit: Edit, now: float = 0.0) -> Spec:
     """Its last change is the edit's. Raises MusterError for an edit that cannot be made."""
     if spec.stop_by is not None:
         raise DeploymentError("it is being stopped")
+    if spec.chore is not None or (edit.in_place and spec.open_changes):
+        raise DeploymentError(f"it is {spec.open_changes[-1].summary}; try again when that is over")
+    if edit.in_place is not None:
+        return begun(spec, edit.id, edit.in_place, now)
     current, revision = spec.wanted, _revision(spec, edit)
     is_new, scaling, before = revision.number != current.number, revision.settings.scaling, spec.target.replicas or 0
     if edit.replicas is None:
@@ -32,6 +37,8 @@ def edited(spec: Spec, edit: Edit) -> Spec:
         scaling.check(replicas := edit.replicas)
         if replicas > MAX_RANKS:
             raise ConfigError(f"--dp {replicas} is past the {MAX_RANKS:,} ranks that muster plans for")
+    if is_new or replicas != before or scaling != current.settings.scaling:
+        _check_free_to_change(spec, revision, starts_replicas=is_new or replicas > before or bool(scaling.max_replicas))
     if is_new:
         summary = f"{'rolling back to' if edit.rollback else 'rolling out'} revision {revision.number}"
     else:
@@ -74,7 +81,6 @@ def reverted(spec: Spec, error: MusterError, *, for_lack_of_room: bool) -> Spec:
 
 
 def settled(spec: Spec) -> Spec:
-    assert spec.fallback is not None
     replaced = StoredError.of(DeploymentError("a later change replaced it"))
     changes = [
         each
@@ -82,7 +88,7 @@ def settled(spec: Spec) -> Spec:
         else replace(each, concluded=True, error=each.error or (None if _holds(each, spec.target) else replaced))
         for each in spec.changes
     ]
-    previous = spec.previous if spec.fallback.revision == spec.target.revision else spec.fallback.revision
+    previous = spec.fallback.revision if spec.fallback and spec.is_rolling else spec.previous
     kept = _CONCLUDED_KEPT + len(spec.open_changes)
     return replace(spec, fallback=None, previous=previous, changes=tuple(changes[-kept:]))
 
@@ -90,7 +96,19 @@ def settled(spec: Spec) -> Spec:
 def pruned(spec: Spec, in_use: Collection[int]) -> Spec:
     """The highest revision stays too, so that no number is given twice."""
     kept = {*in_use, spec.target.revision, spec.previous, spec.fallback and spec.fallback.revision, _highest(spec)}
-    return replace(spec, revisions=tuple(each for each in spec.revisions if each.number in kept))
+    revisions = tuple(each for each in spec.revisions if each.number in kept)
+    weights = {each.origin: spec.weights[each.origin] for each in revisions if each.origin in spec.weights}
+    return replace(spec, revisions=revisions, weights=weights)
+
+
+def _check_free_to_change(spec: Spec, revision: Revision, *, starts_replicas: bool) -> None:
+    if spec.mode.is_asleep:
+        raise DeploymentError("it is asleep; `muster wake` comes first")
+    if starts_replicas and spec.weights_of(revision).is_only_in_memory:
+        raise DeploymentError(
+            "its weights came from a trainer, so a new replica has nowhere to load them from; "
+            "save them, and update its weights from that folder"
+        )
 
 
 def _revision(spec: Spec, edit: Edit) -> Revision:

@@ -116,6 +116,7 @@ class Controller:
         self._informed_at = time.monotonic() + 3 * self._tick_s * bool(state.replicas)
         self._answering: set[asyncio.Task[None]] = set()
         self._renumber()
+        self._direct()
         for replica in self.replicas.values():
             replica.adopt(*self._plan_around(replica), self._sharers(replica))
         if record.kind == "launch" and not state.fronts:
@@ -222,11 +223,13 @@ class Controller:
             raise Replaced
         self.uplink.tick(elapsed_s)
         self._observe(now)
+        self._take_edits()
         self.steering.follow_load(lambda: self._observer.demand(self.spec), now)
         for action in reconcile(self.spec, self._observer.observed(self.spec), time.time()):
             self._act(action)
             if not self._finished:
                 self.wake()
+        self._direct()
         self.steering.forget_unused()
         self.on_step()
         self._record(now)
@@ -266,6 +269,20 @@ class Controller:
             elif state.replicas and all(each.has_served for each in state.replicas) and fronts.serve(model):
                 state.has_served = True
 
+    def _take_edits(self) -> None:
+        """Those that came by HTTP. They wait for each other, where a command would be refused."""
+        made = {each.id for each in self.spec.changes}
+        for edit in self.fronts.edits():
+            if edit.id not in made and self.spec.chore is None:
+                try:
+                    self.steering.change(edit)
+                except MusterError as error:
+                    self.fronts.refused[edit.id] = StoredError.of(error)
+
+    def _direct(self) -> None:
+        for replica in self.replicas.values():
+            replica.direct(self.spec.directive(replica.state.revision))
+
     def _proof(self, replica: Replica) -> bool | str:
         """A replica that joins a deployment that serves must first answer a request from each front."""
         state = replica.state
@@ -301,6 +318,10 @@ class Controller:
             case Conclude(verb="finish"):
                 self._end_service()
                 self._finished = True
+            case Conclude(verb="advance"):
+                refusals = (each.refusal for each in self.replicas.values() if each.directive.is_trial)
+                refusal = next(map(StoredError.of, filter(None, refusals)), None)
+                self.steering.advance(is_drained=self._observer.is_drained(self.spec), refusal=refusal)
             case Conclude(verb="settle"):
                 self.steering.settle()
                 settings = self.spec.wanted.settings
@@ -338,6 +359,7 @@ class Controller:
             case "remove":
                 if move := self._moves.pop(state.id, None):
                     move.cancel()
+                self.placer.vacate(replica, self.spec)
                 self.state.replicas.remove(state)
                 del self.replicas[state.id]
                 self.reconsider()
@@ -363,6 +385,7 @@ class Controller:
 
     def _on_placed(self, grow: Grow, placements: list[Placement]) -> None:
         state, spec = self.state, self.spec
+        self.placer.vacated.clear()
         for placement in placements:
             new = ReplicaState(id=state.next_replica, revision=grow.revision, placement=placement, since=time.time())
             new.avoided = self.placer.avoided_by(placement)
@@ -438,9 +461,7 @@ class Controller:
 
     def _declare_others(self, now: float) -> None:
         self.fronts.declare(now)
-        for placement in self.placer.pending:  # so that their agents start while the nodes are checked
-            for node in placement.sites:
-                self.agents.need(node)
+        self.placer.declare(self.spec)
         for state in self.state.replicas:  # a lost node's agent tells when it is back
             missed = state.placement.sites if state.phase == "given_up" and state.shortfall else state.avoided
             for node in set(missed).intersection(self.uplink.view.nodes.values()) - self.uplink.view.drained:

@@ -31,7 +31,8 @@ from muster.launcher.front.messages import (
 )
 from muster.launcher.network import Address, is_loopback, is_wildcard
 from muster.launcher.registry.journal import Journal, level_of
-from muster.launcher.status import FrontStatus, Status
+from muster.launcher.registry.messages import Edit
+from muster.launcher.status import FrontStatus, Status, StoredError
 from muster.launcher.weights import hub_variables
 from muster.launcher.workloads.base import Member, Surroundings, ending
 from muster.launcher.workloads.output import LastLines
@@ -91,6 +92,7 @@ class Fronts:
         self._unbound: dict[str | None, float] = {}  # nodes whose port was refused, and when
         self.history = History()
         self.convictions: list[Conviction] = []
+        self.refused: dict[str, StoredError] = {}  # edits, by their ids
         self.failure: MusterError | None = None  # of a first start
 
     def add(self, node: str | None) -> None:
@@ -260,6 +262,12 @@ class Fronts:
     def have_probed(self, start: Start) -> bool:
         return bool(beats := self._beats()) and all(start in beat.probed for beat in beats)
 
+    def edits(self) -> list[Edit]:
+        """Those that fronts wait for, and that have not been refused."""
+        edits = [edit for beat in self._beats() for edit in beat.edits]
+        self.refused = {edit.id: self.refused[edit.id] for edit in edits if edit.id in self.refused}
+        return [edit for edit in edits if edit.id not in self.refused]
+
     def load(self) -> Load:
         return Load.total(beat.load for beat in self._beats())
 
@@ -341,4 +349,4 @@ class Fronts:
 
 def _outline(beat: FrontBeat) -> object:
     """What calls for action when it changes."""
-    return beat.table, beat.models, beat.failures, beat.convictions, beat.probed, beat.load.open.get(0)
+    return beat.table, beat.models, beat.failures, beat.convictions, beat.probed, beat.edits, beat.load.open.get(0)

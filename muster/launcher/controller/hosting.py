@@ -20,6 +20,7 @@ class Wish(NamedTuple):
     without_nodes: Collection[str] = ()
     without_gpus: Collection[GpuKey] = ()
     crowding: Mapping[str, int] = {}  # the deployment's other ranks on each node
+    vacated: Collection[GpuKey] = ()  # hold only shards that its ranks would take over or drop
     is_trial: bool = False  # it is planned as if all GPUs were free, and nothing is reserved
 
 

@@ -127,7 +127,7 @@ def serving(revision: Revision, state: State) -> Workload:
             lambda: {node or state.home_node for each in state.fronts for node in (each.node, each.at)},
         )
     assert source is not None
-    return Native(settings, source)
+    return Native(settings, source, revision.origin)
 
 
 def files_of(settings: Settings, source: ModelSource | None) -> str:

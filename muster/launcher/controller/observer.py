@@ -56,6 +56,7 @@ class Observer:
                     doubtful=bool(retired and retired & gpu_keys(replica.places)),
                     drained=replica.workload.replicated and not drained.isdisjoint(replica.nodes),
                     crowded=replica is crowded,
+                    has_obeyed=replica.has_obeyed,
                 )
             )
         refusing = fronts.all_have() and fronts.table.refusal is not None
@@ -64,7 +65,15 @@ class Observer:
         )
         # No replica is taken down for a model before a front has read its tokenizer.
         preparing = self._growth.is_searching or (spec.is_rolling and not fronts.one_serves(spec.wanted.model))
-        return Observed(seen, self._state.has_served, busy, preparing, self._growth.shortfall)
+        return Observed(seen, self._state.has_served, busy, self.is_drained(spec), preparing, self._growth.shortfall)
+
+    def is_drained(self, spec: Spec) -> bool:
+        """For a chore. Once requests are cut, a client that is slow to read its error is not waited for."""
+        fronts, stage = self._fronts, spec.chore and spec.chore.stage
+        if stage is None or fronts.table.pause != stage or not (fronts.all_have() and fronts.are_heard):
+            return False
+        load = fronts.load()
+        return not (load.requests if stage == "cutting" else load.attended)
 
     def demand(self, spec: Spec) -> Demand:
         load, running, cache_use = self._fronts.load(), 0, []

@@ -43,6 +43,8 @@ class Overview:
             return "stopped" if self.ending else "draining"
         if not self.state.has_served:
             return "starting"
+        if self.spec.mode.is_asleep:
+            return "sleeping"
         # One that is being added has not been missed yet.
         known = [each for each in self.state.replicas if each.has_served or each.phase == "given_up"]
         serving = sum(each.phase == "serving" for each in known)
@@ -85,6 +87,10 @@ class Overview:
         ready = sum(each.revision == revision and each.has_served for each in staying)
         progress = f"{ready} of {counted(wanted or 0, 'replica')} ready"
         progress += f", {len(replicas) - len(staying)} leaving" * (len(staying) < len(replicas))
+        if spec.chore is not None:
+            return f"{(doing := spec.changes[-1].summary)[0].upper()}{doing[1:]}"
+        if spec.mode.paused:
+            return "Paused: new requests wait for /continue_generation"
         if spec.open_changes:
             last = spec.open_changes[-1]
             doing = f"returning to revision {revision}" if last.error else last.summary
@@ -127,6 +133,7 @@ class Overview:
             ),
             history=tuple(self.fronts.history.samples),
             revision=(self.spec.fallback or self.spec.target).revision,
+            weights_version=self.spec.weights_of(self.spec.wanted).version,
             change=self.change(),
             drained=tuple(sorted(self.uplink.view.drained)),
             controller=ProcessStatus(pid=os.getpid(), node=agents.display_name(self.state.controller_at)),
@@ -158,6 +165,9 @@ class Overview:
             refusal = f"The deployment has failed: {self.detail()}" if self.error else "The server was stopped."
         changing = spec.stop_by is not None or any(each.leaving_since is not None for each in self.state.replicas)
         changing |= not spec.target.replicas  # the first request is to start one
+        changing |= spec.chore is not None
+        asked = {edit.id for edit in self.fronts.edits()}
+        outcomes = {each.id: each.error for each in spec.changes if each.concluded and each.id in asked}
         return Table(
             version=0,
             state=self.condition,
@@ -181,6 +191,10 @@ class Overview:
             by_prefix=wanted.settings.server.routing == "prefix" and not wanted.settings.engine.disable_prefix_cache,
             has_served=self.state.has_served,
             urgent=changing or len(self.state.fronts) > 1,
+            pause=spec.chore.stage if spec.chore else "paused" if spec.mode.paused else None,
+            asleep=spec.next_mode.is_asleep or (spec.mode.paused and spec.stop_by is not None),
+            steerable=wanted.settings.engine.enable_memory_saver,
+            outcomes=outcomes | self.fronts.refused,
             refusal=refusal,
             ending=self.ending,
             head=self.state.head,

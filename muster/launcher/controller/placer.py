@@ -15,10 +15,12 @@ from muster.errors import ClusterError, MusterError, PlanError
 from muster.launcher.cluster.placement import GpuKey, Placement, gpu_keys
 from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.hosting import Hosting, Wish
+from muster.launcher.controller.replica import Replica
 from muster.launcher.controller.state import ReplicaState, Shortfall, State
 from muster.launcher.controller.threads import Work
 from muster.launcher.controller.uplink import Uplink
 from muster.launcher.registry.journal import Journal
+from muster.launcher.registry.spec import Spec
 from muster.launcher.status import StoredError
 from muster.launcher.workloads.base import Verdict, Workload
 
@@ -43,6 +45,7 @@ class Placer:
         self._work, self._journal = work, journal
         self._reserving = asyncio.Lock()
         self.pending: list[Placement] = []  # reserved, and being checked and filled
+        self.vacated: list[Replica] = []  # whose shards are kept, in case their successors have the same
         self._held: object = None  # what the last `hold` was about
         self._holding: asyncio.Task[None] | None = None
 
@@ -64,6 +67,26 @@ class Placer:
                 counts = self._state.gpu_evidence.setdefault(place.node, {})
                 counts[place.gpu_device] = counts.get(place.gpu_device, 0) + verdict.against_gpu
                 return
+
+    def vacate(self, replica: Replica, spec: Spec) -> None:
+        """For one that is removed."""
+        revision = spec.revision(replica.state.revision)
+        if (
+            spec.fallback is not None
+            and revision.number != spec.target.revision
+            and revision.origin == spec.wanted.origin
+        ):
+            self.vacated.append(replica)
+
+    def declare(self, spec: Spec) -> None:
+        for placement in self.pending:  # so that their agents start while the nodes are checked
+            for node in placement.sites:
+                self._agents.need(node)
+        if spec.fallback is None:
+            self.vacated.clear()
+        for replica in self.vacated:
+            for node, shard in replica.shards:
+                self._agents.keep(node, shard)
 
     async def grow(self, workload: Workload, revision: int, count: int | None) -> list[Placement]:
         """Raises NoRoom if they do not all fit, and MusterError for any other cause."""
@@ -175,12 +198,16 @@ class Placer:
         await self._uplink.ready()
         async with self._reserving:
             others = [place for each in self._in_use(moving) for place in each.plan.ranks]
+            left = (each.state for each in self.vacated)
             wish = Wish(
                 replace(workload.settings, layout=layout),
                 timeout_s,
                 without_nodes=self.avoided,
                 without_gpus={*bad, *gpu_keys(others)},
                 crowding=Counter(place.node for place in others),
+                vacated=gpu_keys(
+                    [place for each in filter(None, [*left, moving]) for place in each.placement.plan.ranks]
+                ),
             )
             self._held = None
             try:
@@ -191,7 +218,9 @@ class Placer:
             if not self._state.has_served:
                 for warning in placement.plan.warnings:
                     self._journal.note(warning, "warning")
-            return await self._prepare(workload, placement, check=moving is None)
+            # The preflight would take a resident shard for somebody else's memory.
+            is_new = moving is None and gpu_keys(placement.plan.ranks).isdisjoint(wish.vacated)
+            return await self._prepare(workload, placement, check=is_new)
         finally:
             self.pending.remove(placement)
 

@@ -107,6 +107,7 @@ class RayHosting:
                 timeout_s=wish.timeout_s,
                 without_nodes=without,
                 without_gpus=wish.without_gpus,
+                vacated=wish.vacated,
                 is_trial=wish.is_trial,
             )
         sites = Sites(self._cluster, dict.fromkeys(place.node for place in plan.ranks), survey.facts, self._nic)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from muster.launcher.controller.restarts import back_off_s, is_spent
 from muster.launcher.controller.state import ReplicaState, Shortfall
-from muster.launcher.registry.spec import Spec
+from muster.launcher.registry.spec import Chore, Spec
 from muster.launcher.workloads.base import Policy
 
 RETRY_S = 2  # between a replica's searches for hardware
@@ -24,6 +24,7 @@ class Seen:
     doubtful: bool = False  # or a GPU that has been retired
     drained: bool = False  # or a node that is to be emptied
     crowded: bool = False  # it would be better off on a node that has come back
+    has_obeyed: bool = True  # its ranks have all answered the latest directive
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Observed:
     replicas: Sequence[Seen]
     has_served: bool = True
     busy: bool = False  # a request is open
+    drained: bool = False  # the fronts hold new requests back, and the others have ended
     growing: bool = False
     shortfall: Shortfall | None = None  # of the last growth, unless hardware or the spec has changed since
 
@@ -51,9 +53,12 @@ class Order:
 
 @dataclass(frozen=True)
 class Conclude:
-    """`settle`: all is as the spec says. `revert`: the change under way has failed. `fail`: so has the deployment."""
+    """`settle`: all is as the spec says. `revert`: the change under way has failed. `fail`: so has the deployment.
 
-    verb: Literal["settle", "revert", "fail", "finish"]
+    `advance`: a stage of the chore is over.
+    """
+
+    verb: Literal["settle", "advance", "revert", "fail", "finish"]
     culprit: int | None = None  # a replica; without one, the cause is the shortfall
 
 
@@ -71,8 +76,22 @@ def reconcile(spec: Spec, observed: Observed, now: float) -> list[Action]:
     if failure := _failure(spec, observed):
         return [failure]
     watched = not observed.has_served or spec.fallback is not None
-    actions = [order for seen in observed.replicas if (order := _keep(seen, watched, now))]
+    # While it sleeps, its GPUs' memory is somebody else's. So a replica that fails then waits for the waking.
+    is_asleep = spec.directive(spec.target.revision).mode.is_asleep
+    present = [seen for seen in observed.replicas if not (is_asleep and seen.state.phase == "placed")]
+    actions = [order for seen in present if (order := _keep(seen, watched, now))]
+    if spec.chore is not None:
+        return actions or [Conclude("advance")] * _is_over(spec.chore, present, observed.drained, now)
+    if is_asleep:
+        return actions or [Conclude("settle")] * bool(spec.fallback)
     return actions if spec.stop_by is not None else [*actions, *_resize(spec, observed, now)]
+
+
+def _is_over(chore: Chore, replicas: Sequence[Seen], drained: bool, now: float) -> bool:
+    """Whether its stage is."""
+    if chore.stage in ("draining", "cutting"):
+        return drained or (chore.stage == "draining" and now >= chore.drain_by)
+    return all(seen.has_obeyed or seen.state.phase == "given_up" for seen in replicas)
 
 
 def _failure(spec: Spec, observed: Observed) -> Conclude | None:

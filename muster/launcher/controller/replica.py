@@ -3,7 +3,10 @@
 import time
 from collections.abc import Callable, Mapping
 
+from msgspec.structs import replace
+
 from muster.errors import DeploymentError, MusterError
+from muster.launcher.cluster.placement import Placement
 from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.restarts import is_spent, with_life
 from muster.launcher.controller.state import Life, Phase, ReplicaState
@@ -12,9 +15,11 @@ from muster.launcher.registry.journal import Journal
 from muster.launcher.status import Fault, RankStatus, ReplicaStatus, State, StoredError
 from muster.launcher.workloads.base import Attempt, Setup, Verdict, Workload, fault_at, rank_status
 from muster.topology.plan import Plan, RankPlan
+from muster.workers.directives import Directive, JoinTrainer, ReceiveTensors
 
 _SLOW_TO_GO_S = 30
 _LEFT_BEHIND_S = 120
+_SPARE_AFTER_S = 5  # of a first start, so that the spares' imports do not slow the first requests
 
 
 class Replica:
@@ -25,6 +30,8 @@ class Replica:
         self.stop_signal = 0
         self.ready_since = 0.0  # of a start that has yet to answer a probe
         self.crash: tuple[Start, str] | None = None  # its last fault, if a request may have caused it
+        self.directive = Directive()
+        self._shards: tuple[Placement | None, list[str]] = None, []
         self._error: MusterError | None = None
         self._adopted_fault = self._told_slow = False
 
@@ -43,6 +50,33 @@ class Replica:
     @property
     def error(self) -> MusterError:
         return self._error or (self.state.error.error() if self.state.error else DeploymentError("it was given up"))
+
+    @property
+    def shards(self) -> list[tuple[str, str]]:
+        """Each with its node."""
+        if self._shards[0] is not (placement := self.state.placement):
+            self._shards = placement, self.workload.shards(placement)
+        return [(place.node, shard) for place, shard in zip(placement.plan.ranks, self._shards[1], strict=False)]
+
+    @property
+    def has_obeyed(self) -> bool:
+        return self.state.phase in ("starting", "serving") and self.attempt is not None and self.attempt.has_obeyed
+
+    @property
+    def refusal(self) -> MusterError | None:
+        """Of the directive, once all replicas that can have answered it."""
+        if self.attempt is not None and self.has_obeyed:
+            return self.attempt.refusal
+        if isinstance(self.directive.errand, JoinTrainer | ReceiveTensors):
+            return DeploymentError(f"replica {self.dp_rank} does not run")
+        return None
+
+    def direct(self, directive: Directive) -> None:
+        if isinstance(errand := directive.errand, JoinTrainer):
+            directive = replace(directive, errand=replace(errand, first_rank=errand.first_rank + self.places[0].rank))
+        self.directive = directive
+        if self.attempt is not None:
+            self.attempt.directive = directive
 
     def renumber(self, places: list[RankPlan]) -> None:
         self.places = places
@@ -107,6 +141,10 @@ class Replica:
         if self.state.phase not in ("done", "given_up"):
             for node in self.nodes:
                 agents.need(node)
+            state = self.state
+            spare = state.phase == "serving" and (state.starts > 1 or time.time() > state.since + _SPARE_AFTER_S)
+            for node, shard in self.shards:
+                agents.keep(node, shard, spare=spare and state.leaving_since is None)
         if (attempt := self.attempt) is not None and self.state.phase in ("starting", "serving", "clearing"):
             for node, port in attempt.ports():
                 agents.hold(node, port)
@@ -124,6 +162,8 @@ class Replica:
             shown = "stopped"
         elif state.leaving_since is not None or state.phase == "serving":
             shown = "serving" if state.leaving_since is None else "draining"
+        if self.directive.mode.is_asleep and shown == "serving":
+            shown = "sleeping"
         service = state.service or (attempt and attempt.service)
         return ReplicaStatus(
             dp_rank=self.dp_rank,
@@ -145,9 +185,10 @@ class Replica:
         state, number = self.state, self.state.starts - 1
         name, sites = f"replica {state.id}.{number}", state.placement.sites
         served = state.phase == "serving"
-        setup = Setup(self._deployment, name, number, plan, places, sites, sharers, self._journal, served)
+        shards = [shard for _, shard in self.shards]
+        setup = Setup(self._deployment, name, number, plan, places, sites, sharers, self._journal, served, shards)
         self.attempt, self.stop_signal = self.workload.attempt(setup), 0
-        self.attempt.places, self.ready_since = self.places, 0.0
+        self.attempt.places, self.attempt.directive, self.ready_since = self.places, self.directive, 0.0
         self._adopted_fault = self._told_slow = False
         return self.attempt
 

@@ -8,14 +8,17 @@ from msgspec.structs import replace
 from muster.configs.options import with_values
 from muster.configs.settings import Settings
 from muster.configs.wording import counted
-from muster.errors import DeploymentError, MusterError
+from muster.errors import ConfigError, DeploymentError, MusterError
 from muster.launcher.controller.autoscaler import Autoscaler, Demand
 from muster.launcher.controller.changes import edited, pruned, reverted, settled
+from muster.launcher.controller.chores import advanced
 from muster.launcher.controller.revisions import check_fixed
 from muster.launcher.controller.state import State
 from muster.launcher.registry.journal import Journal
 from muster.launcher.registry.messages import Edit
 from muster.launcher.registry.spec import Change, Spec
+from muster.launcher.status import StoredError
+from muster.workers.directives import Errand, JoinTrainer, Mode
 
 
 class Steering:
@@ -38,9 +41,12 @@ class Steering:
                 return None
             key = {"api_key": self._launched.server.api_key} if edit.keeps_key else {}
             check_fixed(self._launched, with_values(edit.settings, key))
-        spec = edited(self.spec, edit)
+        spec = edited(self.spec, edit, time.time())
         change = spec.changes[-1]
-        if not edit.is_trial:
+        if edit.in_place is not None:
+            _check_group(edit.in_place.errand, sum(len(each.placement.plan.ranks) for each in self._state.replicas))
+            self._edit(spec)
+        elif not edit.is_trial:
             if spec.wanted.model not in self._state.sources:
                 self._state.sources[spec.wanted.model] = edit.source
             if change.details:
@@ -61,6 +67,17 @@ class Steering:
             replicas = counted(self.spec.target.replicas or 0, "replica")
             self._journal.note(f"Revision {self.spec.target.revision} serves with {replicas}")
 
+    def advance(self, *, is_drained: bool, refusal: StoredError | None) -> None:
+        """Ends a stage of the chore."""
+        self.spec = advanced(self.spec, is_drained=is_drained, refusal=refusal)
+        if self.spec.chore is None:
+            self.spec = settled(self.spec)
+            doing, error = (change := self.spec.changes[-1]).summary, change.error
+            if error is None:
+                self._journal.note(f"Done {doing}", aloud=False)
+            else:
+                self._journal.note(f"{doing[0].upper()}{doing[1:]} failed: {error.message}", "warning")
+
     def revert(self, error: MusterError, *, for_lack_of_room: bool) -> None:
         doing = self.spec.open_changes[-1].summary
         self._journal.note(f"{doing.capitalize()} failed: {error}", "error")
@@ -72,7 +89,9 @@ class Steering:
     def follow_load(self, demand: Callable[[], Demand], now: float) -> None:
         """A command's change comes first."""
         spec, scaling = self.spec, self.spec.wanted.settings.scaling
-        if scaling.max_replicas is None or not self._state.has_served or spec.stop_by is not None or spec.fallback:
+        if scaling.max_replicas is None or not self._state.has_served or spec.stop_by is not None or spec.open_changes:
+            return
+        if spec.mode != Mode():
             return
         before, load = spec.target.replicas or 0, demand()
         if (replicas := self._autoscaler.decide(scaling, before, load, now)) != before:
@@ -91,3 +110,11 @@ class Steering:
     def _edit(self, spec: Spec) -> None:
         self.spec = spec
         self._on_edit()
+
+
+def _check_group(errand: Errand | None, ranks: int) -> None:
+    if isinstance(errand, JoinTrainer) and errand.first_rank + ranks > errand.size:
+        raise ConfigError(
+            f"its {counted(ranks, 'rank')} join from rank_offset on, so world_size must be at least "
+            f"{errand.first_rank + ranks}"
+        )

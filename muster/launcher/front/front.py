@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import logging
+import secrets
 import time
 
 import msgspec
 
-from muster.errors import RequestError
+from muster.errors import DeploymentError, RequestError
 from muster.launcher.front.canaries import Canaries
 from muster.launcher.front.leads import Leads
 from muster.launcher.front.messages import (
@@ -29,8 +30,9 @@ from muster.launcher.front.request_log import RequestLog
 from muster.launcher.front.router.router import Router
 from muster.launcher.front.shared_port import SharedPort
 from muster.launcher.network import parse_address
+from muster.launcher.registry.messages import Edit, InPlace
 from muster.launcher.sockets import Driven
-from muster.launcher.status import State, Status
+from muster.launcher.status import State, Status, StoredError
 from muster.workers.agent_link import AgentLink
 
 _NEWS_S = 0.02  # the least time between two beats
@@ -66,6 +68,7 @@ class Front(logging.Handler):
         self._snapshot: Snapshot | None = None
         self._snapshot_at = 0.0
         self._snapshot_came = asyncio.Event()
+        self._edits: dict[Edit, asyncio.Future[StoredError | None]] = {}
 
     async def run(self) -> None:
         """Until it is cancelled."""
@@ -116,6 +119,29 @@ class Front(logging.Handler):
                 **{"state": self._state_alone(), "detail": self._why_alone()} if self._unsupervised else {},
             )
         return status, totals
+
+    @property
+    def is_steerable(self) -> bool:
+        return self._table.steerable
+
+    @property
+    def is_asleep(self) -> bool:
+        return self._table.state == "sleeping"
+
+    async def change(self, asked: InPlace) -> None:
+        """Returns when the controller has seen it through. Raises MusterError if that has refused it, or failed."""
+        edit, health = Edit(id=secrets.token_hex(8), in_place=asked), self._spec.health
+        self._edits[edit] = outcome = self._loop.create_future()
+        self._beat()
+        try:
+            async with asyncio.timeout(limit_s := health.drain_timeout + 2 * health.load_timeout):
+                if error := await outcome:
+                    raise error.error()
+        except TimeoutError:
+            raise DeploymentError(f"it is not over after {limit_s:g} s; /status shows how far it is") from None
+        finally:
+            del self._edits[edit]
+            self._beat_soon()
 
     @property
     def _unsupervised(self) -> bool:
@@ -173,6 +199,9 @@ class Front(logging.Handler):
         self.models.follow(table)
         if self.shared_port is not None:
             self.shared_port.follow(table.on_port)
+        for edit, outcome in self._edits.items():
+            if (edit.id in table.outcomes or table.ending) and not outcome.done():
+                outcome.set_result(table.outcomes.get(edit.id, StoredError.of(DeploymentError(table.refusal))))
         self._question += changed
         self._beat()
 
@@ -211,6 +240,7 @@ class Front(logging.Handler):
             question=self._question,
             private_port=self.shared_port.private_port if self.shared_port else None,
             passing_on=self.shared_port.passing_on if self.shared_port else 0,
+            edits=list(self._edits),
             notes=notes,
             placed=placed if self._table.urgent else [],
             requests=self.requests.take(),

@@ -11,14 +11,14 @@ import sys
 
 import uvloop
 
-from muster.launcher.agent.messages import LISTENER_VARIABLE
 from muster.launcher.front.app import build_app
 from muster.launcher.front.front import Front
 from muster.launcher.front.messages import FrontSpec
 from muster.launcher.front.routes.health import health_routes
+from muster.launcher.front.routes.upkeep import upkeep_routes
 from muster.launcher.front.server import HttpServer
 from muster.launcher.front.shared_port import SharedPort
-from muster.workers.agent_link import read_spec
+from muster.workers.agent_link import LISTENER_VARIABLE, read_spec
 
 _FLUSH_S = 1.5  # for clients to read the end of their streams
 
@@ -38,6 +38,7 @@ async def _serve(spec: FrontSpec, listener: socket.socket) -> None:
     logging.getLogger("muster").setLevel(logging.INFO)
     app = build_app(front.models, spec.server, spec.token)
     app.routes.extend(health_routes(front))
+    app.routes.extend(upkeep_routes(front, spec.server, app.router.default))
     logged = front.requests.around(app)
     front.shared_port = SharedPort(logged, listener, spec.server) if spec.shares_port else None
     server = front.shared_port or HttpServer(logged, listener, spec.server)

@@ -13,6 +13,7 @@ from muster.configs.model import ModelSettings
 from muster.configs.server import ServerSettings
 from muster.configs.source import ModelSource
 from muster.configs.workload import WorkloadSettings
+from muster.launcher.registry.messages import Edit
 from muster.launcher.registry.records import Sibling
 from muster.launcher.status import State, Status, StoredError
 from muster.workers.messages import Message
@@ -83,6 +84,10 @@ class Table(Message, frozen=True, kw_only=True):
     by_prefix: bool = False  # how requests are routed
     has_served: bool = False
     urgent: bool = False  # whether a change of load is to be reported at once
+    pause: str | None = None  # new requests wait: at a chore's stage, or "paused". At "cutting", open ones fail.
+    asleep: bool = False  # or soon will be
+    steerable: bool = False  # whether the routes for sleep and new weights are on
+    outcomes: dict[str, StoredError | None] = {}  # of the fronts' edits, by their ids
     refusal: str | None = None  # why new requests are not taken
     ending: bool = False  # open requests fail too
     head: str | None = None  # the address of Ray's head, on a cluster
@@ -183,6 +188,7 @@ class FrontBeat(Message, frozen=True, kw_only=True):
     question: int = 0  # a new one asks for a snapshot
     private_port: int | None = None  # beside a shared one
     passing_on: int = 0  # siblings' requests
+    edits: list[Edit] = []  # until the table has their outcomes
     # Since its last beat:
     notes: list[Note] = []
     placed: list[Placed] = []

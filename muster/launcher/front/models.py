@@ -25,6 +25,7 @@ from muster.workers.messages import Sampling, Vocabulary
 
 log = logging.getLogger(__name__)
 
+_ASLEEP = "The model is asleep; `muster wake` wakes it."
 _LOADING = "The model is still loading."
 
 
@@ -68,6 +69,8 @@ class Models:
         self._table, wanted = table, {model.number: model for model in table.models}
         if dropped := self._loading.keys() - wanted.keys():
             self._router.fail_all("The model was replaced before this request could finish.", dropped)
+        if table.pause == "cutting":
+            self._router.fail_all("The request did not end within --drain-timeout, when the replicas were paused.")
         for number in dropped:
             self._loading.pop(number).cancel()
             self.served.pop(number, None)
@@ -116,6 +119,10 @@ class Models:
 
     def _choose(self, relayed: bool) -> int | None:
         table, router = self._table, self._router
+        if table.asleep:
+            raise RequestError(router.refusal or _ASLEEP, status=503, code="asleep")
+        if table.pause:
+            return None
         able = {number for number, served in self.served.items() if not relayed or isinstance(served, Relayed)}
         if len(table.models) == 1 and (only := table.models[0].number) in able:
             known = not table.has_served or router.refusal or router.max_request_tokens(only) is not None
@@ -124,7 +131,7 @@ class Models:
         return least_loaded(links, router.others).route.model if links else None
 
     async def _hold(self, relayed: bool) -> int:
-        """Until a replica serves: only then is it known which tokenizer to use, and how long a request may be."""
+        """Through a pause, and until a replica serves: only then is it known which tokenizer to use."""
         router = self._router
         router.check_room(1)
         if not self._table.has_served:

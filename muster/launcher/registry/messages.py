@@ -11,6 +11,7 @@ from muster.launcher.registry.records import LogLine
 from muster.launcher.registry.spec import Change, Spec
 from muster.launcher.status import Status, StoredError
 from muster.topology.plan import Plan
+from muster.workers.directives import Errand, Place
 from muster.workers.messages import Message
 
 PAGE_LINES = 2000
@@ -32,10 +33,20 @@ class AskAccess(Message, frozen=True):
     """For the Python API."""
 
 
+class InPlace(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Asks for a `Chore`. What is None stays as it is, so with nothing given it only empties the prefix cache."""
+
+    weights: Place | None = None
+    cache: bool | None = None
+    paused: bool | None = None
+    errand: Errand | None = None
+
+
 class Edit(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     id: str  # so that it is made once, however often it is asked for
     replicas: int | None = None
     rollback: bool = False
+    in_place: InPlace | None = None
     settings: Settings | None = None
     # With settings:
     source: ModelSource | None = None

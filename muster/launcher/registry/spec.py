@@ -1,11 +1,12 @@
 """What a deployment is meant to be. Commands only edit this, and the controller closes the distance."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from muster.configs.settings import Settings
 from muster.launcher.status import StoredError
+from muster.workers.directives import Directive, Errand, Mode, WeightSet
 
 SCHEMA = 1
 
@@ -16,6 +17,12 @@ class Revision(msgspec.Struct, frozen=True, kw_only=True):
     settings: Settings
     files: str = ""  # differs if the model's files or its template do
     former_names: tuple[str, ...] = ()  # earlier values of MODEL, which are among its aliases
+
+    @property
+    def origin(self) -> str:
+        """Equal for revisions that begin with the same weights."""
+        model = self.settings.model
+        return f"{self.files} {model.load_format} {model.revision} {model.model}"
 
     @property
     def own_names(self) -> tuple[str, ...]:
@@ -41,6 +48,18 @@ class Target(NamedTuple):
     replicas: int | None = None  # None until the first plan has been made
 
 
+class Chore(msgspec.Struct, frozen=True, kw_only=True):
+    """A change that the replicas make in place, between requests: sleeping, waking, or taking new weights.
+
+    Open requests end, or at `drain_by` are cut. Then all ranks try it, and are told either to keep it or to undo it.
+    """
+
+    mode: Mode
+    errand: Errand | None = None
+    drain_by: float  # since the epoch
+    stage: Literal["draining", "cutting", "trying", "finishing"] = "draining"
+
+
 class Spec(msgspec.Struct, frozen=True, kw_only=True):
     """A stored format: fields may be added, with defaults. It holds no secret."""
 
@@ -52,6 +71,10 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     previous: int | None = None  # the revision that served before
     stop_by: float | None = None  # since the epoch: when open requests are no longer waited for
     changes: tuple[Change, ...] = ()  # the latest, oldest first
+    mode: Mode = Mode()
+    weights: dict[str, WeightSet] = {}  # by `Revision.origin`, where they have been updated in place
+    chore: Chore | None = None  # under way; the last of the changes is its own
+    directives: int = 0  # counts those that the ranks have had
 
     @property
     def open_changes(self) -> list[Change]:
@@ -64,6 +87,19 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def wanted(self) -> Revision:
         return self.revision(self.target.revision)
+
+    @property
+    def next_mode(self) -> Mode:
+        return self.mode if self.chore is None else self.chore.mode
+
+    def weights_of(self, revision: Revision) -> WeightSet:
+        return self.weights.get(revision.origin, WeightSet())
+
+    def directive(self, revision: int) -> Directive:
+        weights = self.weights_of(self.revision(revision))
+        if self.chore is not None and self.chore.stage == "trying":
+            return Directive(self.directives, self.chore.mode, weights, is_trial=True, errand=self.chore.errand)
+        return Directive(self.directives, self.mode, weights)
 
     def revision(self, number: int) -> Revision:
         return next(each for each in self.revisions if each.number == number)

@@ -3,7 +3,7 @@
 import math
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,10 +13,11 @@ from muster.configs.geometry import Geometry
 from muster.configs.settings import Settings
 from muster.errors import DeploymentError, MusterError
 from muster.launcher.agent.messages import Exit, Output, Port, Process, ProcessReport
-from muster.launcher.cluster.placement import Site, rank_environment
+from muster.launcher.cluster.placement import Placement, Site, rank_environment
 from muster.launcher.registry.journal import Journal
 from muster.launcher.status import Fault, FaultKind, RankState, RankStatus, Speculation
 from muster.topology.plan import Plan, RankPlan
+from muster.workers.directives import Directive
 from muster.workers.wire import Endpoint
 
 if TYPE_CHECKING:
@@ -91,6 +92,7 @@ class Setup(NamedTuple):
     sharers: Mapping[str, int]  # of each node's cores: its ranks, of any revision
     journal: Journal
     served: bool  # under an earlier controller
+    shards: Sequence[str] = ()  # one for each place, if the workload has any
 
     def environment(self, place: RankPlan, devices: list[str]) -> dict[str, str]:
         return rank_environment(self.sites[place.node], self.plan, place, devices, self.sharers[place.node])
@@ -125,6 +127,7 @@ class Attempt(ABC):
         self.setup, self.places = setup, list(setup.places)
         self.members: list[Member] = []
         self.advances = 0  # changes whenever a front has seen one of its requests get on
+        self.directive = Directive()
 
     def ports(self) -> list[tuple[str, Port]]:
         """Each with its node."""
@@ -162,6 +165,15 @@ class Attempt(ABC):
         return Usage()
 
     @property
+    def has_obeyed(self) -> bool:
+        return True
+
+    @property
+    def refusal(self) -> MusterError | None:
+        """Of the directive, once it has obeyed."""
+        return None
+
+    @property
     def is_done(self) -> bool:
         return False
 
@@ -194,6 +206,10 @@ class Workload(ABC):
     @abstractmethod
     def prepare(self, grant: "Grant", announce: Callable[[str], None], *, check: bool) -> Mapping[str, str | None]:
         """Checks the nodes and fetches what they need. Returns each one's checkpoint. Called on a thread of its own."""
+
+    def shards(self, placement: Placement) -> list[str]:
+        """For each rank, a name for the weights that its agent holds. Ranks with equal names can use the same."""
+        return []
 
     @abstractmethod
     def attempt(self, setup: Setup) -> Attempt: ...

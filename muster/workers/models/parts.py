@@ -21,7 +21,7 @@ class Parts:
     # A bias after a product that the ranks sum must come from one of them alone.
     adds_attention_bias: bool
     adds_mlp_bias: bool
-    layer: int = 0  # whose tensors the methods load
+    layer: int = 0  # whose tensors the methods lay out
 
     def vector(self, vector: Vector) -> Tensor:
         return self.loader.vector(f"model.layers.{self.layer}.{vector.name}", vector.size)

@@ -12,6 +12,7 @@ from muster.configs.engine import EngineSettings
 from muster.configs.geometry import Geometry, GroupedAttention
 from muster.errors import ModelError
 from muster.kernels.attention.interface import (
+    Allocate,
     Backend,
     GroupedShape,
     IndexerShape,
@@ -60,7 +61,7 @@ class _NextN:
 
 
 class Stage:
-    """Loads its weights when it is made. Every rank of the replica must then make the same calls in the same order."""
+    """Its weights are its loader's to fill. Every rank of the replica must make the same calls in the same order."""
 
     def __init__(
         self,
@@ -105,16 +106,16 @@ class Stage:
         if self.is_first or drafts:
             self._embedding = by_token(embedding)
         if self.is_last:
-            self._norm = loader.vector("model.norm.weight", geometry.hidden).mul_(geometry.logit_scale)
+            self._norm = loader.vector("model.norm.weight", geometry.hidden, geometry.logit_scale)
             self._head = by_token(head)
 
     @property
     def page_bytes(self) -> int:
         return sum(self.backend.page_bytes(indexed=layer.attention.indexed) for layer in self._layers)
 
-    def allocate_cache(self, pages: int) -> None:
+    def allocate_cache(self, pages: int, allocate: Allocate | None = None) -> None:
         for layer in self._layers:
-            layer.cache = self.backend.new_cache(pages, indexed=layer.attention.indexed)
+            layer.cache = self.backend.new_cache(pages, indexed=layer.attention.indexed, allocate=allocate)
 
     def forward(self, tokens: Tensor, positions: Tensor, prompt_context: int = 0) -> Tensor | None:
         """Runs the batch that the backend has planned. Hidden states go on to the next stage; the last returns them.

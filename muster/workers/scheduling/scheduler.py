@@ -184,6 +184,12 @@ class Scheduler:
             else:
                 self._evict(request)
 
+    def flush(self) -> None:
+        """Empties the prefix cache. No request may be running."""
+        for group in self._groups:
+            assert not group.running
+            group.pool = PagePool(group.pool.size)
+
     def next_step(self) -> Step | None:
         """None while there is nothing to do, or enough is in flight: a step for each stage, and one that is queued."""
         if self.in_flight > self.capacity.stages:

@@ -81,6 +81,10 @@ class Outcome(Message, frozen=True):
     group: int = 0
 
 
+class Capture(Message, frozen=True):
+    """Each rank captures its next graphs, once its steps have finished."""
+
+
 class Joined(Message, frozen=True):
     """A rank's first message to its lead, which can send to it from then on."""
 

@@ -14,7 +14,17 @@ from torch import Tensor
 from muster.configs.geometry import Geometry
 from muster.configs.wording import counted, listed
 from muster.errors import ModelError
-from muster.workers.checkpoint_files import EMBEDDING, HEAD, ITEM_BYTES, Stages, StoredTensor, layer_of, locate_tensors
+from muster.workers.checkpoint_files import (
+    EMBEDDING,
+    HEAD,
+    ITEM_BYTES,
+    NEEDLESS,
+    Stages,
+    StoredTensor,
+    layer_of,
+    locate_tensors,
+    scale_suffix,
+)
 
 _DTYPES = {
     "F64": torch.float64,
@@ -25,10 +35,6 @@ _DTYPES = {
 }
 _COMPARED_ROWS = 1024
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
-# Tables that the config defines, scales of activations, which are found as it runs, and the parts that see.
-_NEEDLESS = re.compile(
-    r"(rotary_emb\.(inv_freq|(cos|sin)_cached)|\.(input|k|v)_scale)$|^(vision_tower|(multi_modal|mm)_projector)\."
-)
 
 
 class Checkpoint:
@@ -47,7 +53,7 @@ class Checkpoint:
         self._read: set[str] = set()
         self._warnings: list[str] = []
         self._files = {path: path.open("rb", buffering=0) for path in {each.path for each in self._tensors.values()}}
-        self.scale_suffix = "_scale" if geometry.compressed_tensors else "_scale_inv"
+        self.scale_suffix = scale_suffix(geometry)
         self.token_modules = EMBEDDING, HEAD
         if geometry.tied_embeddings and (self._stages is None or self._stages.head):
             self.token_modules = self._tied_modules()
@@ -60,7 +66,7 @@ class Checkpoint:
             raise ModelError(f"{name} in {stored.path} is FP8, but config.json has no quantization_config for it")
         return True
 
-    def read(self, name: str, shape: tuple[int, ...], rows: range, columns: range) -> Tensor:
+    def check(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         name = self._prefix + name
         stored = self._tensors.get(name)
         if stored is None:
@@ -73,7 +79,11 @@ class Checkpoint:
             )
         if stored.dtype not in _DTYPES:
             raise ModelError(f"{name} in {stored.path} is {stored.dtype}; muster reads {', '.join(_DTYPES)}")
-        self._read.add(name)
+        return stored
+
+    def read(self, name: str, shape: tuple[int, ...], rows: range, columns: range) -> Tensor:
+        stored = self.check(name, shape)
+        self._read.add(name := self._prefix + name)
         size = len(rows), len(columns) * ITEM_BYTES[stored.dtype]
         if self._pinned:
             part = torch.empty(size, dtype=torch.uint8, pin_memory=True)
@@ -135,7 +145,7 @@ class Checkpoint:
     def _is_ours(self, name: str) -> bool:
         """Whether these stages answer for the tensor. The last does for layers past the model's own."""
         geometry, stages, layer = self._geometry, self._stages, layer_of(name)
-        if _NEEDLESS.search(name) or (layer == geometry.layers and geometry.has_nextn):
+        if NEEDLESS.search(name) or (layer == geometry.layers and geometry.has_nextn):
             return False
         if stages is None:
             return True

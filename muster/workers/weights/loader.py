@@ -1,64 +1,76 @@
-"""Builds a rank's weights out of slices of named tensors."""
+"""Lays a rank's weights out as slices of named tensors, and fills them: at its start, and again for new weights."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from muster.configs.model import Precision
+from muster.errors import ModelError
+from muster.kernels.attention.interface import Allocate
 from muster.kernels.layers.interface import FP8_BLOCK, Weight, dequantize
 from muster.topology.layers import Slice
-from muster.workers.weights.sources import Source
+from muster.workers.weights.sources import Index, Source
 
 READ_ELEMENTS = 1 << 23  # the most in one read, which bounds the memory that loading needs beside the weights
 _READERS = 4
 
 
-class _Piece(NamedTuple):
-    """One read, and where it goes in a stack of matrices."""
+class Read(NamedTuple):
+    """The arguments of `Source.read`."""
 
-    part: Slice
+    name: str
+    shape: tuple[int, ...]
+    rows: range
+    columns: range
+
+
+class _Stack(NamedTuple):
+    """Matrices that each have the rows of several parts. A vector is one matrix of one column."""
+
+    matrices: Sequence[Sequence[Slice | Read]]
+    values: Tensor
+    scale: Tensor | None = None
+    factor: float = 1.0
+
+
+class _Piece(NamedTuple):
+    """One read, and where it goes."""
+
+    read: Read
+    stack: _Stack
     matrix: int
     top: int
 
 
-def _pieces(matrices: Sequence[Sequence[Slice]], block: int) -> Iterator[_Piece]:
-    """A part is cut only at multiples of `block` rows."""
-    for matrix, parts in enumerate(matrices):
-        top = 0
-        for part in parts:
-            step = max(1, READ_ELEMENTS // part.shape[1] // block) * block
-            for first in range(0, len(part.rows), step):
-                yield _Piece(part._replace(rows=part.rows[first : first + step]), matrix, top + first)
-            top += len(part.rows)
-
-
 class Loader:
+    """The tensors that it hands out hold nothing until `fill`. `index` decides which of them stay in FP8."""
+
     def __init__(
         self,
-        source: Source,
+        index: Index,
         precision: Precision,
         block: int | None,
         device: torch.device,
-        on_progress: Callable[[int], None] = lambda loaded_bytes: None,
+        allocate: Allocate | None = None,
     ) -> None:
         self.dtype: torch.dtype = getattr(torch, precision.dtype)
         self.device = device
-        self.loaded_bytes = 0
-        self.token_modules = source.token_modules
-        self._source = source
+        self.total_bytes = 0
+        self.token_modules = index.token_modules
+        self.unquantized: set[str] = set()  # of the matrices that could have stayed in FP8
+        self._index = index
         self._block = block  # without it, a quantised matrix has a scale for each row
         self._keeps_fp8 = precision.fp8_weights and block == FP8_BLOCK
-        self._on_progress = on_progress
+        self._allocate = allocate or (lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device))
+        self._stacks: list[_Stack] = []
 
-    def vector(self, name: str, size: int, rows: range | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
-        rows = range(size) if rows is None else rows
-        vector = torch.empty(len(rows), dtype=dtype, device=self.device)
-        self._fill(vector, self._source.read(name, (size,), rows, range(1))[:, 0])
-        return vector
+    def vector(self, name: str, size: int, factor: float = 1.0) -> Tensor:
+        return self._vector([Read(name, (size,), range(size), range(1))], torch.float32, factor)
 
     def plain(self, part: Slice) -> Tensor:
         """Dequantised, whatever the precision."""
@@ -67,8 +79,10 @@ class Loader:
     def linear(self, *parts: Slice, bias: bool = False) -> Weight:
         """One matrix with the rows of all `parts`, so that one matmul serves them all."""
         values, scale, _ = self.experts([parts])
-        biases = [self.vector(f"{part.module}.bias", part.shape[0], part.rows, self.dtype) for part in parts if bias]
-        return Weight(values[0], None if scale is None else scale[0], torch.cat(biases) if bias else None)
+        biases = [Read(f"{part.module}.bias", part.shape[:1], part.rows, range(1)) for part in parts]
+        return Weight(
+            values[0], None if scale is None else scale[0], self._vector(biases, self.dtype) if bias else None
+        )
 
     def experts(self, matrices: Sequence[Sequence[Slice]]) -> Weight:
         """A stack of equally shaped matrices, each joined as by `linear`."""
@@ -80,60 +94,112 @@ class Loader:
             return False
         edges = [edge for part in parts for edge in (part.rows.start, part.columns.start)]
         edges += [len(part.rows) for part in parts[:-1]]
-        return all(self._source.is_quantized(part.name) for part in parts) and not any(e % FP8_BLOCK for e in edges)
+        unquantized = [part.name for part in parts if not self._index.is_quantized(part.name)]
+        self.unquantized.update(unquantized)
+        return not unquantized and not any(edge % FP8_BLOCK for edge in edges)
+
+    @property
+    def names(self) -> Collection[str]:
+        """Of the tensors that it reads, scales aside."""
+        return self._pieces.keys()
+
+    def checked_reads(self, source: Source, names: Iterable[str]) -> list[Read]:
+        """All that `fill` would read. Raises ModelError unless the source has it, in a form that suits."""
+        reads = []
+        for piece in (piece for name in names for piece in self._pieces[name]):
+            for read in (own := self._reads(source, piece)):
+                source.check(read.name, read.shape)
+            if piece.stack.scale is not None and len(own) == 1:
+                raise ModelError(f"{piece.read.name} is not FP8, and cannot replace a matrix that is")
+            reads += own
+        return reads
+
+    def fill(
+        self, source: Source, names: Iterable[str] | None = None, on_copy: Callable[[int], None] = lambda size: None
+    ) -> None:
+        """Writes only final values, so that processes that share the memory may do so side by side."""
+        pieces = (piece for name in (self.names if names is None else names) for piece in self._pieces[name])
+        for piece, (values, *scales) in self._read_ahead(source, pieces):
+            stack, size = piece.stack, 0
+            if stack.scale is not None:
+                size = stack.scale[piece.matrix, piece.top // FP8_BLOCK :][: len(scales[0])].copy_(scales[0]).nbytes
+            elif scales:
+                values = self._dequantize(values, scales[0], piece.read)
+            values = values if stack.factor == 1 else values.float() * stack.factor
+            on_copy(size + stack.values[piece.matrix, piece.top :][: len(values)].copy_(values).nbytes)
+
+    def _vector(self, parts: Sequence[Read], dtype: torch.dtype, factor: float = 1.0) -> Tensor:
+        values = self._allocate((1, sum(len(part.rows) for part in parts), 1), dtype)
+        self._add(_Stack([parts], values, factor=factor))
+        return values.view(-1)
 
     def _stack(self, matrices: Sequence[Sequence[Slice]], *, fp8: bool) -> Weight:
         count, height, width = len(matrices), sum(len(part.rows) for part in matrices[0]), len(matrices[0][0].columns)
-        values = torch.empty(count, height, width, dtype=torch.float8_e4m3fn if fp8 else self.dtype, device=self.device)
-        scale = None
+        values, scale = self._allocate((count, height, width), torch.float8_e4m3fn if fp8 else self.dtype), None
         if fp8:
-            blocks = (len(self._blocks(range(size))) for size in (height, width))
-            scale = torch.empty(count, *blocks, dtype=torch.float32, device=self.device)
-        for piece, (read, scales) in self._read_ahead(_pieces(matrices, FP8_BLOCK if fp8 else 1)):
-            if scale is not None and scales is not None:
-                self._fill(scale[piece.matrix, piece.top // FP8_BLOCK :][: len(scales)], scales)
-            elif scales is not None:
-                read = self._dequantize(read, scales, piece.part)
-            self._fill(values[piece.matrix, piece.top :][: len(read)], read)
+            scale = self._allocate((count, *(len(self._blocks(range(n))) for n in (height, width))), torch.float32)
+        self._add(_Stack(matrices, values, scale))
         return Weight(values, scale)
 
-    def _read_ahead(self, pieces: Iterable[_Piece]) -> Iterator[tuple[_Piece, tuple[Tensor, Tensor | None]]]:
+    def _add(self, stack: _Stack) -> None:
+        for parts in stack.matrices:
+            for part in parts:
+                self._index.check(part.name, part.shape)
+        self._stacks.append(stack)
+        self.total_bytes += stack.values.nbytes + (0 if stack.scale is None else stack.scale.nbytes)
+
+    @cached_property
+    def _pieces(self) -> dict[str, list[_Piece]]:
+        """By the name that they read. A part that stays in FP8 is cut only at the edges of blocks."""
+        pieces = defaultdict(list)
+        for stack in self._stacks:
+            block = 1 if stack.scale is None else FP8_BLOCK
+            for matrix, parts in enumerate(stack.matrices):
+                top = 0
+                for part in parts:
+                    step = max(1, READ_ELEMENTS // (*part.shape, 1)[1] // block) * block
+                    for first in range(0, len(part.rows), step):
+                        read = Read(part.name, part.shape, part.rows[first : first + step], part.columns)
+                        pieces[part.name].append(_Piece(read, stack, matrix, top + first))
+                    top += len(part.rows)
+        return dict(pieces)
+
+    def _read_ahead(self, source: Source, pieces: Iterable[_Piece]) -> Iterator[tuple[_Piece, list[Tensor]]]:
         """Each piece with its values and scales. While the caller copies one to the device, threads read the next."""
-        if not self._source.waits:
-            yield from ((piece, self._read(piece.part)) for piece in pieces)
+        read = partial(self._read, source)
+        if not source.waits:
+            yield from ((piece, read(piece)) for piece in pieces)
             return
-        ahead: deque[tuple[_Piece, Future[tuple[Tensor, Tensor | None]]]] = deque()
+        ahead: deque[tuple[_Piece, Future[list[Tensor]]]] = deque()
         with ThreadPoolExecutor(_READERS, "reader") as readers:
             for piece in pieces:
-                ahead.append((piece, readers.submit(self._read, piece.part)))
+                ahead.append((piece, readers.submit(read, piece)))
                 if len(ahead) > _READERS:
                     yield ahead[0][0], ahead.popleft()[1].result()
             while ahead:
                 yield ahead[0][0], ahead.popleft()[1].result()
 
-    def _read(self, part: Slice) -> tuple[Tensor, Tensor | None]:
-        source, blocks = self._source, self._blocks
-        values = source.read(part.name, part.shape, part.rows, part.columns)
-        if not source.is_quantized(part.name):
-            return values, None
-        name = part.name + source.scale_suffix
-        if self._block is None:
-            return values, source.read(name, (part.shape[0], 1), part.rows, range(1))
-        shape = tuple(len(blocks(range(size))) for size in part.shape)
-        return values, source.read(name, shape, blocks(part.rows), blocks(part.columns))
+    def _read(self, source: Source, piece: _Piece) -> list[Tensor]:
+        return [source.read(*read) for read in self._reads(source, piece)]
 
-    def _dequantize(self, stored: Tensor, scales: Tensor, part: Slice) -> Tensor:
+    def _reads(self, source: Source, piece: _Piece) -> list[Read]:
+        """Of its values, and of their scales if they have any."""
+        read, blocks = piece.read, self._blocks
+        if len(read.shape) == 1 or not source.is_quantized(read.name):
+            return [read]
+        name = read.name + source.scale_suffix
+        if self._block is None:
+            return [read, Read(name, (read.shape[0], 1), read.rows, range(1))]
+        shape = tuple(len(blocks(range(size))) for size in read.shape)
+        return [read, Read(name, shape, blocks(read.rows), blocks(read.columns))]
+
+    def _dequantize(self, stored: Tensor, scales: Tensor, read: Read) -> Tensor:
         if self._block is None:
             return stored.to(self.device).float() * scales.to(self.device)
-        above, left = part.rows.start % self._block, part.columns.start % self._block
+        above, left = read.rows.start % self._block, read.columns.start % self._block
         aligned = torch.nn.functional.pad(stored.to(self.device).float(), (left, 0, above, 0))
         return dequantize(aligned, scales.to(self.device, torch.float32), self._block, self.dtype)[above:, left:]
 
     def _blocks(self, span: range) -> range:
         assert self._block is not None
         return range(span.start // self._block, -(-span.stop // self._block))
-
-    def _fill(self, target: Tensor, values: Tensor) -> None:
-        target.copy_(values)
-        self.loaded_bytes += target.nbytes
-        self._on_progress(self.loaded_bytes)

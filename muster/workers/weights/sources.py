@@ -14,13 +14,23 @@ from muster.workers.checkpoint_files import EMBEDDING, HEAD
 from muster.workers.weights.checkpoint import Checkpoint
 
 
-class Source(Protocol):
-    token_modules: tuple[str, str]  # that embed tokens and that score them; twice the same where they are tied
-    scale_suffix: str
-    waits: bool  # for a disk, so that reading in threads pays. Otherwise they only contend for the interpreter.
+class Index(Protocol):
+    """What is known of the tensors without reading them."""
+
+    @property
+    def token_modules(self) -> tuple[str, str]:
+        """That embed tokens and that score them; twice the same where they are tied."""
 
     def is_quantized(self, name: str) -> bool:
-        """Whether the matrix is FP8, with its scales under name + scale_suffix."""
+        """Whether the matrix is FP8."""
+
+    def check(self, name: str, shape: tuple[int, ...]) -> object:
+        """Raises ModelError unless there is such a tensor."""
+
+
+class Source(Index, Protocol):
+    scale_suffix: str  # after a quantised matrix's name, for that of its scales
+    waits: bool  # for a disk, so that reading in threads pays. Otherwise they only contend for the interpreter.
 
     def read(self, name: str, shape: tuple[int, ...], rows: range, columns: range) -> Tensor:
         """That part, as stored, of a tensor that must have `shape`. A vector counts as one column. Thread-safe."""
@@ -54,6 +64,9 @@ class Seeded:
 
     def is_quantized(self, name: str) -> bool:
         return self._block is not None and not any(part in name for part in self._NEVER_QUANTIZED)
+
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        pass
 
     def read(self, name: str, shape: tuple[int, ...], rows: range, columns: range) -> Tensor:
         noise = self._noise(name, shape, rows)[:, columns.start : columns.stop]

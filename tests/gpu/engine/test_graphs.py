@@ -14,7 +14,7 @@ from muster.workers.scheduling.scheduler import Scheduler
 from tests.support.checkpoints import FP8, golden
 from tests.support.engines import (
     LocalEngine,
-    Rerun,
+    capture,
     greedy_requests,
     ids,
     logprob_errors,
@@ -56,7 +56,7 @@ def on_gpu(model, **options):
 def without_graphs(graph, model, **options):
     """An engine that pads its steps as `graph` does, and so launches the same kernels, but one by one."""
     engine = on_gpu(model, disable_cuda_graph=True, **options)
-    engine.runner.capture(graph.runner.token_sizes, graph.runner.batch_sizes, Rerun())
+    capture(engine.runner, graph.runner.token_sizes, graph.runner.batch_sizes)
     engine.scheduler = Scheduler(graph.capacity)
     return engine
 

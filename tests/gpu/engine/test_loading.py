@@ -7,10 +7,9 @@ from muster.configs.hf_config import read_geometry
 from muster.topology.layers import cut
 from muster.workers.weights import loader
 from muster.workers.weights.checkpoint import Checkpoint
-from muster.workers.weights.loader import Loader
 from muster.workers.weights.sources import Seeded
 from tests.support.checkpoints import FP8, tiny_checkpoint
-from tests.workers.weights.loading import CPU, EXACT, KEEPS_FP8
+from tests.workers.weights.loading import CPU, EXACT, KEEPS_FP8, loaded
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
@@ -20,17 +19,21 @@ SLICES = [
 ]
 
 
+def experts(load):
+    return load.experts(SLICES)
+
+
 @pytest.mark.parametrize("precision", [EXACT, KEEPS_FP8])
 def test_a_checkpoint_loads_as_on_the_cpu(monkeypatch, precision):
     monkeypatch.setattr(loader, "READ_ELEMENTS", 128 * 256)
     source = Checkpoint(folder := tiny_checkpoint(FP8), read_geometry(folder), pinned=True)
-    here, there = (Loader(source, precision, 128, device).experts(SLICES) for device in (CPU, GPU))
+    here, there = (loaded(source, precision, 128, device, experts) for device in (CPU, GPU))
     assert torch.equal(here.values.float(), there.values.float().cpu())
     assert here.scale is None or torch.equal(here.scale, there.scale.cpu())
 
 
 def test_seeded_weights_do_not_depend_on_how_the_reads_are_cut(monkeypatch):
-    load = Loader(Seeded(read_geometry(tiny_checkpoint(FP8)), GPU), EXACT, 128, GPU)
-    whole = load.experts(SLICES).values
+    source = Seeded(read_geometry(tiny_checkpoint(FP8)), GPU)
+    whole = loaded(source, EXACT, 128, GPU, experts).values
     monkeypatch.setattr(loader, "READ_ELEMENTS", 16 * 256)
-    assert torch.equal(load.experts(SLICES).values, whole)
+    assert torch.equal(loaded(source, EXACT, 128, GPU, experts).values, whole)

@@ -139,7 +139,7 @@ def test_a_slow_start_names_its_rank_and_is_spared(tmp_path):
         )
         try:
             wait_for(lambda: seen and "rank 1" in seen[-1].detail and "loading, 2 s since" in seen[-1].detail)
-            assert seen[-1].ranks[0].collective == "wait for weights"
+            assert seen[-1].ranks[0].collective == "wait for resident shards"
             url = LocalRegistry().find("slow").record.url
             health = get(f"{url}/health")
             assert (health.status_code, health.json()["state"], health.json()["rank"]) == (503, "starting", 1)

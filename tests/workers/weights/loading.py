@@ -26,7 +26,14 @@ def load_stage(geometry, source, precision, device, *, tp=1, tp_rank=0, layers=N
     peers = Peers(Mesh(tp=tp), tp_rank, Vitals())
     options = {"limits": Limits(1, 1, 64), "engine": EngineSettings(attention_backend="torch"), "fp8_cache": False}
     Stage(geometry, layers or range(geometry.layers), load, reference, peers, **options)
-    return load
+    load.fill(source)
+
+
+def loaded(source, precision, block, device, lay_out, **filling):
+    """What `lay_out` asks of a loader, filled."""
+    result = lay_out(load := Loader(source, precision, block, device))
+    load.fill(source, **filling)
+    return result
 
 
 def by_layer(name, folder, edit=lambda tensors: None, **config):

@@ -23,7 +23,7 @@ from muster.workers.weights.loader import Loader
 from muster.workers.weights.sources import Seeded
 from tests.support.checkpoints import FP8, golden, tiny_checkpoint
 from tests.support.engines import LocalEngine, greedy_requests, ids, random_requests
-from tests.workers.weights.loading import CPU, EXACT, KEEPS_FP8, META, load_stage
+from tests.workers.weights.loading import CPU, EXACT, KEEPS_FP8, META, load_stage, loaded
 
 
 @pytest.mark.parametrize("precision", [EXACT, KEEPS_FP8])
@@ -39,8 +39,8 @@ def test_any_slice_of_an_fp8_matrix_has_its_own_scales(monkeypatch, precision, r
     monkeypatch.setattr(loader, "READ_ELEMENTS", 50 * 256)
     folder, module = tiny_checkpoint(FP8), "model.layers.1.self_attn.kv_a_proj_with_mqa"
     whole = load_file(folder.parent / "dequantized" / "model.safetensors")[f"{module}.weight"]
-    load = Loader(Checkpoint(folder, read_geometry(folder)), precision, 128, CPU)
-    values, scale, _ = load.linear(cut(module, 576, 256, rows=rows, columns=columns))
+    source, part = Checkpoint(folder, read_geometry(folder)), cut(module, 576, 256, rows=rows, columns=columns)
+    values, scale, _ = loaded(source, precision, 128, CPU, lambda load: load.linear(part))
     assert (scale is not None) == (precision.fp8_weights and on_edges)
     if scale is not None:
         values = dequantize(values, scale, 128, torch.float32)
@@ -48,7 +48,7 @@ def test_any_slice_of_an_fp8_matrix_has_its_own_scales(monkeypatch, precision, r
 
 
 def test_weights_that_stay_fp8_make_the_same_model(monkeypatch):
-    monkeypatch.setattr("muster.workers.startup.Loader", lambda source, _, *rest: Loader(source, KEEPS_FP8, *rest))
+    monkeypatch.setattr("muster.workers.resident.Loader", lambda source, _, *rest: Loader(source, KEEPS_FP8, *rest))
     engine = LocalEngine(FP8)
     assert engine.ready.weight_bytes < 0.45 * engine.spec.plan.ranks[0].weight_bytes
     assert ids(engine.run(greedy_requests(FP8, max_tokens=4))) == [tokens[:4] for _, tokens in golden(FP8)]
@@ -139,9 +139,8 @@ def test_host_memory_stays_bounded_while_a_huge_tensor_loads(tmp_path, columns):
     with (tmp_path / "model.safetensors").open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(file.tell() + 2**31)
-    load = Loader(
-        Checkpoint(tmp_path, PRESETS["demo"]), EXACT, None, META
-    )  # as on a GPU, the result is not on the host
+    load = Loader(source := Checkpoint(tmp_path, PRESETS["demo"]), EXACT, None, META)  # as on a GPU, not on the host
+    load.plain(cut("huge", *shape, columns=columns))
     process, sizes, done = psutil.Process(), [], threading.Event()
 
     def watch():
@@ -151,7 +150,7 @@ def test_host_memory_stays_bounded_while_a_huge_tensor_loads(tmp_path, columns):
     idle, watcher = process.memory_info().rss, threading.Thread(target=watch)
     watcher.start()
     try:
-        load.plain(cut("huge", *shape, columns=columns))
+        load.fill(source)
     finally:
         done.set()
         watcher.join()
@@ -161,12 +160,14 @@ def test_host_memory_stays_bounded_while_a_huge_tensor_loads(tmp_path, columns):
 def test_a_slice_of_seeded_weights_is_part_of_the_whole(monkeypatch):
     monkeypatch.setattr(Seeded, "_BAND_ELEMENTS", 7 * 256)
     for geometry in (PRESETS["demo"], PRESETS["deepseek-v3.2"]):
-        load = Loader(Seeded(geometry, CPU), EXACT, geometry.fp8_block, CPU)
-        whole = load.plain(cut("a.up_proj", 300, 256))
-        assert torch.equal(load.plain(cut("a.up_proj", 300, 256, rows=range(130, 299))), whole[130:299])
-        assert torch.equal(load.plain(cut("a.up_proj", 300, 256, columns=range(128, 256))), whole[:, 128:])
+        load = Loader(source := Seeded(geometry, CPU), EXACT, geometry.fp8_block, CPU)
+        parts = {}, {"rows": range(130, 299)}, {"columns": range(128, 256)}
+        whole, rows, columns = (load.plain(cut("a.up_proj", 300, 256, **part)) for part in parts)
+        other = load.plain(cut("b.up_proj", 300, 256))
+        load.fill(source)
+        assert torch.equal(rows, whole[130:299]) and torch.equal(columns, whole[:, 128:])
         assert whole.std() == pytest.approx(256**-0.5, rel=0.2)
-        assert not torch.equal(load.plain(cut("b.up_proj", 300, 256)), whole)
+        assert not torch.equal(other, whole)
 
 
 def test_seeded_weights_give_varied_tokens():
@@ -198,11 +199,12 @@ def test_reads_go_on_while_a_piece_is_copied(monkeypatch):
             arrived[rows.start].set()
             return torch.full((1, 256), float(rows.start))
 
-    def on_copy(loaded_bytes):
-        copying[row := loaded_bytes // 1024 - 1].set()
+    def on_copy(_):
+        copying[row := sum(each.is_set() for each in copying)].set()
         assert row == 7 or arrived[row + 1].wait(60)
 
-    matrix = Loader(Slow(PRESETS["demo"], CPU), EXACT, None, CPU, on_copy).plain(cut("lm_head", 8, 256))
+    source, part = Slow(PRESETS["demo"], CPU), cut("lm_head", 8, 256)
+    matrix = loaded(source, EXACT, None, CPU, lambda load: load.plain(part), on_copy=on_copy)
     assert matrix[:, 0].tolist() == list(range(8))
 
 

@@ -27,7 +27,7 @@ def health_routes(front: Front) -> list[Route]:
 
     async def health(_: Request) -> Response:
         body = front.health()
-        return _json(body, 200 if body["state"] in ("serving", "degraded") else 503)
+        return _json(body, 200 if body["state"] in ("serving", "degraded", "sleeping") else 503)
 
     async def status(_: Request) -> Response:
         return _json((await front.snapshot())[0])

@@ -23,6 +23,7 @@ _SPELLINGS: dict[str, tuple[str | None, str | None]] = {
     "chunked_prefill_size": ("--chunked-prefill-size", "--max-num-batched-tokens"),
     "disable_cuda_graph": ("--disable-cuda-graph", "--enforce-eager"),
     "disable_prefix_cache": ("--disable-radix-cache", "--no-enable-prefix-caching"),
+    "enable_memory_saver": ("--enable-memory-saver", "--enable-sleep-mode"),
     "chat_template": ("--chat-template", "--chat-template"),
     "sampling_defaults": ("--sampling-defaults", None),
 }

@@ -9,6 +9,7 @@ import msgspec
 
 from muster.configs.geometry import Geometry
 from muster.configs.settings import Settings
+from muster.configs.wording import listed
 from muster.errors import ConfigError, DeploymentError, MusterError
 from muster.launcher.agent.messages import Output, Process, as_variables
 from muster.launcher.cluster.environment import visible_devices
@@ -47,7 +48,8 @@ class NativeAttempt(Attempt):
 
     def process(self, member: Member, around: Surroundings) -> Process:
         setup, health = self.setup, self._settings.health
-        place = setup.places[self.members.index(member)]
+        place, shard = setup.places[index := self.members.index(member)], setup.shards[index]
+        is_resident = setup.plan.device == "cpu" or self._settings.engine.enable_memory_saver
         site, devices = setup.sites[place.node], visible_devices(setup.plan, place)
         spec = WorkerSpec(
             rank=place.rank,
@@ -61,6 +63,8 @@ class NativeAttempt(Attempt):
             agent=around.endpoint,
             name=member.name,
             cuda_device=devices.index(place.gpu_device) if place.gpu_device else 0,
+            shard=shard if is_resident else None,
+            weights=self.directive.weights,
         )
         return Process(
             name=member.name,
@@ -69,6 +73,7 @@ class NativeAttempt(Attempt):
             spec=msgspec.msgpack.encode(spec),
             beat_s=beat_interval_s(health),
             lease_s=health.orphan_timeout,
+            shard=shard,
         )
 
     def hear(self, member: Member, payload: bytes, now: float) -> bool:
@@ -88,6 +93,8 @@ class NativeAttempt(Attempt):
         lead, *others = self._all
         if lead.beat is None or lead.beat.rendezvous is None:
             return []
+        if lead.ready and lead.beat.obeyed.number < self.directive.number:
+            return [(lead.member, self.directive)]
         return [(rank.member, lead.beat.rendezvous) for rank in others if rank.beat and rank.beat.rendezvous is None]
 
     def printed(self, member: Member, output: Output) -> None:
@@ -96,7 +103,21 @@ class NativeAttempt(Attempt):
 
     @property
     def is_up(self) -> bool:
-        return all(rank.ready for rank in self._all)
+        return all(rank.ready for rank in self._all) and self.has_obeyed
+
+    @property
+    def has_obeyed(self) -> bool:
+        return all(rank.ready and rank.obeyed.number == self.directive.number for rank in self._all)
+
+    @property
+    def refusal(self) -> MusterError | None:
+        for rank in self._all:
+            if (obeyed := rank.obeyed).refusal is not None:
+                kind, place = ConfigError if obeyed.bad_input else DeploymentError, rank.place
+                return kind(f"{self.setup.journal.mask(obeyed.refusal)} (rank {place.rank} on {place.node})")
+        if unknown := sorted(set.intersection(*(set(rank.obeyed.unread) for rank in self._all))):
+            return ConfigError(f"the model has no tensor {listed(unknown, 4)}, or it is a scale without its matrix")
+        return None
 
     @property
     def service(self) -> Service | None:
@@ -114,7 +135,7 @@ class NativeAttempt(Attempt):
         return Usage(vitals.waiting, vitals.kv_tokens_used, Speculation(vitals.drafted, vitals.accepted))
 
     def fault(self, now: float, *, has_requests: bool) -> Fault | None:
-        fault = self._diagnosis.fault(now, has_requests=has_requests)
+        fault = self._diagnosis.fault(now, self.directive, has_requests=has_requests)
         return fault and self._judge(fault)
 
     def suspects_requests(self, fault: Fault) -> bool:

@@ -11,6 +11,7 @@ from muster.configs.wording import counted, listed
 from muster.launcher.status import Fault
 from muster.launcher.workloads.base import ending
 from muster.launcher.workloads.native.watch import RankWatch
+from muster.workers.directives import Directive
 from muster.workers.heartbeat import beat_interval_s
 from muster.workers.nccl import FIRST_ALL_REDUCE, NVLS_ADVICE
 
@@ -26,16 +27,20 @@ class Diagnosis:
         self._idle_since: dict[RankWatch, float] = {}
         self._beat_s = beat_interval_s(health)
         self._lead_steps, self._lead_sound_at = 0, now
+        self._obeyed_at = now  # when all last had
         self._blind_at = now  # when an agent was last silent, so that nothing was known of its ranks
 
-    def fault(self, now: float, *, has_requests: bool) -> Fault | None:
+    def fault(self, now: float, directive: Directive, *, has_requests: bool) -> Fault | None:
         if fault := self._plain_fault():
             return fault
         if not all(rank.member.current for rank in self._ranks):
             self._lead_sound_at = self._blind_at = now
             return None
         victim = self._victim()
+        late = [rank for rank in self._ranks if rank.obeyed.number != directive.number]
+        has_requests &= not (late or directive.is_trial or directive.mode.is_asleep)  # or else they are held back
         stuck = self._stuck_in_step() or self._stuck_between_steps(now, has_requests) or self._stuck_in_start(now)
+        stuck = stuck or self._stuck_in_directive(now, late)
         # A deadline shorter than --heartbeat-timeout must not make a frozen rank pass for a stuck one.
         hurried = stuck is not None or any(rank.failure for rank in self._ranks)
         return self._frozen(now, 2 * self._beat_s if hurried else self._health.heartbeat_timeout) or victim or stuck
@@ -109,6 +114,15 @@ class Diagnosis:
         if lead.heard_at - self._lead_sound_at <= limit_s:
             return None
         return lead.blame("stuck", f"it has requests, and has begun no step for over {limit_s:g} s (--step-timeout)")
+
+    def _stuck_in_directive(self, now: float, late: Sequence[RankWatch]) -> Fault | None:
+        limit_s = self._health.load_timeout
+        if not late:
+            self._obeyed_at = now
+        elif now - max(self._obeyed_at, self._blind_at, *(rank.progressed_at for rank in self._ranks)) > limit_s:
+            doing = "in sleeping, waking or taking new weights"
+            return late[0].blame("stuck", f"no progress {doing} for {limit_s:g} s (--load-timeout)")
+        return None
 
     def _stuck_in_start(self, now: float) -> Fault | None:
         limit_s = self._health.load_timeout

@@ -11,6 +11,7 @@ from muster.launcher.status import Fault, FaultKind, RankState, RankStatus
 from muster.launcher.workloads.base import Member, fault_at, rank_status
 from muster.launcher.workloads.output import LastLines
 from muster.topology.plan import RankPlan
+from muster.workers.directives import Obeyed
 from muster.workers.heartbeat import Failure, Heartbeat
 from muster.workers.messages import Ready
 from muster.workers.vitals import Vitals
@@ -55,6 +56,10 @@ class RankWatch:
         return self.beat.failure if self.beat else None
 
     @property
+    def obeyed(self) -> Obeyed:
+        return self.beat.obeyed if self.beat else Obeyed()
+
+    @property
     def step_age_s(self) -> float | None:
         """As of its last heartbeat."""
         return self.beat.step_age_s if self.beat else None
@@ -79,7 +84,8 @@ class RankWatch:
             self._first_ecc_errors = self.ecc_errors
         if beat.failure and self.failed_at is None:
             self.failed_at = now
-        changed = before is None or (before.rendezvous, before.ready) != (beat.rendezvous, beat.ready)
+        said = beat.rendezvous, beat.ready, beat.obeyed
+        changed = before is None or (before.rendezvous, before.ready, before.obeyed) != said
         return changed or self.failed_at == now or self.new_ecc_errors > 0
 
     def blame(self, kind: FaultKind, detail: str) -> Fault:
@@ -95,19 +101,24 @@ class RankWatch:
     def state(self) -> RankState:
         if self.verdict:
             return self.verdict
-        if not self.serves:
+        if not self.serves or self.vitals.phase in ("loading", "sleeping"):
             return self.vitals.phase
         long_step = (self.step_age_s or 0) > min(_SLOW_STEP_S, self._health.step_timeout / 2)
         return "slow" if long_step or self.member.silence_s > self._health.heartbeat_timeout else "serving"
 
     def status(self, now: float) -> RankStatus:
-        fields: dict[str, Any] = {"pid": self.member.pid}
+        fields: dict[str, Any] = {
+            "pid": self.member.pid,
+            "spare_pid": (report := self.member.report) and report.spare_pid,
+        }
         if beat := self.beat:
             vitals = beat.vitals
             fields |= msgspec.structs.asdict(beat.reading) | {
                 "pid": beat.pid,
                 "heartbeat_age_s": round(now - self.heard_at, 3),
-                "progress": min(1.0, vitals.done / vitals.total) if vitals.total and not self.serves else None,
+                "progress": min(1.0, vitals.done / vitals.total)
+                if vitals.total and vitals.phase != "serving"
+                else None,
                 "steps": vitals.steps,
                 "graph_steps": vitals.graph_steps,
                 "step_age_s": beat.step_age_s,
@@ -120,5 +131,6 @@ class RankWatch:
                 "attention_backend": ready.attention_backend,
                 "graph_batch_sizes": ready.graph_batch_sizes,
                 "transports": ready.transports,
+                "mapped": ready.mapped,
             }
         return rank_status(self.place, self.state(), **fields)

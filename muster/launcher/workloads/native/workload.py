@@ -1,11 +1,16 @@
 """A model, served by muster's own engine."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec.structs import replace
 
 from muster.configs.geometry import Geometry
 from muster.configs.settings import Settings
 from muster.configs.source import ModelSource
+from muster.launcher.cluster.placement import Placement
 from muster.launcher.diagnostics.preflight import preflight
 from muster.launcher.weights import layers_by_node, provision
 from muster.launcher.workloads.base import Attempt, Serving, Setup
@@ -18,9 +23,10 @@ if TYPE_CHECKING:
 class Native(Serving):
     geometry: Geometry
 
-    def __init__(self, settings: Settings, source: ModelSource) -> None:
+    def __init__(self, settings: Settings, source: ModelSource, origin: str) -> None:
+        """`origin` is its revision's."""
         super().__init__(settings)
-        self.source, self.geometry = source, source.geometry
+        self.source, self.geometry, self._origin = source, source.geometry, origin
 
     def prepare(self, grant: "Grant", announce: Callable[[str], None], *, check: bool) -> Mapping[str, str | None]:
         cluster, reservation, plan = grant
@@ -29,6 +35,14 @@ class Native(Serving):
         announce("checking the model's files")
         layers = {reservation.survey.members[node]: own for node, own in layers_by_node(plan.ranks).items()}
         return provision(cluster, self.source, self.settings, announce, layers)
+
+    def shards(self, placement: Placement) -> list[str]:
+        plan, names = placement.plan, []
+        model = msgspec.msgpack.encode([self._origin, self.geometry, plan.precision, replace(plan.mesh, dp=1)])
+        for place in plan.ranks:
+            own = [place.tp_rank, place.layers, place.nextn, place.gpu_device, placement.sites[place.node].checkpoint]
+            names.append(hashlib.sha256(model + msgspec.msgpack.encode(own)).hexdigest()[:24])
+        return names
 
     def attempt(self, setup: Setup) -> Attempt:
         return NativeAttempt(setup, self.settings, self.geometry)

@@ -1,0 +1,70 @@
+"""What resident weights give: the pause after a killed rank, the memory held asleep, and the time to wake.
+
+python benchmarks/residency.py MODEL [KILLS]
+
+It launches MODEL on this machine as one rank, with --enable-memory-saver. Memory is all that is in use on the rank's
+GPU. On a CPU it is the rank's own.
+"""
+
+import itertools
+import os
+import signal
+import statistics
+import sys
+import time
+
+import muster
+
+PROMPT = list(range(100, 228))
+TOKENS = 200
+CALM_S = 10  # for the spare's imports, and the graphs
+FRESH_S = 2.5  # for a heartbeat with a new reading
+
+
+def stream(deployment: muster.Deployment, *, kill: bool = False) -> tuple[list[int], list[float]]:
+    """Its tokens, and the seconds between its pieces."""
+    tokens, times, pid = [], [], deployment.status().ranks[0].pid
+    for piece in deployment.stream(PROMPT, max_tokens=TOKENS, temperature=0, ignore_eos=True):
+        tokens += piece.token_ids
+        times.append(time.monotonic())
+        if kill and len(times) == 5:
+            os.kill(pid, signal.SIGKILL)
+    return tokens, [later - earlier for earlier, later in itertools.pairwise(times)]
+
+
+def memory_gib(deployment: muster.Deployment, after_s: float) -> float:
+    time.sleep(after_s)
+    (rank,) = deployment.status().ranks
+    return (rank.gpu.memory_used_bytes if rank.gpu else rank.memory_bytes) / 2**30
+
+
+def step_ms(deployment: muster.Deployment) -> float:
+    return 1000 * statistics.median(stream(deployment)[1])
+
+
+def main(model: str, kills: str = "10") -> None:
+    began, kills = time.monotonic(), int(kills)
+    options = {"max_total_tokens": 32768, "disable_prefix_cache": True, "max_restarts": kills}
+    with muster.launch(model, enable_memory_saver=True, **options) as deployment:
+        print(f"first start: {time.monotonic() - began:.1f} s")
+        tokens = stream(deployment)[0]
+        print(f"awake: {memory_gib(deployment, CALM_S):.2f} GiB, {step_ms(deployment):.2f} ms a token")
+        for drop_weights in (False, True):
+            began = time.monotonic()
+            deployment.sleep(drop_weights=drop_weights)
+            slept_s, held = time.monotonic() - began, memory_gib(deployment, FRESH_S)
+            began = time.monotonic()
+            deployment.wake()
+            woke_s = time.monotonic() - began
+            print(
+                f"{drop_weights=}: asleep in {slept_s:.2f} s with {held:.2f} GiB, awake in {woke_s:.2f} s, "
+                f"with the same tokens: {stream(deployment)[0] == tokens}"
+            )
+        for _ in range(kills):
+            pause_s, (rank,) = max(stream(deployment, kill=True)[1]), deployment.status().ranks
+            print(f"killed: a pause of {pause_s:.2f} s, {rank.mapped=}, then {memory_gib(deployment, CALM_S):.2f} GiB")
+        print(f"on mapped weights: {step_ms(deployment):.2f} ms a token")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

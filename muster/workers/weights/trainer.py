@@ -1,0 +1,126 @@
+"""Tensors that a trainer broadcasts, in a process group that is formed as SGLang forms it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from muster.configs.geometry import Geometry
+from muster.configs.wording import quoted
+from muster.errors import ConfigError, DeploymentError, ModelError
+from muster.workers.checkpoint_files import EMBEDDING, HEAD, NEEDLESS, scale_suffix
+from muster.workers.collectives import join_store
+from muster.workers.directives import JoinTrainer, ReceiveTensors, SentTensor
+from muster.workers.vitals import Vitals
+from muster.workers.weights.loader import Loader, Read
+
+
+class Trainers:
+    """`place` is this rank's within its replica."""
+
+    def __init__(self, device: torch.device, place: int, timeout_s: float, vitals: Vitals) -> None:
+        self._device, self._place, self._vitals = device, place, vitals
+        self._timeout = timedelta(seconds=timeout_s)
+        self._groups: dict[str, tuple[Any, torch.device]] = {}  # each with where its tensors arrive
+
+    def join(self, errand: JoinTrainer) -> None:
+        """In place of any group of that name."""
+        device = torch.device("cpu") if errand.backend == "gloo" else self._device
+        if errand.backend == "nccl" and device.type == "cpu":
+            raise ConfigError("its ranks run on CPUs, so the backend must be gloo")
+        self.leave(errand.group)
+        rank, size = errand.first_rank + self._place, errand.size
+        try:
+            store: Any = join_store(errand.host, errand.port, size, self._timeout)
+            for prefix in (errand.group, f"{errand.group}/", f"{device.type}/"):  # as the trainer's torch nests them
+                store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+            kind = getattr(dist, "ProcessGroupNCCL" if device.type == "cuda" else "ProcessGroupGloo")
+            self._groups[errand.group] = kind(store, rank, size, self._timeout), device
+        except (RuntimeError, OSError, UnicodeError) as error:
+            raise DeploymentError(f"no group was formed at {errand.host}:{errand.port}: {_cause(error)}") from None
+
+    def leave(self, group: str) -> None:
+        if joined := self._groups.pop(group, None):
+            joined[0].abort()
+
+    def receive(self, errand: ReceiveTensors, take: Callable[[str, Tensor], None]) -> None:
+        """Takes part in every broadcast, so that the trainer is not left waiting by an update that is refused."""
+        if errand.group not in self._groups:
+            raise ConfigError(f"it is in no group {quoted(errand.group)}; call /init_weights_update_group")
+        group, device = self._groups[errand.group]
+        for tensor in errand.tensors:
+            try:
+                arrived = torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype), device=device)
+                group.broadcast(arrived.view(-1).view(torch.uint8), 0).wait(self._timeout)
+            except RuntimeError as error:
+                self.leave(errand.group)
+                raise DeploymentError(f"{tensor.name} did not arrive, so the group is left: {_cause(error)}") from None
+            take(tensor.name, arrived)
+            self._vitals.done += 1
+
+
+class Sent:
+    """A source of the parts that a rank needs of some tensors. They wait on the host until all ranks have theirs."""
+
+    waits = False
+
+    def __init__(self, tensors: Sequence[SentTensor], geometry: Geometry, loader: Loader) -> None:
+        self._geometry, self._prefix = geometry, geometry.weight_prefix
+        self.token_modules, self.scale_suffix = loader.token_modules, scale_suffix(geometry)
+        self._tensors = {tensor.name: tensor for tensor in tensors}
+        self._names = [name for name in loader.names if self._prefix + name in self._tensors]
+        self._reads: dict[str, list[Read]] = defaultdict(list)
+        self._parts: dict[Read, Tensor] = {}
+        self._error: ModelError | None = None
+        try:
+            for read in loader.checked_reads(self, self._names):
+                self._reads[self._prefix + read.name].append(read)
+        except ModelError as error:
+            self._error = error
+
+    def keep(self, name: str, tensor: Tensor) -> None:
+        for read in self._reads.get(name, ()):
+            part = tensor.view(read.shape[0], -1)[read.rows.start : read.rows.stop]
+            self._parts[read] = part[:, read.columns.start : read.columns.stop].to("cpu", copy=True)
+
+    def names(self) -> list[str]:
+        """Those for the loader. Raises ModelError if they do not suit it."""
+        if self._error is not None:
+            raise self._error
+        return self._names
+
+    def unread(self) -> tuple[str, ...]:
+        """A tied matrix is sent under both of its names."""
+        pair = {f"{self._prefix}{module}.weight" for module in (EMBEDDING, HEAD)}
+        is_tied = len(set(self.token_modules)) == 1 and not pair.isdisjoint(self._reads)
+        unread = (name for name in self._tensors if name not in self._reads and not (is_tied and name in pair))
+        return tuple(name for name in unread if not NEEDLESS.search(name))
+
+    def is_quantized(self, name: str) -> bool:
+        is_fp8 = self._tensors[self._prefix + name].dtype == "float8_e4m3fn"
+        if is_fp8 and self._geometry.fp8_block is None and not self._geometry.compressed_tensors:
+            raise ModelError(f"{name} is sent as FP8, but the model is not quantised")
+        return is_fp8
+
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        if (tensor := self._tensors.get(self._prefix + name)) is None:
+            raise ModelError(f"{name} must be sent in the same update as the tensor that it scales")
+        sent, experts = tensor.shape, self._geometry.experts
+        if len(sent) == 3 and experts and experts.stacked:
+            sent = sent[0] * sent[1], sent[2]
+        if sent != shape:
+            raise ModelError(f"{name} is sent with shape {list(tensor.shape)}, but the model has {list(shape)}")
+
+    def read(self, name: str, shape: tuple[int, ...], rows: range, columns: range) -> Tensor:
+        return self._parts[Read(name, shape, rows, columns)]
+
+    def finish(self) -> list[str]:
+        return []
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,0 +1,66 @@
+"""Weights in the GPU's virtual memory: they outlive a rank, sleep, and are replaced under the same graphs."""
+
+import contextlib
+import functools
+import os
+import signal
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support.checkpoints import FP8, golden, tiny_checkpoint
+from tests.support.commands import Background
+from tests.support.deployments import wait_for
+from tests.support.retrained import retrained
+from tests.support.trainer import Trainer
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+PROMPT = golden(FP8)[2][0]
+FLAGS = ["--port", 0, "--max-running-requests", 4, "--chunked-prefill-size", 256, "--max-total-tokens", 1 << 20]
+
+
+@contextlib.contextmanager
+def serving(folder, *flags):
+    with Background("launch", folder, *FLAGS, *flags) as launch:
+        yield launch.serving()
+
+
+def post(launch, path, **body):
+    return launch.request("POST", path, json=body)
+
+
+def replayed_answer(launch):
+    before = launch.status()["ranks"][0]["graph_steps"]
+    tokens = launch.greedy(PROMPT, 16)
+    wait_for(lambda: launch.status()["ranks"][0]["graph_steps"] >= before + 15, 10, "its steps to be replayed")
+    return tokens
+
+
+@pytest.mark.parametrize("layout", [[], ["--tp", 2, "--ranks-per-gpu", 2]], ids=["alone", "nccl"])
+def test_weights_sleep_are_replaced_and_outlive_their_rank(tmp_path, layout):
+    with serving(new := retrained(FP8, tmp_path / "new"), *layout) as plain:
+        expected = plain.greedy(PROMPT, 16)
+    with serving(tiny_checkpoint(FP8), "--enable-memory-saver", *layout) as launch:
+        assert "not kept resident" not in launch.output
+        old, ranks = replayed_answer(launch), launch.status()["ranks"]
+        for level in (1, 2):
+            free = torch.cuda.mem_get_info()[0]
+            assert post(launch, f"/sleep?level={level}").json()["success"]
+            assert torch.cuda.mem_get_info()[0] - free >= sum(rank["kv_bytes"] for rank in ranks)
+            assert post(launch, "/wake_up").json()["success"]
+            assert replayed_answer(launch) == old
+
+        assert post(launch, "/update_weights_from_disk", model_path=str(new)).json()["success"]
+        assert replayed_answer(launch) == expected != old
+        trainer = Trainer(functools.partial(post, launch), len(ranks))
+        assert trainer.send(load_file(tiny_checkpoint(FP8) / "model.safetensors")).json()["success"]
+        trainer.close()
+        assert replayed_answer(launch) == old
+
+        os.kill(ranks[-1]["pid"], signal.SIGKILL)
+        wait_for(lambda: launch.status()["restarts"], 60)
+        assert launch.greedy(PROMPT, 16) == old
+        assert all(rank["mapped"] for rank in launch.status()["ranks"])
+        wait_for(lambda: launch.greedy(PROMPT, 16) == old and launch.status()["ranks"][0]["graph_steps"], 120)

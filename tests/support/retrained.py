@@ -1,0 +1,30 @@
+"""Other weights for a tiny checkpoint, and what transformers makes of them."""
+
+import shutil
+import zlib
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import NEW_TOKENS, tiny_checkpoint
+
+
+def retrained(name, folder, edit=lambda tensors: None):
+    """A copy in which every tensor differs. FP8 values stay, and their scales change."""
+    shutil.copytree(tiny_checkpoint(name), folder)
+    tensors = load_file(folder / "model.safetensors")
+    for key, tensor in tensors.items():
+        if tensor.dtype != torch.float8_e4m3fn:
+            noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(zlib.crc32(key.encode())))
+            tensors[key] = (tensor * (1 + 0.4 * noise)).to(tensor.dtype)
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def by_transformers(folder, prompt, count=NEW_TOKENS):
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    tokens = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=count, pad_token_id=0)
+    return tokens[0, len(prompt) :].tolist()
