@@ -16,7 +16,7 @@ import time
 import muster
 
 PROMPT = list(range(100, 228))
-TOKENS = 200
+TOKENS = 60
 CALM_S = 10  # for the spare's imports, and the graphs
 FRESH_S = 2.5  # for a heartbeat with a new reading
 

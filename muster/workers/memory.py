@@ -89,7 +89,7 @@ class _Host:
 
     def create(self, address: int, size: int, shared: bool) -> int | None:
         if not shared:
-            self._call("mmap", address, size, _READ_WRITE, _ANONYMOUS | _MAP_FIXED | mmap.MAP_POPULATE, -1, 0)
+            self._call("mmap", address, size, _READ_WRITE, _ANONYMOUS | _MAP_FIXED, -1, 0)
             return None
         with os.fdopen(os.memfd_create("muster-weights"), "rb") as file:  # unlike a file in /dev/shm, it has no quota
             os.ftruncate(file.fileno(), size)

@@ -160,6 +160,8 @@ class Resident:
         with os.fdopen(memory, "rb"):
             region = self._new_region()
             stage, self._manifest = self._lay_out(build, manifest, region.take), manifest
+            if self.loader.layout != manifest.layout:
+                raise OSError("another version of muster has laid it out")
             (self._host_region() if manifest.on_host else region).attach(os.dup(memory))
         self._move("device")
         self.was_mapped = True
@@ -225,8 +227,14 @@ class Resident:
         loader.fill(source, names, on_copy)
         vitals.done = vitals.total
         if self._weights is not None:
-            layout = {"token_modules": loader.token_modules, "unquantized": frozenset(loader.unquantized)}
-            self._share(self._weights, Manifest(version=self._set.version, files=files, **layout))  # type: ignore[arg-type]
+            manifest = Manifest(
+                version=self._set.version,
+                files=files,
+                layout=loader.layout,
+                token_modules=loader.token_modules,
+                unquantized=frozenset(loader.unquantized),
+            )
+            self._share(self._weights, manifest)
         return source.finish()
 
     def _share(self, region: Region, manifest: Manifest) -> None:

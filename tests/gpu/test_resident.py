@@ -7,12 +7,11 @@ import signal
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from tests.support.checkpoints import FP8, golden, tiny_checkpoint
 from tests.support.commands import Background
 from tests.support.deployments import wait_for
-from tests.support.retrained import retrained
+from tests.support.retrained import retrained, tensors_in
 from tests.support.trainer import Trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -55,7 +54,7 @@ def test_weights_sleep_are_replaced_and_outlive_their_rank(tmp_path, layout):
         assert post(launch, "/update_weights_from_disk", model_path=str(new)).json()["success"]
         assert replayed_answer(launch) == expected != old
         trainer = Trainer(functools.partial(post, launch), len(ranks))
-        assert trainer.send(load_file(tiny_checkpoint(FP8) / "model.safetensors")).json()["success"]
+        assert trainer.send(tensors_in(tiny_checkpoint(FP8))).json()["success"]
         trainer.close()
         assert replayed_answer(launch) == old
 

@@ -4,6 +4,7 @@ import functools
 
 from tests.support.checkpoints import golden, tiny_checkpoint
 from tests.support.deployments import deploy
+from tests.support.retrained import by_transformers
 
 MODEL = tiny_checkpoint("llama")
 PROMPT, EXPECTED = golden("llama")[0]
@@ -14,9 +15,4 @@ OTHER = tiny_checkpoint("qwen3")  # to update to
 
 @functools.cache
 def others_answer():
-    import torch
-    import transformers
-
-    model = transformers.AutoModelForCausalLM.from_pretrained(OTHER, dtype=torch.float32, attn_implementation="eager")
-    tokens = model.generate(torch.tensor([PROMPT]), do_sample=False, max_new_tokens=len(EXPECTED), pad_token_id=0)
-    return tuple(tokens[0, len(PROMPT) :].tolist())
+    return tuple(by_transformers(OTHER, PROMPT))

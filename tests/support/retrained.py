@@ -9,15 +9,21 @@ from safetensors.torch import load_file, save_file
 from tests.support.checkpoints import NEW_TOKENS, tiny_checkpoint
 
 
+def tensors_in(folder):
+    return {key: value for file in sorted(folder.glob("model*.safetensors")) for key, value in load_file(file).items()}
+
+
 def retrained(name, folder, edit=lambda tensors: None):
     """A copy in which every tensor differs. FP8 values stay, and their scales change."""
     shutil.copytree(tiny_checkpoint(name), folder)
-    tensors = load_file(folder / "model.safetensors")
+    tensors = tensors_in(folder)
     for key, tensor in tensors.items():
         if tensor.dtype != torch.float8_e4m3fn:
             noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(zlib.crc32(key.encode())))
             tensors[key] = (tensor * (1 + 0.4 * noise)).to(tensor.dtype)
     edit(tensors)
+    for file in folder.glob("model*.safetensors*"):
+        file.unlink()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
 

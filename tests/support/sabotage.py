@@ -11,10 +11,12 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from muster.workers import loops, memory, runner, startup
+from muster.configs.model import Precision
+from muster.workers import loops, memory, resident, runner, startup
 from muster.workers.collectives import Peers
 from muster.workers.models.stage import Stage
 from muster.workers.resident import Resident
+from muster.workers.weights.loader import Loader
 
 CURSE = [7, 77, 7, 77, 7, 77]  # a prompt that sets a sabotage off
 _HOOKS = {}
@@ -37,9 +39,9 @@ def _call_hook(name, arguments, keywords, spec):
 def _ahead_of(owner, name, act):
     original = getattr(owner, name)
 
-    def wrapped(*arguments):
+    def wrapped(*arguments, **keywords):
         act(*arguments)
-        return original(*arguments)
+        return original(*arguments, **keywords)
 
     setattr(owner, name, wrapped)
 
@@ -171,6 +173,22 @@ def dies_while_filling(spec, *, starts, version):
             os.kill(os.getpid(), signal.SIGKILL)
 
     _ahead_of(Resident, "_fill", fill)
+
+
+@hook
+def another_layout_after_a_restart(spec):
+    if spec.attempt:
+        _ahead_of(
+            Stage,
+            "__init__",
+            lambda _, geometry, layers, loader, *rest: loader.vector("model.norm.weight", geometry.hidden),
+        )
+
+
+@hook
+def keeps_fp8(spec):
+    """As a GPU does."""
+    resident.Loader = lambda index, _, *rest: Loader(index, Precision("float32", False, True), *rest)
 
 
 @hook

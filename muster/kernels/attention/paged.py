@@ -29,14 +29,17 @@ class PagedBackend(Generic[Shape]):
         return sum(math.prod(size) * dtype.itemsize for size, dtype in _pages(self.shape, indexed))
 
     def new_cache(self, pages: int, *, indexed: bool = False, allocate: Allocate | None = None) -> LayerCache:
-        layouts, new = _pages(self.shape, indexed), allocate or self._zeros
-        return LayerCache(*(new((pages, *size), dtype) for size, dtype in layouts))
+        return _new_cache(pages, _pages(self.shape, indexed), allocate or self._zeros)
 
     def plan(self, batch: Batch) -> None:
         self.batch = refresh(self.buffers, batch, self.limits)
 
     def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)
+
+
+def _new_cache(pages: int, layouts: list[_Page], allocate: Allocate) -> LayerCache:
+    return LayerCache(*(allocate((pages, *size), dtype) for size, dtype in layouts))
 
 
 def _pages(shape: GroupedShape | LatentShape, indexed: bool) -> list[_Page]:

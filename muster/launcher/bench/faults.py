@@ -54,7 +54,11 @@ _DEFAULTS = {
 @click.option("--fronts", type=click.IntRange(1, 16), default=2, show_default=True, help="Processes that serve HTTP.")
 @click.option("--clients", type=click.IntRange(1, 256), default=4, show_default=True, help="Streams open at once.")
 @click.option(
-    "--calm", type=click.FloatRange(1.1), default=1.1, show_default=True, help="The seconds after a rank's fault."
+    "--calm",
+    type=click.FloatRange(1.1),
+    default=10,
+    show_default=True,
+    help="The seconds before a first fault, and after a rank's; new spare processes need about 8.",
 )
 @click.option("--seed", type=int, default=0, show_default=True, help="Picks the prompts and the victims.")
 @click.option(
@@ -146,11 +150,14 @@ def _report(outcome: "Outcome") -> None:
     def spread(seconds: list[float]) -> str:
         return f"{statistics.median(seconds):.2f} s / {max(seconds):.2f} s"
 
+    def named(fault: "Injection") -> str:
+        return f"{fault.target}: {fault.action}" + ", no spare" * (fault.target == "rank" and not fault.had_spare)
+
     times = Table("event", "count", "noticed: median / worst", "then over: median / worst", box=box.SIMPLE_HEAD)
-    for target, action in sorted({(each.target, each.action) for each in outcome.injections}):
-        done = [each for each in outcome.injections if (each.target, each.action) == (target, action)]
+    for name in sorted(set(map(named, outcome.injections))):
+        done = [each for each in outcome.injections if named(each) == name]
         columns = spread([each.detection_s for each in done]), spread([each.recovery_s for each in done])
-        times.add_row(f"{action} {target}", str(len(done)), *columns)
+        times.add_row(name, str(len(done)), *columns)
     for kind in sorted({each.kind for each in outcome.changes}):
         seconds = [each.seconds for each in outcome.changes if each.kind == kind]
         times.add_row(kind, str(len(seconds)), "", spread(seconds))

@@ -50,6 +50,7 @@ class Injection(msgspec.Struct, frozen=True, kw_only=True):
     target: Target
     rank: int | None
     overlapped: bool  # with another fault, or with a change
+    had_spare: bool  # a rank lacks one for some seconds after its last start
     named_rightly: bool  # a rank's fault names that rank, and no other fault is blamed on one
     detection_s: float  # from the signal, until a rank is named or any other process is gone
     recovery_s: float  # from then until its replica serves, or its successor is at work
@@ -150,6 +151,7 @@ class Saboteur:
             target=blow.target,
             rank=victim.rank if isinstance(victim, RankStatus) else None,
             overlapped=len(burst) > 1,
+            had_spare=isinstance(victim, RankStatus) and victim.spare_pid is not None,
             named_rightly=named,
             detection_s=round(detected - began, 3),
             recovery_s=round(time.time() - detected, 3),

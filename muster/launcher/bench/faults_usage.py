@@ -20,7 +20,9 @@ class Usage(msgspec.Struct, frozen=True):
 
     processes: int
     descriptors: int
-    memory_bytes: int  # less the ranks', which faults replace and whose size depends on what they last served
+    memory_bytes: (
+        int  # less the ranks' and their spares', which faults replace and whose size depends on what they last served
+    )
 
 
 def settled_usage(status: Callable[[], Status]) -> Usage:
@@ -47,7 +49,7 @@ def growth(before: Usage, after: Usage) -> list[str]:
 
 
 def _usage(status: Status) -> Usage:
-    ranks, readings = {rank.pid for rank in status.ranks}, []
+    ranks, readings = {pid for rank in status.ranks for pid in (rank.pid, rank.spare_pid)}, []
     processes: set[psutil.Process] = set()
     for agent in status.agents:
         with contextlib.suppress(psutil.Error):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from muster.configs.wording import counted, listed
-from muster.errors import MusterError
+from muster.errors import DeploymentError, MusterError
 from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.fronts import Fronts
 from muster.launcher.controller.replica import Replica
@@ -72,6 +72,8 @@ class Overview:
 
     def obstacle(self) -> StoredError | None:
         """What keeps a replica on a drained node from being moved, until something changes."""
+        if self.spec.mode.is_asleep and self.spec.chore is None:
+            return StoredError.of(DeploymentError("it is asleep, and moves when it is woken"))
         if self.spec.fallback is not None or any(each.leaving_since is not None for each in self.state.replicas):
             return None
         failed = [each.error for each in self.state.replicas if each.phase == "given_up" and not each.has_served]

@@ -19,7 +19,7 @@ from muster.workers.directives import Directive, JoinTrainer, ReceiveTensors
 
 _SLOW_TO_GO_S = 30
 _LEFT_BEHIND_S = 120
-_SPARE_AFTER_S = 5  # of a first start, so that the spares' imports do not slow the first requests
+_SPARE_AFTER_S = 5  # of serving, so that the spares' imports do not slow the requests that have waited
 
 
 class Replica:
@@ -141,10 +141,9 @@ class Replica:
         if self.state.phase not in ("done", "given_up"):
             for node in self.nodes:
                 agents.need(node)
-            state = self.state
-            spare = state.phase == "serving" and (state.starts > 1 or time.time() > state.since + _SPARE_AFTER_S)
+            stays = self.state.phase == "serving" and self.state.leaving_since is None
             for node, shard in self.shards:
-                agents.keep(node, shard, spare=spare and state.leaving_since is None)
+                agents.keep(node, shard, spare=stays and time.time() > self.state.since + _SPARE_AFTER_S)
         if (attempt := self.attempt) is not None and self.state.phase in ("starting", "serving", "clearing"):
             for node, port in attempt.ports():
                 agents.hold(node, port)

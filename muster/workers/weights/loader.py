@@ -1,5 +1,6 @@
 """Lays a rank's weights out as slices of named tensors, and fills them: at its start, and again for new weights."""
 
+import hashlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -102,6 +103,12 @@ class Loader:
     def names(self) -> Collection[str]:
         """Of the tensors that it reads, scales aside."""
         return self._pieces.keys()
+
+    @property
+    def layout(self) -> str:
+        """Differs if its tensors, or their order, do."""
+        stacks = [(each.matrices[0], each.values.shape, each.values.dtype, each.factor) for each in self._stacks]
+        return hashlib.sha256(repr(stacks).encode()).hexdigest()
 
     def checked_reads(self, source: Source, names: Iterable[str]) -> list[Read]:
         """All that `fill` would read. Raises ModelError unless the source has it, in a form that suits."""

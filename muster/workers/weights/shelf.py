@@ -21,6 +21,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     version: int  # of its `WeightSet`
     files: str  # tells whether the checkpoint has been rewritten since
+    layout: str  # its loader's, which an upgrade of muster may change
     token_modules: tuple[str, str]
     unquantized: frozenset[str]
     on_host: bool = False  # its GPU's rank sleeps

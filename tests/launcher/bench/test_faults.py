@@ -22,7 +22,7 @@ TARGETS = ("rank", "controller", "agent", "front")
 @pytest.mark.timeout(900)
 @pytest.mark.thorough
 def test_a_short_round_of_every_fault_and_change_loses_nothing():
-    options = ["--faults", 7, "--changes", len(CHANGES), "--seed", 1, "--tp", 1, "--json"]
+    options = ["--faults", 7, "--changes", len(CHANGES), "--seed", 1, "--tp", 1, "--calm", 1.1, "--json"]
     with Background("bench", "faults", MODEL, *options) as bench:
         assert bench.process.wait(840) == 0
         outcome = json.loads(bench.wait_for_line(r'(?m)^\{"schema".*')[0])
@@ -34,7 +34,8 @@ def test_a_short_round_of_every_fault_and_change_loses_nothing():
     assert outcome["interrupted"] >= 2 and outcome["tokens"] >= 32 * (outcome["requests"] - outcome["cut"])
 
 
-def test_wrong_tokens_are_noticed():
+def test_wrong_tokens_are_noticed(monkeypatch):
+    monkeypatch.setattr("muster.launcher.controller.replica._SPARE_AFTER_S", 0)
     with llama(before=wrong_after_a_restart()) as deployment:
         settings = load_settings({"model": str(MODEL)})
         outcome = run_round(deployment, settings, faults=1, changes=0, targets=["rank"], clients=2, seed=0)

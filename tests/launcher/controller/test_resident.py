@@ -9,7 +9,7 @@ import pytest
 
 from muster.errors import DeploymentError
 from tests.support import sabotage
-from tests.support.checkpoints import NEW_TOKENS, golden, tiny_checkpoint
+from tests.support.checkpoints import FP8, NEW_TOKENS, exact_checkpoint, golden, tiny_checkpoint
 from tests.support.deployments import deploy, held_shards, wait_for
 from tests.support.llama import EXPECTED, MODEL, PROMPT, llama
 from tests.support.retrained import by_transformers, retrained
@@ -35,7 +35,8 @@ def spares(deployment):
     return wait_for(lambda: all(pids := [rank.spare_pid for rank in deployment.status().ranks]) and pids)
 
 
-def test_killed_ranks_come_back_in_their_spares_without_a_checkpoint_and_leave_nothing(tmp_path):
+def test_killed_ranks_come_back_in_their_spares_without_a_checkpoint_and_leave_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("muster.launcher.controller.replica._SPARE_AFTER_S", 0)
     (prompt, tokens), *_ = golden("deepseek_v32")
     folder = shutil.copytree(tiny_checkpoint("deepseek_v32"), tmp_path / "model")
     with deploy(folder, tp=2, pp=2, max_total_tokens=1024, max_restarts=9, before=slow_steps(0.1, starts=1)) as served:
@@ -86,6 +87,22 @@ def test_a_half_loaded_shard_is_not_used():
         deployment.update_weights(MODEL)
         assert deployment.status().restarts == 1
         assert mapped(deployment) == [False] and answer(deployment) == EXPECTED
+
+
+def test_a_shard_that_is_laid_out_otherwise_is_not_used():
+    with llama(before=sabotage.another_layout_after_a_restart()) as deployment:
+        assert not restart(deployment, 0).ranks[0].mapped and answer(deployment) == EXPECTED
+        assert restart(deployment, 0).ranks[0].mapped and answer(deployment) == EXPECTED
+
+
+def test_fp8_weights_are_mapped_and_updated_as_they_are_kept(tmp_path):
+    (prompt, tokens), new = golden(FP8)[0], retrained(FP8, tmp_path / "new")
+    with deploy(new, max_total_tokens=1024, before=sabotage.keeps_fp8()) as deployment:
+        with pytest.raises(DeploymentError, match="is not FP8, and cannot replace a matrix that is"):
+            deployment.update_weights(exact_checkpoint(FP8))
+        assert Stream(deployment.url, prompt, 4).result() != tokens[:4]
+        deployment.update_weights(tiny_checkpoint(FP8))
+        assert restart(deployment, 0).ranks[0].mapped and Stream(deployment.url, prompt, 4).result() == tokens[:4]
 
 
 def test_after_ecc_errors_all_ranks_load_if_the_checkpoint_has_changed(tmp_path):

@@ -15,7 +15,6 @@ import psutil
 import pytest
 import torch
 from click.testing import CliRunner
-from safetensors.torch import load_file
 
 from muster.errors import DeploymentError
 from muster.launcher.cli.main import cli
@@ -24,7 +23,7 @@ from tests.support import sabotage
 from tests.support.checkpoints import NEW_TOKENS, golden, tiny_checkpoint
 from tests.support.deployments import deploy, held_shards, wait_for
 from tests.support.llama import EXPECTED, MODEL, PROMPT, llama
-from tests.support.retrained import by_transformers, retrained
+from tests.support.retrained import by_transformers, retrained, tensors_in
 from tests.support.sabotage import slow_steps
 from tests.support.streams import Load, Stream, get
 from tests.support.trainer import Trainer
@@ -63,10 +62,10 @@ def sparse(staged):
 def test_asleep_it_is_healthy_holds_no_cache_and_wakes_to_the_same_tokens(sparse):
     assert answer(sparse, LONG) == LONG_ANSWER
     before = sparse.status()
-    sizes = [psutil.Process(rank.pid).memory_info().rss for rank in before.ranks]
+    sizes = [psutil.Process(rank.pid).memory_info().data for rank in before.ranks]
     assert "staged is asleep" in command("sleep", "staged")
     for rank, size in zip(before.ranks, sizes, strict=True):
-        assert size - psutil.Process(rank.pid).memory_info().rss > 0.9 * rank.kv_bytes
+        assert size - psutil.Process(rank.pid).memory_info().data > 0.9 * rank.kv_bytes
 
     status, health = sparse.status(), get(f"{sparse.url}/health")
     assert {status.state, *(each.state for each in (*status.replicas, *status.ranks))} == {"sleeping"}
@@ -76,6 +75,9 @@ def test_asleep_it_is_healthy_holds_no_cache_and_wakes_to_the_same_tokens(sparse
     assert (refused.status, refused.error["code"]) == (503, "asleep")
     with pytest.raises(DeploymentError, match="it is asleep"):
         sparse.scale(2)
+    with pytest.raises(DeploymentError, match="moves when it is woken"):
+        command("drain", status.ranks[0].node)
+    command("undrain", status.ranks[0].node)
 
     assert "staged is awake" in command("wake", "staged")
     assert answer(sparse, LONG) == LONG_ANSWER
@@ -170,7 +172,7 @@ def test_bad_requests_are_refused(staged, path, body, status, cause):
 
 def test_a_trainer_sends_its_weights_in_buckets_to_every_replica(tmp_path):
     new = by_transformers(folder := retrained("llama", tmp_path / "new"), PROMPT)
-    tensors = load_file(folder / "model.safetensors")
+    tensors = tensors_in(folder)
     first, second = (dict(list(tensors.items())[half::2]) for half in range(2))
     with llama(
         pp=2, dp=2, enable_memory_saver=True, routing="least-loaded", before=sabotage.offload_as_from_a_gpu()
@@ -187,7 +189,7 @@ def test_a_trainer_sends_its_weights_in_buckets_to_every_replica(tmp_path):
         done(deployment, "/continue_generation")
         assert [held.result(), answer(deployment), answer(deployment)] == [new] * 3
 
-        reply = trainer.send(load_file(MODEL / "model.safetensors"), dies_after=9)
+        reply = trainer.send(tensors_in(MODEL), dies_after=9)
         assert reply.status_code == 409 and "did not arrive" in reply.text
         deployment.sleep(drop_weights=True)  # which keeps them all the same, as nothing else has them
         os.kill(pid := deployment.status().ranks[0].pid, signal.SIGKILL)
