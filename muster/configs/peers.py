@@ -133,7 +133,7 @@ _TOOL_FORMS = {
     "deepseekv31": "deepseek_v31",
     "deepseekv32": "deepseek_v32",
 }
-_REASONING = {"think": "qwen3 qwen3-thinking glm45 glm47 deepseek-r1 deepseek-v3"}
+_REASONING = {"think": "kimi_k2 qwen3 qwen3-thinking glm45 glm47 deepseek-r1 deepseek-v3"}
 
 # By flag. For a setting of ours, by its own name, whichever alias was used.
 RULES: dict[str, Rule] = {
@@ -162,7 +162,7 @@ RULES: dict[str, Rule] = {
         _switch({}, {}),
     ),
     "enable-chunked-prefill": _switch({}, "prefill is always chunked; raise --chunked-prefill-size"),
-    "tokenizer-mode": _only("auto", "hf", "deepseek_v32", reason="only the checkpoint's tokenizer.json is read"),
+    "tokenizer-mode": _only("auto", "hf", "deepseek_v32", reason="only the checkpoint's own tokenizer is read"),
     "chat-template-content-format": _only("auto", "string", reason="a template gets each content as one string"),
     "generation-config": _only("vllm", reason="for a checkpoint's sampling defaults, give --sampling-defaults model"),
     "distributed-executor-backend": _only("ray", "mp", reason="muster starts its ranks itself"),

@@ -29,6 +29,10 @@ _QWEN3_235B: dict[str, Any] = {
     "norm_topk_prob": True,
     "eos_token_id": 151645,
 }
+_KIMI_K2: dict[str, Any] = {
+    "model_type": "kimi_k2",
+    "rope_scaling": _DEEPSEEK_V32["rope_scaling"] | {"factor": 32, "beta_fast": 1.0},
+}
 _FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 
 # Only the keys in which a model departs from its family's defaults.
@@ -52,6 +56,7 @@ _CONFIGS: dict[str, dict[str, Any]] = {
         "routed_scaling_factor": 2.5,
         "eos_token_id": [151329, 151336, 151338],
     },
+    "kimi-k2": _KIMI_K2 | _FP8,
     "qwen3-235b": _QWEN3_235B,
     "qwen3-235b-fp8": _QWEN3_235B | _FP8,
     # Small enough for CPU ranks, but with the real cache widths, so that the GPU kernels take it.

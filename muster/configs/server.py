@@ -34,7 +34,18 @@ class ServerSettings(Section, frozen=True):
         str | None, about("A Jinja file, or the name of a built-in template; the checkpoint's own by default.")
     ] = None
     tool_call_parser: Annotated[
-        Literal["auto", "pythonic", "deepseekv3", "deepseekv31", "deepseekv32", "glm", "qwen", "qwen3_coder", "llama3"],
+        Literal[
+            "auto",
+            "pythonic",
+            "deepseekv3",
+            "deepseekv31",
+            "deepseekv32",
+            "glm",
+            "qwen",
+            "qwen3_coder",
+            "llama3",
+            "kimi_k2",
+        ],
         about("The form in which the model writes tool calls; auto reads it off the chat template."),
     ] = "auto"
     reasoning_parser: Annotated[

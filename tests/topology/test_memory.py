@@ -93,7 +93,13 @@ def test_the_last_stage_holds_the_nextn_layer_as_planned(name, tp, pp):
 
 @pytest.mark.parametrize(
     ("name", "billions", "kv_bytes"),
-    [("deepseek-v3.2", 672, 48_068), ("glm-5", 744, 61_464), ("qwen3-235b", 235, 192_512), ("glm-4.7", 353, 376_832)],
+    [
+        ("deepseek-v3.2", 672, 48_068),
+        ("glm-5", 744, 61_464),
+        ("kimi-k2", 1026, 70_272),
+        ("qwen3-235b", 235, 192_512),
+        ("glm-4.7", 353, 376_832),
+    ],
 )
 def test_the_presets_have_their_published_sizes(name, billions, kv_bytes):
     (rank,) = plan(nodes(1, 1), msgspec.structs.replace(PRESETS[name], fp8_block=None)).ranks

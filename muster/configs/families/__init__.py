@@ -2,7 +2,7 @@
 
 from muster.configs.families.base import Family
 from muster.configs.families.grouped import Glm4Moe, GraniteMoe, Llama, Qwen2, Qwen3, Qwen3Moe
-from muster.configs.families.latent import DeepSeekV3, DeepSeekV32, GlmMoeDsa
+from muster.configs.families.latent import DeepSeekV3, DeepSeekV32, GlmMoeDsa, KimiK2
 
 FAMILIES: dict[str, type[Family]] = {
     "deepseek_v32": DeepSeekV32,
@@ -14,4 +14,5 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_moe": Qwen3Moe,
     "glm4_moe": Glm4Moe,
     "granitemoe": GraniteMoe,
+    "kimi_k2": KimiK2,
 }

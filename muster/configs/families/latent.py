@@ -1,7 +1,7 @@
 """The families with multi-head latent attention."""
 
 from muster.configs.families.base import DeepSeekExperts
-from muster.configs.families.keys import Depth, Positive, Size, TokenIds, per_layer
+from muster.configs.families.keys import Depth, Positive, Size, SizeOrZero, TokenIds, per_layer
 from muster.configs.geometry import Indexer, LatentAttention
 from muster.errors import ModelError
 
@@ -35,6 +35,22 @@ class DeepSeekV3(DeepSeekExperts, kw_only=True):
             scale=gain * (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5,
             rope_interleaved=self.rope_interleave,
         )
+
+
+class KimiK2(DeepSeekV3, kw_only=True):
+    """DeepSeek-V3's layers. transformers has no class for it, so the defaults are the published model's."""
+
+    vocab_size: Size = 163840
+    num_attention_heads: Size = 64
+    max_position_embeddings: Size = 131072
+    eos_token_id: TokenIds = 163585
+    rope_theta: Positive = 50000.0
+    n_routed_experts: Size = 384
+    n_group: Size = 1
+    topk_group: Size = 1
+    routed_scaling_factor: float = 2.827
+    first_k_dense_replace: SizeOrZero = 1
+    num_nextn_predict_layers: SizeOrZero | None = 0
 
 
 class DeepSeekV32(DeepSeekV3, kw_only=True):

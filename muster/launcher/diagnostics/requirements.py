@@ -13,6 +13,7 @@ REQUIRED = {
     "torch": "2.11",
     "ray": "2.61",
     "transformers": "5.6",
+    "tiktoken": "0.9",
     "tokenizers": "0.22",
     "pyzmq": "26",
     "nvidia-ml-py": "12.535",

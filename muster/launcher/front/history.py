@@ -1,6 +1,6 @@
 """From OpenAI's messages to those that a chat template is given, in a shape of which it leaves nothing out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count, groupby
 from typing import Any, Literal
 
@@ -69,10 +69,26 @@ def plain_messages(messages: Sequence[Message], template: ChatTemplate, form: To
             run = _in_order_of(calls, run)
             run = run if probes.shows_results(template) else [_joined("user", run)]
         plain += run
+    if form.call_id is not None:
+        _rename_calls(plain, form.call_id)
     system = [message for message in plain if message["role"] == "system"]
     if any(message["role"] == "system" for message in plain[1:]) and probes.drops_system_messages(template):
         return [_joined("system", system), *(message for message in plain if message["role"] != "system")]
     return plain
+
+
+def _rename_calls(messages: list[Plain], call_id: Callable[[str, int], str]) -> None:
+    """Gives calls the ids that the model would have written. Results are in the order of their calls by now."""
+    numbers, unanswered = count(), list[tuple[str | None, str]]()
+    for message in messages:
+        if message["role"] == "assistant":
+            unanswered = []
+            for call in message.get("tool_calls", ()):
+                unanswered.append((call["id"], new := call_id(call["function"]["name"], next(numbers))))
+                call["id"] = new
+        elif message["role"] == "tool" and unanswered:
+            place = next((at for at, (old, _) in enumerate(unanswered) if old == message.get("tool_call_id")), 0)
+            message["tool_call_id"] = unanswered.pop(place)[1]
 
 
 def _joined(role: str, messages: list[Plain]) -> Plain:

@@ -16,7 +16,6 @@ from muster.launcher.front.replies.reader import THINK_TAGS, ReplyReader
 from muster.launcher.front.tokenizer import Tokenizer, load_tokenizer, read_object, unsupported_tokenizer
 
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_KIMI_CALLS = "<|tool_calls_section_begin|>"
 
 logger = logging.getLogger(__name__)
 
@@ -84,9 +83,9 @@ def _load_language(folder: Path | None, geometry: Geometry, settings: ServerSett
 
 
 def _form_of(template: ChatTemplate) -> str | None:
-    """None if it has a form of its own, such as Kimi's. A model that was trained on none is taught `pythonic`."""
+    """None if it has a form of its own, such as Mistral's. A model that was trained on none is taught `pythonic`."""
     if form := form_of_template(template.source):
         return form
     if (sample := probes.sample_call(template)) is None:
-        return None if _KIMI_CALLS in template.source else "pythonic"
+        return "pythonic"
     return "pythonic" if ReplyReader(FORMS["pythonic"], {"f": {}}).read(sample, final=True).calls else None

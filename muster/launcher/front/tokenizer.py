@@ -1,8 +1,7 @@
-"""A checkpoint's tokenizer, read with the `tokenizers` library: transformers' own classes would import torch."""
+"""A checkpoint's tokenizer, read without transformers: its own classes would import torch."""
 
 import codecs
 import json
-import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -10,48 +9,33 @@ from typing import Any
 import tokenizers
 
 from muster.errors import ModelError
+from muster.launcher.front.encoders import Encoder, KimiTiktoken, Tokenizers
 
 _OLDER_FORMS = ("tokenizer.model", "vocab.json")
 _UNSUPPORTED_FORMS = ("tiktoken.model", "*.tiktoken", "tekken.json", "tokenizer.model.v*")
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_KIMI_CLASS = "TikTokenTokenizer"
 _SLICE_CHARS = 1 << 15
 _TOKENS_ADDED_BY_A_CUT = 64  # far more than cutting a text in the middle of a word really adds
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells printable Latin-1 bytes as themselves, and the others, in order, from U+0100 on."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = sorted(set(range(256)) - set(printable))
-    return {chr(byte): byte for byte in printable} | {chr(0x100 + i): byte for i, byte in enumerate(others)}
-
-
-_ALPHABET = _byte_level_alphabet()
 
 
 class Tokenizer:
     """`config` is tokenizer_config.json. Safe to use from several threads."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
-        backend.no_truncation()
-        backend.no_padding()
-        self._backend = backend
+    def __init__(self, encoder: Encoder, config: dict[str, Any]) -> None:
+        self._encoder, added = encoder, encoder.added
         self.config = config
         self.named_tokens = _named_tokens(config)  # such as {"eos_token": "<|im_end|>"}
-        added = backend.get_added_tokens_decoder()
-        self._special = {index: token.content for index, token in added.items() if token.special}
-        self._special |= {i: text for text in self.named_tokens.values() if (i := self.id_of(text)) in added}
-        self._bytes = {index: token.content.encode() for index, token in added.items()}
-        self._byte_level = backend.decoder is not None and b"ByteLevel" in backend.decoder.__getstate__()
-        self._anchor = backend.encode("a", add_special_tokens=False).ids
+        self._special = {index: token.text for index, token in added.items() if token.special}
+        self._special |= {index: each.text for index, each in added.items() if each.text in self.named_tokens.values()}
+        self._bytes = {index: token.text.encode() for index, token in added.items()}
         self._bos = self.id_of(self.named_tokens.get("bos_token", "")) if config.get("add_bos_token") else None
         self.eos_id = self.id_of(self.named_tokens.get("eos_token", ""))
 
     def id_of(self, token: str) -> int | None:
-        return self._backend.token_to_id(token) if token else None
+        return self._encoder.id_of(token) if token else None
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        # Only the batch call lets go of the interpreter lock.
-        ids = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        ids = self._encoder.encode(text, add_special_tokens)
         if add_special_tokens and self._bos is not None and ids[:1] != [self._bos]:
             return [self._bos, *ids]
         return ids
@@ -70,7 +54,7 @@ class Tokenizer:
     def bytes_of(self, index: int) -> bytes:
         """What a token adds to a text, which may be part of a character. Empty for the padding of a vocabulary."""
         if index not in self._bytes:
-            self._bytes[index] = self._spell(index)
+            self._bytes[index] = self._encoder.spell(index)
         return self._bytes[index]
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -79,18 +63,6 @@ class Tokenizer:
     def special_ids(self, but_for: Collection[str] = ()) -> frozenset[int]:
         """The special tokens, less those that are part of a string in `but_for`."""
         return frozenset(i for i, text in self._special.items() if not any(text in marker for marker in but_for))
-
-    def _spell(self, index: int) -> bytes:
-        piece = self._backend.id_to_token(index)
-        if piece is None:
-            return b""
-        if self._byte_level:
-            return bytes(_ALPHABET[char] for char in piece) if set(piece) <= _ALPHABET.keys() else piece.encode()
-        if byte := _BYTE_TOKEN.fullmatch(piece):
-            return bytes.fromhex(byte[1])
-        # Decoders drop the space before a text's first word, so the token is decoded behind another.
-        before = self._backend.decode(self._anchor, skip_special_tokens=False)
-        return self._backend.decode([*self._anchor, index], skip_special_tokens=False)[len(before) :].encode()
 
 
 class Detokenizer:
@@ -112,16 +84,17 @@ class Detokenizer:
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:
     """None if the folder has no tokenizer. Code in the folder is never run."""
-    file = folder / "tokenizer.json"
-    if not file.exists() and not any((folder / name).exists() for name in _OLDER_FORMS):
+    file, ranks = folder / "tokenizer.json", folder / "tiktoken.model"
+    is_kimi = ranks.exists() and read_object(folder / "tokenizer_config.json").get("tokenizer_class") == _KIMI_CLASS
+    if not (file.exists() or is_kimi or any((folder / name).exists() for name in _OLDER_FORMS)):
         return None
     config = read_object(folder / "special_tokens_map.json") | read_object(folder / "tokenizer_config.json")
     try:
         if not file.exists():
-            return _convert(folder, config)
-        backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
-        _add_missing_tokens(backend, config)
-        return Tokenizer(backend, config)
+            return Tokenizer(KimiTiktoken(ranks, config), config) if is_kimi else _convert(folder, config)
+        return Tokenizer(
+            Tokenizers(tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig")), config), config
+        )
     except Exception as error:  # tokenizers raises nothing narrower
         raise ModelError(f"the tokenizer in {folder} cannot be loaded ({error}); download it again") from error
 
@@ -137,16 +110,7 @@ def _convert(folder: Path, config: dict[str, Any]) -> Tokenizer:
     from transformers import AutoTokenizer  # takes seconds, so only the older forms pay for it
 
     loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    return Tokenizer(loaded.backend_tokenizer, config | loaded.special_tokens_map)
-
-
-def _add_missing_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
-    """Some checkpoints list their newest tokens in tokenizer_config.json alone."""
-    known = backend.get_added_tokens_decoder()
-    for index, token in sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
-        if int(index) not in known:
-            flags = {name: token[name] for name in ("lstrip", "rstrip", "normalized", "special") if name in token}
-            backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
+    return Tokenizer(Tokenizers(loaded.backend_tokenizer, {}), config | loaded.special_tokens_map)
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:

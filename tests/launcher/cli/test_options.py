@@ -72,7 +72,7 @@ def test_the_api_key_may_come_from_the_environment(monkeypatch):
         ("--enable-dp-attention m --dp 4 --attn-dp-size 2", "mean --attn-dp-size 4, not 2; leave out --enable-dp-att"),
         ("m --gpu h100", "--gpu is not a flag of this command"),
         ("m --tokenizer-mode mistral", "--tokenizer-mode: only the checkpoint's"),
-        ("m --tool-call-parser kimi_k2", "--tool-call-parser must be .*, not 'kimi_k2'"),
+        ("m --tool-call-parser mistral", "--tool-call-parser must be .*, not 'mistral'"),
         ("--nproc_per_node 4", "--nproc_per_node: .* as --dp"),
     ],
 )

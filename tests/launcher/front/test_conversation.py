@@ -154,7 +154,6 @@ def test_an_effort_becomes_the_nearest_level_that_the_template_knows(tmp_path, s
 @pytest.mark.parametrize(
     ("call", "is_read"),
     [
-        ("<|tool_calls_section_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ c.function.arguments }}", False),
         ("[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}", False),
         ("<｜DSML｜tool_calls>{{ c.function.arguments }}", False),
         ("[{{ c.function.name }}(a={{ c.function.arguments.a | tojson }})]", True),

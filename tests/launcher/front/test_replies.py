@@ -29,6 +29,9 @@ AS_MODELS_WRITE = {
     "glm": "<tool_call>get-weather<arg_key>city</arg_key><arg_value>Köln</arg_value>\n<arg_key>code</arg_key>\n"
     "<arg_value>10115</arg_value><arg_key>days</arg_key><arg_value>[1, 2]</arg_value></tool_call>"
     "<tool_call>f\n</tool_call>",
+    "kimi_k2": "<|tool_calls_section_begin|><|tool_call_begin|>functions.get-weather:7<|tool_call_argument_begin|>"
+    f"{JSON}<|tool_call_end|>\n<|tool_call_begin|> functions.f:8 <|tool_call_argument_begin|> {{}} <|tool_call_end|>"
+    "<|tool_calls_section_end|>",
     "deepseekv3": f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>get-weather\n```json\n{JSON}\n```"
     "<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n{}\n```<｜tool▁call▁end｜>"
     "<｜tool▁calls▁end｜>",

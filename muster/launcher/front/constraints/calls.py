@@ -31,15 +31,16 @@ def prose(lark: Lark, calls: Calls) -> str:
 def call_block(lark: Lark, calls: Calls, lead: str, *, all_strict: bool) -> str:
     """The terminal `lead`, and then calls."""
     syntax = calls.syntax
+    number = regex(r":\d{1,6}") * syntax.numbered
     rests = {
-        offer.name.join(syntax.name): lark.rule(
+        f"{literal(syntax.name[0] + offer.name)} {number} {literal(syntax.name[1])}": lark.rule(
             f"{_arguments(lark, calls, offer, offer.strict or all_strict)} {literal(syntax.end)}"
         )
         for offer in calls.offers
     }
-    call = lark.rule(either(*(f"{literal(head)} {rest}" for head, rest in rests.items())))
+    call = lark.rule(either(*(f"{lark.terminal(head)} {rest}" for head, rest in rests.items())))
     if syntax.sign:  # prose ends only with the name
-        heads = {lark.terminal(f"{lead} {literal(calls.opener + head)}"): rest for head, rest in rests.items()}
+        heads = {lark.terminal(f"{lead} {literal(calls.opener)} {head}"): rest for head, rest in rests.items()}
         first = either(*map(" ".join, heads.items()))
     else:
         first = f"{lark.terminal(f'{lead} {literal(calls.opener)}')} {call}"

@@ -17,6 +17,9 @@ _CALLS_BEGIN, _CALLS_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁e
 _CALL_BEGIN, _SEPARATOR, _CALL_END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
 _DSML = "｜DSML｜"
 _CODER_KEY, _GLM_KEY = ("<parameter=", ">\n"), ("<arg_key>", "</arg_key><arg_value>")
+_KIMI_BEGIN, _KIMI_END = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
+_KIMI_CALL, _KIMI_ARGUMENTS, _KIMI_CALL_END = "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"
+_KIMI = Syntax(name=(f"{_KIMI_CALL}functions.", _KIMI_ARGUMENTS), numbered=True, end=_KIMI_CALL_END)
 _JSON_STRINGS = {'"': '"'}
 
 
@@ -34,6 +37,7 @@ class ToolForm:
     read: Callable[[str, Schemas], list[Call]]  # given what is between opener and closer; raises ValueError
     write: Callable[[Sequence[Call]], str]
     syntax: Syntax
+    call_id: Callable[[str, int], str] | None = None  # from its name and number, where a template writes only the id
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -124,6 +128,26 @@ def _deepseek(before_name: str, after_name: str, after_arguments: str, between: 
         write=write,
         syntax=syntax,
     )
+
+
+def _kimi_id(name: str, number: int) -> str:
+    return f"functions.{name}:{number}"
+
+
+def _read_kimi(text: str, _: Schemas) -> list[Call]:
+    pairs = (_cut(element, _KIMI_ARGUMENTS) for element in _elements(text, _KIMI_CALL, _KIMI_CALL_END))
+    return [
+        Call.of(_KIMI.tool_named(written.strip().removeprefix("functions.")), _loads(arguments.strip() or "{}"))
+        for written, arguments in pairs
+    ]
+
+
+def _write_kimi(calls: Sequence[Call]) -> str:
+    written = (
+        f"{_KIMI_CALL}{_kimi_id(call.name, number)}{_KIMI_ARGUMENTS}{call.arguments}{_KIMI_CALL_END}"
+        for number, call in enumerate(calls)
+    )
+    return _KIMI_BEGIN + "".join(written) + _KIMI_END
 
 
 def _read_dsml(text: str, schemas: Schemas) -> list[Call]:
@@ -254,6 +278,17 @@ FORMS = {
             between="</tool_call><tool_call>",
         ),
     ),
+    "kimi_k2": ToolForm(
+        opener=_KIMI_BEGIN,
+        closer=_KIMI_END,
+        quotes=_JSON_STRINGS,
+        escapes=True,
+        tags=(_KIMI_CALL, _KIMI_ARGUMENTS, _KIMI_CALL_END),
+        read=_read_kimi,
+        write=_write_kimi,
+        syntax=_KIMI,
+        call_id=_kimi_id,
+    ),
     "deepseekv3": _deepseek(f"function{_SEPARATOR}", "\n```json\n", "\n```", "\n"),
     "deepseekv31": _deepseek("", _SEPARATOR, "", ""),
     "deepseekv32": ToolForm(
@@ -280,6 +315,7 @@ _SIGNS = (
     ("deepseekv32", [_DSML, "function_calls"]),
     ("deepseekv3", [_SEPARATOR, "```json"]),
     ("deepseekv31", [_SEPARATOR]),
+    ("kimi_k2", [_KIMI_BEGIN]),
     ("glm", ["<arg_key>"]),
     ("qwen3_coder", ["<tool_call>", "<function="]),
     ("qwen", ["<tool_call>"]),

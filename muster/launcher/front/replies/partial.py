@@ -76,7 +76,7 @@ class PartialCalls:
         head = rf"{_loosely(syntax.name[0])}\s*{_NAME}{_loosely(syntax.name[1])}"
         following = _loosely(syntax.end, syntax.between) + head
         name = (yield from self._match(head))[0]
-        while name in self._schemas:
+        while (name := syntax.tool_named(name)) in self._schemas:
             self._name, self._held = name, ""
             if syntax.parameters:
                 name = yield from self._parameters(syntax.parameters, name, following)
