@@ -189,6 +189,7 @@ assert ray.get_runtime_context().gcs_address == address and ray.get(ray.remote(l
 
 
 @each(LAUNCHES)
+@pytest.mark.thorough
 def test_a_python_launch_uses_the_programs_own_ray_and_leaves_it_running(example):
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or the head asks the cloud metadata addresses

@@ -7,9 +7,12 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.mark.thorough
 def test_the_wheel_holds_every_file_and_runs_the_demo(tmp_path):
     def python(*arguments, **options):
         done = subprocess.run(

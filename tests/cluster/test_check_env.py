@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 import muster as package
 from tests.support.commands import muster
@@ -140,6 +141,7 @@ def test_the_preflight_stops_a_launch_before_any_rank_starts(ray_cluster, tmp_pa
     assert "warning: node node2: /dev/shm has 64.0 MiB free" in done.stderr and "--shm-size" in done.stderr
 
 
+@pytest.mark.thorough
 def test_a_failing_collective_stops_a_run_unless_the_preflight_is_skipped(ray_cluster, tmp_path):
     broken, program = {"GLOO_DEVICE_TRANSPORT": "none"}, ["--dp", 2, "--", "touch", tmp_path / "ran"]
     done = timed(ray_cluster, "run", *program, env=broken)

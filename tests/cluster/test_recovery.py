@@ -65,6 +65,7 @@ def test_a_launch_outlives_a_cut_link_and_a_killed_node_and_is_managed_from_anot
             ray_cluster.renew(2)
 
 
+@pytest.mark.thorough
 def test_a_launcher_killed_while_loading_frees_its_name_and_a_lost_cause_fails_its_ray_job(ray_cluster):
     flags = launch_on(ray_cluster, "--name", "frail", "--max-restarts", 0)
     with Background(*flags, host=ray_cluster[0]) as launch:

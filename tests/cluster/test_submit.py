@@ -72,6 +72,7 @@ def losses(output):
     return re.findall(r"step \d+: loss \S+ over 3 ranks", output)
 
 
+@pytest.mark.thorough
 def test_two_trainings_at_once_on_a_cluster_without_muster_match_torchrun(ray_cluster, tmp_path):
     (work := tmp_path / "work").mkdir()
     shutil.copy(EXAMPLE, work)

@@ -21,6 +21,7 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.thorough
 def test_no_request_is_lost_when_one_replica_is_killed_and_the_other_frozen():
     model, answers, over = str(smollm_folder()), [], threading.Event()
     flags = "--dp", 2, "--device", "cpu", "--port", 0, "--api-key", "key", "--engine", "command", "--", *SERVER
