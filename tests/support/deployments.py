@@ -54,12 +54,18 @@ def held_gpus(deployment):
     return {int(device) for _, device in deployment._attached.controller.context.hosting.held}
 
 
-def held_shards(deployment):
-    """The files of shared memory that its watchdog holds."""
+def held_shards(deployment, count):
+    """The files of shared memory that its watchdog holds, once they are that many."""
     watchdog, found = psutil.Process(deployment.status().agents[0].pid).ppid(), set()
-    for descriptor in Path(f"/proc/{watchdog}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            found.update([descriptor.stat().st_ino] if "muster-weights" in str(descriptor.readlink()) else [])
+
+    def are_there():
+        found.clear()
+        for descriptor in Path(f"/proc/{watchdog}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                found.update([descriptor.stat().st_ino] if "muster-weights" in str(descriptor.readlink()) else [])
+        return len(found) == count
+
+    wait_for(are_there, what=f"{count} shards")
     return found
 
 

@@ -37,7 +37,7 @@ def test_fp8_deepseek_at_tp_32_is_cut_in_whole_blocks():
 def test_latent_shards_hold_everything_once(name):
     geometry = PRESETS[name]
     attention, moe, block = geometry.attention, geometry.experts, geometry.fp8_block or 1
-    for tp in (1, 2, 3, 5, 7, 8, 12, 17, 64)[: 6 if name == "demo" else None]:
+    for tp in (1, 2, 3, 5, 7, 8, 12, 17, attention.heads // 2)[: 6 if name == "demo" else None]:
         parts = shards(geometry, tp)
         assert joined(parts, "heads") == list(range(attention.heads))
         assert joined(parts, "mlp") == list(range(geometry.mlp_width))

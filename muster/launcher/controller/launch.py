@@ -131,15 +131,17 @@ def serving(revision: Revision, state: State) -> Workload:
 
 
 def files_of(settings: Settings, source: ModelSource | None) -> str:
-    """Tells one state of a model's files and template from another, without reading any weights."""
-    marks: list[object] = [source and (source.commit or source.folder)]
+    """Tells one state of a model's files from another, without reading any weights. As in `Revision.files`."""
+    weights: list[object] = [source and (source.commit or source.folder or source.name)]
+    others: list[object] = []
     with contextlib.suppress(OSError):  # a built-in template's name is no file
-        marks.append(settings.server.chat_template and Path(settings.server.chat_template).read_bytes())
+        others.append(settings.server.chat_template and Path(settings.server.chat_template).read_bytes())
     if source is not None and source.kind == "folder":
         for path in sorted(Path(source.folder or "").glob("[!.]*")):
             if path.suffix in _MODEL_FILES and path.is_file():
+                marks = weights if path.suffix == ".safetensors" else others
                 marks.append((path.name, path.stat().st_size, path.stat().st_mtime_ns))
-    return hashlib.sha256(repr(marks).encode()).hexdigest()[:16]
+    return " ".join(hashlib.sha256(repr(marks).encode()).hexdigest()[:16] for marks in (weights, others))
 
 
 def agent_orders(settings: Settings, environment: Mapping[str, str]) -> Callable[[str], Orders]:

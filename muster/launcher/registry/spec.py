@@ -15,14 +15,13 @@ class Revision(msgspec.Struct, frozen=True, kw_only=True):
     number: int = 1
     model: int = 1  # equal for revisions whose replicas can take up each other's requests
     settings: Settings
-    files: str = ""  # differs if the model's files or its template do
+    files: str = ""  # a word that differs if the weights' files do, and one for the other files and the template
     former_names: tuple[str, ...] = ()  # earlier values of MODEL, which are among its aliases
 
     @property
     def origin(self) -> str:
         """Equal for revisions that begin with the same weights."""
-        model = self.settings.model
-        return f"{self.files} {model.load_format} {model.revision} {model.model}"
+        return f"{self.files.partition(' ')[0]} {self.settings.model.load_format}"
 
     @property
     def own_names(self) -> tuple[str, ...]:

@@ -41,8 +41,8 @@ def test_killed_ranks_come_back_in_their_spares_without_a_checkpoint_and_leave_n
     folder = shutil.copytree(tiny_checkpoint("deepseek_v32"), tmp_path / "model")
     with deploy(folder, tp=2, pp=2, max_total_tokens=1024, max_restarts=9, before=slow_steps(0.1, starts=1)) as served:
         (folder / "model.safetensors").write_bytes(b"unreadable")
-        shards, stream = held_shards(served), Stream(served.url, prompt, NEW_TOKENS).under_way()
-        assert len(shards) == 4 and mapped(served) == [False] * 4
+        shards, stream = held_shards(served, 4), Stream(served.url, prompt, NEW_TOKENS).under_way()
+        assert mapped(served) == [False] * 4
         restart(served, 3)
         assert stream.result() == tokens and mapped(served) == [True] * 4
 
@@ -55,7 +55,7 @@ def test_killed_ranks_come_back_in_their_spares_without_a_checkpoint_and_leave_n
         os.kill(agent, signal.SIGKILL)
         wait_for(lambda: served.status().agents[0].pid != agent and not any(map(psutil.pid_exists, waiting)))
         restart(served, 2)
-        assert answer(served, prompt) == tokens and held_shards(served) == shards
+        assert answer(served, prompt) == tokens and held_shards(served, 4) == shards
         watchdog = psutil.Process(served.status().agents[0].pid).parent()
         processes = [watchdog, *watchdog.children(recursive=True)]
     wait_for(lambda: all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in processes))
@@ -120,12 +120,12 @@ def test_after_ecc_errors_all_ranks_load_if_the_checkpoint_has_changed(tmp_path)
 @pytest.mark.parametrize("gpus", [0, 2])
 def test_an_update_reuses_the_shards_that_it_leaves_as_they_are(gpus):
     with llama(tp=2, logical_gpus=gpus, enable_memory_saver=True) as deployment:
-        shards = held_shards(deployment)
+        shards = held_shards(deployment, 2)
         deployment.update(max_running_requests=3)
-        assert mapped(deployment) == [True, True] and held_shards(deployment) == shards
+        assert mapped(deployment) == [True, True] and held_shards(deployment, 2) == shards
         deployment.update(tp=1, pp=2)
         assert mapped(deployment) == [False, False] and answer(deployment) == EXPECTED
-        wait_for(lambda: len(now := held_shards(deployment)) == 2 and now.isdisjoint(shards))
+        assert held_shards(deployment, 2).isdisjoint(shards)
 
 
 def test_where_memory_cannot_be_shared_it_says_so_and_loads(tmp_path):
@@ -134,5 +134,5 @@ def test_where_memory_cannot_be_shared_it_says_so_and_loads(tmp_path):
         with pytest.raises(DeploymentError, match=r"it cannot sleep: its memory cannot be shared \(.*File too large"):
             deployment.sleep()
         deployment.update_weights(folder := retrained("llama", tmp_path / "new"))
-        assert not restart(deployment, 0).ranks[0].mapped and not held_shards(deployment)
+        assert not restart(deployment, 0).ranks[0].mapped and not held_shards(deployment, 0)
         assert answer(deployment) == by_transformers(folder, PROMPT) != EXPECTED

@@ -19,6 +19,7 @@ from click.testing import CliRunner
 from muster.errors import DeploymentError
 from muster.launcher.cli.main import cli
 from tests.launcher.controller.test_resident import answer, mapped, restart
+from tests.launcher.front.test_text import checkpoint
 from tests.support import sabotage
 from tests.support.checkpoints import NEW_TOKENS, golden, tiny_checkpoint
 from tests.support.deployments import deploy, held_shards, wait_for
@@ -86,9 +87,9 @@ def test_asleep_it_is_healthy_holds_no_cache_and_wakes_to_the_same_tokens(sparse
 
 def test_the_peers_routes_drop_the_weights_and_wake_part_by_part(sparse):
     done(sparse, "/sleep?level=2")
-    assert not held_shards(sparse)
+    assert not held_shards(sparse, 0)
     done(sparse, "/wake_up?tags=weights")
-    assert len(held_shards(sparse)) == 4 and sparse.status().state == "sleeping"
+    assert held_shards(sparse, 4) and sparse.status().state == "sleeping"
     done(sparse, "/resume_memory_occupation", tags=["kv_cache", "cuda_graph"])
     assert answer(sparse, LONG) == LONG_ANSWER
 
@@ -202,7 +203,7 @@ def test_a_trainer_sends_its_weights_in_buckets_to_every_replica(tmp_path):
 
 def test_later_replicas_and_revisions_have_the_new_weights_and_another_model_has_its_own(tmp_path):
     new = by_transformers(folder := retrained("llama", tmp_path / "new"), PROMPT)
-    with llama() as deployment:
+    with deploy(checkpoint(shutil.copytree(MODEL, tmp_path / "first")), max_total_tokens=1024) as deployment:
         assert "only with --enable-memory-saver" in post(deployment, "/sleep").text
         deployment.update(max_running_requests=3)
         deployment.update_weights(folder)
@@ -210,7 +211,10 @@ def test_later_replicas_and_revisions_have_the_new_weights_and_another_model_has
         assert answer(deployment) == new
         deployment.update(tp=2)
         assert mapped(deployment) == [False, False] and answer(deployment) == new
-        deployment.update(shutil.copytree(MODEL, tmp_path / "other"))
+        (template := tmp_path / "chat.jinja").write_text("{{ messages }}")
+        deployment.update(chat_template=str(template))
+        assert mapped(deployment) == [True, True] and answer(deployment) == new
+        deployment.update(shutil.copytree(MODEL, tmp_path / "other"), chat_template=None)
         assert answer(deployment) == EXPECTED
 
 
