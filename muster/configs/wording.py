@@ -32,6 +32,11 @@ def quoted(value: object) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
+def first_line(error: BaseException) -> str:
+    """CUDA and gloo go on for a page, which a traceback keeps."""
+    return str(error).strip().partition("\n")[0]
+
+
 def did_you_mean(word: str, choices: Iterable[str], *, cutoff: float = 0.6) -> str:
     """A clause that offers the nearest choice, or nothing if none is as similar as `cutoff`."""
     nearest = difflib.get_close_matches(word[:100], list(choices), n=1, cutoff=cutoff)

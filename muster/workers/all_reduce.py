@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from muster.configs.wording import first_line
 from muster.errors import DeploymentError
 from muster.workers.graphs import Recorder
 
@@ -152,7 +153,7 @@ def _on_all(work: Callable[[], Result], ranks: dist.ProcessGroup, like: Tensor) 
         result = work()
     except RuntimeError as error:
         _most(True, ranks, like)
-        raise _Unavailable(str(error).strip().partition("\n")[0]) from None
+        raise _Unavailable(first_line(error)) from None
     if _most(False, ranks, like):
         raise _Unavailable("it failed on another rank")
     return result

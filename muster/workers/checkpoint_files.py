@@ -71,6 +71,12 @@ def scale_suffix(geometry: Geometry) -> str:
     return "_scale" if geometry.compressed_tensors else "_scale_inv"
 
 
+def unstacked(geometry: Geometry, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A stack of experts' matrices is read as one, with all of their rows."""
+    is_stack = len(shape) == 3 and geometry.experts and geometry.experts.stacked
+    return (shape[0] * shape[1], shape[2]) if is_stack else shape
+
+
 def layer_of(tensor: str) -> int | None:
     return int(found[1]) if (found := _LAYER.search(tensor)) else None
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from muster.configs.wording import first_line
 from muster.errors import DeploymentError
 from muster.kernels.layers.interface import LayerKernels
 
@@ -14,7 +15,7 @@ def run_first_kernel(kernels: LayerKernels, device: torch.device) -> None:
     try:
         total = kernels.rms_norm(2 * ones, ones[0].float(), 1e-6).sum().item()
     except Exception as error:  # Triton passes on whatever its compilers raise
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise DeploymentError(
             f"its first kernel failed ({type(error).__name__}: {cause}). Triton needs a C compiler and Python.h; "
             "`muster check-env` says what this node lacks"

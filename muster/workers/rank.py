@@ -8,6 +8,7 @@ import sys
 import traceback
 from types import ModuleType
 
+from muster.configs.wording import first_line
 from muster.errors import ConfigError, MusterError
 from muster.topology.numa import bind_to_numa
 from muster.workers.agent_link import LISTENER_VARIABLE, await_spec, read_spec
@@ -37,7 +38,8 @@ def run_rank(spec: WorkerSpec) -> None:
     except BaseException as error:
         trace = traceback.format_exc()
         print(trace, file=sys.stderr, flush=True)
-        summary = str(error) if isinstance(error, MusterError) else f"{type(error).__name__}: {_first_line(error)}"
+        cause = first_line(error)[:_SUMMARY_CHARS]
+        summary = str(error) if isinstance(error, MusterError) else f"{type(error).__name__}: {cause}"
         heart.report_failure(summary, trace, bad_input=isinstance(error, ConfigError))
         # Exiting would break the peers' collectives, and bury this error under theirs.
         heart.join()
@@ -51,11 +53,6 @@ def _import_worker() -> ModuleType:
     gc.freeze()
     gc.enable()
     return worker
-
-
-def _first_line(error: BaseException) -> str:
-    """CUDA and gloo go on for a page, which the traceback keeps."""
-    return str(error).strip().partition("\n")[0][:_SUMMARY_CHARS]
 
 
 if __name__ == "__main__":

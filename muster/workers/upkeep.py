@@ -16,7 +16,8 @@ class Upkeep:
         self._geometry, self._resident, self._vitals, self._heart = spec.geometry, resident, vitals, heart
         place, health = spec.plan.ranks[spec.rank], spec.health
         timeout_s = min(_TRAINER_S, health.step_timeout, health.load_timeout / 2)
-        self._trainers = Trainers(resident.device, place.pp_rank * spec.plan.tp + place.tp_rank, timeout_s, vitals)
+        in_replica = spec.plan.mesh.rank(0, place.pp_rank, place.tp_rank)
+        self._trainers = Trainers(resident.device, in_replica, timeout_s, vitals)
         self._staged: tuple[int, Update] | None = None  # with the number of the directive that may apply it
         self.news = heart.directed  # a descriptor that is readable when `due` may have changed
 

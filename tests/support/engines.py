@@ -165,8 +165,8 @@ class LocalEngine:
         self.spec, self.vitals = worker_spec(model, **options), Vitals()
         device = torch.device("cuda", 0) if self.spec.plan.device == "cuda" else torch.device("cpu")
         peers = Peers(self.spec.plan.mesh, 0, self.vitals)
-        self.resident = Resident(self.spec, device, self.vitals)
-        self.runner, self.capacity, self.ready = start(self.spec, self.resident, peers, self.vitals)
+        resident = Resident(self.spec, device, self.vitals)
+        self.runner, self.capacity, self.ready = start(self.spec, resident, peers, self.vitals)
         self.scheduler = Scheduler(self.capacity)
         self.steps = []  # each with whether it was replayed from a graph
         self.outcomes = []

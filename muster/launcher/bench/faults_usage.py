@@ -20,9 +20,7 @@ class Usage(msgspec.Struct, frozen=True):
 
     processes: int
     descriptors: int
-    memory_bytes: (
-        int  # less the ranks' and their spares', which faults replace and whose size depends on what they last served
-    )
+    memory_bytes: int  # less the ranks' and their spares': faults replace those, and their size depends on their work
 
 
 def settled_usage(status: Callable[[], Status]) -> Usage:

@@ -142,8 +142,9 @@ class Replica:
             for node in self.nodes:
                 agents.need(node)
             stays = self.state.phase == "serving" and self.state.leaving_since is None
+            spare = stays and time.time() > self.state.since + _SPARE_AFTER_S
             for node, shard in self.shards:
-                agents.keep(node, shard, spare=stays and time.time() > self.state.since + _SPARE_AFTER_S)
+                agents.keep(node, shard, spare=spare)
         if (attempt := self.attempt) is not None and self.state.phase in ("starting", "serving", "clearing"):
             for node, port in attempt.ports():
                 agents.hold(node, port)

@@ -24,6 +24,7 @@ from muster.workers.checkpoint_files import (
     layer_of,
     locate_tensors,
     scale_suffix,
+    unstacked,
 )
 
 _DTYPES = {
@@ -71,8 +72,7 @@ class Checkpoint:
         stored = self._tensors.get(name)
         if stored is None:
             raise ModelError(f"the checkpoint in {self._folder} has no tensor {name}, which its config.json calls for")
-        if len(stored.shape) == 3 and self._geometry.experts and self._geometry.experts.stacked:
-            stored = stored._replace(shape=(stored.shape[0] * stored.shape[1], stored.shape[2]))
+        stored = stored._replace(shape=unstacked(self._geometry, stored.shape))
         if stored.shape != shape:
             raise ModelError(
                 f"{name} in {stored.path} has shape {list(stored.shape)}, but config.json calls for {list(shape)}"

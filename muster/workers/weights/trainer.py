@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from muster.configs.geometry import Geometry
-from muster.configs.wording import quoted
+from muster.configs.wording import first_line, quoted
 from muster.errors import ConfigError, DeploymentError, ModelError
-from muster.workers.checkpoint_files import EMBEDDING, HEAD, NEEDLESS, scale_suffix
+from muster.workers.checkpoint_files import EMBEDDING, HEAD, NEEDLESS, scale_suffix, unstacked
 from muster.workers.collectives import join_store
 from muster.workers.directives import JoinTrainer, ReceiveTensors, SentTensor
 from muster.workers.vitals import Vitals
@@ -41,7 +41,7 @@ class Trainers:
             kind = getattr(dist, "ProcessGroupNCCL" if device.type == "cuda" else "ProcessGroupGloo")
             self._groups[errand.group] = kind(store, rank, size, self._timeout), device
         except (RuntimeError, OSError, UnicodeError) as error:
-            raise DeploymentError(f"no group was formed at {errand.host}:{errand.port}: {_cause(error)}") from None
+            raise DeploymentError(f"no group was formed at {errand.host}:{errand.port}: {first_line(error)}") from None
 
     def leave(self, group: str) -> None:
         if joined := self._groups.pop(group, None):
@@ -58,7 +58,8 @@ class Trainers:
                 group.broadcast(arrived.view(-1).view(torch.uint8), 0).wait(self._timeout)
             except RuntimeError as error:
                 self.leave(errand.group)
-                raise DeploymentError(f"{tensor.name} did not arrive, so the group is left: {_cause(error)}") from None
+                message = f"{tensor.name} did not arrive, so the group is left: {first_line(error)}"
+                raise DeploymentError(message) from None
             take(tensor.name, arrived)
             self._vitals.done += 1
 
@@ -109,10 +110,7 @@ class Sent:
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         if (tensor := self._tensors.get(self._prefix + name)) is None:
             raise ModelError(f"{name} must be sent in the same update as the tensor that it scales")
-        sent, experts = tensor.shape, self._geometry.experts
-        if len(sent) == 3 and experts and experts.stacked:
-            sent = sent[0] * sent[1], sent[2]
-        if sent != shape:
+        if unstacked(self._geometry, tensor.shape) != shape:
             raise ModelError(f"{name} is sent with shape {list(tensor.shape)}, but the model has {list(shape)}")
 
     def read(self, name: str, shape: tuple[int, ...], rows: range, columns: range) -> Tensor:
@@ -120,7 +118,3 @@ class Sent:
 
     def finish(self) -> list[str]:
         return []
-
-
-def _cause(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

@@ -5,12 +5,12 @@ import shutil
 
 import pytest
 import torch
-import transformers
 
 from muster.configs.hf_config import read_geometry
 from muster.workers.checkpoint_files import INDEX_FILE
 from muster.workers.messages import Sampling, Submit
 from muster.workers.weights.checkpoint import Checkpoint
+from tests.support import retrained
 from tests.support.checkpoints import NAMES, golden
 from tests.support.deployments import deploy
 from tests.support.engines import LocalEngine, ids, over_http
@@ -22,9 +22,7 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 def by_transformers(folder):
     """A request, and its tokens."""
     prompt = golden("qwen2")[0][0]
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    tokens = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=8, pad_token_id=0)
-    return Submit(0, prompt, Sampling(max_tokens=8)), tokens[0, len(prompt) :].tolist()
+    return Submit(0, prompt, Sampling(max_tokens=8)), retrained.by_transformers(folder, prompt, 8)
 
 
 def another_head(tensors):
