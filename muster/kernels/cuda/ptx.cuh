@@ -71,7 +71,12 @@ INLINE void copy_box(void* target, const TensorMap& map, int left, int top, u64*
 INLINE void arrive_with_copies(u64* arrival) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(arrival)) : "memory");
 }
-// `lap` is 0 for an arrival's first lap, and then alternates.
+INLINE void arrive_as_warp(u64* arrival) {
+  __syncwarp();
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0], 32;}"
+               ::"r"(shared_address(arrival)), "r"(threadIdx.x % 32) : "memory");
+}
+// `lap` is 0 for an arrival's first lap, and then alternates. Before the first, lap 1 counts as over.
 INLINE void wait_for_arrival(u64* arrival, int lap) {
   for (u32 done = 0; !done;)
     asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
@@ -102,6 +107,12 @@ INLINE void widen_fp8(u32 bytes, u32& low, u32& high) {
   asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b;}"
       : "=r"(low), "=r"(high) : "r"(bytes));
 }
+// Bytes `first` and `first + 1` of these eight, from e4m3 to a pair of bfloat16 that is 2^120 too small. None is NaN.
+INLINE u32 widen_fp8_to_bf16(u32 low, u32 high, u32 first) {
+  u32 extended;  // each byte, then its sign in eight bits
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(extended) : "r"(low), "r"(high), "r"(0x9180 + 0x1111 * first));
+  return extended * 16 & 0x87F087F0;
+}
 INLINE u32 pack_fp8(float low, float high) {
   u16 out;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(out) : "f"(high), "f"(low));
@@ -122,10 +133,19 @@ INLINE u32 multiply_halves(u32 a, u32 b) {
   asm("mul.f16x2 %0, %1, %2;" : "=r"(out) : "r"(a), "r"(b));
   return out;
 }
+INLINE u32 multiply_bf16(u32 a, u32 b) {
+  u32 out;
+  asm("mul.bf16x2 %0, %1, %2;" : "=r"(out) : "r"(a), "r"(b));
+  return out;
+}
 INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+// A whole warpgroup changes its threads' number of registers.
+template <int COUNT> INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> INLINE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 INLINE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
@@ -140,10 +160,13 @@ template <class T> INLINE T* in_block(T* pointer, int rank) {
 INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING, int N> INLINE void wait_for_products(float (&c)[N]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+template <int N> INLINE void pin(float (&c)[N]) {  // the compiler moves no use of them across this
 #pragma unroll
   for (int i = 0; i < N; i++) asm volatile("" : "+f"(c[i])::"memory");
+}
+template <int PENDING, class... Results> INLINE void wait_for_products(Results&... results) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+  (pin(results), ...);
 }
 
 // How a product names an operand in shared memory, and the same operand some bytes further on.
@@ -189,4 +212,17 @@ template <bool E4M3, int N> INLINE void product(float (&c)[N], u64 a, u64 b, boo
   PRODUCT(32, 64, SIXTEEN(0), SIXTEEN(16));
   PRODUCT(48, 96, SIXTEEN(0), SIXTEEN(16), SIXTEEN(32));
   PRODUCT(64, 128, SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48));
+}
+
+// c[64 x 256] += a[64 x 16] b[16 x 256], in bfloat16. Each 64 columns of b lie as above, 8,192 bytes after those before.
+#define NAMES_125                                                                                                     \
+  NAMES_64 ",%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88,%89"            \
+           ",%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110"         \
+           ",%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+INLINE void product_across(float (&c)[128], uint4 a, u64 b) {
+  b += u64(8192 / 16 - 1) << 16;
+  asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {%0,%1,%2," NAMES_125 "}, "
+               "{%128,%129,%130,%131}, %132, 1, 1, 1, 1;"
+               : SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48), SIXTEEN(64), SIXTEEN(80), SIXTEEN(96), SIXTEEN(112)
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
 }

@@ -27,6 +27,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an 
 GPU = torch.device("cuda", 0)
 LIMITS = Limits(max_tokens=1024, max_requests=8, max_context=8192)
 OURS = ["triton", "hopper"]
+EVERY_KERNEL = [("triton", 16), ("hopper", 16), ("hopper", 64)]  # of attention, by heads
 CASES = {
     "triton-16": ("triton", latent(16)),
     "triton-128": ("triton", latent(128)),
@@ -45,6 +46,7 @@ CASES = {
     "hopper-1": ("hopper", latent(1, topk=100)),
     "hopper-43-bf16": ("hopper", latent(43, fp8=False)),
     "hopper-128": ("hopper", latent(128)),
+    "hopper-64-dense": ("hopper", latent(64, None)),
     "hopper-dense": ("hopper", latent(16, None)),
     "auto-128": ("auto", latent(128)),
     "sgl-kernel-16": ("sgl-kernel", latent(16)),
@@ -145,14 +147,14 @@ def test_a_large_ragged_batch(name):
     rig_for(name, latent(16), Limits(256, 150, 8192)).check([(1, length) for length in lengths], padding=10)
 
 
-@pytest.mark.parametrize("name", OURS)
-def test_log_sum_exp_and_holes(name):
-    rig = rig_for(name, latent(16))
-    for tokens in (2, 600):  # with and without splitting the keys
+@pytest.mark.parametrize(("name", "heads"), EVERY_KERNEL)
+def test_log_sum_exp_and_holes(name, heads):
+    rig = rig_for(name, latent(heads))
+    for tokens in (8, 600):  # with and without splitting the keys
         rig.stage([(1, 4001)])
         chosen = rig.slots(7, 0, 4000)[torch.randint(4000, (tokens, 2048), device=GPU)].int()
         chosen[:, 100:170], chosen[1] = -1, -1
-        query, positions = 3 * rig.random(tokens, 16, 576), chosen.new_full((tokens,), 4000)
+        query, positions = 3 * rig.random(tokens, heads, 576), chosen.new_full((tokens,), 4000)
         batch = Batch(positions, positions, torch.zeros_like(positions), rig.pages)
         out, lse = rig.backend.kernels.attend_with_lse(rig.cache.kv, query, chosen, batch)
         wanted, wanted_lse = attend_chosen(rig.cache.kv, query, chosen, rig.shape)
@@ -160,10 +162,10 @@ def test_log_sum_exp_and_holes(name):
         torch.testing.assert_close(lse, wanted_lse, atol=1e-2, rtol=0)
 
 
-@pytest.mark.parametrize("name", OURS)
+@pytest.mark.parametrize(("name", "heads"), EVERY_KERNEL)
 @pytest.mark.parametrize("size", [1e-4, 1.0, 1e3])
-def test_zero_tiles_and_outliers(name, size):
-    check_extreme_tiles(rig_for(name, latent(16)), size)
+def test_zero_tiles_and_outliers(name, heads, size):
+    check_extreme_tiles(rig_for(name, latent(heads)), size)
 
 
 @pytest.mark.parametrize("name", OURS)

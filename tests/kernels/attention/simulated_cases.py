@@ -70,6 +70,14 @@ def test_hopper_sparse():
     check_extreme_tiles(rig, 1e-3)
 
 
+@pytest.mark.parametrize(("fp8", "indexer"), [(True, GLM_INDEXER), (False, None)])
+def test_hopper_with_many_heads(monkeypatch, fp8, indexer):
+    monkeypatch.setattr(hopper, "_WIDE_FROM", 1)
+    rig = rig_for(hopper.HopperKernels, latent(72, indexer, fp8, topk=indexer and 300), H100)
+    rig.check([(1, 320), (1, 1)], padding=1)
+    rig.check([(1, 70)])  # in parts, of which one is empty
+
+
 def test_hopper_top_k(monkeypatch):
     monkeypatch.setattr(hopper, "_TOPK_ALONE", 4096)
     kernels = hopper.HopperKernels(latent(), LIMITS, CPU, Card((9, 0), 30, 232_448))

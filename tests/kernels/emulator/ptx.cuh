@@ -125,7 +125,9 @@ template <class... Words> auto exchange(Words... words) {
   __syncwarp();
   return posted;
 }
-template <class T> T __shfl_sync(u32, T x, int lane) { return std::bit_cast<T>(exchange(x)[lane % 32][0]); }
+template <class T> T __shfl_sync(u32, T x, int lane, int width = 32) {
+  return std::bit_cast<T>(exchange(x)[threadIdx.x % 32 / width * width + lane % width][0]);
+}
 template <class T> T __shfl_xor_sync(u32 mask, T x, int bits) { return __shfl_sync(mask, x, threadIdx.x % 32 ^ bits); }
 template <class T> T __shfl_up_sync(u32 mask, T x, int step) {
   const int lane = threadIdx.x % 32;
@@ -172,9 +174,11 @@ inline void let_next_kernel_start() {}
 inline void prefetch_l2(const void*, u32) {}
 inline void prefetch_word(const void*) {}
 inline void publish_shared() {}
+template <int COUNT> void take_registers() {}
+template <int COUNT> void give_registers() {}
 inline void begin_products() {}
 inline void commit_products() {}
-template <int PENDING, int N> void wait_for_products(float (&)[N]) {}
+template <int PENDING> void wait_for_products(auto&...) {}
 
 template <class T> void store_if(bool wanted, void* target, T value) {
   if (wanted) *static_cast<T*>(target) = value;
@@ -214,6 +218,7 @@ inline void open_arrivals(u64* arrivals, int count, u8 expected) {
 }
 inline void expect_bytes(u64* arrival, u32 bytes) { Arrival::add(arrival, 1, bytes); }
 inline void arrive_with_copies(u64* arrival) { commit_copies(), wait_for_copies<0>(), Arrival::add(arrival, 1, 0); }
+inline void arrive_as_warp(u64* arrival) { __syncwarp(), Arrival::add(arrival, 1, 0); }
 inline void copy_box(void* target, const TensorMap& map, int left, int top, u64* arrival, u64) {
   if (shared_address(target) % 1024 || left + 128 > map.width) abort();
   for (int at = 0; at < 128 * map.box_height; at++)
@@ -260,10 +265,19 @@ inline u32 multiply_halves(u32 a, u32 b) {
   return pack_half(from_half(a) * from_half(b), from_half(a >> 16) * from_half(b >> 16));
 }
 
+inline float from_bf16(u16 x) { return __uint_as_float(u32(x) << 16); }
+inline u32 multiply_bf16(u32 a, u32 b) {
+  return pack_bf16(from_bf16(a) * from_bf16(b), from_bf16(a >> 16) * from_bf16(b >> 16));
+}
+inline u32 widen_fp8_to_bf16(u32 low, u32 high, u32 first) {
+  auto widened = [&](u8 x) { return u32(x & 0x80) << 8 | (x & 0x7F) << 4; };
+  return widened(__byte_perm(low, high, first)) | widened(__byte_perm(low, high, first + 1)) << 16;
+}
+
 template <bool HALF> void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   const auto all = exchange(a[0], a[1], a[2], a[3], b0, b1);
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  auto value = [](u16 x) { return HALF ? from_half(x) : __uint_as_float(x << 16); };
+  auto value = [](u16 x) { return HALF ? from_half(x) : from_bf16(x); };
   for (int i = 0; i < 4; i++)
     for (int k = 0; k < 16; k++)
       c[i] += value(all[4 * g + k % 8 / 2][i / 2 + k / 8 * 2] >> k % 2 * 16) *
@@ -289,11 +303,22 @@ template <bool E4M3, int N> void product(float (&c)[N], u64 a, u64 b, bool add) 
   const int warp = threadIdx.x % 128 / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   auto value = [](u32 at) {
     const u8* bytes = block->shared + (at ^ (at >> 7 & 7) << 4);
-    return E4M3 ? from_fp8(*bytes) : __uint_as_float(*reinterpret_cast<const u16*>(bytes) << 16);
+    return E4M3 ? from_fp8(*bytes) : from_bf16(*reinterpret_cast<const u16*>(bytes));
   };
   for (int i = 0; i < N; i++) {
     if (!add) c[i] = 0;
     for (u32 k = 0; k < 32; k += E4M3 ? 1 : 2)
       c[i] += value(a + 128 * (16 * warp + g + i / 2 % 2 * 8) + k) * value(b + 128 * (i / 4 * 8 + 2 * t + i % 2) + k);
   }
+}
+
+inline void product_across(float (&c)[128], uint4 a, u64 b) {
+  const auto all = exchange(a.x, a.y, a.z, a.w);
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 128; i++)
+    for (int k = 0; k < 16; k++) {
+      const u32 column = i / 4 * 8 + 2 * t + i % 2, at = b + column / 64 * 8192 + 128 * k + column % 64 * 2;
+      c[i] += from_bf16(all[4 * g + k % 8 / 2][i / 2 % 2 + k / 8 * 2] >> k % 2 * 16) *
+              from_bf16(*reinterpret_cast<const u16*>(block->shared + (at ^ (at >> 7 & 7) << 4)));
+    }
 }

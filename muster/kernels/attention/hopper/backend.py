@@ -17,6 +17,7 @@ from muster.kernels.cuda.driver import Kernel
 
 _WARPGROUP = 128
 _TILE_KEYS = 32
+_WIDE = 64  # the heads of a block in attend_wide.cu
 _MAX_SPLITS = 64
 _PREFILL_QUERIES = 4
 
@@ -27,7 +28,10 @@ _PREFILL_SCORE_RESIDENT = 3
 _PREFILL_SCORE_PAGES = 64  # for one block
 _TOPK_ALONE = 10240  # up to this length, one block takes a row
 _TOPK_FILL = 0.75  # a cluster must lie within one group of multiprocessors, so clusters cannot fill them all
-_WIDE_FROM = 1024  # tokens times heads, from which a block takes 32 heads and so reads each key half as often
+_32_HEADS_FROM = 1024  # tokens times heads, from which a block takes 32 heads and so reads each key half as often
+_WIDE_FROM = 512  # likewise for attend_wide.cu's 64
+_USUAL_TILES, _START_TILES, _MERGE_TILES = 32, 3, 2  # there: a token's keys, and what a wave costs beside them
+_KNOBS = {"PREFETCH": 0, "LATE": 0}
 
 
 @functools.cache
@@ -57,9 +61,12 @@ class HopperKernels(TritonKernels):
             "merge": ("merge.cu", "merge_splits", {}),
         }
         for block_heads in {self._block_heads(1), self._block_heads(self.limits.max_tokens)}:
-            sizes = {"HEADS": block_heads, "FP8": shape.fp8_cache, "DENSE": shape.indexer is None}
+            sizes: dict[str, int] = {"FP8": shape.fp8_cache, "DENSE": shape.indexer is None}
+            if block_heads == _WIDE:
+                variants[f"attend {_WIDE}"] = "attend_wide.cu", "attend_wide", sizes | _KNOBS
+                continue
             sizes |= {"STAGES": 3 if shape.fp8_cache else 2, "RESIDENT": self._attend_resident(block_heads)}
-            variants[f"attend {block_heads}"] = "attend.cu", "attend_latent", sizes
+            variants[f"attend {block_heads}"] = "attend.cu", "attend_latent", sizes | {"HEADS": block_heads}
         if shape.indexer is None:
             return variants
         heads = {"HEADS": shape.indexer.heads}
@@ -133,14 +140,18 @@ class HopperKernels(TritonKernels):
 
     def _block_heads(self, tokens: int) -> int:
         heads = self.shape.heads
-        return 8 if heads <= 8 else 32 if heads > 16 and tokens * heads >= _WIDE_FROM else 16
+        if heads > 32:
+            return _WIDE if tokens * heads >= _WIDE_FROM else 16
+        return 8 if heads <= 8 else 32 if heads > 16 and tokens * heads >= _32_HEADS_FROM else 16
 
     def _attend_resident(self, block_heads: int) -> int:
         return 3 if self.shape.fp8_cache and block_heads < 32 else 2
 
-    def _splits(self, blocks: int, resident: int, keys: int) -> int:
+    def _splits(self, blocks: int, block_heads: int, keys: int) -> int:
         """Two blocks for each multiprocessor, or as many as fit while the splits are few. Each adds to the merge."""
-        count = self.card.multiprocessors
+        count, resident = self.card.multiprocessors, self._attend_resident(block_heads)
+        if block_heads == _WIDE:
+            return _wide_splits(blocks, count)
         wanted = max(2 * count // blocks, min(resident * count // blocks, 5))
         return max(1, min(wanted, max(16, 2 * _MAX_SPLITS // blocks), _MAX_SPLITS, keys // _TILE_KEYS))
 
@@ -148,12 +159,12 @@ class HopperKernels(TritonKernels):
         tokens, heads, _ = query.shape
         block_heads = self._block_heads(tokens)
         blocks = tokens * math.ceil(heads / block_heads)
-        splits = self._splits(blocks, self._attend_resident(block_heads), keys)
+        splits = self._splits(blocks, block_heads, keys)
         parts = query.new_empty(tokens, heads, splits, self.shape.latent_dim)
         part_lse = query.new_empty(tokens, heads, splits, dtype=torch.float32)
         self._kernels[f"attend {block_heads}"](
-            (blocks, splits), _WARPGROUP, query, *query.stride()[:2], kv, table, table.stride(0), batch.positions,
-            batch.rows, parts, part_lse, heads, keys, self.shape.scale / math.log(2),
+            (blocks, splits), _WARPGROUP * (3 if block_heads == _WIDE else 1), query, *query.stride()[:2], kv, table,
+            table.stride(0), batch.positions, batch.rows, parts, part_lse, heads, keys, self.shape.scale / math.log(2),
         )  # fmt: skip
         if splits == 1:
             return parts[:, :, 0], part_lse[:, :, 0]
@@ -161,6 +172,17 @@ class HopperKernels(TritonKernels):
         sharers = 1 << ((splits - 1) // 8).bit_length()
         self._kernels["merge"]((tokens * heads * sharers, 1), 64, parts, part_lse, out, lse, splits, sharers)
         return out, lse
+
+
+@functools.cache
+def _wide_splits(blocks: int, multiprocessors: int) -> int:
+    """A block has a multiprocessor to itself, so blocks run in waves. This takes the number that ends soonest."""
+
+    def cost(splits: int) -> float:
+        waves = math.ceil(blocks * splits / multiprocessors)
+        return waves * (math.ceil(_USUAL_TILES / splits) + _START_TILES) + (splits > 1) * _MERGE_TILES * waves
+
+    return min(range(1, _USUAL_TILES // 2 + 1), key=cost)
 
 
 def _lookup(batch: Batch) -> tuple[Tensor, Tensor, Tensor, int]:
