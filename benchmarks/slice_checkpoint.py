@@ -1,8 +1,7 @@
-"""python benchmarks/slice_checkpoint.py FOLDER: writes weights for models/deepseek-v3.2-rank, about 41 GB.
+"""python benchmarks/slice_checkpoint.py FOLDER [NAME]: writes weights for models/NAME, by default deepseek-v3.2-rank.
 
-That is what one rank of DeepSeek-V3.2 holds at tp 8 x pp 2: 30 layers, 16 heads, and all 256 experts at an eighth of
-their width. It has the published FP8 layout, so any engine loads the same weights. They are random but of realistic
-size, since weights near zero send every token to the same experts and flatter a server.
+They have the published layout, so any engine loads the same weights. They are random but of realistic size, since
+weights near zero send every token to the same experts and flatter a server.
 """
 
 import json
@@ -27,7 +26,7 @@ from muster.workers.vitals import Vitals
 from muster.workers.weights.loader import Loader
 from muster.workers.weights.sources import Seeded
 
-SLICE = json.loads((Path(__file__).parent / "models" / "deepseek-v3.2-rank" / "config.json").read_text())
+MODELS = Path(__file__).with_name("models")
 
 
 class _Listing(Seeded):
@@ -36,7 +35,7 @@ class _Listing(Seeded):
     def __init__(self, geometry: Geometry) -> None:
         super().__init__(geometry, torch.device("cpu"))
         self.shapes: dict[str, tuple[int, ...]] = {}
-        load = Loader(self, Precision("bfloat16", False, True), geometry.fp8_block, torch.device("meta"))
+        load = Loader(self, Precision("bfloat16", False, True), geometry, torch.device("meta"))
         engine, peers = EngineSettings(attention_backend="torch"), Peers(Mesh(), 0, Vitals())
         Stage(
             geometry,
@@ -75,7 +74,9 @@ def write_checkpoint(config: Mapping[str, object], folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
+def main(folder: str, name: str = "deepseek-v3.2-rank") -> None:
+    write_checkpoint(json.loads((MODELS / name / "config.json").read_text()), Path(folder))
+
+
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit(__doc__)
-    write_checkpoint(SLICE, Path(sys.argv[1]))
+    main(*sys.argv[1:]) if sys.argv[1:] else sys.exit(__doc__)

@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+WHOLE_ROW = 1 << 31  # as the width of a block
+
 
 class Rope(msgspec.Struct, frozen=True, kw_only=True):
     theta: float
@@ -46,6 +48,16 @@ class LatentAttention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     v_dim: int
     scale: float  # of the softmax, YaRN's correction included
     rope_interleaved: bool = True
+    has_rope: bool = True  # otherwise its `rope_dim` channels are left as they are
+
+
+class DeltaAttention(msgspec.Struct, frozen=True, kw_only=True):
+    """Kimi's gated delta rule: a linear attention whose state for a request does not grow with its tokens."""
+
+    heads: int
+    head_dim: int
+    taps: int  # of the short convolution over queries, keys and values
+    layers: tuple[bool, ...]  # one a layer; False has the model's `attention`
 
 
 class Indexer(msgspec.Struct, frozen=True, kw_only=True):
@@ -70,6 +82,23 @@ class Experts(msgspec.Struct, frozen=True, kw_only=True):
     normalize: bool = True
     softmax: bool = False  # otherwise the router scores by sigmoid, and has a bias for the choice
     stacked: bool = False  # a checkpoint holds a layer's experts in two tensors, under Granite's names
+    mixtral_names: bool = False  # `block_sparse_moe`, with w1, w3 and w2
+
+
+class Vision(msgspec.Struct, frozen=True, kw_only=True):
+    """A MoonViT tower, and the projector from its merged patches to the model's hidden states."""
+
+    layers: int
+    hidden: int
+    heads: int
+    mlp_width: int
+    patch: int  # the side of a patch, in pixels
+    merge: int  # the side of a token, in patches
+    position_grid: tuple[int, int]  # the height and width at which positions were learnt
+    most_patches: int  # a larger image is scaled down
+    projector: tuple[str, str, str]  # the names of its norm and its two matrices
+    projector_eps: float
+    token: int  # stands in a prompt for each of an image's tokens
 
 
 class Geometry(msgspec.Struct, frozen=True, kw_only=True):
@@ -84,6 +113,8 @@ class Geometry(msgspec.Struct, frozen=True, kw_only=True):
     rope: Rope
     indexer: Indexer | None = None
     experts: Experts | None = None
+    delta: DeltaAttention | None = None
+    vision: Vision | None = None
     tied_embeddings: bool = False
     mlp_bias: bool = False
     embedding_scale: float = 1.0
@@ -91,8 +122,20 @@ class Geometry(msgspec.Struct, frozen=True, kw_only=True):
     has_nextn: bool = False  # one more layer follows the model's own, and predicts the token after the next
     eos_ids: tuple[int, ...] = ()  # from config.json and generation_config.json together
     fp8_block: int | None = None  # the side of a quantised weight block, if the checkpoint is FP8 in blocks
-    compressed_tensors: bool = False  # it is FP8 as that library saves it; without `fp8_block`, a scale a channel
+    int4_group: int | None = None  # the channels that share a scale, if it is INT4
+    compressed_tensors: bool = False  # that library has quantised it. With neither of the above, it is FP8 by channel.
     weight_prefix: str = ""  # before every tensor name, such as "language_model." in a multimodal checkpoint
+
+    @property
+    def scale_block(self) -> tuple[int, int] | None:
+        """The rows and columns of a quantised matrix that share a scale."""
+        if self.fp8_block:
+            return self.fp8_block, self.fp8_block
+        return (1, self.int4_group or WHOLE_ROW) if self.compressed_tensors else None
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.scale_block is not None and not self.int4_group
 
     @property
     def longest_context(self) -> int:

@@ -11,13 +11,14 @@ from msgspec.structs import replace
 from muster.configs.families import FAMILIES
 from muster.configs.families.base import Family
 from muster.configs.families.keys import TokenIds, convert, ids, require
+from muster.configs.families.towers import tower_of
 from muster.configs.geometry import Geometry
 from muster.configs.quantization import with_quantization
 from muster.errors import ModelError
 
 MAX_CONFIG_BYTES = 16 * 2**20  # the skip lists of quantised checkpoints run to megabytes
 
-_UNNAMED_TEXT_MODELS = {"kimi_vl": "deepseek_v3"}  # their text_config has no model_type
+_UNNAMED_TEXT_MODELS = {"kimi_vl": "deepseek_v3", "kimi_k25": "kimi_k2"}  # if their text_config has no model_type
 
 
 class _EndKeys(msgspec.Struct):
@@ -57,7 +58,8 @@ def parse_geometry(config: Mapping[str, Any], source: str) -> Geometry:
         text = _text_config(config)
         family = _family(text.get("model_type"))
         require(text, family.fixed)
-        geometry = replace(convert(text, family).geometry(), weight_prefix="" if text is config else "language_model.")
+        prefix = "" if text is config else "language_model."
+        geometry = replace(convert(text, family).geometry(), weight_prefix=prefix, vision=tower_of(config))
     except ModelError as error:
         raise ModelError(f"{source}: {error}") from None
     try:

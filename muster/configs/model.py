@@ -29,9 +29,10 @@ class ModelSettings(Section, frozen=True):
         return []
 
 
-class Precision(msgspec.Struct, frozen=True):
+class Precision(msgspec.Struct, frozen=True, omit_defaults=True):
     """The number formats of a deployment, with every `auto` resolved."""
 
     dtype: Literal["float32", "bfloat16"]  # activations, unquantised weights, and the cache unless it is FP8
     fp8_cache: bool
-    fp8_weights: bool  # block-quantised weights stay quantised in memory
+    fp8_weights: bool  # FP8 weights stay so in memory
+    int4_experts: bool = False  # likewise

@@ -34,6 +34,7 @@ _KIMI_K2: dict[str, Any] = {
     "rope_scaling": _DEEPSEEK_V32["rope_scaling"] | {"factor": 32, "beta_fast": 1.0},
 }
 _FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+_INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
 
 # Only the keys in which a model departs from its family's defaults.
 _CONFIGS: dict[str, dict[str, Any]] = {
@@ -57,6 +58,20 @@ _CONFIGS: dict[str, dict[str, Any]] = {
         "eos_token_id": [151329, 151336, 151338],
     },
     "kimi-k2": _KIMI_K2 | _FP8,
+    "kimi-k2.5": {
+        "model_type": "kimi_k25",
+        "text_config": {
+            "max_position_embeddings": 262144,
+            "rms_norm_eps": 1e-5,
+            "rope_scaling": _DEEPSEEK_V32["rope_scaling"] | {"factor": 64},
+        },
+        "vision_config": {},
+        "quantization_config": {"quant_method": "compressed-tensors", "config_groups": {"": {"weights": _INT4}}},
+    },
+    "kimi-linear": {
+        "model_type": "kimi_linear",
+        "linear_attn_config": {"kda_layers": [layer for layer in range(1, 27) if layer % 4]},
+    },
     "qwen3-235b": _QWEN3_235B,
     "qwen3-235b-fp8": _QWEN3_235B | _FP8,
     # Small enough for CPU ranks, but with the real cache widths, so that the GPU kernels take it.

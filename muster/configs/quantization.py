@@ -14,7 +14,7 @@ FP8_BLOCK = 128
 
 _SUPPORTED = (
     f"muster loads unquantised weights, FP8 in blocks of {FP8_BLOCK} x {FP8_BLOCK}, "
-    "and compressed-tensors' FP8 by channel"
+    "and compressed-tensors' FP8 by channel and symmetric INT4 in groups of 32, 64 or 128"
 )
 
 
@@ -24,6 +24,8 @@ class _Weights(msgspec.Struct, frozen=True):
     symmetric: bool = True
     strategy: str | None = None
     block_structure: tuple[int, ...] | None = None
+    group_size: int | None = None
+    actorder: str | bool | None = None
 
 
 class _Group(msgspec.Struct):
@@ -41,20 +43,25 @@ def with_quantization(geometry: Geometry, keys: object) -> Geometry:
     if method not in ("fp8", "compressed-tensors") or not isinstance(keys, Mapping):
         raise ModelError(f"the quantisation {method!r} is not supported; {_SUPPORTED}")
     if method == "compressed-tensors":
-        return replace(geometry, fp8_block=_compressed_block(keys), compressed_tensors=True)
+        return _compressed(replace(geometry, compressed_tensors=True), keys)
     if (block := keys.get("weight_block_size")) not in ([FP8_BLOCK] * 2, (FP8_BLOCK,) * 2):
         raise ModelError(f"FP8 with weight_block_size={block} is not supported; {_SUPPORTED}")
     require(keys, {"fmt": ("e4m3",), "activation_scheme": ("dynamic",)})
     return replace(geometry, fp8_block=FP8_BLOCK)
 
 
-def _compressed_block(keys: Mapping[str, Any]) -> int | None:
-    """None for a scale a channel."""
+def _compressed(geometry: Geometry, keys: Mapping[str, Any]) -> Geometry:
     require(keys, {"sparsity_config": (None, {}), "transform_config": (None, {})})
     schemes = {group.weights for group in convert(keys, _Compressed).config_groups.values()}
-    if schemes == {_Weights(type="float", strategy="channel")}:
-        return None
-    if schemes == {_Weights(type="float", strategy="block", block_structure=(FP8_BLOCK, FP8_BLOCK))}:
-        return FP8_BLOCK
+    match list(schemes):
+        case [_Weights(actorder="group" | "dynamic" | True)]:
+            raise ModelError(f"weights whose columns are reordered (actorder) are not supported; {_SUPPORTED}")
+        case [_Weights(8, "float", True, "channel")]:
+            return geometry
+        case [_Weights(8, "float", True, "block", block)] if block == (FP8_BLOCK, FP8_BLOCK):
+            return replace(geometry, fp8_block=FP8_BLOCK)
+        case [_Weights(4, "int", True, "group", group_size=32 | 64 | 128 as group)]:
+            require(keys, {"format": ("pack-quantized",)})
+            return replace(geometry, int4_group=group)
     found = " and ".join(sorted(f"{each.type}{each.num_bits} by {each.strategy}" for each in schemes)) or "no scheme"
     raise ModelError(f"the quantisation 'compressed-tensors' with {found} is not supported; {_SUPPORTED}")

@@ -27,6 +27,7 @@ class ServerSettings(Section, frozen=True):
     served_model_aliases: Annotated[tuple[str, ...], about("More names that requests may use for it.")] = ()
     max_queued_requests: Annotated[Count, about("Requests that may wait; one more gets a 429.")] = 1024
     max_body_bytes: Annotated[Count, about("The largest request body; a larger one gets a 413.")] = 16 * 2**20
+    allowed_media_domains: Annotated[tuple[str, ...], about("Hosts from which a chat's images may be fetched.")] = ()
     sampling_defaults: Annotated[
         Literal["openai", "model"], about("model takes what a request leaves out from generation_config.json.")
     ] = "openai"

@@ -80,7 +80,8 @@ def _heading(plan: Plan, nodes: int) -> Text:
 
 def _formats(plan: Plan) -> Text:
     assert plan.precision is not None
-    weights = "FP8" if plan.precision.fp8_weights else plan.precision.dtype
+    weights: str = "FP8" if plan.precision.fp8_weights else plan.precision.dtype
+    weights += " with INT4 experts" * plan.precision.int4_experts
     cache = "FP8" if plan.precision.fp8_cache else plan.precision.dtype
     return Text(f"Weights in {weights}, cache in {cache}, context of {plan.context_length:,} tokens.")
 
@@ -188,7 +189,8 @@ def _stage_table(plan: Plan, started: bool) -> Table:
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     titles = ["stage", "layers", "weights a rank", "KV a token"]
-    titles += ["tokens that fit"] * (plan.kv_tokens is not None and not started)
+    has_state = any(rank.state_bytes for rank in plan.ranks)
+    titles += ["requests' state"] * has_state + ["tokens that fit"] * (plan.kv_tokens is not None and not started)
     for title in ["replicas"] * (len(splits) > 1) + titles:
         table.add_column(title, justify="right")
     rows = [(replicas, stage) for replicas in splits.values() for stage in range(mesh.pp)]
@@ -205,7 +207,8 @@ def _stage_table(plan: Plan, started: bool) -> Table:
             Text(f"{start}-{stop - 1} ({stop - start})"),
             Text(in_units(max(rank.weight_bytes or 0 for rank in ranks))),
             Text(f"{max(rank.kv_bytes_per_token or 0 for rank in ranks):,} B"),
-            Text("unknown" if tokens is None else f"{tokens:,}"),
+            *[Text(in_units(max(rank.state_bytes or 0 for rank in ranks)))] * has_state,
+            Text(f"{tokens:,}" if tokens is not None else "unknown" if ranks[0].kv_bytes_per_token else "any"),
         ]
         label = f"{replicas[0]}" + (f" and {len(replicas) - 1} more" if len(replicas) > 1 else "")
         table.add_row(*[Text("" if stage else label)] * (len(splits) > 1), *cells[: len(titles)])

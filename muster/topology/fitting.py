@@ -33,9 +33,11 @@ class Workload:
     gpu_share: float  # of a GPU's memory, for weights and cache
     pp_layers: tuple[int, ...] = ()  # a split by hand
     nextn: bool = False  # the last stage drafts with the NextN layer
+    requests: int = 1  # that a replica runs at once
 
     def footprint(self, mesh: Mesh, tp_rank: int = 0) -> Footprint:
-        return Footprint(self.geometry, shard(self.geometry, mesh, tp_rank), self.precision, self.nextn)
+        requests = -(-self.requests // mesh.attn_dp_size)
+        return Footprint(self.geometry, shard(self.geometry, mesh, tp_rank), self.precision, self.nextn, requests)
 
 
 class Holding(NamedTuple):
@@ -46,6 +48,7 @@ class Holding(NamedTuple):
     kv_bytes_per_token: int
     kv_tokens: int | None = None
     nextn: bool | None = None
+    state_bytes: int | None = None
 
 
 def budget(seat: Seat, gpu_share: float) -> int | None:
@@ -78,12 +81,12 @@ def fit(workload: Workload, mesh: Mesh, seats: list[Seat]) -> list[Holding]:
     for size, ranks in devices:
         if size is None:
             continue
-        weights = sum(holdings[rank].weight_bytes for rank in ranks)
+        fixed = sum(holdings[rank].weight_bytes + (holdings[rank].state_bytes or 0) for rank in ranks)
         per_token = sum(holdings[rank].kv_bytes_per_token for rank in ranks)
-        if (needed := weights + workload.kv_tokens * per_token) > size:
+        if (needed := fixed + workload.kv_tokens * per_token) > size:
             overflows.append((needed - size, needed, size, seats[ranks[0]]))
-        for rank in ranks:
-            tokens = (size - weights) // per_token // PAGE_TOKENS * PAGE_TOKENS
+        for rank in ranks if per_token else ():
+            tokens = (size - fixed) // per_token // PAGE_TOKENS * PAGE_TOKENS
             holdings[rank] = holdings[rank]._replace(kv_tokens=tokens)
     if overflows:
         _, needed, size, seat = max(overflows, key=lambda overflow: overflow[0])
@@ -110,6 +113,7 @@ def _split(workload: Workload, mesh: Mesh, shares: list[int | None]) -> list[Hol
                     footprint.weight_bytes(*span),
                     footprint.kv_bytes_per_token(*span),
                     nextn=(workload.nextn and span[1] == footprint.layers) or None,
+                    state_bytes=footprint.state_bytes(*span) or None,
                 )
                 for span in pairwise(accumulate(counts, initial=0))
                 for footprint in footprints
@@ -134,6 +138,8 @@ def _too_small(
 ) -> str:
     weights = sum(holding.weight_bytes for holding in holdings)
     cache = workload.kv_tokens * sum(holding.kv_bytes_per_token for holding in holdings)
+    state = sum(holding.state_bytes or 0 for holding in holdings)
+    for_state = f", {in_units(state)} of state for --max-running-requests {workload.requests}" if state else ""
     if tightest.gpu is None:
         offer, place = f"{in_units(present)} of host memory is free on {counted(devices, 'node')}", tightest.node.name
     else:
@@ -144,6 +150,7 @@ def _too_small(
         place = f"GPU {tightest.gpu.id} of {tightest.node.name}"
     worst = f" The tightest is {place}, which needs {in_units(needed_there)} and has {in_units(present_there)}."
     return (
-        f"the model does not fit {mesh}: it needs {in_units(weights + cache)} ({in_units(weights)} of weights and "
-        f"{in_units(cache)} to cache {workload.kv_tokens:,} tokens), and {offer}.{worst if devices > 1 else ''}"
+        f"the model does not fit {mesh}: it needs {in_units(weights + state + cache)} ({in_units(weights)} of weights"
+        f"{for_state} and {in_units(cache)} to cache {workload.kv_tokens:,} tokens), and {offer}."
+        f"{worst if devices > 1 else ''}"
     )

@@ -6,7 +6,7 @@ The planner adds these up, and a rank loads the same declarations. Names are tho
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from muster.configs.geometry import Experts, Geometry, GroupedAttention, Indexer, LatentAttention
+from muster.configs.geometry import DeltaAttention, Experts, Geometry, GroupedAttention, Indexer, LatentAttention
 from muster.topology.shards import Shard
 
 
@@ -28,6 +28,11 @@ class Vector(NamedTuple):
 
     name: str
     size: int
+    part: range | None = None  # all of it by default
+
+    @property
+    def held(self) -> range:
+        return range(self.size) if self.part is None else self.part
 
 
 class Matrix(NamedTuple):
@@ -74,6 +79,19 @@ class LatentWeights(NamedTuple):
     indexer: IndexerWeights | None
 
 
+class DeltaWeights(NamedTuple):
+    sizes: DeltaAttention
+    qkv: Matrix
+    taps: Matrix  # of each of those channels
+    down: Matrix  # the narrow inputs of the next two, then every head's strength of writing
+    decay: Matrix
+    gate: Matrix
+    decay_bias: Vector
+    decay_rate: Vector  # its logarithm, by head
+    norm: Vector
+    out: Matrix
+
+
 class DenseWeights(NamedTuple):
     gate_up: Matrix
     down: Matrix
@@ -85,12 +103,12 @@ class MixtureWeights(NamedTuple):
     router_bias: Vector | None
     gate_up: Stack
     down: Stack
-    shared: DenseWeights | None  # where it has their shape, the shared expert follows the routed ones instead
+    shared: DenseWeights | None  # where it has their form, the shared expert follows the routed ones instead
 
 
 class Layer(NamedTuple):
     attention_norm: Vector
-    attention: GroupedWeights | LatentWeights
+    attention: GroupedWeights | LatentWeights | DeltaWeights
     mlp_norm: Vector
     mlp: DenseWeights | MixtureWeights
 
@@ -106,11 +124,9 @@ class NextNWeights(NamedTuple):
 
 def layers_of(geometry: Geometry, shard: Shard) -> list[Layer]:
     """Layers that are alike are one object."""
-    indexer, moe = geometry.indexer, geometry.experts
-    kinds = [
-        (indexer is not None and indexer.full_layers[layer], moe is not None and moe.moe_layers[layer])
-        for layer in range(geometry.layers)
-    ]
+    indexer, moe, delta = geometry.indexer, geometry.experts, geometry.delta
+    marks = indexer and indexer.full_layers, moe and moe.moe_layers, delta and delta.layers
+    kinds = list(zip(*(each or (False,) * geometry.layers for each in marks), strict=True))
     made = {kind: _layer(geometry, shard, *kind) for kind in set(kinds)}
     return [made[kind] for kind in kinds]
 
@@ -120,7 +136,7 @@ def nextn_of(geometry: Geometry, shard: Shard) -> tuple[Layer, NextNWeights]:
     hidden = geometry.hidden
     norms = [Vector(f"{name}.weight", hidden) for name in ("enorm", "hnorm", "shared_head.norm")]
     join = Matrix((cut("eh_proj", hidden, 2 * hidden),), plain=True)
-    return _layer(geometry, shard, True, True), NextNWeights(norms[0], norms[1], join, norms[2])
+    return _layer(geometry, shard, True, True, False), NextNWeights(norms[0], norms[1], join, norms[2])
 
 
 def tensors_in(weights: object) -> Iterator[Tensors]:
@@ -137,15 +153,20 @@ def cut(module: str, height: int, width: int, *, rows: range | None = None, colu
     )
 
 
-def _layer(geometry: Geometry, shard: Shard, selects: bool, has_experts: bool) -> Layer:
+def _layer(geometry: Geometry, shard: Shard, selects: bool, has_experts: bool, is_linear: bool) -> Layer:
     hidden, sizes, moe = geometry.hidden, geometry.attention, geometry.experts
+    attention: GroupedWeights | LatentWeights | DeltaWeights
+    if geometry.delta and is_linear:
+        attention = _delta(geometry.delta, hidden, shard.delta_heads)
+    elif isinstance(sizes, GroupedAttention):
+        attention = _grouped(sizes, hidden, shard)
+    else:
+        attention = _latent(sizes, geometry.indexer if selects else None, hidden, shard.heads)
     return Layer(
         Vector("input_layernorm.weight", hidden),
-        _grouped(sizes, hidden, shard)
-        if isinstance(sizes, GroupedAttention)
-        else _latent(sizes, geometry.indexer if selects else None, hidden, shard.heads),
+        attention,
         Vector("post_attention_layernorm.weight", hidden),
-        _mixture(moe, hidden, shard)
+        _mixture(moe, hidden, shard, is_packed=bool(geometry.int4_group))
         if moe is not None and has_experts
         else _dense("mlp", hidden, geometry.mlp_width, shard.mlp, bias=geometry.mlp_bias),
     )
@@ -192,28 +213,53 @@ def _latent(sizes: LatentAttention, indexer: Indexer | None, hidden: int, heads:
     )
 
 
-def _dense(name: str, hidden: int, width: int, held: range, *, bias: bool = False) -> DenseWeights:
-    gate_up = tuple(cut(f"{name}.{part}_proj", width, hidden, rows=held) for part in ("gate", "up"))
-    return DenseWeights(Matrix(gate_up, bias), Matrix((cut(f"{name}.down_proj", hidden, width, columns=held),), bias))
+def _delta(sizes: DeltaAttention, hidden: int, heads: range) -> DeltaWeights:
+    width, channels, held = sizes.head_dim, sizes.heads * sizes.head_dim, _channels(heads, sizes.head_dim)
+
+    def by_head(modules: list[str], inputs: int, *, plain: bool = True) -> Matrix:
+        return Matrix(tuple(cut(f"self_attn.{name}", channels, inputs, rows=held) for name in modules), plain=plain)
+
+    down = (("f_a_proj", width), ("g_a_proj", width), ("b_proj", sizes.heads))
+    return DeltaWeights(
+        sizes,
+        by_head([f"{part}_proj" for part in "qkv"], hidden, plain=False),
+        by_head([f"{part}_conv1d" for part in "qkv"], sizes.taps),
+        Matrix(tuple(cut(f"self_attn.{name}", height, hidden) for name, height in down), plain=True),
+        by_head(["f_b_proj"], width),
+        by_head(["g_b_proj"], width),
+        Vector("self_attn.dt_bias", channels, held),
+        Vector("self_attn.A_log", sizes.heads, heads),
+        Vector("self_attn.o_norm.weight", width),
+        Matrix((cut("self_attn.o_proj", hidden, channels, columns=held),)),
+    )
 
 
-def _mixture(sizes: Experts, hidden: int, shard: Shard) -> MixtureWeights:
-    held = shard.expert_width
-    shared = _dense("mlp.shared_experts", hidden, sizes.shared_width, shard.shared_width)
-    rides = len(shard.shared_width) == len(held)
+def _dense(
+    name: str, hidden: int, width: int, held: range, *, bias: bool = False, mixtral_names: bool = False
+) -> DenseWeights:
+    *inputs, output = ("w1", "w3", "w2") if mixtral_names else ("gate_proj", "up_proj", "down_proj")
+    gate_up = tuple(cut(f"{name}.{part}", width, hidden, rows=held) for part in inputs)
+    return DenseWeights(Matrix(gate_up, bias), Matrix((cut(f"{name}.{output}", hidden, width, columns=held),), bias))
+
+
+def _mixture(sizes: Experts, hidden: int, shard: Shard, *, is_packed: bool) -> MixtureWeights:
+    held, name = shard.expert_width, "block_sparse_moe" if sizes.mixtral_names else "mlp"
+    shared = _dense(f"{name}.shared_experts", hidden, sizes.shared_width, shard.shared_width)
+    rides = len(shard.shared_width) == len(held) and not is_packed
 
     def expert(place: int) -> DenseWeights:
         if place == len(shard.experts):
             return shared
         if sizes.stacked:
             return _from_stacks(sizes, shard.experts[place], hidden, held)
-        return _dense(f"mlp.experts.{shard.experts[place]}", hidden, sizes.width, held)
+        module = f"{name}.experts.{shard.experts[place]}"
+        return _dense(module, hidden, sizes.width, held, mixtral_names=sizes.mixtral_names)
 
-    router = cut("block_sparse_moe.router.layer" if sizes.stacked else "mlp.gate", sizes.routed, hidden)
+    router = cut("block_sparse_moe.router.layer" if sizes.stacked else f"{name}.gate", sizes.routed, hidden)
     return MixtureWeights(
         sizes,
         Matrix((router,), plain=True),
-        None if sizes.softmax else Vector("mlp.gate.e_score_correction_bias", sizes.routed),
+        None if sizes.softmax else Vector(f"{name}.gate.e_score_correction_bias", sizes.routed),
         Stack(len(shard.experts) + rides, lambda place: expert(place).gate_up.parts),
         Stack(len(shard.experts) + rides, lambda place: expert(place).down.parts),
         shared if shard.shared_width and not rides else None,

@@ -6,6 +6,7 @@ from muster.configs.engine import fp8_grouped_bytes
 from muster.configs.geometry import Geometry
 from muster.configs.model import Precision
 from muster.topology.layers import (
+    DeltaWeights,
     GroupedWeights,
     Layer,
     Matrix,
@@ -17,6 +18,7 @@ from muster.topology.layers import (
     tensors_in,
 )
 from muster.topology.shards import Shard
+from muster.topology.tower import tower_weights
 
 FLOAT32 = 4
 CACHE_TILE = 128  # the channels of an FP8 cache entry that share one float32 scale
@@ -25,24 +27,30 @@ CACHE_TILE = 128  # the channels of an FP8 cache entry that share one float32 sc
 class Footprint:
     """What one shard of the model takes, for any run of layers."""
 
-    def __init__(self, geometry: Geometry, shard: Shard, precision: Precision, nextn: bool = False) -> None:
-        """With `nextn`, that layer goes with the model's last."""
+    def __init__(
+        self, geometry: Geometry, shard: Shard, precision: Precision, nextn: bool = False, requests: int = 1
+    ) -> None:
+        """With `nextn`, that layer goes with the model's last. `requests` is how many run at once on this shard."""
         self.layers, self._nextn, self._geometry = geometry.layers, nextn, geometry
         self._shard, self._fp8_cache = shard, precision.fp8_cache
         self._item = FLOAT32 if precision.dtype == "float32" else 2
-        self._block = geometry.fp8_block if precision.fp8_weights else None
+        self._fp8_block = geometry.scale_block if precision.fp8_weights else None
+        self._int4_group = geometry.int4_group if precision.int4_experts else None
         self._table = len(shard.vocab) * geometry.hidden * self._item
         layers = layers_of(geometry, shard)
         weights = {key: self._weights(layer) for key, layer in {id(each): each for each in layers}.items()}
         self._weights_before = [0, *accumulate(weights[id(layer)] for layer in layers)]
         self._cache_before = [0, *accumulate(map(self._cache, layers))]
+        self._state_before = [0, *accumulate(requests * self._state(layer) for layer in layers)]
+        if geometry.vision and shard.sees:
+            self._weights_before[0] -= self._weights(tower_weights(geometry.vision, geometry.hidden))
         if nextn:
             extra = nextn_of(geometry, shard)
             self._weights_before[-1] += self._weights(extra)
             self._cache_before[-1] += self._cache(extra[0])
 
     def weight_bytes(self, start: int, stop: int) -> int:
-        """Of layers [start, stop), with the embedding if they begin the model and the output head if they end it."""
+        """Of layers [start, stop), with the embedding and tower before the first, and the head after the last."""
         total = self._weights_before[stop] - self._weights_before[start]
         embeds = start == 0 or (self._nextn and stop == self.layers)
         if embeds:
@@ -57,23 +65,42 @@ class Footprint:
         """Of layers [start, stop), indexer keys included."""
         return self._cache_before[stop] - self._cache_before[start]
 
+    def state_bytes(self, start: int, stop: int) -> int:
+        """What the linear attention of layers [start, stop) keeps for all running requests."""
+        return self._state_before[stop] - self._state_before[start]
+
+    def fixed_bytes(self, start: int, stop: int) -> int:
+        """All that does not grow with the cached tokens."""
+        return self.weight_bytes(start, stop) + self.state_bytes(start, stop)
+
     def _weights(self, declared: object) -> int:
         return sum(map(self._bytes, tensors_in(declared)))
 
     def _bytes(self, tensors: Tensors) -> int:
         if isinstance(tensors, Vector):
-            return tensors.size * FLOAT32
-        if isinstance(tensors, Stack):
-            return tensors.size * self._bytes(Matrix(tensors.parts(0)))
-        heights, columns = [len(part.rows) for part in tensors.parts], len(tensors.parts[0].columns)
-        rows, block = sum(heights), None if tensors.plain else self._block
-        bias = rows * self._item * tensors.bias
-        if block is None or any(height % block for height in heights[:-1]):  # FP8 parts must meet on blocks' edges
-            return rows * columns * self._item + bias
-        return rows * columns + FLOAT32 * -(-rows // block) * -(-columns // block) + bias
+            return len(tensors.held) * FLOAT32
+        count, matrix = (tensors.size, Matrix(tensors.parts(0))) if isinstance(tensors, Stack) else (1, tensors)
+        heights, columns = [len(part.rows) for part in matrix.parts], len(matrix.parts[0].columns)
+        rows, block, group = sum(heights), None if matrix.plain else self._fp8_block, self._int4_group
+        if group and isinstance(tensors, Stack) and columns % group == 0:
+            size = rows * (columns // 2 + columns // group * self._item)
+        elif block and not any(height % block[0] for height in heights[:-1]):  # FP8 parts must meet on blocks' edges
+            size = rows * columns + FLOAT32 * -(-rows // block[0]) * -(-columns // block[1])
+        else:
+            size = rows * columns * self._item
+        return count * size + rows * self._item * matrix.bias
+
+    def _state(self, layer: Layer) -> int:
+        if not isinstance(layer.attention, DeltaWeights):
+            return 0
+        sizes = layer.attention.sizes
+        each_channel = sizes.head_dim * FLOAT32 + 3 * (sizes.taps - 1) * self._item
+        return len(self._shard.delta_heads) * sizes.head_dim * each_channel
 
     def _cache(self, layer: Layer) -> int:
         attention = layer.attention
+        if isinstance(attention, DeltaWeights):
+            return 0
         if isinstance(attention, GroupedWeights):
             heads, width = len(self._shard.kv_heads), attention.sizes.head_dim
             return fp8_grouped_bytes(heads, width) if self._fp8_cache else 2 * heads * width * self._item

@@ -27,6 +27,7 @@ class RankPlan(msgspec.Struct, frozen=True, kw_only=True):
     attention_backends: tuple[str, ...] | None = None
     nextn: bool | None = None  # True if it also holds the NextN layer
     attn_dp_rank: int | None = None  # its attention group, where there are several
+    state_bytes: int | None = None  # that its linear attention keeps, for --max-running-requests together
 
     @property
     def loaded_layers(self) -> range:

@@ -62,6 +62,7 @@ def make_plan(settings: Settings, inventory: Inventory, geometry: Geometry | Non
             gpu_share=settings.engine.gpu_memory_utilization,
             pp_layers=layout.pp_layers,
             nextn=_drafts_with_nextn(settings.engine, geometry),
+            requests=settings.engine.max_running_requests,
         )
 
     problem = Problem(nodes, layout, device, workload)
@@ -159,11 +160,17 @@ def _precision(model: ModelSettings, geometry: Geometry, device: Device) -> Prec
     return Precision(
         dtype=dtype,
         fp8_cache=model.kv_cache_dtype == "fp8_e4m3" or fp8_by_default,
-        fp8_weights=fast and geometry.fp8_block is not None,
+        fp8_weights=fast and geometry.is_fp8,
+        int4_experts=fast and bool(geometry.int4_group and geometry.experts),
     )
 
 
 def _drafts_with_nextn(engine: EngineSettings, geometry: Geometry) -> bool:
+    if engine.speculative_algorithm and geometry.delta:
+        raise ModelError(
+            f"--speculative-algorithm does not work with {geometry.model_type}: "
+            "its linear attention cannot take back a draft that is rejected"
+        )
     if engine.speculative_algorithm == "nextn" and not geometry.has_nextn:
         raise ModelError(
             f"--speculative-algorithm nextn needs a NextN layer, and this {geometry.model_type} model has none "

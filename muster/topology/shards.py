@@ -20,6 +20,8 @@ class Shard:
     expert_width: range  # channels of each of them
     shared_width: range  # channels of the shared experts; may be empty
     vocab: range
+    delta_heads: range
+    sees: bool  # if its stage is the first, it holds the vision tower for its attention group
 
 
 def shard(geometry: Geometry, mesh: Mesh, tp_rank: int) -> Shard:
@@ -42,6 +44,10 @@ def shard(geometry: Geometry, mesh: Mesh, tp_rank: int) -> Shard:
             heads, kv_heads = _grouped_heads(geometry.attention, block, mesh.group_size, place)
         else:
             heads, kv_heads = _latent_heads(geometry.attention, block, mesh.group_size, place), range(0)
+        delta_heads = range(0)
+        if delta := geometry.delta:
+            _need_heads(delta.heads, unit := _heads_per_cut(block, delta.head_dim), "linear heads", mesh.group_size)
+            delta_heads = deal(delta.heads, mesh.group_size, place, unit)
     except PlanError as error:
         raise PlanError(f"in each attention group, {error}") if mesh.attn_dp_size > 1 else error from None
 
@@ -52,11 +58,12 @@ def shard(geometry: Geometry, mesh: Mesh, tp_rank: int) -> Shard:
     experts = expert_width = shared_width = range(0)
     if moe is not None:
         shared_width, slices = _rows(moe.shared_width, block, tp, tp_rank), tp // mesh.ep
-        if _units(moe.width, block or 1) < slices:
+        expert_block = block or geometry.int4_group
+        if _units(moe.width, expert_block or 1) < slices:
             _need(moe.routed, "experts, each too narrow to cut that often", tp)
             slices = 1
         experts = deal(moe.routed, tp // slices, tp_rank // slices)
-        expert_width = _rows(moe.width, block, slices, tp_rank % slices)
+        expert_width = _rows(moe.width, expert_block, slices, tp_rank % slices)
     return Shard(
         heads=heads,
         kv_heads=kv_heads,
@@ -65,6 +72,8 @@ def shard(geometry: Geometry, mesh: Mesh, tp_rank: int) -> Shard:
         expert_width=expert_width,
         shared_width=shared_width,
         vocab=_rows(geometry.vocab, None, mesh.group_size, place),
+        delta_heads=delta_heads,
+        sees=geometry.vision is not None and place == 0,
     )
 
 

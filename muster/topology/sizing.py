@@ -130,10 +130,10 @@ def _smallest(problem: Problem) -> list[Draft]:
     for tp in _tp_choices(problem):
         footprint = workload.footprint(problem.mesh(tp))
         needs = [
-            footprint.weight_bytes(*span) + workload.kv_tokens * footprint.kv_bytes_per_token(*span)
+            footprint.fixed_bytes(*span) + workload.kv_tokens * footprint.kv_bytes_per_token(*span)
             for span in ((layer, layer + 1) for layer in range(layers))
         ]
-        lightest = workload.footprint(problem.mesh(tp), tp - 1).weight_bytes(0, layers)
+        lightest = workload.footprint(problem.mesh(tp), tp - 1).fixed_bytes(0, layers)
         if max(needs) > largest_gpu:
             continue
         fewest = -(-lightest // largest_gpu) if layout.pp == "auto" else layout.pp

@@ -18,14 +18,14 @@ def split_layers(footprint: Footprint, budgets: Sequence[int | None]) -> tuple[i
     """
     layers, stages = footprint.layers, len(budgets)
     # A device of unknown size counts as the smallest known one, or else as one that the model fits with room to spare.
-    roomy = max(NOMINAL_BUDGET, 3 * footprint.weight_bytes(0, layers) // (2 * stages))
+    roomy = max(NOMINAL_BUDGET, 3 * footprint.fixed_bytes(0, layers) // (2 * stages))
     unknown = min((budget for budget in budgets if budget is not None), default=roomy)
     sizes = [unknown if budget is None else budget for budget in budgets]
 
     def tightness(stage: int, start: int, stop: int) -> float:
         """The bytes by which the weights overflow; if they do not, minus the tokens that fit."""
-        spare = sizes[stage] - footprint.weight_bytes(start, stop)
-        return -spare if spare < 0 else -(spare // footprint.kv_bytes_per_token(start, stop))
+        spare = sizes[stage] - footprint.fixed_bytes(start, stop)
+        return -spare if spare < 0 else -(spare // max(1, footprint.kv_bytes_per_token(start, stop)))
 
     def unevenness(stage: int, start: int, stop: int) -> float:
         return (stop - start) ** 2 if tightness(stage, start, stop) <= limit else math.inf

@@ -5,6 +5,7 @@ import torch
 
 from muster.configs.engine import PAGE_TOKENS, pages_for
 from muster.errors import PlanError
+from muster.workers.models.stage import Stage
 from muster.workers.spec import WorkerSpec
 
 CPU_DEFAULT_TOKENS = 32768  # or one whole context, if that is more
@@ -12,8 +13,9 @@ _CPU_DEFAULT_SHARE = 0.5  # of the host's available memory
 _MAX_PAGES = 2**31 // PAGE_TOKENS - 1  # a slot is an int32
 
 
-def cache_tokens(spec: WorkerSpec, device: torch.device, page_bytes: int, context: int, mapped_bytes: int = 0) -> int:
+def cache_tokens(spec: WorkerSpec, stage: Stage, mapped_bytes: int) -> int:
     """The tokens that this rank proposes, once its replica has loaded. Raises PlanError if too few fit."""
+    device, page_bytes, context = stage.device, stage.page_bytes, stage.limits.max_context
     asked, on_gpu = spec.engine.max_total_tokens, device.type == "cuda"
     if on_gpu:
         room = _gpu_room(spec, device, mapped_bytes)
@@ -21,12 +23,13 @@ def cache_tokens(spec: WorkerSpec, device: torch.device, page_bytes: int, contex
         node = spec.plan.ranks[spec.rank].node
         available = psutil.virtual_memory().available * (1 if asked else _CPU_DEFAULT_SHARE)
         room = int(available) // sum(rank.node == node for rank in spec.plan.ranks)
-    room = max(room, 0)
-    fits = min(room // page_bytes, _MAX_PAGES) * PAGE_TOKENS
+    fits = min((room := room - stage.state_bytes) // max(1, page_bytes), _MAX_PAGES) * PAGE_TOKENS
 
     needed = asked or PAGE_TOKENS
     if fits < needed:
+        room, fits = max(room, 0), max(fits, 0)
         remedies = ["lower --max-total-tokens"] if asked else []
+        remedies += ["lower --max-running-requests"] if stage.state_bytes else []
         remedies += ["raise --gpu-memory-utilization"] if on_gpu else []
         raise PlanError(
             f"a KV cache of {needed:,} tokens needs {pages_for(needed) * page_bytes / 2**30:,.2f} GiB on rank "

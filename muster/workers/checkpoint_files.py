@@ -1,8 +1,10 @@
 """Where each tensor of a safetensors checkpoint lies, read from headers and sizes alone. Loads without torch."""
 
 import math
+import operator
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -13,16 +15,16 @@ from muster.errors import ModelError
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+PACKED, PER_WORD = "_packed", 8  # after an INT4 matrix's name; its values in each int32
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
-ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1}  # the formats that a weight may have
+ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "I32": 4}  # the formats that a weight may have
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _LFS_POINTER = b"version https://git-lfs"
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
-# Tables that the config defines, scales of activations, which are found as it runs, and the parts that see.
-NEEDLESS = re.compile(
-    r"(rotary_emb\.(inv_freq|(cos|sin)_cached)|\.(input|k|v)_scale)$|^(vision_tower|(multi_modal|mm)_projector)\."
-)
+_TOWER = re.compile(r"(vision_tower|(multi_modal|mm)_projector)\.")
+# What the config defines, and scales of activations, which are found as it runs.
+_NEEDLESS = re.compile(r"(rotary_emb\.(inv_freq|(cos|sin)_cached)|\.(input|k|v)_scale|\.weight_shape)$")
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -41,6 +43,7 @@ class Stages(NamedTuple):
     embedding: bool
     head: bool
     last: bool
+    tower: bool
 
     @classmethod
     def of(cls, geometry: Geometry, layers: Collection[int] | None) -> "Stages | None":
@@ -49,11 +52,14 @@ class Stages(NamedTuple):
             return None
         first, last, tied = 0 in layers, geometry.layers - 1 in layers, geometry.tied_embeddings
         embedding = first or (last and tied) or geometry.layers in layers
-        return cls(frozenset(layers), embedding, last or (first and tied), last)  # a tied pair may have either name
+        head = last or (first and tied)  # a tied pair may have either name
+        return cls(frozenset(layers), embedding, head, last, first and geometry.vision is not None)
 
     def need(self, tensor: str) -> bool:
         if (layer := layer_of(tensor)) is not None:
             return layer in self.layers
+        if is_of_tower(tensor):
+            return self.tower
         return self.embedding if EMBEDDING in tensor else self.head if HEAD in tensor else self.last
 
 
@@ -71,10 +77,29 @@ def scale_suffix(geometry: Geometry) -> str:
     return "_scale" if geometry.compressed_tensors else "_scale_inv"
 
 
-def unstacked(geometry: Geometry, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """A stack of experts' matrices is read as one, with all of their rows."""
-    is_stack = len(shape) == 3 and geometry.experts and geometry.experts.stacked
-    return (shape[0] * shape[1], shape[2]) if is_stack else shape
+def is_of_tower(tensor: str) -> bool:
+    return bool(_TOWER.match(tensor))
+
+
+def is_needless(geometry: Geometry, tensor: str) -> bool:
+    return bool(_NEEDLESS.search(tensor)) or (geometry.vision is None and is_of_tower(tensor))
+
+
+def stored_name(geometry: Geometry, tensor: str) -> str:
+    return tensor if is_of_tower(tensor) else geometry.weight_prefix + tensor
+
+
+def folds_into(stored: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Whether joining neighbouring axes gives `shape`. So a stack of matrices is read as one, with all their rows."""
+    edges = {*accumulate(stored, operator.mul)}
+    return math.prod(stored) == math.prod(shape) and edges.issuperset(accumulate(shape, operator.mul))
+
+
+def is_quantized(geometry: Geometry, name: str, dtype_of: Callable[[str], str | None], fp8: str) -> bool:
+    """Of the matrix `name`, where `dtype_of` spells FP8 as `fp8` and gives None for a tensor that is not there."""
+    if dtype_of(name) == fp8 and not geometry.is_fp8:
+        raise ModelError(f"{name} is FP8, but config.json has no quantization_config for that")
+    return dtype_of(name + PACKED) is not None if geometry.int4_group else dtype_of(name) == fp8
 
 
 def layer_of(tensor: str) -> int | None:

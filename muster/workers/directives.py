@@ -7,7 +7,7 @@ import msgspec
 from muster.workers.messages import Message
 
 Place = Literal["device", "host", "none"]
-Dtype = Literal["float64", "float32", "float16", "bfloat16", "float8_e4m3fn"]
+Dtype = Literal["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "int32"]
 
 
 class Mode(msgspec.Struct, frozen=True):

@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _KEPT_GRAMMARS = 64
+# A mask allows a whole slice of the vocabulary at once. llguidance's own slices begin at 10 characters, which leaves it
+# to try every token near a string's `maxLength`.
+_IN_A_STRING = r'[^"\\\x00-\x1F\x7F]'
+_SLICES = [r"[\x20\x0A\x0D\x09]+", *(f"{_IN_A_STRING}{{1,{most}}}" for most in (2, 4, 6, 8, 10, 16, 30, ""))]
 
 
 class Compile(Message, frozen=True):
@@ -87,7 +91,7 @@ def _tokenizer(vocabulary: Vocabulary) -> "LLTokenizer":
         bos_token_id=None,
         is_tokenizer_wrapper=True,
     )
-    return LLTokenizer(spellings, eos_token=vocabulary.ends)  # type: ignore[arg-type]
+    return LLTokenizer(spellings, eos_token=vocabulary.ends, slices=_SLICES)  # type: ignore[arg-type]
 
 
 class Gate:

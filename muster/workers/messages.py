@@ -9,6 +9,20 @@ class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
+class Image(msgspec.Struct, frozen=True, array_like=True):
+    """What a run of a prompt's tokens stands for."""
+
+    start: int  # the position of the first
+    tokens: int
+    digest: bytes  # of its size and pixels
+    height: int
+    pixels: bytes  # RGB, row by row
+
+    @property
+    def end(self) -> int:
+        return self.start + self.tokens
+
+
 class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A token depends on the logits, these settings and its position alone, so a resumed request goes on unchanged."""
 
@@ -30,6 +44,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     min_tokens: int = 0  # before which `stop_ids` are not sampled
     priority: int = 0  # the lower goes first
     cache_salt: bytes = b""  # only requests with the same share pages
+    images: tuple[Image, ...] = ()  # in the prompt, in order. They go no further than the lead's scheduler.
 
 
 class Token(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):

@@ -87,7 +87,7 @@ class Resident:
         if self._weights is None:
             return stage.allocate_cache(pages)
         with self._needing_memory("its KV cache"):
-            self._cache = Region(self.device, pages * stage.page_bytes + _MIB)
+            self._cache = Region(self.device, pages * stage.page_bytes + stage.state_bytes + _MIB)
             stage.allocate_cache(pages, self._cache.take)
             return self._cache.create(shared=False)
 
@@ -180,7 +180,7 @@ class Resident:
 
     def _lay_out(self, build: Callable[[Loader], Stage], index: Index, allocate: Allocate | None) -> Stage:
         assert self._spec.plan.precision is not None
-        self.loader = Loader(index, self._spec.plan.precision, self._spec.geometry.fp8_block, self.device, allocate)
+        self.loader = Loader(index, self._spec.plan.precision, self._spec.geometry, self.device, allocate)
         return build(self.loader)
 
     def _move(self, place: Place) -> None:

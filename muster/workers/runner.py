@@ -20,11 +20,12 @@ from muster.workers.grammars import Grammars
 from muster.workers.graphs import Recorder
 from muster.workers.inputs import Inputs
 from muster.workers.masks import Wait
-from muster.workers.models.stage import Stage
+from muster.workers.models.stage import Seen, Stage
 from muster.workers.processors import Process
 from muster.workers.relay import Relay
 from muster.workers.sampler import Sampled, Sampler, score
 from muster.workers.scheduling.steps import Outcome, Part, Step, has_processor
+from muster.workers.sight import Sight
 
 _SCORED_ROWS = 128  # whose logits exist at once
 # In a graph each token of a chunk reads its context for itself. These are the pairs of a token and a key, in one step,
@@ -89,6 +90,7 @@ class Runner:
         self.uncaptured: deque[Callable[[], None]] = deque()
         self._graphs: dict[tuple[Callable[..., None], tuple[int, ...]], Callable[[], None]] = {}
         self._inputs = inputs = Inputs(stage, self._drafts)
+        self._sight = Sight(stage)
         self._relay = Relay(stage.peers, inputs.cursors) if stage.peers.pp > 1 else None
 
         geometry, limits, device = stage.geometry, stage.limits, stage.device
@@ -128,7 +130,8 @@ class Runner:
         if replayed:
             self._run(self._forward, size)
         else:
-            self._forward(size, max((chunk.end for chunk in part.chunks), default=0))
+            prompt_context = max((chunk.end for chunk in part.chunks), default=0)
+            self._forward(size, prompt_context, self._sight.see(part, step.width))
         replayed &= (self._forward, (size,)) in self._graphs
         return Launched(step, self._group, size, replayed, timer, scores=list(self._score(part, step.width)))
 
@@ -208,11 +211,11 @@ class Runner:
         else:
             most = _SPARSE_PAIRS if geometry.indexer else _LATENT_PAIRS
         pairs = sum(len(chunk.tokens) * (chunk.start + chunk.end) // 2 for chunk in part.chunks)
-        return self._replays_prefill and pairs <= most
+        return self._replays_prefill and pairs <= most and not any(chunk.images for chunk in part.chunks)
 
-    def _forward(self, size: int, prompt_context: int = 0) -> None:
+    def _forward(self, size: int, prompt_context: int = 0, images: Seen = ()) -> None:
         positions = self.stage.backend.buffers.positions[:size]
-        hidden = self.stage.forward(self._inputs.tokens[:size], positions, prompt_context)
+        hidden = self.stage.forward(self._inputs.tokens[:size], positions, prompt_context, images)
         if hidden is not None:
             self._hidden[:size] = hidden
 

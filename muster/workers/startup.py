@@ -33,7 +33,7 @@ def start(spec: WorkerSpec, resident: Resident, peers: Peers, vitals: Vitals) ->
     engine, limits = spec.engine, stage.limits
     runner = Runner(stage, engine)
     peers.least("weights")  # ranks that share memory measure it at the same point
-    fitting = cache_tokens(spec, device, stage.page_bytes, limits.max_context, resident.mapped_bytes)
+    fitting = cache_tokens(spec, stage, resident.mapped_bytes)
     kv_tokens = peers.least("cache size", fitting)
     resident.allocate_cache(stage, pages_for(kv_tokens))
 
@@ -58,7 +58,7 @@ def start(spec: WorkerSpec, resident: Resident, peers: Peers, vitals: Vitals) ->
         vocab=spec.geometry.vocab,
         stages=spec.plan.mesh.pp,
         groups=peers.groups,
-        prefix_cache=not engine.disable_prefix_cache,
+        prefix_cache=not (engine.disable_prefix_cache or spec.geometry.delta),  # no page holds a linear layer's state
         stall_s=engine.max_decode_stall,
         graph_sizes=tuple(runner.token_sizes) if prefill else (),
         drafts=engine.drafts,
@@ -68,7 +68,7 @@ def start(spec: WorkerSpec, resident: Resident, peers: Peers, vitals: Vitals) ->
     ready = Ready(
         kv_tokens=kv_tokens,
         weight_bytes=resident.loader.total_bytes,
-        kv_bytes=pages_for(kv_tokens) * stage.page_bytes,
+        kv_bytes=pages_for(kv_tokens) * stage.page_bytes + stage.state_bytes,
         attention_backend=stage.backend.name,
         graph_batch_sizes=tuple(runner.batch_sizes),
         transports=peers.transports,
@@ -137,6 +137,8 @@ def _warm_up(
             runner.stage.peers.drain()
         vitals.done += 1
 
+    if on_gpu and not is_hurried and runner.stage.tower:
+        runner.stage.tower.warm_up()
     random = torch.Generator().manual_seed(0)
     for count, length in spans:
         tokens = torch.randint(runner.stage.geometry.vocab, (count,), generator=random).tolist()

@@ -14,7 +14,7 @@ from muster.kernels.attention.portable.backend import TritonGrouped, TritonKerne
 from muster.kernels.card import Card
 from muster.kernels.layers import gpu
 from muster.kernels.layers.gpu import hopper, matmul
-from muster.kernels.layers.interface import Routing, Weight
+from muster.kernels.layers.interface import DeltaInput, DeltaState, Routing, Runs, Weight
 from tests.kernels.attention.rig import Rig, grouped, latent
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
@@ -43,6 +43,10 @@ def launch_layers(card):
         scale = torch.empty(*shape[:-2], shape[-2] // 128, shape[-1] // 128) if card.native_fp8 else None
         return Weight(torch.empty(shape, dtype=dtype), scale)
 
+    def packed(*shape):
+        scale = torch.empty(*shape[:-1], shape[-1] // 32, dtype=torch.bfloat16)
+        return Weight(torch.empty(*shape[:-1], shape[-1] // 2, dtype=torch.uint8), scale)
+
     with (
         mock.patch.object(matmul, "_card", lambda device: card),
         mock.patch.object(hopper, "runs_on", lambda card: False),
@@ -56,6 +60,16 @@ def launch_layers(card):
             gpu.route(x.float(), torch.empty(8, 4096), None, dataclasses.replace(routing, softmax=True))
             route = gpu.route(x.float(), torch.empty(8, 4096), torch.empty(8), routing)
             gpu.experts(x, route, weight(2, 512, 4096), weight(2, 4096, 256))
+            gpu.experts(x, route, packed(2, 512, 4096), packed(2, 4096, 256))
+
+
+def launch_delta_rule():
+    def empty(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16)
+
+    given = DeltaInput(empty(32, 1536), empty(1536, 4), empty(32, 512), torch.empty(512), torch.empty(4), empty(32, 4))
+    runs = Runs.of(*torch.zeros(2, 32, dtype=torch.int32), 2)
+    gpu.delta_rule(given, runs, DeltaState(torch.empty(2, 4, 128, 128), empty(2, 3, 1536)))
 
 
 def compile_for(capability):
@@ -80,6 +94,7 @@ def compile_for(capability):
             rig.backend.plan(rig.stage([(tokens, 2304)]))
             rig.run(*rig.inputs(tokens))
     launch_layers(card)
+    launch_delta_rule()
     triton.JITFunction.run = run
     return list(compiled.values())
 

@@ -21,13 +21,23 @@ NEW_TOKENS = 16
 PROMPT_LENGTHS = (21, 56, 139)  # all past top-k; the second crosses a page edge while it decodes
 FP8 = "deepseek_v32_fp8"
 _BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-_CHANNELS = {
+CHANNELS = {
     "quant_method": "compressed-tensors",
     "format": "float-quantized",
     "config_groups": {"group_0": {"weights": {"num_bits": 8, "type": "float", "strategy": "channel"}}},
     "kv_cache_scheme": None,
 }
-QUANTIZED = {FP8: _BLOCKS, "qwen3_moe_fp8": _BLOCKS, "glm4_moe_fp8": _CHANNELS}
+INT4 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "config_groups": {
+        "group_0": {"targets": ["Linear"], "weights": {"num_bits": 4, "strategy": "group", "group_size": 32}}
+    },
+}
+QUANTIZED = {FP8: _BLOCKS, "qwen3_moe_fp8": _BLOCKS, "glm4_moe_fp8": CHANNELS, "kimi_k25": INT4}
+IMAGE_TOKEN = 0  # no golden prompt has it
+TOWER = {"hidden_size": 48, "intermediate_size": 72, "num_attention_heads": 2, "num_hidden_layers": 2}
+TOWER |= {"pos_emb_height": 6, "pos_emb_width": 6}
 
 _COMMON = {
     "vocab_size": VOCAB,
@@ -92,6 +102,9 @@ _GRANITE |= {
     "attention_multiplier": 0.3,
     "logits_scaling": 0.8,
 }
+_HYBRID = {key: value for key, value in _LATENT.items() if key.endswith(("_heads", "_dim", "_size", "_rank"))}
+_HYBRID |= {"q_lora_rank": None, "num_experts": 8, "num_experts_per_token": 2, "rms_norm_eps": 1e-6}
+_HYBRID["linear_attn_config"] = {"kda_layers": [1, 2, 4], "full_attn_layers": [3], "num_heads": 3, "head_dim": 32}
 _MODELS = {
     "deepseek_v32": ("deepseek_v32", _SPARSE),
     "glm_moe_dsa": ("glm_moe_dsa", _GLM),
@@ -111,6 +124,8 @@ _MODELS = {
         _QWEN3_MOE | {"head_dim": 128, "moe_intermediate_size": 256, "norm_topk_prob": True, "num_hidden_layers": 2},
     ),
     "glm4_moe_fp8": ("glm4_moe", _GLM4_MOE | {"num_hidden_layers": 2}),
+    "kimi_k25": ("kimi_k25", _LATENT | {"model_type": "deepseek_v3", "moe_intermediate_size": 128}),
+    "kimi_linear": ("kimi_linear", _HYBRID),
     # The published form: FP8 blocks, several shards with an index, a prediction layer, and the real head widths.
     FP8: (
         "deepseek_v32",
@@ -140,6 +155,19 @@ def tiny_checkpoint(name: str) -> Path:
 def exact_checkpoint(name: str) -> Path:
     """The same model as transformers loads it on a CPU."""
     return _built(name) / ("dequantized" if name in QUANTIZED else name)
+
+
+def oracle(name: str, folder: Path | None = None):
+    """transformers' model, in float32."""
+    import torch
+    import transformers
+
+    folder = folder or exact_checkpoint(name)
+    return _auto(transformers, name).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def _auto(transformers, name):
+    return transformers.AutoModelForImageTextToText if name == "kimi_k25" else transformers.AutoModelForCausalLM
 
 
 def golden(name: str) -> list[tuple[list[int], list[int]]]:
@@ -174,22 +202,39 @@ def _build(name, folder):
 
     transformers.logging.disable_progress_bar()
     model_type, sizes = _MODELS[name]
-    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(_COMMON | sizes))
+    keys = copy.deepcopy(_COMMON | sizes)
+    if model_type == "kimi_k25":
+        keys = {"text_config": keys, "vision_config": dict(TOWER), "projection_hidden_size": TOWER["hidden_size"]}
+        keys |= {"image_token_id": IMAGE_TOKEN, "video_token_id": VOCAB, "tie_word_embeddings": False}
+    config = transformers.AutoConfig.for_model(model_type, **keys)
     with torch.no_grad():
-        model = transformers.AutoModelForCausalLM.from_config(config).float()
+        model = _auto(transformers, name).from_config(config).float()
         for key, tensor in model.state_dict().items():
             tensor.copy_(_weight(key, tensor.shape).bfloat16())
         exact = folder / ("dequantized" if name in QUANTIZED else name)
         model.save_pretrained(exact)
+        _rename(exact / "model.safetensors")
         saved = json.loads((exact / "config.json").read_text())
         saved.pop("layer_types", None)  # versions of transformers spell its values differently
         (exact / "config.json").write_text(json.dumps(saved, indent=1))
         if name in QUANTIZED:
             _quantize(exact, folder / name, saved, QUANTIZED[name])
-        oracle = transformers.AutoModelForCausalLM.from_pretrained(
-            exact, dtype=torch.float32, attn_implementation="eager"
-        )
-        _write_golden(oracle.eval(), folder)
+        _write_golden(oracle(name, exact), folder)
+
+
+def _rename(file):
+    """transformers saves a few of Kimi's tensors under other names than the published ones, which it reads."""
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(file)
+    for saved, published in (
+        ("language_model.model.blocks.", "language_model.model.layers."),
+        ("model.mm_projector.", "mm_projector."),
+        ("encoder.patch_embed.", "patch_embed."),
+        *((f"block_sparse_moe.{part}_proj", f"mlp.{part}_proj") for part in ("gate", "up", "down")),
+    ):
+        tensors = {key.replace(saved, published): tensor.clone() for key, tensor in tensors.items()}
+    save_file(tensors, file, {"format": "pt"})
 
 
 def _weight(key, shape):
@@ -199,6 +244,10 @@ def _weight(key, shape):
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(key.encode())))
     if key.endswith("bias"):
         return 0.1 * noise
+    if "A_log" in key:  # from heads that remember a whole prompt to heads that forget at once
+        return torch.linspace(-5, 4, noise.numel()).view(shape)
+    if "patch_embed.proj" in key:
+        return noise * noise[0].numel() ** -0.5
     if key == "model.norm.weight":  # of either sign, or a model with tied embeddings would only echo its input
         return noise
     if len(shape) == 1:
@@ -211,12 +260,15 @@ def _weight(key, shape):
 
 
 def _quantize(exact, folder, config, scheme):
-    """Writes the FP8 form into `folder`, and rounds the weights in `exact` to what that form stands for."""
+    """Writes the quantised form into `folder`, and rounds the weights in `exact` to what that form stands for."""
     import torch
     from safetensors.torch import load_file, save_file
 
     weights, stored = load_file(exact / "model.safetensors"), {}
     for key, weight in weights.items():
+        if scheme is INT4:
+            stored |= _packed(key, weight) if ".experts." in key else {key: weight.bfloat16()}
+            continue
         if weight.ndim == 1 or any(part in key for part in ("embed_tokens", "lm_head", "mlp.gate.", "weights_proj")):
             stored[key] = weight.bfloat16() if weight.ndim == 2 else weight
             continue
@@ -227,7 +279,7 @@ def _quantize(exact, folder, config, scheme):
         spread = torch.kron(scale, torch.ones(block))[: weight.shape[0], : weight.shape[1]]
         stored[key], stored[f"{key}_{suffix}"] = (weight / spread).to(torch.float8_e4m3fn), scale
         weights[key] = stored[key].float() * spread
-    if config["model_type"] != "qwen3_moe":
+    if config["model_type"] not in ("qwen3_moe", "kimi_k25"):
         config = config | {"num_nextn_predict_layers": 1}
         stored[f"model.layers.{config['num_hidden_layers']}.eh_proj.weight"] = torch.full((8, 8), torch.nan)
 
@@ -240,6 +292,18 @@ def _quantize(exact, folder, config, scheme):
     (folder / "config.json").write_text(json.dumps(published, indent=1))
     save_file({key: weight.clone() for key, weight in weights.items()}, exact / "rounded", {"format": "pt"})
     (exact / "rounded").replace(exact / "model.safetensors")
+
+
+def _packed(key, weight):
+    """compressed-tensors' three tensors for it. Rounds `weight` to what they stand for."""
+    import torch
+
+    groups = weight.view(len(weight), -1, 32)
+    scale = (groups.abs().amax(2) / 7.5).bfloat16()
+    levels = (groups / scale[..., None]).round().clamp(-8, 7)
+    groups.copy_(levels * scale[..., None])
+    words = ((levels.long() + 8).view(len(weight), -1, 8) << torch.arange(0, 32, 4)).sum(2).int()
+    return {f"{key}_packed": words, f"{key}_scale": scale, f"{key}_shape": torch.tensor(weight.shape).int()}
 
 
 def _write_golden(model, folder):
@@ -261,6 +325,7 @@ def _write_golden(model, folder):
         )
         scores = torch.stack(out.logits, dim=1)
         margins = -scores.topk(2).values.diff().amax((1, 2))
+        margins[(out.sequences == getattr(model.config, "image_token_id", -1)).any(1)] = 0
         best = int(margins.argmax())
         assert margins[best] > 2e-3, f"no prompt of {length} tokens has a safe margin"
         cases.append((prompts[best].tolist(), out.sequences[best, length:].tolist()))

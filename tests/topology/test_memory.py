@@ -14,6 +14,7 @@ from muster.workers.models.stage import Stage
 from muster.workers.vitals import Vitals
 from muster.workers.weights.loader import Loader
 from muster.workers.weights.sources import Seeded
+from tests.support.checkpoints import CHANNELS, INT4, TOWER
 from tests.support.planning import nodes, plan
 
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
@@ -37,26 +38,30 @@ CONFIGS = {
     "qwen3_moe_fp8": GROUPED | FP8 | {"model_type": "qwen3_moe", "head_dim": 128, "num_experts": 9},
     "glm4_moe": GROUPED | {"model_type": "glm4_moe", "n_routed_experts": 9, "moe_intermediate_size": 96},
     "granitemoe": GROUPED | {"model_type": "granitemoe"},
+    "glm4_moe_by_channel": GROUPED | {"model_type": "glm4_moe", "n_routed_experts": 9, "quantization_config": CHANNELS},
     "kimi_vl": {"model_type": "kimi_vl", "text_config": LATENT | {"q_lora_rank": None, "n_shared_experts": 2}},
+    "kimi_k25": {"model_type": "kimi_k25", "text_config": LATENT, "vision_config": TOWER, "quantization_config": INT4},
+    "kimi_linear": LATENT | {"model_type": "kimi_linear", "linear_attn_config": {"kda_layers": [1, 3], "num_heads": 5}},
     "deepseek_v32_fp8": LATENT | FP8 | {"model_type": "deepseek_v32"},
     "glm_shared": LATENT | {"model_type": "glm_moe_dsa", "index_topk_pattern": "FSF"},
 }
 
 
 def load(result, rank, geometry, device):
-    loader = Loader(Seeded(geometry, "cpu"), result.precision, geometry.fp8_block, torch.device(device))
+    loader = Loader(Seeded(geometry, "cpu"), result.precision, geometry, torch.device(device))
     stage = Stage(
         geometry,
         range(*rank.layers),
         loader,
         layer_kernels(torch.device("cpu")),
         Peers(result.mesh, rank.rank, Vitals()),
-        limits=Limits(max_tokens=8, max_requests=1, max_context=64),
+        limits=Limits(max_tokens=8, max_requests=-(-128 // result.attn_dp_size), max_context=64),
         engine=EngineSettings(speculative_algorithm="nextn" if rank.nextn else None),
         fp8_cache=result.precision.fp8_cache,
     )
     assert rank.weight_bytes == pytest.approx(loader.total_bytes, rel=0.02)
     assert rank.kv_bytes_per_token * PAGE_TOKENS == stage.page_bytes
+    assert (rank.state_bytes or 0) == stage.state_bytes
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -68,7 +73,16 @@ def test_each_rank_loads_what_was_planned(name):
             load(result, rank, geometry, "cpu")
 
 
-@pytest.mark.parametrize(("name", "tp", "pp"), [("deepseek-v3.2", 32, 61), ("glm-5", 8, 78), ("qwen3-235b-fp8", 8, 94)])
+@pytest.mark.parametrize(
+    ("name", "tp", "pp"),
+    [
+        ("deepseek-v3.2", 32, 61),
+        ("glm-5", 8, 78),
+        ("qwen3-235b-fp8", 8, 94),
+        ("kimi-k2.5", 8, 61),
+        ("kimi-linear", 8, 27),
+    ],
+)
 def test_real_sizes_load_as_planned(name, tp, pp):
     result = plan(nodes(tp * pp // 8, 8), name, tp=tp, pp=pp)
     for rank in (result.ranks[0], result.ranks[-1]):
@@ -97,6 +111,7 @@ def test_the_last_stage_holds_the_nextn_layer_as_planned(name, tp, pp):
         ("deepseek-v3.2", 672, 48_068),
         ("glm-5", 744, 61_464),
         ("kimi-k2", 1026, 70_272),
+        ("kimi-linear", 49, 8_064),
         ("qwen3-235b", 235, 192_512),
         ("glm-4.7", 353, 376_832),
     ],
@@ -105,3 +120,8 @@ def test_the_presets_have_their_published_sizes(name, billions, kv_bytes):
     (rank,) = plan(nodes(1, 1), msgspec.structs.replace(PRESETS[name], fp8_block=None)).ranks
     assert rank.weight_bytes / 2e9 == pytest.approx(billions, abs=1)
     assert rank.kv_bytes_per_token == kv_bytes
+
+
+def test_kimi_k25_takes_the_published_size_of_its_files():
+    (rank,) = plan(nodes(1, 1), "kimi-k2.5").ranks
+    assert rank.weight_bytes / 2**30 == pytest.approx(554.27, abs=0.01)

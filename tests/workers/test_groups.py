@@ -14,7 +14,7 @@ from muster.workers.collectives import Peers
 from muster.workers.messages import Sampling, Submit
 from muster.workers.scheduling.scheduler import Scheduler
 from tests.support import sabotage
-from tests.support.checkpoints import FP8, VOCAB, exact_checkpoint, tiny_checkpoint
+from tests.support.checkpoints import FP8, VOCAB, oracle, tiny_checkpoint
 from tests.support.deployments import deploy, wait_for
 from tests.support.engines import LocalEngine, ids, logprob_errors, over_http, random_requests
 from tests.support.nextn import with_nextn
@@ -22,6 +22,7 @@ from tests.support.sabotage import CURSE, on_curse, segfault
 
 SMALL = {"max_total_tokens": 256, "chunked_prefill_size": 150, "max_decode_stall": 3600}
 MODELS = ["deepseek_v32", "glm_moe_dsa_shared", "deepseek_v3", FP8, "llama", "qwen3_moe", "glm4_moe", "granitemoe"]
+MODELS += ["kimi_linear"]
 SHARING = {"enable_sliced_sends": True, "enable_shared_indexer": True}
 EVERYTHING = {"tp": 4, "attn_dp_size": 2, "ep": 4, "pp_layers": [2, 2]} | SHARING
 
@@ -48,10 +49,7 @@ def crowd(groups):
 
 
 def assert_as_transformers(name, requests, outputs):
-    from transformers import AutoModelForCausalLM
-
-    folder = exact_checkpoint(name)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = oracle(name)
     for request, tokens, chosen in zip(requests, outputs, ids(outputs), strict=True):
         assert len(tokens) == request.sampling.max_tokens
         with torch.no_grad():

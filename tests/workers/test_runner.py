@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from muster.errors import ModelError
 from muster.workers.graphs import graph_sizes
 from muster.workers.messages import Sampling
 from muster.workers.runner import Runner
@@ -62,6 +63,21 @@ def test_batching_prefix_cache_and_preemption_change_no_token(alone, prefix_cach
     assert ids(engine.run(mixed_requests())) == alone
     assert bool(engine.scheduler.preemptions) == preempts
     assert (engine.steps[0][0].parts[0].size(1) == 470 - 3 * 64) == prefix_cache
+
+
+def test_linear_attention_is_right_under_preemption_repeated_prefixes_padding_and_resuming():
+    def engine(**options):
+        return LocalEngine("kimi_linear", **options)
+
+    requests = mixed_requests()
+    alone = [ids(engine().run([request]))[0] for request in requests]
+    crowded = engine(max_total_tokens=640, chunked_prefill_size=50, max_running_requests=4)
+    capture(crowded.runner, [2, 8, 48], [2, 4])
+    assert ids(crowded.run(requests)) == alone and crowded.scheduler.preemptions
+    resumed = [replace(request, generated=alone[request.request][:69]) for request in requests]
+    assert ids(crowded.run(resumed)) == [tokens[69:] for tokens in alone]
+    with pytest.raises(ModelError, match="does not work with kimi_linear"):
+        engine(speculative_algorithm="ngram")
 
 
 def test_a_resumed_request_goes_on_unchanged(alone):

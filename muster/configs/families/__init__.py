@@ -2,6 +2,7 @@
 
 from muster.configs.families.base import Family
 from muster.configs.families.grouped import Glm4Moe, GraniteMoe, Llama, Qwen2, Qwen3, Qwen3Moe
+from muster.configs.families.hybrid import KimiLinear
 from muster.configs.families.latent import DeepSeekV3, DeepSeekV32, GlmMoeDsa, KimiK2
 
 FAMILIES: dict[str, type[Family]] = {
@@ -15,4 +16,5 @@ FAMILIES: dict[str, type[Family]] = {
     "glm4_moe": Glm4Moe,
     "granitemoe": GraniteMoe,
     "kimi_k2": KimiK2,
+    "kimi_linear": KimiLinear,
 }

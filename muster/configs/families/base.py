@@ -4,6 +4,7 @@ Missing keys take the defaults that transformers gives them. A key that would ch
 Geometry cannot express, is refused: serving something else under the model's name would be worse than not serving.
 """
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import msgspec
@@ -21,7 +22,9 @@ class Family(msgspec.Struct, kw_only=True):
     """With Llama's defaults."""
 
     fixed: ClassVar[Fixed] = {"hidden_act": ("silu", "swish")}
+    renamed: ClassVar[Mapping[str, str]] = {}  # other names of keys, each with the field that it sets
     may_turn_part_of_a_head: ClassVar[bool] = False
+    known_layers: ClassVar[tuple[str, ...]] = _WHOLE_CONTEXT_LAYERS
 
     model_type: str
     vocab_size: Size = 32000
@@ -54,7 +57,7 @@ class Family(msgspec.Struct, kw_only=True):
 
     def geometry(self) -> Geometry:
         for layer_type in self.layer_types or ():
-            if layer_type not in _WHOLE_CONTEXT_LAYERS:
+            if layer_type not in self.known_layers:
                 raise ModelError(f"layer_types holds {layer_type!r}, which is not supported")
         if (share := self.turned_share()) != 1 and not self.may_turn_part_of_a_head:
             raise ModelError(f"partial_rotary_factor={share} is not supported")

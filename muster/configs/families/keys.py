@@ -19,8 +19,10 @@ Fixed = Mapping[str, tuple[object, ...]]  # keys of which only these values are 
 
 
 def convert(values: Mapping[str, Any], keys: type[T]) -> T:
+    """`keys.renamed` may give other names for its fields."""
+    renamed = {field: values[name] for name, field in getattr(keys, "renamed", {}).items() if name in values}
     try:
-        return msgspec.convert(values, keys, strict=False)
+        return msgspec.convert({**values, **renamed}, keys, strict=False)
     except msgspec.ValidationError as error:
         raise ModelError(str(error).replace("$.", "")) from None
 

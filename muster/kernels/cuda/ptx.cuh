@@ -30,6 +30,14 @@ INLINE void prefetch_l2(const void* source, u32 bytes) {
 
 INLINE void prefetch_word(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
+// For weights, which no kernel writes and no other warp wants.
+INLINE uint4 load_once(const void* source) {
+  uint4 out;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.b32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(out.x), "=r"(out.y), "=r"(out.z), "=r"(out.w) : "l"(source));
+  return out;
+}
+
 // Without the branch that the compiler would put round each of a run of stores.
 INLINE void store_if(bool wanted, void* target, u32 value) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2;}" ::"r"(int(wanted)), "l"(target), "r"(value));
@@ -131,6 +139,15 @@ INLINE u32 pack_bf16(float low, float high) {
 INLINE u32 multiply_halves(u32 a, u32 b) {
   u32 out;
   asm("mul.f16x2 %0, %1, %2;" : "=r"(out) : "r"(a), "r"(b));
+  return out;
+}
+INLINE u32 mask_and_set(u32 word, u32 kept, u32 set) {  // which the compiler makes two instructions
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(kept), "r"(set));
+  return word;
+}
+INLINE u32 add_bf16(u32 a, u32 b) {
+  u32 out;
+  asm("add.rn.bf16x2 %0, %1, %2;" : "=r"(out) : "r"(a), "r"(b));
   return out;
 }
 INLINE u32 multiply_bf16(u32 a, u32 b) {

@@ -10,16 +10,45 @@ from muster.kernels.attention.interface import Batch
 
 FP8_BLOCK = 128
 FP8_MAX = 448.0
+L2_EPS = 1e-6  # under the root of a linear attention's norms
 GREEDY_BELOW = 1e-5  # a temperature under this is taken for 0
 LOGIT_LIMIT = 1e30  # logits are held within this, so that no penalty or temperature makes them infinite
 
 
 class Weight(NamedTuple):
-    """A matrix [out, in], or one for each expert. With `scale` it is FP8: a block's true values are stored * scale."""
+    """A matrix [out, in], or one for each expert. With `scale`, a block's true values are stored * scale.
+
+    | stored | values | scale |
+    |---|---|---|
+    | FP8 in blocks | e4m3 | float32 [..., ceil(out / FP8_BLOCK), ceil(in / FP8_BLOCK)] |
+    | FP8 by channel | e4m3 | float32 [..., out, 1] |
+    | INT4, of experts | uint8 [..., out, in / 2], as `unpack` reads it | the model's dtype, [..., out, in / group] |
+    """
 
     values: Tensor
-    scale: Tensor | None = None  # float32 [..., ceil(out / FP8_BLOCK), ceil(in / FP8_BLOCK)]
+    scale: Tensor | None = None
     bias: Tensor | None = None
+
+    @property
+    def is_packed(self) -> bool:
+        return self.values.dtype == torch.uint8
+
+    @property
+    def is_by_channel(self) -> bool:
+        return self.scale is not None and not self.is_packed and self.scale.shape[-2:] == (self.values.shape[-2], 1)
+
+    @property
+    def block(self) -> tuple[int, int]:
+        """The rows and columns that share a scale."""
+        assert self.scale is not None
+        if self.is_packed or self.is_by_channel:
+            return 1, self.values.shape[-1] * (1 + self.is_packed) // self.scale.shape[-1]
+        return FP8_BLOCK, FP8_BLOCK
+
+    @property
+    def takes(self) -> torch.dtype:
+        """The format of what it multiplies."""
+        return self.scale.dtype if self.is_packed and self.scale is not None else self.values.dtype
 
 
 @dataclass(frozen=True)
@@ -59,6 +88,41 @@ class Entries(NamedTuple):
     following: Tensor  # the token after each, where that is known
 
 
+class Runs(NamedTuple):
+    """A step's tokens as runs: the consecutive ones of each request."""
+
+    positions: Tensor  # as in `Batch`
+    rows: Tensor
+    numbers: Tensor  # [tokens], ascending: even, and its own, for each run; odd for padding
+    edges: Tensor  # [most runs, 2]: where each begins and ends. Those that are left over are empty.
+
+    @classmethod
+    def of(cls, positions: Tensor, rows: Tensor, most: int) -> "Runs":
+        marks = rows.where(positions >= 0, -1)
+        begins = (marks >= 0) & (marks.diff(prepend=marks[:1] - 1) != 0)
+        numbers = 2 * begins.cumsum(0) + (marks < 0)
+        wanted = torch.arange(2, 2 + 2 * min(most, len(rows)), device=rows.device)
+        return cls(positions, rows, numbers, torch.searchsorted(numbers, wanted, out_int32=True).view(-1, 2))
+
+
+class DeltaInput(NamedTuple):
+    """A linear attention's projections, and the weights that lie between them and its recurrence."""
+
+    qkv: Tensor  # [tokens, 3 * heads * width]
+    taps: Tensor  # [3 * heads * width, taps], the oldest first
+    decay: Tensor  # [tokens, heads * width], contiguous
+    decay_bias: Tensor  # float32
+    decay_rate: Tensor  # float32 [heads], as a logarithm
+    strength: Tensor  # [tokens, heads]
+
+
+class DeltaState(NamedTuple):
+    """By row. It may hold anything before a request's position 0."""
+
+    matrices: Tensor  # float32 [rows, heads, width of values, width of keys]
+    tails: Tensor  # [rows, taps - 1, 3 * heads * width]: the latest `qkv`, each at its position modulo that count
+
+
 class LayerKernels(Protocol):
     """The last dimension of every input is contiguous; the others may be strided."""
 
@@ -96,6 +160,13 @@ class LayerKernels(Protocol):
     def experts(self, x: Tensor, route: Route, gate_up: Weight, down: Weight) -> Tensor:
         """The weighted sum of the gated MLPs that each token visits."""
 
+    def delta_rule(self, given: DeltaInput, runs: Runs, state: DeltaState) -> Tensor:
+        """[tokens, heads, width], with zeros for padding. Moves the state of each run's row past its tokens.
+
+        q, k and v are silu of their convolutions, k at length 1 and q at width^-0.5. For each token, the state S fades
+        along its keys by exp(-exp(rate) softplus(decay + bias)), gains sigmoid(strength) (v - S k) k^T, and gives S q.
+        """
+
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, state: SamplerState) -> Tensor:
         """One int32 token for each row of float32 `logits`, which are left as they are. Notes it in `state.seen`.
 
@@ -116,7 +187,13 @@ class LayerKernels(Protocol):
         """
 
 
-def dequantize(values: Tensor, scale: Tensor, block: int, dtype: torch.dtype) -> Tensor:
-    rows, columns = values.shape
-    spread = scale.repeat_interleave(block, 0)[:rows].repeat_interleave(block, 1)[:, :columns]
-    return (values.float() * spread).to(dtype)
+def unpack(packed: Tensor) -> Tensor:
+    """int8 from INT4: a byte has two values, each plus 8, and the first in its low half."""
+    return torch.stack([packed & 15, packed >> 4], -1).flatten(-2).view(torch.int8) - 8
+
+
+def dequantize(values: Tensor, scale: Tensor, block: tuple[int, int], corner: tuple[int, int] = (0, 0)) -> Tensor:
+    """float32. `corner` is where the values begin within the first block."""
+    for axis, (size, side, first) in enumerate(zip(values.shape, block, corner, strict=True)):
+        scale = scale.index_select(axis, torch.arange(first, first + size, device=scale.device) // side)
+    return values.float() * scale

@@ -7,15 +7,19 @@ from torch.nn import functional
 from muster.configs.engine import PAGE_TOKENS
 from muster.kernels.attention.interface import Batch
 from muster.kernels.layers.interface import (
-    FP8_BLOCK,
     GREEDY_BELOW,
+    L2_EPS,
     LOGIT_LIMIT,
+    DeltaInput,
+    DeltaState,
     Entries,
     Route,
     Routing,
+    Runs,
     SamplerState,
     Weight,
     dequantize,
+    unpack,
 )
 
 _WORD = 0xFFFFFFFF
@@ -39,7 +43,9 @@ def rope(query: Tensor, key: Tensor, out: Tensor, positions: Tensor, table: Tens
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
     values, scale, bias = weight
-    return functional.linear(x, values if scale is None else dequantize(values, scale, FP8_BLOCK, x.dtype), bias)
+    if scale is not None:
+        values = dequantize(unpack(values) if weight.is_packed else values, scale, weight.block).to(x.dtype)
+    return functional.linear(x, values, bias)
 
 
 def normed_linear(x: Tensor, gain: Tensor, eps: float, weight: Weight) -> Tensor:
@@ -94,6 +100,29 @@ def experts(x: Tensor, route: Route, gate_up: Weight, down: Weight) -> Tensor:
         )
         total.index_add_(0, tokens, mlp(x[tokens], first, second) * route.weights[tokens, visits, None])
     return total.to(x.dtype)
+
+
+def delta_rule(given: DeltaInput, runs: Runs, state: DeltaState) -> Tensor:
+    (_, heads, _, width), kept = state.matrices.shape, state.tails.shape[1]
+    out = given.qkv.new_zeros(len(given.qkv), heads, width)
+    logs = functional.softplus(given.decay.float() + given.decay_bias).unflatten(1, (heads, 1, width))
+    fades, strengths = (logs * -given.decay_rate.exp()[:, None, None]).exp(), given.strength.float().sigmoid()
+    for first, end in (edges for edges in runs.edges.tolist() if edges[0] < edges[1]):
+        row, position = int(runs.rows[first]), int(runs.positions[first])
+        matrix, tail = state.matrices[row], state.tails[row]
+        if position == 0:
+            matrix.zero_()
+            tail.zero_()
+        inputs = torch.cat([tail.roll(-position, 0), given.qkv[first:end]])
+        tail.copy_(inputs[-kept:].roll(position + end - first, 0))
+        convolved = functional.silu((inputs.float().unfold(0, kept + 1, 1) * given.taps).sum(2))
+        queries, keys, values = convolved.unflatten(1, (3, heads, width, 1)).unbind(1)
+        queries, keys = (each * (each.square().sum(2, keepdim=True) + L2_EPS).rsqrt() for each in (queries, keys))
+        for token, query, key, value in zip(range(first, end), queries, keys, values, strict=True):
+            matrix *= fades[token]
+            matrix.baddbmm_((value - matrix @ key) * strengths[token, :, None, None], key.mT)
+            out[token] = (matrix @ query)[..., 0] * width**-0.5
+    return out
 
 
 def sample(logits: Tensor, rows: Tensor, positions: Tensor, state: SamplerState) -> Tensor:

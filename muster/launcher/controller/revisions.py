@@ -26,7 +26,7 @@ _LIVE = (
 _OF_THE_MODEL = (
     *("model", "revision", "load_format", "dtype", "kv_cache_dtype", "context_length"),
     *("served_model_name", "served_model_aliases", "chat_template", "tool_call_parser", "reasoning_parser"),
-    "sampling_defaults",
+    *("sampling_defaults", "allowed_media_domains"),
 )
 _SECRET = {field.name for field in OPTIONS if field.secret}
 

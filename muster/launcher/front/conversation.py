@@ -4,6 +4,7 @@ import json
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -11,6 +12,7 @@ import msgspec
 from muster.errors import RequestError
 from muster.launcher.front.chat_template import ChatTemplate
 from muster.launcher.front.history import Message, Plain, plain_messages
+from muster.launcher.front.images.album import Album
 from muster.launcher.front.replies.calls import Call
 from muster.launcher.front.replies.reader import THINK_TAGS, ReplyReader, open_reasoning
 from muster.launcher.front.text import Text
@@ -40,6 +42,11 @@ class Conversation:
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+
+    @cached_property
+    def album(self) -> Album | str:
+        """The images that `render` has met, or why there can be none."""
+        return viewing if isinstance(viewing := self.text.viewing, str) else Album(viewing)
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -89,7 +96,7 @@ class Conversation:
         return template
 
     def _plain(self) -> list[Plain]:
-        messages = plain_messages(self.messages, self._template, self.text.tool_form)
+        messages = plain_messages(self.messages, self._template, self.text.tool_form, self.album)
         if not messages:
             raise RequestError("messages is empty", param="messages")
         if self.tools and "tools" not in self._template.variables:

@@ -17,12 +17,13 @@ from muster.launcher.front.markers import Markers
 from muster.launcher.front.params import Params, check_choices, check_ids, check_kept
 from muster.launcher.front.scores import scored_tokens
 from muster.launcher.front.text import Text
-from muster.launcher.front.tokenizer import Detokenizer
+from muster.launcher.front.tokenizer import Detokenizer, Tokenizer
 from muster.launcher.front.turns import Turn, aside
-from muster.workers.messages import Token, Vocabulary
+from muster.workers.messages import Image, Token, Vocabulary
 
 Prompt = str | Sequence[int]
 
+MAX_CHARS = 1 << 22  # of a text that is only counted, which a client may do in order to cut it
 _INLINE_SIZE = 2048  # characters or ids that are ready sooner than a thread would be
 _DELTA_TOKENS = 64  # at most, so that catching up with a backlog can be done in turns
 
@@ -246,12 +247,18 @@ class Generator:
         self.vocabulary: Vocabulary | None = None  # from the first request with a grammar on
 
     async def start(
-        self, prompts: Sequence[Prompt], params: Params | Sequence[Params], *, param: str = "prompt", kept: bool = False
+        self,
+        prompts: Sequence[Prompt],
+        params: Params | Sequence[Params],
+        *,
+        param: str = "prompt",
+        kept: bool = False,
+        images: tuple[Image, ...] = (),
     ) -> Generation:
         """Queues `n` choices for each prompt, or raises RequestError and queues none.
 
         `params` is for all prompts, or one for each. `param` is what errors call the prompts. An answer that will be
-        `kept` is refused now, if it is sure to grow too large.
+        `kept` is refused now, if it is sure to grow too large. `images` are in every prompt.
         """
         check_choices(len(prompts), param)
         if isinstance(prompts, str) or not all(isinstance(prompt, Sequence) for prompt in prompts):
@@ -280,13 +287,25 @@ class Generator:
         detokenizers = [Detokenizer(self.text.tokenizer, self._hidden_ids(each[index])) for index in prompt_of]
         streams = self.engine.open(
             [
-                (ids, one.sampling(choice, limit - len(ids), self._eos_ids, self.vocab, grammar))
+                (ids, one.sampling(choice, limit - len(ids), self._eos_ids, self.vocab, grammar, images))
                 for ids, one, grammar in zip(encoded, each, grammars, strict=True)
                 for choice in range(one.n)
             ]
         )
         choices = [_Choice(i, stream, detokenizers[i], each[prompt_of[i]]) for i, stream in enumerate(streams)]
         return Generation(encoded, prompt_of, choices)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self.text.tokenizer is None:
+            raise RequestError(f"this model {self.text.why_no_tokenizer}")
+        return self.text.tokenizer
+
+    def count_out(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """The ids of a text that need not fit the context."""
+        if len(text) > MAX_CHARS:
+            raise RequestError(f"a text to tokenize may have {MAX_CHARS} characters, not {len(text)}", param="prompt")
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _check(self, params: Params) -> None:
         params.check(self.vocab)

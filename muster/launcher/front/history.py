@@ -9,6 +9,7 @@ import msgspec
 from muster.errors import RequestError
 from muster.launcher.front import probes
 from muster.launcher.front.chat_template import ChatTemplate
+from muster.launcher.front.images.album import Album
 from muster.launcher.front.replies.calls import Call
 from muster.launcher.front.replies.forms import ToolForm
 
@@ -16,7 +17,7 @@ Plain = dict[str, Any]
 
 _REFUSED_IN_A_MESSAGE = {
     "function_call": "send tool_calls",
-    "audio": "this model reads only text",
+    "audio": "muster takes no audio",
     "prefix": "send continue_final_message: true with the request",
     "partial": "send continue_final_message: true with the request",
     "tools": "send tools with the request",
@@ -33,10 +34,15 @@ class ToolCall(msgspec.Struct):
     id: str | None = None
 
 
+class ImageUrl(msgspec.Struct):
+    url: str
+
+
 class Part(msgspec.Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | ImageUrl | None = None
 
 
 class Message(msgspec.Struct):
@@ -56,13 +62,16 @@ class Message(msgspec.Struct):
     tools: Any = None
 
 
-def plain_messages(messages: Sequence[Message], template: ChatTemplate, form: ToolForm) -> list[Plain]:
+def plain_messages(
+    messages: Sequence[Message], template: ChatTemplate, form: ToolForm, album: Album | str
+) -> list[Plain]:
+    """In place of an album, the reason why there can be no images."""
     plain: list[Plain] = []
     calls: list[ToolCall] = []
     for are_results, numbered in groupby(enumerate(messages), key=lambda item: item[1].role == "tool"):
         run = []
         for index, message in numbered:
-            run.append(_plain(message, f"messages[{index}]", template, form))
+            run.append(_plain(message, f"messages[{index}]", template, form, album))
             if message.role == "assistant":
                 calls = message.tool_calls or []
         if are_results:
@@ -105,7 +114,7 @@ def _in_order_of(calls: list[ToolCall], results: list[Plain]) -> list[Plain]:
     return sorted(results, key=lambda one: places[key] if (key := one.get("tool_call_id")) in places else next(free))
 
 
-def _plain(message: Message, where: str, template: ChatTemplate, form: ToolForm) -> Plain:
+def _plain(message: Message, where: str, template: ChatTemplate, form: ToolForm, album: Album | str) -> Plain:
     """A message as templates expect it: its content one string, and no key that has no value."""
     for key, remedy in _REFUSED_IN_A_MESSAGE.items():
         if getattr(message, key):
@@ -114,7 +123,7 @@ def _plain(message: Message, where: str, template: ChatTemplate, form: ToolForm)
     if message.content is None and message.role not in ("assistant", "tool"):
         raise RequestError(f"{where} has no content", param="messages")
     role = "system" if message.role == "developer" and "developer" not in template.source else message.role
-    plain: Plain = {"role": role, "content": _content(message.content or message.refusal, where)}
+    plain: Plain = {"role": role, "content": _content(message.content or message.refusal, where, album)}
     optional = {
         "name": message.name,
         "tool_call_id": message.tool_call_id,
@@ -144,15 +153,21 @@ def _arguments(given: Any) -> probes.Arguments:
     return probes.Arguments(value if isinstance(value, dict) else {} if value is None else {"unparsed": given})
 
 
-def _content(content: str | list[Part] | None, where: str) -> str:
+def _content(content: str | list[Part] | None, where: str, album: Album | str) -> str:
+    """Neighbouring texts are joined by a line end."""
     if not isinstance(content, list):
         return content or ""
-    texts = []
-    for part in content:
-        if part.type not in ("text", "refusal"):
-            message = f"{where} has a part of type {part.type[:50]!r}, but this model reads only text"
-            raise RequestError(message, param="messages", code="unsupported_parameter")
-        if (text := getattr(part, part.type)) is None:
-            raise RequestError(f"{where} has a {part.type} part without its {part.type}", param="messages")
-        texts.append(text)
-    return "\n".join(texts)
+    runs = groupby(content, lambda part: part.type == "image_url")
+    return "".join(("" if shown else "\n").join(_part(part, where, album) for part in run) for shown, run in runs)
+
+
+def _part(part: Part, where: str, album: Album | str) -> str:
+    if part.type not in ("text", "refusal") and (isinstance(album, str) or part.type != "image_url"):
+        why = album if isinstance(album, str) else "this model reads only text and image_url"
+        message = f"{where} has a part of type {part.type[:50]!r}, but {why}"
+        raise RequestError(message, param="messages", code="unsupported_parameter")
+    if (value := getattr(part, part.type)) is None:
+        raise RequestError(f"{where} has a {part.type} part without its {part.type}", param="messages")
+    if isinstance(album, Album) and part.type == "image_url":
+        return album.show(value if isinstance(value, str) else value.url)
+    return value

@@ -16,7 +16,7 @@ from muster.configs.workload import WorkloadSettings
 from muster.launcher.registry.messages import Edit
 from muster.launcher.registry.records import Sibling
 from muster.launcher.status import State, Status, StoredError
-from muster.workers.messages import Message
+from muster.workers.messages import Image, Message
 from muster.workers.wire import Endpoint
 
 NO_MODEL = 0
@@ -195,5 +195,6 @@ class FrontBeat(Message, frozen=True, kw_only=True):
     requests: list[str] = []  # lines for the request log
 
 
-def fingerprint(prompt: Sequence[int]) -> bytes:
-    return hashlib.blake2b(array("q", prompt), digest_size=16).digest()
+def fingerprint(prompt: Sequence[int], images: Sequence[Image] = ()) -> bytes:
+    content = array("q", prompt).tobytes() + b"".join(image.digest for image in images)
+    return hashlib.blake2b(content, digest_size=16).digest()

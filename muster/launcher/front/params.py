@@ -10,7 +10,7 @@ import msgspec
 
 from muster.errors import RequestError
 from muster.launcher.front.constraints.constraint import Constraint
-from muster.workers.messages import Sampling
+from muster.workers.messages import Image, Sampling
 
 CALL_PATH = "/muster/call"
 DEPLOYMENT_QUERY = "deployment"  # picks one of those that share a port
@@ -110,7 +110,15 @@ class Params(msgspec.Struct, frozen=True, kw_only=True):
             check_ids(self.stop_token_ids, vocab, "stop_token_ids")
             check_ids(list(self.logit_bias), vocab, "logit_bias")
 
-    def sampling(self, choice: int, room: int, eos_ids: Collection[int], vocab: int, grammar: str | None) -> Sampling:
+    def sampling(
+        self,
+        choice: int,
+        room: int,
+        eos_ids: Collection[int],
+        vocab: int,
+        grammar: str | None,
+        images: tuple[Image, ...] = (),
+    ) -> Sampling:
         """`room` is what the prompt leaves. Asked for no token, the engine samples one all the same."""
         greedy = self.temperature < _GREEDY_BELOW or self.top_p < _GREEDY_BELOW
         return Sampling(
@@ -132,6 +140,7 @@ class Params(msgspec.Struct, frozen=True, kw_only=True):
             min_tokens=self.min_tokens,
             priority=self.priority,
             cache_salt=hashlib.blake2b(self.cache_salt.encode(), digest_size=16).digest() if self.cache_salt else b"",
+            images=images,
         )
 
 

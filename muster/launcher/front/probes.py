@@ -59,6 +59,15 @@ def drops_system_messages(template: ChatTemplate) -> bool:
     return len(set(_TEXT.findall(prompt or ""))) < 3
 
 
+def round_an_image(template: ChatTemplate, token: str) -> tuple[str, str] | None:
+    """What it writes before and after `token` for an image. None if it shows no images."""
+    texts = [{"type": "text", "text": f"sample{number}"} for number in range(2)]
+    content = [texts[0], {"type": "image_url", "image_url": {"url": ""}}, texts[1]]
+    prompt = _render(template, [{"role": "user", "content": content}]) or ""
+    before, found, after = prompt.partition("sample0")[2].partition("sample1")[0].partition(token)
+    return (before, after) if found else None
+
+
 @cache
 def effort_levels(template: ChatTemplate) -> tuple[str, ...]:
     """The levels that may be passed on. Others would be refused, or taken for the template's default."""

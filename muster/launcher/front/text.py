@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from muster.configs.geometry import Geometry
+from muster.configs.geometry import Geometry, Vision
 from muster.configs.server import ServerSettings
 from muster.errors import ConfigError, ModelError, RequestError
 from muster.launcher.front import probes
 from muster.launcher.front.chat_template import ChatTemplate, find_templates
+from muster.launcher.front.images.album import Viewing
 from muster.launcher.front.params import Params
 from muster.launcher.front.replies.forms import FORMS, ToolForm, form_of_template
 from muster.launcher.front.replies.reader import THINK_TAGS, ReplyReader
@@ -29,6 +30,7 @@ class Text:
     reasons: bool = False  # whether text in <think> tags is returned apart
     why_no_tokenizer: str = "has no tokenizer"  # follows the model's name
     why_no_tools: str | None = None  # set if the model's calls cannot be read
+    viewing: Viewing | str = "this model reads only text"  # or why it takes no images
     defaults: dict[str, Any] = field(default_factory=dict)  # for sampling parameters that a request leaves out
 
     @property
@@ -40,7 +42,16 @@ class Text:
 def load_text(folder: Path | None, geometry: Geometry, settings: ServerSettings, name: str) -> Text:
     """`name` is the model as the user gave it, which tells apart versions that share a model type."""
     text = _load_language(folder, geometry, settings, name)
+    if geometry.vision:
+        text = replace(text, viewing=_viewing(text, geometry.vision, settings))
     return replace(text, defaults=_sampling_defaults(folder, name)) if settings.sampling_defaults == "model" else text
+
+
+def _viewing(text: Text, sizes: Vision, settings: ServerSettings) -> Viewing | str:
+    token = text.tokenizer and text.tokenizer.decode([sizes.token])
+    if not (token and text.template and (markup := probes.round_an_image(text.template, token))):
+        return "this model's chat template shows no images"
+    return Viewing(sizes, *markup, settings.allowed_media_domains, settings.max_body_bytes)
 
 
 def _sampling_defaults(folder: Path | None, name: str) -> dict[str, Any]:

@@ -1,16 +1,20 @@
 """The projections around attention. Each returns this rank's term of a sum over its attention group."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from muster.kernels.attention.interface import GroupedBackend, IndexerInput, LatentBackend, LayerCache
-from muster.topology.layers import GroupedWeights, LatentWeights, Matrix
+from muster.kernels.attention.interface import Allocate, GroupedBackend, IndexerInput, LatentBackend, LayerCache
+from muster.kernels.layers.interface import DeltaInput, DeltaState
+from muster.topology.layers import DeltaWeights, GroupedWeights, LatentWeights, Matrix
 from muster.workers.models.parts import Flow, Parts
 from muster.workers.models.side_stream import SideStream
 
 
 class GroupedQuery:
     indexed = False
+    cache: LayerCache
 
     def __init__(self, parts: Parts, weights: GroupedWeights, backend: GroupedBackend) -> None:
         self._kernels, self._backend, self._eps = parts.kernels, backend, parts.geometry.norm_eps
@@ -20,7 +24,7 @@ class GroupedQuery:
         self._norms = [parts.vector(norm) for norm in weights.norms]
         self._out = parts.matrix(weights.out._replace(bias=weights.out.bias and parts.adds_attention_bias))
 
-    def __call__(self, x: Tensor, flow: Flow, cache: LayerCache) -> Tensor:
+    def __call__(self, x: Tensor, flow: Flow) -> Tensor:
         kernels = self._kernels
         query, key, value = kernels.linear(x, self._qkv).unflatten(1, (sum(self._heads), -1)).split(self._heads, 1)
         if self._norms:
@@ -28,11 +32,13 @@ class GroupedQuery:
             key = kernels.rms_norm(key, self._norms[1], self._eps)
         turning = query[..., self._turned]
         kernels.rope(turning, key[..., self._turned], turning, flow.positions, flow.rope_table, False)
-        return kernels.linear(self._backend.attend(cache, query, key, value).flatten(1), self._out)
+        return kernels.linear(self._backend.attend(self.cache, query, key, value).flatten(1), self._out)
 
 
 class Latent:
     """Multi-head latent attention in its absorbed form, with the indexer if this layer selects."""
+
+    cache: LayerCache
 
     def __init__(self, parts: Parts, weights: LatentWeights, backend: LatentBackend) -> None:
         sizes, indexer, down = weights.sizes, weights.indexer, weights.down
@@ -58,8 +64,8 @@ class Latent:
         self._absorb, self._to_values = by_head.split([sizes.nope_dim, sizes.v_dim], 1)
         self._out = parts.matrix(weights.out)
 
-    def __call__(self, x: Tensor, flow: Flow, cache: LayerCache) -> Tensor:
-        kernels, sizes, heads, side = self._kernels, self._sizes, self._heads, self._side
+    def __call__(self, x: Tensor, flow: Flow) -> Tensor:
+        kernels, sizes, heads, side, cache = self._kernels, self._sizes, self._heads, self._side, self.cache
         own_gates = None
         if self._index_gates is not None:
             with side.fork():
@@ -94,5 +100,38 @@ class Latent:
         absorbed = query.new_empty(len(query), self._heads, sizes.kv_lora_rank + sizes.rope_dim)
         torch.bmm(plain.transpose(0, 1), self._absorb, out=absorbed[..., : sizes.kv_lora_rank].transpose(0, 1))
         turned = absorbed[..., sizes.kv_lora_rank :]
-        kernels.rope(turning, rope_key[:, None], turned, flow.positions, flow.rope_table, sizes.rope_interleaved)
+        if sizes.has_rope:
+            kernels.rope(turning, rope_key[:, None], turned, flow.positions, flow.rope_table, sizes.rope_interleaved)
+        else:
+            turned.copy_(turning)
         return absorbed, kernels.rms_norm(latent, self._latent_norm, self._eps)
+
+
+class Delta:
+    """Linear attention by the gated delta rule."""
+
+    def __init__(self, parts: Parts, weights: DeltaWeights, rows: int) -> None:
+        sizes, heads = weights.sizes, parts.shard.delta_heads
+        self._kernels, self._eps, self._width = parts.kernels, parts.geometry.norm_eps, sizes.head_dim
+        self._heads = slice(2 * sizes.head_dim + heads.start, 2 * sizes.head_dim + heads.stop)
+        self._qkv, self._taps, self._down = map(parts.matrix, (weights.qkv, weights.taps, weights.down))
+        self._decay, self._gate, self._out = map(parts.matrix, (weights.decay, weights.gate, weights.out))
+        self._bias, self._rate, self._norm = map(parts.vector, (weights.decay_bias, weights.decay_rate, weights.norm))
+        self._layout = (
+            ((rows, len(heads), sizes.head_dim, sizes.head_dim), torch.float32),
+            ((rows, sizes.taps - 1, len(self._taps.values)), parts.loader.dtype),
+        )
+        self.state_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._layout)
+
+    def allocate_state(self, allocate: Allocate) -> None:
+        self._state = DeltaState(*(allocate(*each) for each in self._layout))
+
+    def __call__(self, x: Tensor, flow: Flow) -> Tensor:
+        assert flow.runs is not None
+        kernels, width = self._kernels, self._width
+        narrow, qkv = kernels.linear(x, self._down), kernels.linear(x, self._qkv)
+        decay = kernels.linear(narrow[:, :width], self._decay)
+        gate = kernels.linear(narrow[:, width : 2 * width], self._gate)
+        given = DeltaInput(qkv, self._taps.values, decay, self._bias, self._rate, narrow[:, self._heads])
+        mixed = kernels.rms_norm(kernels.delta_rule(given, flow.runs, self._state), self._norm, self._eps)
+        return kernels.linear(mixed.flatten(1).mul_(gate.sigmoid_()), self._out)

@@ -1,11 +1,11 @@
 """What every layer of a stage is built from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from muster.configs.geometry import Geometry
-from muster.kernels.layers.interface import LayerKernels, Weight
+from muster.kernels.layers.interface import LayerKernels, Runs, Weight
 from muster.topology.layers import Matrix, Slice, Stack, Vector
 from muster.topology.shards import Shard
 from muster.workers.collectives import Peers
@@ -21,14 +21,16 @@ class Parts:
     # A bias after a product that the ranks sum must come from one of them alone.
     adds_attention_bias: bool
     adds_mlp_bias: bool
-    layer: int = 0  # whose tensors the methods lay out
+    prefix: str = ""  # before the names that the methods are given
+
+    def of_layer(self, layer: int) -> "Parts":
+        return replace(self, prefix=f"model.layers.{layer}.")
 
     def vector(self, vector: Vector) -> Tensor:
-        return self.loader.vector(f"model.layers.{self.layer}.{vector.name}", vector.size)
+        return self.loader.vector(self.prefix + vector.name, vector.size, part=vector.held)
 
     def matrix(self, matrix: Matrix) -> Weight:
-        parts = self._named(matrix.parts)
-        return Weight(self.loader.plain(*parts)) if matrix.plain else self.loader.linear(*parts, bias=matrix.bias)
+        return self.loader.linear(*self._named(matrix.parts), bias=matrix.bias, plain=matrix.plain)
 
     def stack(self, stack: Stack) -> Weight:
         return self.loader.experts([self._named(stack.parts(place)) for place in range(stack.size)])
@@ -37,7 +39,7 @@ class Parts:
         return self.loader.stays_fp8(self._named(matrix.parts))
 
     def _named(self, parts: tuple[Slice, ...]) -> list[Slice]:
-        return [part._replace(module=f"model.layers.{self.layer}.{part.module}") for part in parts]
+        return [part._replace(module=self.prefix + part.module) for part in parts]
 
 
 @dataclass
@@ -46,5 +48,6 @@ class Flow:
 
     positions: Tensor
     rope_table: Tensor
+    runs: Runs | None = None  # for linear attention
     chosen: Tensor | None = None  # the latest selection
     sharers: Peers | None = None  # where its group's ranks each select for some of the tokens

@@ -1,7 +1,7 @@
 """One rank's part of a decoder: its shard of a run of layers, and the embedding or the head at either end."""
 
 import functools
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,33 +17,45 @@ from muster.kernels.attention.interface import (
     GroupedShape,
     IndexerShape,
     LatentShape,
-    LayerCache,
     Limits,
 )
 from muster.kernels.attention.registry import open_backend
-from muster.kernels.layers.interface import LayerKernels
-from muster.topology.layers import GroupedWeights, Layer, MixtureWeights, NextNWeights, cut, layers_of, nextn_of
+from muster.kernels.layers.interface import LayerKernels, Runs
+from muster.topology.layers import (
+    DeltaWeights,
+    GroupedWeights,
+    Layer,
+    MixtureWeights,
+    NextNWeights,
+    cut,
+    layers_of,
+    nextn_of,
+)
 from muster.topology.shards import shard
 from muster.workers.collectives import Peers
-from muster.workers.models.attention import GroupedQuery, Latent
+from muster.workers.models.attention import Delta, GroupedQuery, Latent
 from muster.workers.models.mlp import Dense, Mixture
 from muster.workers.models.parts import Flow, Parts
 from muster.workers.models.rope import rope_table
+from muster.workers.models.tower import Tower
 from muster.workers.weights.loader import Loader
+
+Seen = Sequence[tuple[slice, Tensor | None]]  # images' places in a step, with their states on the rank with the tower
 
 _SHARED_FROM = 2  # contexts, in units of top-k. Below that, scores cost less than gathering the selections.
 
 
 class _Layer:
-    cache: LayerCache
+    attention: GroupedQuery | Latent | Delta
 
-    def __init__(self, parts: Parts, weights: Layer, backend: Any) -> None:
+    def __init__(self, parts: Parts, weights: Layer, backend: Any, limits: Limits) -> None:
         attention, mlp = weights.attention, weights.mlp
-        self.attention = (
-            GroupedQuery(parts, attention, backend)
-            if isinstance(attention, GroupedWeights)
-            else Latent(parts, attention, backend)
-        )
+        if isinstance(attention, DeltaWeights):
+            self.attention = Delta(parts, attention, limits.max_requests)
+        elif isinstance(attention, GroupedWeights):
+            self.attention = GroupedQuery(parts, attention, backend)
+        else:
+            self.attention = Latent(parts, attention, backend)
         self.attention_norm, self.mlp_norm = parts.vector(weights.attention_norm), parts.vector(weights.mlp_norm)
         self.mlp = Mixture(parts, mlp) if isinstance(mlp, MixtureWeights) else Dense(parts, mlp)
 
@@ -92,11 +104,16 @@ class Stage:
         if drafts:
             layer, weights = nextn_of(geometry, own)
             declared.append(layer)
-            self._nextn = _NextN(replace(parts, layer=geometry.layers), weights)  # as does a checkpoint without it
+            self._nextn = _NextN(parts.of_layer(geometry.layers), weights)  # as does a checkpoint without it
         held = range(layers.start, layers.stop + drafts)
-        self._layers = [_Layer(replace(parts, layer=index), declared[index], self.backend) for index in held]
+        self._layers = [_Layer(parts.of_layer(index), declared[index], self.backend, limits) for index in held]
         self._depth = len(layers)  # a NextN layer follows these
-        self._rope_table = rope_table(geometry.rope, geometry.attention.rope_dim, limits.max_context, self.device)
+        self._paged = [layer.attention for layer in self._layers if not isinstance(layer.attention, Delta)]
+        self._linear = [layer.attention for layer in self._layers if isinstance(layer.attention, Delta)]
+        sizes = geometry.attention
+        turns = isinstance(sizes, GroupedAttention) or sizes.has_rope
+        self._rope_table = rope_table(geometry.rope, sizes.rope_dim, limits.max_context * turns, self.device)
+        self.tower = Tower(parts, geometry.vision) if geometry.vision and own.sees and self.is_first else None
 
         @functools.cache
         def by_token(module: str) -> Tensor:
@@ -111,13 +128,22 @@ class Stage:
 
     @property
     def page_bytes(self) -> int:
-        return sum(self.backend.page_bytes(indexed=layer.attention.indexed) for layer in self._layers)
+        return sum(self.backend.page_bytes(indexed=attention.indexed) for attention in self._paged)
+
+    @property
+    def state_bytes(self) -> int:
+        """What `allocate_cache` takes beside its pages."""
+        return sum(attention.state_bytes for attention in self._linear)
 
     def allocate_cache(self, pages: int, allocate: Allocate | None = None) -> None:
-        for layer in self._layers:
-            layer.cache = self.backend.new_cache(pages, indexed=layer.attention.indexed, allocate=allocate)
+        for paged in self._paged:
+            paged.cache = self.backend.new_cache(pages, indexed=paged.indexed, allocate=allocate)
+        for linear in self._linear:
+            linear.allocate_state(
+                allocate or (lambda shape, dtype: torch.empty(shape, dtype=dtype, device=self.device))
+            )
 
-    def forward(self, tokens: Tensor, positions: Tensor, prompt_context: int = 0) -> Tensor | None:
+    def forward(self, tokens: Tensor, positions: Tensor, prompt_context: int = 0, images: Seen = ()) -> Tensor | None:
         """Runs the batch that the backend has planned. Hidden states go on to the next stage; the last returns them.
 
         `prompt_context` is the furthest that a chunk of the batch reaches. A graph does not know it.
@@ -125,7 +151,12 @@ class Stage:
         flow, indexer = Flow(positions, self._rope_table), self.geometry.indexer
         if self._shares_indexer and indexer and prompt_context > _SHARED_FROM * indexer.topk:
             flow.sharers = self.peers
-        hidden = self._embed(tokens) if self.is_first else self._receive(len(tokens), self.geometry.hidden, self.dtype)
+        if self._linear:
+            flow.runs = Runs.of(positions, self.backend.buffers.rows[: len(tokens)], self.limits.max_requests)
+        if self.is_first:
+            hidden = self._embed(tokens, images)
+        else:
+            hidden = self._receive(len(tokens), self.geometry.hidden, self.dtype)
         if self._takes_selection:
             assert indexer is not None
             flow.chosen = self._receive(len(tokens), indexer.topk, torch.int32)
@@ -166,7 +197,7 @@ class Stage:
                 x = kernels.rms_norm(hidden, layer.attention_norm, eps)
             else:
                 x = kernels.add_rms_norm(hidden, update, layer.attention_norm, eps)
-            update = peers.all_reduce(layer.attention(x, flow, layer.cache))
+            update = peers.all_reduce(layer.attention(x, flow))
             update = self._mlp(layer, kernels.add_rms_norm(hidden, update, layer.mlp_norm, eps), padding)
         assert update is not None
         return update
@@ -194,13 +225,16 @@ class Stage:
             self.peers.receive(matrix)
         return self.peers.join_rows(matrix, rows) if sliced else matrix
 
-    def _embed(self, tokens: Tensor) -> Tensor:
+    def _embed(self, tokens: Tensor, images: Seen = ()) -> Tensor:
         if self.peers.group_size == 1:
             rows = self._embedding.index_select(0, tokens)
         else:
             wanted = tokens - self._vocabs[self.peers.group_rank].start
             held = wanted.clamp(0, len(self._embedding) - 1)
-            rows = self.peers.all_reduce(self._embedding.index_select(0, held) * (held == wanted)[:, None])
+            rows = self._embedding.index_select(0, held) * (held == wanted)[:, None]
+        for places, states in images:
+            rows[places] = 0 if states is None else states
+        rows = self.peers.all_reduce(rows)
         return rows if (scale := self.geometry.embedding_scale) == 1 else rows * scale
 
 

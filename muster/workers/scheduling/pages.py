@@ -6,9 +6,9 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full page by its tokens and all before them. A collision would hand one user another's context."""
-    return hashlib.blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()
+def page_key(previous: bytes, tokens: Sequence[int], images: bytes = b"") -> bytes:
+    """Names a full page by its tokens, its images and all before. A collision would hand one user another's context."""
+    return hashlib.blake2b(previous + array("i", tokens).tobytes() + images, digest_size=16).digest()
 
 
 class PagePool:

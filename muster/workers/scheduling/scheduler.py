@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from muster.configs.engine import PAGE_TOKENS, pages_for
-from muster.workers.messages import Admitted, Refused, Sampling, Submit, Token
+from muster.workers.messages import Admitted, Image, Refused, Sampling, Submit, Token
 from muster.workers.scheduling.pacing import LEAST_CHUNK, ChunkLimit, DraftCount
 from muster.workers.scheduling.pages import PagePool, page_key
 from muster.workers.scheduling.steps import Admission, Chunk, Outcome, Part, Run, Step, has_penalty, has_processor
@@ -53,6 +53,7 @@ class _Request:
     tokens: list[int]  # the prompt, then the output that is committed
     arrival: tuple[int, int]  # its priority, and its number
     unscored: int  # the first token of its prompt that a step has yet to score
+    images: tuple[Image, ...]
     scores: bytearray = field(default_factory=bytearray)
     keys: list[bytes] = field(default_factory=list)  # of its full pages
     # Steps in flight will add from `awaited` to `reserved` tokens.
@@ -67,6 +68,7 @@ class _Request:
     pages: list[int] = field(default_factory=list)
     cached: int = 0  # tokens that are surely in its pages before any later step runs
     published: int = 0  # pages
+    reused: int = 0  # tokens that it found cached
     decoding: bool = False  # the ranks know its last token, or will
 
     @property
@@ -89,8 +91,12 @@ class _Request:
         """At least the first `pages` keys."""
         for start in range(len(self.keys) * PAGE_TOKENS, pages * PAGE_TOKENS, PAGE_TOKENS):
             tokens = self.tokens[start : start + PAGE_TOKENS + lookahead]
-            self.keys.append(page_key(self.keys[-1] if self.keys else self.sampling.cache_salt, tokens))
+            images = b"".join(b"%d:%b" % (each.start, each.digest) for each in self.images_in(start, len(tokens)))
+            self.keys.append(page_key(self.keys[-1] if self.keys else self.sampling.cache_salt, tokens, images))
         return self.keys
+
+    def images_in(self, start: int, count: int) -> Iterator[Image]:
+        return (image for image in self.images if image.start < start + count and start < image.end)
 
 
 @dataclass(eq=False, slots=True)
@@ -170,9 +176,8 @@ class Scheduler:
         tokens = submit.prompt + submit.generated
         sampling, length = submit.sampling, len(submit.prompt)
         unscored = length if sampling.prompt_logprobs is None or submit.generated else min(sampling.scored_from, length)
-        request = _Request(
-            submit.request, sampling, length, tokens, (sampling.priority, next(self._arrivals)), unscored
-        )
+        arrival, images = (sampling.priority, next(self._arrivals)), sampling.images
+        request = _Request(submit.request, replace(sampling, images=()), length, tokens, arrival, unscored, images)
         self._requests[request.id] = request
         bisect.insort(self._waiting, request, key=_ARRIVAL)
         return None
@@ -293,6 +298,7 @@ class Scheduler:
         group.pool.share(reused)
         request.pages = reused + [group.pool.take() for _ in range(pages_for(len(request.tokens)) - len(reused))]
         request.published, request.cached = len(reused), len(reused) * PAGE_TOKENS
+        request.reused = request.cached
         if not request.has_run:
             request.has_run = True
             self.admitted.append(Admitted(request.id, request.cached))
@@ -334,7 +340,11 @@ class Scheduler:
             request.unscored += scored
             flight.scored[request.group].append(request)
         following = None if request.decoding else tokens[end]
-        part.chunks.append(Chunk(request.row, start, tokens[start:end], following, scored))
+        images = tuple(
+            replace(image, pixels=b"") if max(image.start, request.reused) < start else image
+            for image in request.images_in(start, end - start)
+        )
+        part.chunks.append(Chunk(request.row, start, tokens[start:end], following, scored, images))
         if request.decoding:
             _await(request, 1, flight)
         self._publish(request)

@@ -7,7 +7,7 @@ them. So the ranks keep each request's last token, drafts and length themselves,
 import msgspec
 from msgspec import field
 
-from muster.workers.messages import Message, Sampling
+from muster.workers.messages import Image, Message, Sampling
 
 
 class Admission(msgspec.Struct, frozen=True, array_like=True):
@@ -27,6 +27,7 @@ class Chunk(msgspec.Struct, frozen=True, array_like=True):
     tokens: list[int]
     following: int | None = None  # the token after them; None samples it
     scored: int = 0  # report the log-probabilities of this many tokens, the last of `tokens[1:]` and `following`
+    images: tuple[Image, ...] = ()  # that it overlaps. One that the row's last chunk ended in comes without pixels.
 
     @property
     def end(self) -> int:

@@ -18,13 +18,17 @@ from muster.workers.checkpoint_files import (
     EMBEDDING,
     HEAD,
     ITEM_BYTES,
-    NEEDLESS,
+    PACKED,
     Stages,
     StoredTensor,
+    folds_into,
+    is_needless,
+    is_of_tower,
+    is_quantized,
     layer_of,
     locate_tensors,
     scale_suffix,
-    unstacked,
+    stored_name,
 )
 
 _DTYPES = {
@@ -34,6 +38,7 @@ _DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
 }
+_PACKED_DTYPES = {"I32": torch.int32}
 _COMPARED_ROWS = 1024
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
 
@@ -48,7 +53,7 @@ class Checkpoint:
     ) -> None:
         """With `pinned`, parts are read into memory that a GPU copies from directly, and that torch uses again."""
         self._pinned = pinned
-        self._folder, self._geometry, self._prefix = folder, geometry, geometry.weight_prefix
+        self._folder, self._geometry = folder, geometry
         self._stages = Stages.of(geometry, layers)
         self._tensors = locate_tensors(folder, self._stages)
         self._read: set[str] = set()
@@ -60,30 +65,24 @@ class Checkpoint:
             self.token_modules = self._tied_modules()
 
     def is_quantized(self, name: str) -> bool:
-        stored = self._tensors.get(self._prefix + name)
-        if stored is None or stored.dtype != "F8_E4M3":
-            return False
-        if self._geometry.fp8_block is None and not self._geometry.compressed_tensors:
-            raise ModelError(f"{name} in {stored.path} is FP8, but config.json has no quantization_config for it")
-        return True
+        return is_quantized(self._geometry, stored_name(self._geometry, name), self._dtype_of, "F8_E4M3")
 
     def check(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
-        name = self._prefix + name
+        name = stored_name(self._geometry, name)
         stored = self._tensors.get(name)
         if stored is None:
             raise ModelError(f"the checkpoint in {self._folder} has no tensor {name}, which its config.json calls for")
-        stored = stored._replace(shape=unstacked(self._geometry, stored.shape))
-        if stored.shape != shape:
+        if not folds_into(stored.shape, shape):
             raise ModelError(
                 f"{name} in {stored.path} has shape {list(stored.shape)}, but config.json calls for {list(shape)}"
             )
-        if stored.dtype not in _DTYPES:
-            raise ModelError(f"{name} in {stored.path} is {stored.dtype}; muster reads {', '.join(_DTYPES)}")
-        return stored
+        if stored.dtype not in (dtypes := _PACKED_DTYPES if name.endswith(PACKED) else _DTYPES):
+            raise ModelError(f"{name} in {stored.path} is {stored.dtype}; muster reads {', '.join(dtypes)}")
+        return stored._replace(shape=shape)
 
     def read(self, name: str, shape: tuple[int, ...], rows: range, columns: range) -> Tensor:
         stored = self.check(name, shape)
-        self._read.add(name := self._prefix + name)
+        self._read.add(name := stored_name(self._geometry, name))
         size = len(rows), len(columns) * ITEM_BYTES[stored.dtype]
         if self._pinned:
             part = torch.empty(size, dtype=torch.uint8, pin_memory=True)
@@ -94,7 +93,7 @@ class Checkpoint:
                 self._fill(part.numpy(), stored, rows, columns)
         except (OSError, ValueError) as error:
             raise ModelError(f"{stored.path} could not be read at {name}: {error}") from None
-        return part.view(_DTYPES[stored.dtype])
+        return part.view((_DTYPES | _PACKED_DTYPES)[stored.dtype])
 
     def finish(self) -> list[str]:
         """The warnings are whole only on a stage's first rank, which alone reads the biases that follow a sum."""
@@ -107,6 +106,9 @@ class Checkpoint:
                 f"so the model may not be the one that was saved. Not read: {listed(unread, 8)}"
             )
         return self._warnings
+
+    def _dtype_of(self, name: str) -> str | None:
+        return self._tensors[name].dtype if name in self._tensors else None
 
     def _fill(self, target: np.ndarray, stored: StoredTensor, rows: range, columns: range) -> None:
         descriptor, item = self._files[stored.path].fileno(), ITEM_BYTES[stored.dtype]
@@ -126,7 +128,8 @@ class Checkpoint:
 
     def _tied_modules(self) -> tuple[str, str]:
         """As in transformers: one stored matrix serves as both, and two that differ are not tied after all."""
-        stored = [module for module in (EMBEDDING, HEAD) if f"{self._prefix}{module}.weight" in self._tensors]
+        prefix = self._geometry.weight_prefix
+        stored = [module for module in (EMBEDDING, HEAD) if f"{prefix}{module}.weight" in self._tensors]
         if len(stored) < 2:
             only = stored[0] if stored else EMBEDDING
             return only, only
@@ -145,13 +148,13 @@ class Checkpoint:
     def _is_ours(self, name: str) -> bool:
         """Whether these stages answer for the tensor. The last does for layers past the model's own."""
         geometry, stages, layer = self._geometry, self._stages, layer_of(name)
-        if NEEDLESS.search(name) or (layer == geometry.layers and geometry.has_nextn):
+        if is_needless(geometry, name) or (layer == geometry.layers and geometry.has_nextn):
             return False
         if stages is None:
             return True
         if layer is not None and layer < geometry.layers:
             return layer in stages.layers
-        return stages.last and EMBEDDING not in name
+        return stages.tower if is_of_tower(name) else stages.last and EMBEDDING not in name
 
     def _kind(self, name: str) -> str:
         """The same for all of the model's routed experts, as a rank may hold only some."""

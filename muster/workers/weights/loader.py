@@ -10,11 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from muster.configs.geometry import WHOLE_ROW, Geometry
 from muster.configs.model import Precision
 from muster.errors import ModelError
 from muster.kernels.attention.interface import Allocate
-from muster.kernels.layers.interface import FP8_BLOCK, Weight, dequantize
+from muster.kernels.layers.interface import Weight, dequantize, unpack
 from muster.topology.layers import Slice
+from muster.workers.checkpoint_files import PACKED, PER_WORD
 from muster.workers.weights.sources import Index, Source
 
 READ_ELEMENTS = 1 << 23  # the most in one read, which bounds the memory that loading needs beside the weights
@@ -49,13 +51,13 @@ class _Piece(NamedTuple):
 
 
 class Loader:
-    """The tensors that it hands out hold nothing until `fill`. `index` decides which of them stay in FP8."""
+    """The tensors that it hands out hold nothing until `fill`. `index` decides which of them stay quantised."""
 
     def __init__(
         self,
         index: Index,
         precision: Precision,
-        block: int | None,
+        geometry: Geometry,
         device: torch.device,
         allocate: Allocate | None = None,
     ) -> None:
@@ -63,23 +65,23 @@ class Loader:
         self.device = device
         self.total_bytes = 0
         self.token_modules = index.token_modules
-        self.unquantized: set[str] = set()  # of the matrices that could have stayed in FP8
+        self.unquantized: set[str] = set()  # of the matrices that could have stayed quantised
         self._index = index
-        self._block = block  # without it, a quantised matrix has a scale for each row
-        self._keeps_fp8 = precision.fp8_weights and block == FP8_BLOCK
+        self._precision, self._is_int4 = precision, bool(geometry.int4_group)
+        self._block = geometry.scale_block or (1, WHOLE_ROW)
         self._allocate = allocate or (lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device))
         self._stacks: list[_Stack] = []
 
-    def vector(self, name: str, size: int, factor: float = 1.0) -> Tensor:
-        return self._vector([Read(name, (size,), range(size), range(1))], torch.float32, factor)
+    def vector(self, name: str, size: int, factor: float = 1.0, part: range | None = None) -> Tensor:
+        return self._vector([Read(name, (size,), part or range(size), range(1))], torch.float32, factor)
 
     def plain(self, part: Slice) -> Tensor:
         """Dequantised, whatever the precision."""
-        return self._stack([[part]], fp8=False).values[0]
+        return self.linear(part, plain=True).values
 
-    def linear(self, *parts: Slice, bias: bool = False) -> Weight:
+    def linear(self, *parts: Slice, bias: bool = False, plain: bool = False) -> Weight:
         """One matrix with the rows of all `parts`, so that one matmul serves them all."""
-        values, scale, _ = self.experts([parts])
+        values, scale, _ = self._stack([parts], quantized=not plain and self.stays_fp8(parts))
         biases = [Read(f"{part.module}.bias", part.shape[:1], part.rows, range(1)) for part in parts]
         return Weight(
             values[0], None if scale is None else scale[0], self._vector(biases, self.dtype) if bias else None
@@ -87,17 +89,12 @@ class Loader:
 
     def experts(self, matrices: Sequence[Sequence[Slice]]) -> Weight:
         """A stack of equally shaped matrices, each joined as by `linear`."""
-        return self._stack(matrices, fp8=all(map(self.stays_fp8, matrices)))
+        keeps = self._precision.fp8_weights or self._precision.int4_experts
+        return self._stack(matrices, quantized=keeps and all(map(self._can_stay, matrices)))
 
     def stays_fp8(self, parts: Sequence[Slice]) -> bool:
-        """Whether `linear` would keep these in FP8, for which they must join at the edges of blocks."""
-        if not self._keeps_fp8:
-            return False
-        edges = [edge for part in parts for edge in (part.rows.start, part.columns.start)]
-        edges += [len(part.rows) for part in parts[:-1]]
-        unquantized = [part.name for part in parts if not self._index.is_quantized(part.name)]
-        self.unquantized.update(unquantized)
-        return not unquantized and not any(edge % FP8_BLOCK for edge in edges)
+        """Whether `linear` would keep these in FP8."""
+        return self._precision.fp8_weights and self._can_stay(parts)
 
     @property
     def names(self) -> Collection[str]:
@@ -117,7 +114,7 @@ class Loader:
             for read in (own := self._reads(source, piece)):
                 source.check(read.name, read.shape)
             if piece.stack.scale is not None and len(own) == 1:
-                raise ModelError(f"{piece.read.name} is not FP8, and cannot replace a matrix that is")
+                raise ModelError(f"{piece.read.name} is not quantised, and cannot replace a matrix that is")
             reads += own
         return reads
 
@@ -129,38 +126,54 @@ class Loader:
         for piece, (values, *scales) in self._read_ahead(source, pieces):
             stack, size = piece.stack, 0
             if stack.scale is not None:
-                size = stack.scale[piece.matrix, piece.top // FP8_BLOCK :][: len(scales[0])].copy_(scales[0]).nbytes
+                top, values = piece.top // self._block[0], values.view(torch.uint8) if self._is_int4 else values
+                size = stack.scale[piece.matrix, top : top + len(scales[0])].copy_(scales[0]).nbytes
             elif scales:
                 values = self._dequantize(values, scales[0], piece.read)
             values = values if stack.factor == 1 else values.float() * stack.factor
             on_copy(size + stack.values[piece.matrix, piece.top :][: len(values)].copy_(values).nbytes)
+
+    def _can_stay(self, parts: Sequence[Slice]) -> bool:
+        """To stay quantised, they must join at the edges of blocks."""
+        rows = [part.rows.start for part in parts] + [len(part.rows) for part in parts[:-1]]
+        columns = [part.columns.start for part in parts] + [len(parts[0].columns)] * self._is_int4
+        unquantized = [part.name for part in parts if not self._index.is_quantized(part.name)]
+        self.unquantized.update(unquantized)
+        height, width = self._block
+        is_cut = any(edge % height for edge in rows) or (width != WHOLE_ROW and any(edge % width for edge in columns))
+        return not (unquantized or is_cut)
 
     def _vector(self, parts: Sequence[Read], dtype: torch.dtype, factor: float = 1.0) -> Tensor:
         values = self._allocate((1, sum(len(part.rows) for part in parts), 1), dtype)
         self._add(_Stack([parts], values, factor=factor))
         return values.view(-1)
 
-    def _stack(self, matrices: Sequence[Sequence[Slice]], *, fp8: bool) -> Weight:
+    def _stack(self, matrices: Sequence[Sequence[Slice]], *, quantized: bool) -> Weight:
         count, height, width = len(matrices), sum(len(part.rows) for part in matrices[0]), len(matrices[0][0].columns)
-        values, scale = self._allocate((count, height, width), torch.float8_e4m3fn if fp8 else self.dtype), None
-        if fp8:
-            scale = self._allocate((count, *(len(self._blocks(range(n))) for n in (height, width))), torch.float32)
+        blocks = count, *_in_blocks((height, width), self._block)
+        if not quantized:
+            values, scale = self._allocate((count, height, width), self.dtype), None
+        elif self._is_int4:
+            values, scale = self._allocate((count, height, width // 2), torch.uint8), self._allocate(blocks, self.dtype)
+        else:
+            values = self._allocate((count, height, width), torch.float8_e4m3fn)
+            scale = self._allocate(blocks, torch.float32)
         self._add(_Stack(matrices, values, scale))
         return Weight(values, scale)
 
     def _add(self, stack: _Stack) -> None:
         for parts in stack.matrices:
             for part in parts:
-                self._index.check(part.name, part.shape)
+                self._index.check(*self._stored(self._index, Read(part.name, part.shape, part.rows, part.columns))[:2])
         self._stacks.append(stack)
         self.total_bytes += stack.values.nbytes + (0 if stack.scale is None else stack.scale.nbytes)
 
     @cached_property
     def _pieces(self) -> dict[str, list[_Piece]]:
-        """By the name that they read. A part that stays in FP8 is cut only at the edges of blocks."""
+        """By the name that they read. A part that stays quantised is cut only at the edges of blocks."""
         pieces = defaultdict(list)
         for stack in self._stacks:
-            block = 1 if stack.scale is None else FP8_BLOCK
+            block = 1 if stack.scale is None else self._block[0]
             for matrix, parts in enumerate(stack.matrices):
                 top = 0
                 for part in parts:
@@ -191,22 +204,30 @@ class Loader:
 
     def _reads(self, source: Source, piece: _Piece) -> list[Read]:
         """Of its values, and of their scales if they have any."""
-        read, blocks = piece.read, self._blocks
+        read = piece.read
         if len(read.shape) == 1 or not source.is_quantized(read.name):
             return [read]
-        name = read.name + source.scale_suffix
-        if self._block is None:
-            return [read, Read(name, (read.shape[0], 1), read.rows, range(1))]
-        shape = tuple(len(blocks(range(size))) for size in read.shape)
-        return [read, Read(name, shape, blocks(read.rows), blocks(read.columns))]
+        return [self._stored(source, read), _coarser(read, source.scale_suffix, self._block)]
+
+    def _stored(self, index: Index, read: Read) -> Read:
+        is_packed = self._is_int4 and len(read.shape) == 2 and index.is_quantized(read.name)
+        return _coarser(read, PACKED, (1, PER_WORD)) if is_packed else read
 
     def _dequantize(self, stored: Tensor, scales: Tensor, read: Read) -> Tensor:
-        if self._block is None:
-            return stored.to(self.device).float() * scales.to(self.device)
-        above, left = read.rows.start % self._block, read.columns.start % self._block
-        aligned = torch.nn.functional.pad(stored.to(self.device).float(), (left, 0, above, 0))
-        return dequantize(aligned, scales.to(self.device, torch.float32), self._block, self.dtype)[above:, left:]
+        values, (height, width) = stored.to(self.device), self._block
+        if self._is_int4:
+            values = unpack(values.view(torch.uint8))[:, read.columns.start % PER_WORD :][:, : len(read.columns)]
+        corner = read.rows.start % height, read.columns.start % width
+        return dequantize(values, scales.to(self.device, torch.float32), self._block, corner)
 
-    def _blocks(self, span: range) -> range:
-        assert self._block is not None
-        return range(span.start // self._block, -(-span.stop // self._block))
+
+def _coarser(read: Read, suffix: str, block: tuple[int, int]) -> Read:
+    """The same part of the tensor that has one entry for each block."""
+    rows, columns = (
+        range(span.start // side, -(-span.stop // side)) for span, side in zip(read[2:], block, strict=True)
+    )
+    return Read(read.name + suffix, _in_blocks(read.shape, block), rows, columns)
+
+
+def _in_blocks(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
+    return tuple(-(-size // side) for size, side in zip(shape, block, strict=True))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from muster.configs.geometry import Geometry
-from muster.workers.checkpoint_files import EMBEDDING, HEAD
+from muster.workers.checkpoint_files import EMBEDDING, HEAD, PACKED, scale_suffix
 from muster.workers.weights.checkpoint import Checkpoint
 
 
@@ -22,7 +22,7 @@ class Index(Protocol):
         """That embed tokens and that score them; twice the same where they are tied."""
 
     def is_quantized(self, name: str) -> bool:
-        """Whether the matrix is FP8."""
+        """Whether the matrix is stored in the model's quantised format."""
 
     def check(self, name: str, shape: tuple[int, ...]) -> object:
         """Raises ModelError unless there is such a tensor."""
@@ -53,27 +53,33 @@ class Seeded:
     """
 
     waits = False
-    scale_suffix = "_scale_inv"
     _BAND_ELEMENTS = 1 << 23
     _FP8_SPREAD = 64  # the deviation of stored FP8 values: far from both underflow and the largest, 448
-    _NEVER_QUANTIZED = ("embed_tokens", "lm_head", "mlp.gate.", "router", "weights_proj")
+    _INT4_SPREAD = 4.3  # that of evenly drawn nibbles
+    _NEVER_QUANTIZED = ("embed_tokens", "lm_head", ".gate.", "router", "weights_proj", "conv1d", "vision", "projector")
 
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
         self.token_modules = EMBEDDING, EMBEDDING if geometry.tied_embeddings else HEAD
-        self._block, self._device = geometry.fp8_block, device
+        self.scale_suffix = scale_suffix(geometry)
+        self._geometry, self._device = geometry, device
 
     def is_quantized(self, name: str) -> bool:
-        return self._block is not None and not any(part in name for part in self._NEVER_QUANTIZED)
+        if self._geometry.int4_group:
+            return ".experts." in name
+        return self._geometry.is_fp8 and not any(part in name for part in self._NEVER_QUANTIZED)
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         pass
 
     def read(self, name: str, shape: tuple[int, ...], rows: range, columns: range) -> Tensor:
         noise = self._noise(name, shape, rows)[:, columns.start : columns.stop]
+        if name.endswith(PACKED):
+            return noise
         gain = 0.5 if "o_proj" in name or "down_proj" in name else 1.0
         if name.endswith(self.scale_suffix):
-            assert self._block is not None
-            return (1 + 0.1 * noise) * (gain / self._FP8_SPREAD / math.sqrt(shape[1] * self._block))
+            group, block = self._geometry.int4_group, self._geometry.fp8_block
+            depth = shape[1] * side if (side := group or block) else self._geometry.hidden  # a channel's is not known
+            return (1 + 0.1 * noise) * (gain / (self._INT4_SPREAD if group else self._FP8_SPREAD) / math.sqrt(depth))
         if name.endswith("bias"):
             return 0.01 * noise  # a router's bias must not outweigh its scores, or all tokens visit the same experts
         if len(shape) == 1:
@@ -91,6 +97,13 @@ class Seeded:
         parts = []
         for start in range(rows.start // band * band, rows.stop, band):
             random = torch.Generator(self._device).manual_seed(zlib.crc32(f"{name}/{start}".encode()))
-            drawn = torch.randn(min(band, shape[0] - start), width, generator=random, device=self._device)
+            size = min(band, shape[0] - start), width
+            if name.endswith(PACKED):
+                drawn = torch.randint(-(2**31), 2**31, size, generator=random, device=self._device, dtype=torch.int32)
+                drawn |= (
+                    ~(drawn | drawn >> 1 | drawn >> 2 | drawn >> 3) & 0x11111111
+                ) << 3  # -8 to 0, so the mean is 0
+            else:
+                drawn = torch.randn(size, generator=random, device=self._device)
             parts.append(drawn[max(0, rows.start - start) : rows.stop - start])
         return parts[0] if len(parts) == 1 else torch.cat(parts)

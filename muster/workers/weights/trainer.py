@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,16 @@ from torch import Tensor
 from muster.configs.geometry import Geometry
 from muster.configs.wording import first_line, quoted
 from muster.errors import ConfigError, DeploymentError, ModelError
-from muster.workers.checkpoint_files import EMBEDDING, HEAD, NEEDLESS, scale_suffix, unstacked
+from muster.workers.checkpoint_files import (
+    EMBEDDING,
+    HEAD,
+    PACKED,
+    folds_into,
+    is_needless,
+    is_quantized,
+    scale_suffix,
+    stored_name,
+)
 from muster.workers.collectives import join_store
 from muster.workers.directives import JoinTrainer, ReceiveTensors, SentTensor
 from muster.workers.vitals import Vitals
@@ -70,16 +80,18 @@ class Sent:
     waits = False
 
     def __init__(self, tensors: Sequence[SentTensor], geometry: Geometry, loader: Loader) -> None:
-        self._geometry, self._prefix = geometry, geometry.weight_prefix
+        self._geometry, self._stored = geometry, partial(stored_name, geometry)
         self.token_modules, self.scale_suffix = loader.token_modules, scale_suffix(geometry)
         self._tensors = {tensor.name: tensor for tensor in tensors}
-        self._names = [name for name in loader.names if self._prefix + name in self._tensors]
+        self._dtypes = {tensor.name: tensor.dtype for tensor in tensors}
+        sent = {name.removesuffix(PACKED) for name in self._tensors}
+        self._names = [name for name in loader.names if self._stored(name) in sent]
         self._reads: dict[str, list[Read]] = defaultdict(list)
         self._parts: dict[Read, Tensor] = {}
         self._error: ModelError | None = None
         try:
             for read in loader.checked_reads(self, self._names):
-                self._reads[self._prefix + read.name].append(read)
+                self._reads[self._stored(read.name)].append(read)
         except ModelError as error:
             self._error = error
 
@@ -96,21 +108,20 @@ class Sent:
 
     def unread(self) -> tuple[str, ...]:
         """A tied matrix is sent under both of its names."""
-        pair = {f"{self._prefix}{module}.weight" for module in (EMBEDDING, HEAD)}
+        pair = {self._stored(f"{module}.weight") for module in (EMBEDDING, HEAD)}
         is_tied = len(set(self.token_modules)) == 1 and not pair.isdisjoint(self._reads)
         unread = (name for name in self._tensors if name not in self._reads and not (is_tied and name in pair))
-        return tuple(name for name in unread if not NEEDLESS.search(name))
+        return tuple(name for name in unread if not is_needless(self._geometry, name))
 
     def is_quantized(self, name: str) -> bool:
-        is_fp8 = self._tensors[self._prefix + name].dtype == "float8_e4m3fn"
-        if is_fp8 and self._geometry.fp8_block is None and not self._geometry.compressed_tensors:
-            raise ModelError(f"{name} is sent as FP8, but the model is not quantised")
-        return is_fp8
+        return is_quantized(self._geometry, self._stored(name), self._dtypes.get, "float8_e4m3fn")
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
-        if (tensor := self._tensors.get(self._prefix + name)) is None:
+        if (tensor := self._tensors.get(self._stored(name))) is None:
             raise ModelError(f"{name} must be sent in the same update as the tensor that it scales")
-        if unstacked(self._geometry, tensor.shape) != shape:
+        if (tensor.dtype == "int32") != name.endswith(PACKED):
+            raise ModelError(f"{name} is sent as {tensor.dtype}; packed INT4 weights are int32, and no others are")
+        if not folds_into(tensor.shape, shape):
             raise ModelError(f"{name} is sent with shape {list(tensor.shape)}, but the model has {list(shape)}")
 
     def read(self, name: str, shape: tuple[int, ...], rows: range, columns: range) -> Tensor:

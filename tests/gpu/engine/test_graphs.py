@@ -11,7 +11,7 @@ from muster.configs.presets import PRESETS
 from muster.errors import PlanError
 from muster.workers.messages import Sampling, Submit
 from muster.workers.scheduling.scheduler import Scheduler
-from tests.support.checkpoints import FP8, golden
+from tests.support.checkpoints import FP8, INT4, golden
 from tests.support.engines import (
     LocalEngine,
     capture,
@@ -25,6 +25,7 @@ from tests.support.engines import (
     without_choices,
 )
 from tests.support.nextn import make_draftable
+from tests.support.pictures import MODEL, by_transformers, picture, request_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
@@ -39,13 +40,19 @@ DEEPSEEK_V32 = {
 }
 GROUPED = {"vocab_size": 4096, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 3}
 GROUPED |= {"num_attention_heads": 9, "num_key_value_heads": 3, "max_position_embeddings": 4096}
-GROUPED_MOE = {"qwen3_moe": 0.05, "glm4_moe": 0.05, "granitemoe": 0.05, "qwen3_moe_fp8": 0.2}  # with their errors
+ERRORS = {"qwen3_moe": 0.05, "glm4_moe": 0.05, "granitemoe": 0.05, "qwen3_moe_fp8": 0.2, "glm4_moe_fp8": 0.2}
+ERRORS |= {"kimi_k25": 0.05, "kimi_linear": 0.05}
+HYBRID = {"model_type": "kimi_linear", "num_key_value_heads": 9, "num_experts": 16, "linear_num_heads": 4}
+HYBRID |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+PACKED = {"model_type": "kimi_k2", "hidden_size": 512, "n_routed_experts": 16, "quantization_config": INT4}
 SMALL = {
     "sparse": PRESETS["demo"],
     "dense-latent": replace(PRESETS["demo"], indexer=None),
     "llama": parse_geometry(GROUPED | {"model_type": "llama"}, "llama"),
     "qwen3": parse_geometry(GROUPED | {"model_type": "qwen3", "head_dim": 128}, "qwen3"),
     "glm4_moe": parse_geometry(GROUPED | {"model_type": "glm4_moe", "n_routed_experts": 16}, "glm4_moe"),
+    "hybrid": parse_geometry(GROUPED | HYBRID, "hybrid"),
+    "int4": parse_geometry(GROUPED | PACKED, "int4"),
 }
 
 
@@ -149,18 +156,28 @@ def test_deepseek_v32_sizes_decode_from_graphs_at_32k(backend):
     )
 
 
-@pytest.mark.parametrize("name", ["glm_moe_dsa_shared", "deepseek_v3", "qwen2", FP8, *GROUPED_MOE])
+@pytest.mark.parametrize("name", ["glm_moe_dsa_shared", "deepseek_v3", "qwen2", FP8, *ERRORS])
 def test_float32_gives_the_tokens_of_transformers(name):
     outputs = on_gpu(name, dtype="float32", max_running_requests=2).run(greedy_requests(name))
     assert ids(outputs) == [tokens for _, tokens in golden(name)]
 
 
-@pytest.mark.parametrize(("name", "limit"), [("llama", 0.03), ("qwen3", 0.03), (FP8, 0.6), *GROUPED_MOE.items()])
+@pytest.mark.parametrize(("name", "limit"), [("llama", 0.03), ("qwen3", 0.03), (FP8, 0.6), *ERRORS.items()])
 def test_default_precision_stays_near_transformers(name, limit):
     requests, answers = teacher_forced(name)
     outputs = on_gpu(name).run(requests)
     assert median_error(f"{name}, prefill and decode", logprob_errors(outputs, answers)) < limit
     assert median_error(f"{name}, decode", logprob_errors(outputs, answers, first=1)) < limit
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [("float32", 1e-3), ("bfloat16", 0.05)])
+def test_images_stay_near_transformers(dtype, limit):
+    pictures = [picture(seed, 280, 168) for seed in range(6)]
+    requests = [request_of(at, [[1, 2], each, [3]], max_tokens=4, logprobs=20) for at, each in enumerate(pictures)]
+    engine = on_gpu(MODEL, dtype=dtype, chunked_prefill_size=50)
+    outputs = run_from_graphs(engine, requests) if dtype == "bfloat16" else engine.run(requests)
+    expected = map(by_transformers, (each.prompt for each in requests), zip(pictures), ids(outputs))
+    assert median_error(f"images in {dtype}", logprob_errors(outputs, list(expected))) < limit
 
 
 def test_fp8_stays_near_float32_where_no_choice_can_flip(tmp_path):

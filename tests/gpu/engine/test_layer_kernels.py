@@ -10,7 +10,7 @@ from muster.kernels.attention.buffers import new_buffers
 from muster.kernels.attention.interface import Limits
 from muster.kernels.card import Card
 from muster.kernels.layers import reference
-from muster.kernels.layers.interface import Entries, Routing, SamplerState, Weight
+from muster.kernels.layers.interface import DeltaInput, DeltaState, Entries, Routing, Runs, SamplerState, Weight
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -20,6 +20,7 @@ STORED = [*DTYPES, torch.float8_e4m3fn]
 EXACT = {torch.float32: 1e-5, torch.bfloat16: 8e-3}
 # Rounding activations to e4m3 costs 2.6% of a product; the interpreter's conversion is cruder than the hardware's.
 FP8_ERROR = 0.15 if INTERPRETED else 0.035
+BY_CHANNEL = 1, 1 << 20
 
 
 def large(*cases):
@@ -73,11 +74,16 @@ def error(got, wanted):
     return ((got.float() - wanted.float()).flatten(1).norm(dim=1) / wanted.float().flatten(1).norm(dim=1)).max().item()
 
 
-def weight(*shape, dtype):
-    if dtype != torch.float8_e4m3fn:
+def weight(*shape, dtype, block=(128, 128)):
+    """uint8 is INT4."""
+    if dtype in (torch.float32, torch.bfloat16):
         return Weight(noise(*shape, dtype=dtype) * shape[-1] ** -0.5)
-    blocks = *shape[:-2], -(-shape[-2] // 128), -(-shape[-1] // 128)
+    blocks = *shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1])
     scale = (0.2 + 2 * torch.rand(blocks, device=DEVICE)) * shape[-1] ** -0.5 / 64
+    if dtype == torch.uint8:
+        return Weight(
+            torch.randint(256, (*shape[:-1], shape[-1] // 2), dtype=dtype, device=DEVICE), 16 * scale.bfloat16()
+        )
     return Weight((noise(*shape) * 64).clamp(-448, 448).to(dtype), scale)
 
 
@@ -123,10 +129,11 @@ def test_rope_turns_only_its_own_channels(gpu, dtype, interleaved, width):
         *large((128, 2240, 7168), (200, 7168, 2048), (4000, 2240, 7168)),
     ],
 )
-def test_fp8_linear(matmuls, tokens, rows, depth):
+@pytest.mark.parametrize("block", [(128, 128), BY_CHANNEL])
+def test_fp8_linear(matmuls, tokens, rows, depth, block):
     x = noise(tokens, depth + 16, dtype=DTYPES[-1])[:, 16:]
     x[:, :128] = 0  # a block without a largest value to scale by
-    matrix = weight(rows, depth, dtype=torch.float8_e4m3fn)._replace(bias=0.1 * noise(rows, dtype=x.dtype))
+    matrix = weight(rows, depth, dtype=torch.float8_e4m3fn, block=block)._replace(bias=0.1 * noise(rows, dtype=x.dtype))
     assert error(matmuls.linear(x, matrix), reference.linear(x, matrix)) < FP8_ERROR * 1.3
 
 
@@ -200,10 +207,27 @@ def test_nan_scores_still_visit_distinct_experts(gpu):
     [(1, 256, 128), (21, 144, 40), (9, 256, 256), *large((1, 7168, 256), (70, 4096, 128), (1000, 7168, 256))],
 )
 def test_experts(matmuls, stored, tokens, hidden, width):
-    dtype, limit = working(stored, 3.5)
+    check_experts(matmuls, tokens, hidden, width, *working(stored, 3.5), stored=stored)
+
+
+def test_experts_by_channel(matmuls):
+    check_experts(
+        matmuls, 9, 256, 256, *working(torch.float8_e4m3fn, 3.5), stored=torch.float8_e4m3fn, block=BY_CHANNEL
+    )
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "width", "group"),
+    [(1, 1152, 128, 32), (9, 256, 96, 32), *large((1, 7168, 256, 32), (12, 4096, 384, 128), (300, 7168, 256, 32))],
+)
+def test_int4_experts(matmuls, tokens, hidden, width, group):
+    check_experts(matmuls, tokens, hidden, width, torch.bfloat16, 0.015, stored=torch.uint8, block=(1, group))
+
+
+def check_experts(matmuls, tokens, hidden, width, dtype, limit, *, stored, block=(128, 128)):
     x, routing = noise(tokens, hidden, dtype=dtype), Routing(2, 1, 1, 2.5, True, range(2, 6), True)
     route = reference.route(noise(tokens, 8), torch.eye(8, device=DEVICE), 0.1 * noise(8), routing)
-    weights = weight(5, 2 * width, hidden, dtype=stored), weight(5, hidden, width, dtype=stored)
+    weights = [weight(5, *shape, dtype=stored, block=block) for shape in ((2 * width, hidden), (hidden, width))]
     padding = torch.arange(tokens, device=DEVICE) % 4 == 1  # of attention groups, which visits no expert
     route.experts[padding] = -1
     got, wanted = matmuls.experts(x, route, *weights), reference.experts(x, route, *weights)
@@ -224,6 +248,28 @@ def test_every_visit_is_in_one_tile_of_its_expert(gpu, tokens, held):
         for visit in members[expert, first : min(first + height, int(counts[expert]))].tolist()
     ]
     assert sorted(found) == [(visit, expert) for visit, expert in enumerate(visited.flatten().tolist()) if expert >= 0]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("heads", "width", "long"), [(2, 32, 37), *large((4, 128, 700))])
+def test_delta_rule_over_steps_of_every_kind(gpu, dtype, heads, width, long):
+    """Rows begin in NaN. One head hardly forgets, and the last forgets so fast that its decays underflow."""
+    channels, ends, limit = heads * width, [0] * 4, 1e-4 if dtype == torch.float32 else 0.02
+    shapes = ((4, heads, width, width), torch.float32), ((4, 3, 3 * channels), dtype)
+    states = [
+        DeltaState(*(torch.full(shape, torch.nan, dtype=kind, device=DEVICE) for shape, kind in shapes)) for _ in "ab"
+    ]
+    taps, bias = noise(3 * channels, 4, dtype=dtype) / 2, noise(channels)
+    rate = torch.linspace(-6, 5, heads, device=DEVICE)
+    for step in ({2: long}, {2: 1, 0: 1, 3: 2, 1: 19}, {3: 1, 1: 1, 2: 1}, {0: 2, 2: 16}, {}):
+        places = [(ends[row] + at, row) for row, count in step.items() for at in range(count)] + [(-1, 0)] * 3
+        ends = [end + step.get(row, 0) for row, end in enumerate(ends)]
+        runs = Runs.of(*torch.tensor(places, dtype=torch.int32, device=DEVICE).T.contiguous(), 4)
+        qkv, decay, strength = (noise(len(places), size, dtype=dtype) for size in (3 * channels, channels, heads + 16))
+        given = DeltaInput(qkv, taps, decay, bias, rate, strength[:, 16:])
+        got, wanted = gpu.delta_rule(given, runs, states[0]), reference.delta_rule(given, runs, states[1])
+        assert not got[-3:].any() and (not step or error(got[:-3], wanted[:-3]) < limit)
+    assert error(states[0].matrices, states[1].matrices) < limit and torch.equal(states[0].tails, states[1].tails)
 
 
 @pytest.mark.parametrize("vocab", [300, *large(129280)])

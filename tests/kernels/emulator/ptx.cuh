@@ -180,6 +180,7 @@ inline void begin_products() {}
 inline void commit_products() {}
 template <int PENDING> void wait_for_products(auto&...) {}
 
+inline uint4 load_once(const void* source) { return *static_cast<const uint4*>(source); }
 template <class T> void store_if(bool wanted, void* target, T value) {
   if (wanted) *static_cast<T*>(target) = value;
 }
@@ -266,6 +267,8 @@ inline u32 multiply_halves(u32 a, u32 b) {
 }
 
 inline float from_bf16(u16 x) { return __uint_as_float(u32(x) << 16); }
+inline u32 mask_and_set(u32 word, u32 kept, u32 set) { return word & kept | set; }
+inline u32 add_bf16(u32 a, u32 b) { return pack_bf16(from_bf16(a) + from_bf16(b), from_bf16(a >> 16) + from_bf16(b >> 16)); }
 inline u32 multiply_bf16(u32 a, u32 b) {
   return pack_bf16(from_bf16(a) * from_bf16(b), from_bf16(a >> 16) * from_bf16(b >> 16));
 }

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.slice_checkpoint import SLICE, write_checkpoint
+from benchmarks.slice_checkpoint import MODELS, write_checkpoint
 from muster.errors import DeploymentError
 from muster.launcher.bench.compare_client import Arrival, Client, full_batch_step_ms
 from muster.launcher.bench.shapes import Load
@@ -29,7 +29,7 @@ def test_only_the_stretch_in_which_all_streams_decode_counts():
 
 
 def test_the_client_drives_a_deployment_of_the_written_checkpoint(tmp_path):
-    write_checkpoint(SLICE | SMALL, tmp_path)
+    write_checkpoint(json.loads((MODELS / "deepseek-v3.2-rank/config.json").read_text()) | SMALL, tmp_path)
     with deploy(tmp_path) as deployment:
         client = Client(parse_address(deployment.url.removeprefix("http://"), "url"), 512)
         assert client.first_token_ms(40) > 0 and client.step_ms(2, 40, 32) > 0

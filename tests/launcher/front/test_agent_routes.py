@@ -189,7 +189,7 @@ def test_a_last_message_of_the_assistant_is_continued(front):
         ({"previous_response_id": "resp_1"}, "stores no responses"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "item_reference"),
         ({"input": [{"content": "Hello"}]}, "input[0] has no role"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"truncation": "auto"}, "truncation"),
         ({"n": 2}, "parameter n"),

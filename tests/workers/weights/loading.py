@@ -19,19 +19,20 @@ from tests.support.checkpoints import tiny_checkpoint
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 EXACT, KEEPS_FP8 = Precision("float32", False, False), Precision("float32", False, True)
+KEEPS_INT4 = Precision("float32", False, False, int4_experts=True)
 
 
 def load_stage(geometry, source, precision, device, *, tp=1, tp_rank=0, layers=None):
-    load = Loader(source, precision, geometry.fp8_block, device)
+    load = Loader(source, precision, geometry, device)
     peers = Peers(Mesh(tp=tp), tp_rank, Vitals())
     options = {"limits": Limits(1, 1, 64), "engine": EngineSettings(attention_backend="torch"), "fp8_cache": False}
     Stage(geometry, layers or range(geometry.layers), load, reference, peers, **options)
     load.fill(source)
 
 
-def loaded(source, precision, block, device, lay_out, **filling):
+def loaded(source, precision, geometry, device, lay_out, **filling):
     """What `lay_out` asks of a loader, filled."""
-    result = lay_out(load := Loader(source, precision, block, device))
+    result = lay_out(load := Loader(source, precision, geometry, device))
     load.fill(source, **filling)
     return result
 

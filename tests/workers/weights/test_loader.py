@@ -21,9 +21,9 @@ from muster.workers.weights import loader
 from muster.workers.weights.checkpoint import Checkpoint
 from muster.workers.weights.loader import Loader
 from muster.workers.weights.sources import Seeded
-from tests.support.checkpoints import FP8, golden, tiny_checkpoint
+from tests.support.checkpoints import FP8, exact_checkpoint, golden, tiny_checkpoint
 from tests.support.engines import LocalEngine, greedy_requests, ids, random_requests
-from tests.workers.weights.loading import CPU, EXACT, KEEPS_FP8, META, load_stage, loaded
+from tests.workers.weights.loading import CPU, EXACT, KEEPS_FP8, KEEPS_INT4, META, load_stage, loaded
 
 
 @pytest.mark.parametrize("precision", [EXACT, KEEPS_FP8])
@@ -40,18 +40,30 @@ def test_any_slice_of_an_fp8_matrix_has_its_own_scales(monkeypatch, precision, r
     folder, module = tiny_checkpoint(FP8), "model.layers.1.self_attn.kv_a_proj_with_mqa"
     whole = load_file(folder.parent / "dequantized" / "model.safetensors")[f"{module}.weight"]
     source, part = Checkpoint(folder, read_geometry(folder)), cut(module, 576, 256, rows=rows, columns=columns)
-    values, scale, _ = loaded(source, precision, 128, CPU, lambda load: load.linear(part))
+    values, scale, _ = loaded(source, precision, read_geometry(folder), CPU, lambda load: load.linear(part))
     assert (scale is not None) == (precision.fp8_weights and on_edges)
     if scale is not None:
-        values = dequantize(values, scale, 128, torch.float32)
+        values = dequantize(values, scale, (128, 128))
     assert torch.equal(values, whole[rows.start : rows.stop, columns.start : columns.stop])
 
 
-def test_weights_that_stay_fp8_make_the_same_model(monkeypatch):
-    monkeypatch.setattr("muster.workers.resident.Loader", lambda source, _, *rest: Loader(source, KEEPS_FP8, *rest))
-    engine = LocalEngine(FP8)
-    assert engine.ready.weight_bytes < 0.45 * engine.spec.plan.ranks[0].weight_bytes
-    assert ids(engine.run(greedy_requests(FP8, max_tokens=4))) == [tokens[:4] for _, tokens in golden(FP8)]
+@pytest.mark.parametrize(("rows", "columns"), [(range(128), range(32, 64)), (range(5, 99), range(13, 43))])
+def test_any_slice_of_an_int4_matrix_is_unpacked(rows, columns):
+    folder, module = tiny_checkpoint("kimi_k25"), "model.layers.1.mlp.experts.2.down_proj"
+    whole = load_file(exact_checkpoint("kimi_k25") / "model.safetensors")[f"language_model.{module}.weight"]
+    geometry, part = read_geometry(folder), cut(module, *whole.shape, rows=rows, columns=columns)
+    values = loaded(Checkpoint(folder, geometry), EXACT, geometry, CPU, lambda load: load.plain(part))
+    assert torch.equal(values, whole[rows.start : rows.stop, columns.start : columns.stop])
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"), [(FP8, KEEPS_FP8), ("glm4_moe_fp8", KEEPS_FP8), ("kimi_k25", KEEPS_INT4)]
+)
+def test_weights_that_stay_quantised_make_the_same_model(monkeypatch, name, precision):
+    monkeypatch.setattr("muster.workers.resident.Loader", lambda source, _, *rest: Loader(source, precision, *rest))
+    engine = LocalEngine(name)
+    assert engine.ready.weight_bytes < 0.6 * engine.spec.plan.ranks[0].weight_bytes
+    assert ids(engine.run(greedy_requests(name, max_tokens=4))) == [tokens[:4] for _, tokens in golden(name)]
 
 
 @pytest.mark.parametrize(
@@ -139,7 +151,8 @@ def test_host_memory_stays_bounded_while_a_huge_tensor_loads(tmp_path, columns):
     with (tmp_path / "model.safetensors").open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(file.tell() + 2**31)
-    load = Loader(source := Checkpoint(tmp_path, PRESETS["demo"]), EXACT, None, META)  # as on a GPU, not on the host
+    source = Checkpoint(tmp_path, PRESETS["demo"])
+    load = Loader(source, EXACT, PRESETS["demo"], META)  # as on a GPU, not on the host
     load.plain(cut("huge", *shape, columns=columns))
     process, sizes, done = psutil.Process(), [], threading.Event()
 
@@ -160,7 +173,7 @@ def test_host_memory_stays_bounded_while_a_huge_tensor_loads(tmp_path, columns):
 def test_a_slice_of_seeded_weights_is_part_of_the_whole(monkeypatch):
     monkeypatch.setattr(Seeded, "_BAND_ELEMENTS", 7 * 256)
     for geometry in (PRESETS["demo"], PRESETS["deepseek-v3.2"]):
-        load = Loader(source := Seeded(geometry, CPU), EXACT, geometry.fp8_block, CPU)
+        load = Loader(source := Seeded(geometry, CPU), EXACT, geometry, CPU)
         parts = {}, {"rows": range(130, 299)}, {"columns": range(128, 256)}
         whole, rows, columns = (load.plain(cut("a.up_proj", 300, 256, **part)) for part in parts)
         other = load.plain(cut("b.up_proj", 300, 256))
@@ -204,7 +217,7 @@ def test_reads_go_on_while_a_piece_is_copied(monkeypatch):
         assert row == 7 or arrived[row + 1].wait(60)
 
     source, part = Slow(PRESETS["demo"], CPU), cut("lm_head", 8, 256)
-    matrix = loaded(source, EXACT, None, CPU, lambda load: load.plain(part), on_copy=on_copy)
+    matrix = loaded(source, EXACT, PRESETS["demo"], CPU, lambda load: load.plain(part), on_copy=on_copy)
     assert matrix[:, 0].tolist() == list(range(8))
 
 

@@ -1,5 +1,6 @@
 """The layer kernels for a GPU. They are in Triton, but for the products that matmul.py sends elsewhere."""
 
+from muster.kernels.layers.gpu.delta import delta_rule
 from muster.kernels.layers.gpu.dense import heads_linear, linear, mlp, normed_linear, scores
 from muster.kernels.layers.gpu.mixture import experts
 from muster.kernels.layers.gpu.norm import add_rms_norm, rms_norm
@@ -10,6 +11,7 @@ from muster.kernels.layers.gpu.tokens import lay_out, look_up
 
 __all__ = [
     "add_rms_norm",
+    "delta_rule",
     "experts",
     "heads_linear",
     "lay_out",

@@ -11,20 +11,20 @@ from muster.kernels.layers.interface import Weight
 
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
-    return _linear(prepare(x[None], weight.values.dtype), weight, x.dtype)
+    return _linear(prepare(x[None], weight.takes), weight, x.dtype)
 
 
 def normed_linear(x: Tensor, gain: Tensor, eps: float, weight: Weight) -> Tensor:
-    return _linear(normed(x, None, gain, eps, weight.values.dtype), weight, x.dtype)
+    return _linear(normed(x, None, gain, eps, weight.takes), weight, x.dtype)
 
 
 def heads_linear(x: Tensor, matrices: Tensor, weight: Weight) -> Tensor:
-    return _linear(prepare(per_head(x, matrices), weight.values.dtype), weight, x.dtype)
+    return _linear(prepare(per_head(x, matrices), weight.takes), weight, x.dtype)
 
 
 def mlp(x: Tensor, gate_up: Weight, down: Weight) -> Tensor:
-    parts = matmul(prepare(x[None], gate_up.values.dtype), gate_up, x.dtype)
-    return _linear(prepare(parts, down.values.dtype, gate_up.bias, gated=True), down, x.dtype)
+    parts = matmul(prepare(x[None], gate_up.takes), gate_up, x.dtype)
+    return _linear(prepare(parts, down.takes, gate_up.bias, gated=True), down, x.dtype)
 
 
 def scores(x: Tensor, weight: Tensor) -> Tensor:

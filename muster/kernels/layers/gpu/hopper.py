@@ -1,4 +1,4 @@
-"""Sizes and launches matmul.cu, which takes Hopper's products of few rows and all its experts."""
+"""Sizes and launches Hopper's products: matmul.cu for few rows and for experts, packed.cu for INT4 experts."""
 
 import functools
 from pathlib import Path
@@ -16,6 +16,7 @@ from muster.kernels.layers.gpu.operands import Groups, Operand
 from muster.kernels.layers.interface import Weight
 
 _THREADS, _COLUMNS, _STEP, _MOST_STAGES = 128, 64, 128, 16  # as in matmul.cu
+_PACKED_WARPS, _PACKED_COLUMNS, _PACKED_STEP, _PACKED_ROWS = 8, 32, 128, 16  # as in packed.cu
 _HEIGHTS = (8, 16, 32, 64, 96, 128)
 
 # From sweeps over whole layers on an H200.
@@ -72,8 +73,8 @@ def _grouped_tile(groups: Groups, columns: int, steps: int, most_parts: int, car
 
 
 @functools.cache
-def _kernel(device: torch.device, **defines: int) -> Kernel:
-    return Kernel(Path(__file__).with_name("matmul.cu"), "matmul", defines, device)
+def _kernel(source: str, name: str, device: torch.device, **defines: int) -> Kernel:
+    return Kernel(Path(__file__).with_name(source), name, defines, device)
 
 
 def matmul(
@@ -94,11 +95,30 @@ def matmul(
     room = (card.shared_bytes + 1024) // tile.resident - 1024 - rest_bytes  # the driver adds a KiB to each block
     stages = min(max(2, room // stage_bytes), cdiv(steps // tile.unroll, tile.shares) * tile.sweep, _MOST_STAGES)
     grid = tile.shares * cdiv(columns, _COLUMNS * tile.sweep), cdiv(rows, tile.rows) if tiles is None else len(tiles)
-    _kernel(values.device, ROWS=tile.rows, UNROLL=tile.unroll, FP8=item == 1)(
+    defines = {"ROWS": tile.rows, "UNROLL": tile.unroll, "FP8": item == 1, "BY_CHANNEL": weight.is_by_channel}
+    _kernel("matmul.cu", "matmul", values.device, **defines)(
         grid, _THREADS, x.values, x.values.stride(0) * item, x.values.stride(1) * item, x.scale, weight.scale,
         tiles, counts, members, groups.capacity if groups else 0, rows // len(x.values), out,
         out.dtype == torch.float32, rows, columns, height, pitch, steps, tile.shares, tile.sweep, stages,
         tile.read_once, *tensor_map(values.data_ptr(), (len(values) - 1) * pitch + height, depth * item, _COLUMNS),
         shared_bytes=stages * stage_bytes + rest_bytes,
+    )  # fmt: skip
+    return out
+
+
+def suits_packed(weight: Weight, groups: Groups) -> bool:
+    columns, row_bytes = weight.values.shape[-2:]
+    fits = columns % _PACKED_COLUMNS == 0 and 2 * row_bytes % _PACKED_STEP == 0 and groups.tile_rows <= _PACKED_ROWS
+    return weight.is_packed and weight.takes == torch.bfloat16 and fits
+
+
+def packed_matmul(x: Tensor, weight: Weight, groups: Groups) -> Tensor:
+    columns, depth = weight.values.shape[-2], x.shape[1]
+    sharers = min(_PACKED_WARPS, 1 << max(0, (depth // (4 * _PACKED_STEP)).bit_length() - 1))
+    out = x.new_empty(1, groups.rows, columns)
+    _kernel("packed.cu", "packed_matmul", x.device, ROWS=groups.tile_rows, GROUP=weight.block[1])(
+        (cdiv(columns * sharers, _PACKED_WARPS * _PACKED_COLUMNS), len(groups.tiles)), 32 * _PACKED_WARPS,
+        x, x.stride(0), weight.values, weight.scale, groups.tiles, groups.counts, groups.members, groups.capacity,
+        groups.rows // len(x), out, columns, depth, sharers,
     )  # fmt: skip
     return out

@@ -4,7 +4,7 @@
 // weights while earlier kernels still run, so a layer's smaller matrices are largely on the chip by the time that x
 // exists. A step is 128 bytes of depth, and a stage holds a turn of UNROLL steps. A block takes one of `shares` parts of
 // the turns, for `sweep` tiles of columns.
-// Defines: ROWS (8, 16, 32, 64, 96 or 128), UNROLL (2 or 4), FP8 (or else bfloat16).
+// Defines: ROWS (8, 16, 32, 64, 96 or 128), UNROLL (2 or 4), FP8 (or else bfloat16), BY_CHANNEL (its scales are).
 #include "common.cuh"
 
 constexpr int THREADS = 128, COLUMNS = 64, STEP = 128, MOST_STAGES = 16;
@@ -87,15 +87,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul(
   const float* scale_at[SCALE_PASSES] = {};
   int scale_stride[SCALE_PASSES] = {};  // from one block of columns to the next
   if constexpr (FP8) {
-    weight_scale += i64(expert) * ((columns + STEP - 1) / STEP) * steps + first_step;
+    weight_scale += BY_CHANNEL ? i64(expert) * columns : i64(expert) * ((columns + STEP - 1) / STEP) * steps + first_step;
 #pragma unroll
     for (int pass = 0; pass < SCALE_PASSES; pass++) {
       const int u = (thread + pass * THREADS) / (ROWS + 2), own = (thread + pass * THREADS) % (ROWS + 2);
-      if (u >= UNROLL || own > ROWS) continue;
+      if (u >= UNROLL || own > ROWS - BY_CHANNEL) continue;
       if (own == ROWS) scale_at[pass] = weight_scale + u, scale_stride[pass] = steps;
       else if (rest.sources[own] >= 0) scale_at[pass] = x_scale + i64(rest.sources[own]) * steps + first_step + u;
     }
-    if (thread < turns * UNROLL) prefetch_word(weight_scale + first_tile * COLUMNS / STEP * steps + thread);
+    if (BY_CHANNEL && thread < sweep * COLUMNS / 8) prefetch_word(weight_scale + min(first_tile * COLUMNS + 8 * thread, columns - 1));
+    if (!BY_CHANNEL && thread < turns * UNROLL) prefetch_word(weight_scale + first_tile * COLUMNS / STEP * steps + thread);
   }
   const u32 x_target = shared_address(operands->x) + line * STEP + 16 * (chunk ^ line % 8);
   auto fetch_x = [&](int stage, Cursor at) {
@@ -137,12 +138,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul(
 #pragma unroll
     for (int u = 0; u < UNROLL; u++) {
       if (u < UNROLL / 2) wait_for_products<1>(dots[u]); else wait_for_products<0>(dots[u]);
-      const float* scale = scales[stage].of[u];
+      const float *scale = scales[stage].of[u], common = BY_CHANNEL ? 1.f : scale[ROWS];
 #pragma unroll
       for (int j = 0; j < ROWS / 8; j++) {
         const float2 own = load<float2>(scale + 8 * j + pair);
 #pragma unroll
-        for (int e = 0; e < 4; e++) total[4 * j + e] += dots[u][4 * j + e] * (FP8 ? scale[ROWS] * (e % 2 ? own.y : own.x) : 1.f);
+        for (int e = 0; e < 4; e++) total[4 * j + e] += dots[u][4 * j + e] * (FP8 ? common * (e % 2 ? own.y : own.x) : 1.f);
       }
     }
     if (i + stages < count) {
@@ -155,13 +156,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul(
     // A thread has columns g and g + 8 of its warp's 16. It trades one, and stores two neighbours.
     const bool odd = thread & 4;
     const int column = now.tile * COLUMNS + thread / 32 * 16 + line % 4 * 2 + 8 * odd;
+    const float2 gains = BY_CHANNEL && column < columns ? load<float2>(weight_scale + column) : make_float2(1, 1);
     auto write = [&](bool wide) {
 #pragma unroll
       for (int j = 0; j < ROWS / 4; j++) {
         const i64 own = rest.targets[j / 2 * 8 + pair + j % 2];
         const int at = j / 2 * 4 + j % 2;
         const float traded = __shfl_xor_sync(WARP, odd ? total[at] : total[at + 2], 4);
-        const float left = odd ? traded : total[at], right = odd ? total[at + 2] : traded;
+        const float left = (odd ? traded : total[at]) * gains.x, right = (odd ? total[at + 2] : traded) * gains.y;
         if (wide) store_if(own >= 0 && column < columns, out + 4 * column + own, make_float2(left, right));
         else store_if(own >= 0 && column < columns, out + 2 * column + own, pack_bf16(left, right));
         total[at] = total[at + 2] = 0;

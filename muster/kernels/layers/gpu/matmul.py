@@ -1,4 +1,4 @@
-"""Chooses among our two matmul kernels and cuBLAS."""
+"""Chooses among our matmul kernels and cuBLAS."""
 
 import functools
 
@@ -23,6 +23,8 @@ def matmul(
 ) -> Tensor:
     """[parts, rows, columns], whose sum is the product without its bias. One part is in `dtype`, more in float32."""
     card = _card(x.values.device)
+    if groups and hopper.runs_on(card) and hopper.suits_packed(weight, groups):
+        return hopper.packed_matmul(x.values, weight, groups)
     if hopper.runs_on(card) and hopper.suits(x.values, weight.values, bool(groups)):
         return hopper.matmul(x, weight, dtype, groups, most_parts, card)
     if weight.scale is not None or groups:

@@ -16,8 +16,8 @@ _SUM_BLOCK = 1024
 
 def experts(x: Tensor, route: Route, gate_up: Weight, down: Weight) -> Tensor:
     (tokens, hidden), groups = x.shape, _groups(route.experts, len(gate_up.values))
-    given = prepare(x[None], gate_up.values.dtype, waits_first=True)  # so the matmuls may read the groups at once
-    inner = prepare(matmul(given, gate_up, x.dtype, groups), down.values.dtype, gated=True)
+    given = prepare(x[None], gate_up.takes, waits_first=True)  # so the matmuls may read the groups at once
+    inner = prepare(matmul(given, gate_up, x.dtype, groups), down.takes, gated=True)
     results, out = matmul(inner, down, x.dtype, groups, most_parts=1), x.new_empty(x.shape)
     _sum_visits[tokens, triton.cdiv(hidden, _SUM_BLOCK)](
         results, *route, out, hidden, route.experts.shape[1], _SUM_BLOCK, maxnreg=ROOMY_REGISTERS, launch_pdl=overlaps()

@@ -1,4 +1,4 @@
-"""What the two matmul kernels read."""
+"""What the matmul kernels read."""
 
 from typing import NamedTuple
 

@@ -14,7 +14,7 @@ from muster.kernels.overlap import overlaps, wait_for_previous
 
 
 class Tile(NamedTuple):
-    """A step is 128 bytes of each row of both operands."""
+    """A step is 128 bytes of each row of x."""
 
     rows: int
     columns: int
@@ -44,10 +44,10 @@ def _tile_for(rows: int, row_tiles: int, columns: int, steps: int, card: Card, m
 def matmul(
     x: Operand, weight: Weight, dtype: torch.dtype, groups: Groups | None, most_parts: int, card: Card
 ) -> Tensor:
-    columns, depth = weight.values.shape[-2:]
+    columns, depth = weight.values.shape[-2], x.values.shape[1]
     rows, height, tiles, counts, members = groups or (len(x.values), _tile_rows(len(x.values)), None, None, None)
     row_tiles = triton.cdiv(rows, height) if tiles is None else len(tiles)
-    step = FP8_BLOCK // weight.values.element_size()
+    step = FP8_BLOCK // x.values.element_size()
     steps = triton.cdiv(depth, step)
     tile = _tile_for(max(height, 16), row_tiles, columns, steps, card, most_parts)
     splits = max(count for count in range(1, tile.splits + 1) if steps % count == 0)
@@ -57,7 +57,8 @@ def matmul(
     _matmul[triton.cdiv(columns, tile.columns), row_tiles, splits](
         *x, weight.values, weight.scale, out, tiles, counts, members, rows, rows // len(x.values),
         groups.capacity if groups else 0, height, columns, x.values.stride(0), depth, tile.rows, tile.columns, step,
-        splits, stages, num_warps=tile.warps, num_stages=stages, launch_pdl=overlaps(),
+        splits, stages, weight.is_by_channel, weight.block[1] if weight.is_packed else 0, num_warps=tile.warps,
+        num_stages=stages, launch_pdl=overlaps(),
     )  # fmt: skip
     return out
 
@@ -67,9 +68,12 @@ def _matmul(
     x: tl.tensor, x_scale: tl.tensor, weight: tl.tensor, weight_scale: tl.tensor, out: tl.tensor, tiles: tl.tensor,
     counts: tl.tensor, members: tl.tensor, rows: tl.tensor, fan_out: tl.tensor, capacity: tl.tensor, height: tl.tensor,
     columns: tl.tensor, x_stride: tl.tensor, DEPTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    STEP: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr,
+    STEP: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr, BY_CHANNEL: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With scales, STEP is the side of their blocks. A group's tile has `height` rows, which may be fewer than ROWS."""
+    """With FP8, STEP is the side of the scales' blocks. With INT4, GROUP channels share a scale.
+
+    A group's tile has `height` rows, which may be fewer than ROWS.
+    """
     column_tile, row_tile, line = tl.program_id(0), tl.program_id(1), tl.arange(0, ROWS)
     wait_for_previous()
     if tiles is None:
@@ -96,7 +100,8 @@ def _matmul(
     channel = tl.arange(0, STEP)[None, :]
     STEPS: tl.constexpr = (DEPTH + STEP - 1) // STEP
     x_at = x + x_row[:, None] * x_stride + channel
-    weight_at = weight + (expert * columns + read_column[:, None]) * DEPTH + channel
+    weight_row = expert * columns + read_column
+    weight_at = weight + weight_row[:, None] * DEPTH + channel
 
     # Hopper's matrix instruction takes 64 rows at least, so with few tokens the weights play the rows.
     SWAP: tl.constexpr = ROWS < 64
@@ -104,7 +109,10 @@ def _matmul(
     split = 0 if SPLITS == 1 else tl.program_id(2)
     for own_step in tl.range(0, STEPS // SPLITS, num_stages=STAGES):
         step = split * (STEPS // SPLITS) + own_step
-        if DEPTH % STEP == 0:
+        if GROUP:
+            a = tl.load(x_at + step * STEP, (DEPTH % STEP == 0) | (channel < DEPTH - step * STEP), 0.0)
+            b = _unpacked(weight, weight_scale, weight_row[:, None], step * STEP, DEPTH, STEP, GROUP)
+        elif DEPTH % STEP == 0:
             a, b = tl.load(x_at + step * STEP), tl.load(weight_at + step * STEP)
         else:
             inside = channel < DEPTH - step * STEP
@@ -116,11 +124,31 @@ def _matmul(
         else:
             block_row = expert * tl.cdiv(columns, STEP) + column_tile * COLUMNS // STEP
             scale = tl.load(x_scale + x_row * STEPS + step)
-            scale *= tl.load(weight_scale + block_row * STEPS + step + tl.zeros((ROWS,), tl.int32))
+            if not BY_CHANNEL:
+                scale *= tl.load(weight_scale + block_row * STEPS + step + tl.zeros((ROWS,), tl.int32))
             total += tl.dot(a, tl.trans(b)) * (scale[None, :] if SWAP else scale[:, None])
 
+    if BY_CHANNEL:
+        gain = tl.load(weight_scale + weight_row)
+        total *= gain[:, None] if SWAP else gain[None, :]
     result = total.to(out.dtype.element_ty)
     if SWAP:
         result = tl.trans(result)
     target = out + (split * rows + row).to(tl.int64)[:, None] * columns + column[None, :]
     tl.store(target, result, real[:, None] & (column[None, :] < columns))
+
+
+@triton.jit
+def _unpacked(
+    weight: tl.tensor, scales: tl.tensor, row: tl.tensor, first: tl.tensor, DEPTH: tl.constexpr, STEP: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """STEP channels of INT4 rows, in their scales' format. Those past DEPTH are finite."""
+    RUNS: tl.constexpr = STEP // 32
+    byte, run = first // 2 + tl.arange(0, STEP // 2)[None, :], first + 32 * tl.arange(0, RUNS)[None, :]
+    packed = tl.load(weight + row * (DEPTH // 2) + byte, (DEPTH % STEP == 0) | (byte < DEPTH // 2), 0)
+    scale = tl.load(scales + row * (DEPTH // GROUP) + run // GROUP, (DEPTH % STEP == 0) | (run < DEPTH), 0.0)
+    # In the mantissa of 2^23 a nibble is a whole number, which spares the slow conversion from an integer.
+    nibbles = tl.reshape(tl.join(packed & 15, packed >> 4), (row.shape[0], RUNS, 32)).to(tl.int32)
+    values = ((nibbles | 0x4B000000).to(tl.float32, bitcast=True) - 8388616.0) * scale.to(tl.float32)[:, :, None]
+    return tl.reshape(values.to(scale.dtype), (row.shape[0], STEP))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Self
 
 from muster.errors import RequestError
-from muster.launcher.front.messages import Start
+from muster.launcher.front.messages import Start, fingerprint
 from muster.workers.messages import Sampling, Token
 
 if TYPE_CHECKING:
@@ -42,6 +42,10 @@ class Request:
     @property
     def suspect(self) -> bool:
         return len(self.crashes) >= _CRASHES_TO_SUSPECT
+
+    @property
+    def fingerprint(self) -> bytes:
+        return fingerprint(self.prompt, self.sampling.images)
 
     @property
     def length(self) -> int:

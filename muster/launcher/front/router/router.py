@@ -9,7 +9,7 @@ from operator import attrgetter
 import msgspec
 
 from muster.errors import RequestError
-from muster.launcher.front.messages import NO_MODEL, Conviction, Load, Route, Start, fingerprint
+from muster.launcher.front.messages import NO_MODEL, Conviction, Load, Route, Start
 from muster.launcher.front.metrics import Metrics
 from muster.launcher.front.router.link import Link
 from muster.launcher.front.router.policy import PrefixPolicy, least_loaded
@@ -118,7 +118,7 @@ class Router:
                 request.crashes.append(link.route.start)
                 request.cleared_at = len(request.generated) + TOKENS_TO_CLEAR
             if crash is not None and request.alone:
-                self.convictions.append(Conviction(fingerprint(request.prompt), request.crashes))
+                self.convictions.append(Conviction(request.fingerprint, request.crashes))
                 message = f"This request crashed its replica {len(request.crashes)} times in a row, last when alone"
                 self._fail(request, RequestError(f"{message}: {crash}", status=500, code=_CRASHED))
             else:
@@ -219,8 +219,8 @@ class Router:
     def _banned(self, requests: Sequence[Request]) -> list[Request]:
         if not (banned := {*self._quarantine, *(each.fingerprint for each in self.convictions)}):
             return []
-        prompts = {id(request.prompt): request.prompt for request in requests}
-        guilty = {key for key, prompt in prompts.items() if fingerprint(prompt) in banned}
+        prompts = {id(request.prompt): request for request in requests}
+        guilty = {key for key, request in prompts.items() if request.fingerprint in banned}
         return [request for request in requests if id(request.prompt) in guilty]
 
     def _refuse_banned(self) -> None:

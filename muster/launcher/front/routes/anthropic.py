@@ -11,8 +11,6 @@ from muster.launcher.front.generation import Served
 from muster.launcher.front.routes.anthropic_request import read_chat
 from muster.launcher.front.routes.blocks import Block, Blocks, Change, new_id
 from muster.launcher.front.routes.bodies import read_body
-from muster.launcher.front.routes.tokens import count_out
-from muster.launcher.front.turns import aside
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -36,11 +34,7 @@ async def create_message(served: Served, exchange: Exchange) -> None:
 
 async def count_tokens(served: Served, exchange: Exchange) -> None:
     asked = await read_body(exchange.body, partial(read_chat, served), with_ids=False)
-
-    def count() -> int:
-        return len(count_out(served.generator, asked.conversation.render(), add_special_tokens=False))
-
-    await exchange.answer({"input_tokens": await aside(count, unless=False)})
+    await exchange.answer({"input_tokens": len(await asked.ids())})
 
 
 async def _events(head: Json, blocks: Blocks) -> AsyncGenerator[Json]:

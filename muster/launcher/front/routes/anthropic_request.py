@@ -20,6 +20,11 @@ _NEUTRAL: Neutral = {
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
+class _Source(msgspec.Struct):
+    data: Any = None
+    url: str | None = None
+
+
 class _Block(msgspec.Struct):
     """Of any type, so that one which is not known can be refused by name."""
 
@@ -32,6 +37,7 @@ class _Block(msgspec.Struct):
     tool_use_id: str | None = None
     content: "str | list[_Block] | None" = None
     is_error: bool | None = None
+    source: _Source | str | None = None
 
 
 class _Message(msgspec.Struct):
@@ -136,6 +142,11 @@ def _turns(message: _Message) -> Iterator[Json]:
 
 
 def _parts(content: str | list[_Block]) -> list[Json]:
-    """The chat refuses those that are not text."""
-    blocks = [_Block("text", content)] if isinstance(content, str) else content
-    return [{"type": block.type, "text": block.text} for block in blocks]
+    return list(map(_part, [_Block("text", content)] if isinstance(content, str) else content))
+
+
+def _part(block: _Block) -> Json:
+    """The chat refuses one that the model cannot read."""
+    if block.type == "image" and isinstance(source := block.source, _Source) and (source.url or source.data):
+        return {"type": "image_url", "image_url": source.url or f"data:;base64,{source.data}"}
+    return {"type": block.type, "text": block.text}

@@ -11,8 +11,9 @@ from muster.errors import RequestError
 from muster.launcher.front.constraints.constraint import Calls, Constraint, Offer
 from muster.launcher.front.conversation import Conversation, Tool
 from muster.launcher.front.exchange import Json
-from muster.launcher.front.generation import Generation, Served, too_long
+from muster.launcher.front.generation import Generation, Prompt, Served, too_long
 from muster.launcher.front.history import CalledFunction, Message
+from muster.launcher.front.images.album import Album
 from muster.launcher.front.replies.reader import ReplyReader
 from muster.launcher.front.routes.bodies import (
     Neutral,
@@ -23,6 +24,7 @@ from muster.launcher.front.routes.bodies import (
 )
 from muster.launcher.front.routes.openai import NEUTRAL_OPENAI, OpenAIBody, check_model
 from muster.launcher.front.turns import aside
+from muster.workers.messages import Image
 
 _INLINE_BYTES = 4096  # a smaller conversation is rendered sooner than a thread would start on it
 _NEUTRAL: Neutral = {
@@ -110,9 +112,23 @@ class Chat:
             shown_markers=conversation.markers,
             constraint=await aside(partial(self._constraint, prompt), unless=small),
         )
-        with await self._generator.start([prompt], params, param="messages", kept=not body.stream) as generation:
+        given, images = await self._with_images(prompt)
+        starting = self._generator.start([given], params, param="messages", kept=not body.stream, images=images)
+        with await starting as generation:
             reader = await aside(partial(conversation.reader, prompt), unless=small)
             yield generation, [reader.copy() for _ in range(body.n)]
+
+    async def ids(self) -> list[int]:
+        """Of its prompt, which need not fit the context."""
+        given, _ = await self._with_images(await aside(self.conversation.render, unless=False))
+        if not isinstance(given, str):
+            return list(given)
+        return await aside(partial(self._generator.count_out, given, self.body.add_special_tokens), unless=False)
+
+    async def _with_images(self, prompt: str) -> tuple[Prompt, tuple[Image, ...]]:
+        if not isinstance(album := self.conversation.album, Album) or not album:
+            return prompt, ()
+        return await album.encode(prompt, self.body.n, self._generator.count_out)
 
     def _constraint(self, prompt: str) -> Constraint | None:
         body, form, wanted, calls = self.body, self._generator.text.tool_form, self.body.format(), None

@@ -24,13 +24,14 @@ _NEUTRAL: Neutral = {
     "top_logprobs": (0,),
     "include": ([], ["reasoning.encrypted_content"]),  # reasoning comes in the clear, and can be sent back so
 }
-_TEXT_PARTS = ("input_text", "output_text")
+_PART_TYPES = {"input_text": "text", "output_text": "text", "input_image": "image_url"}
 
 
 class _Part(msgspec.Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | None = None
 
 
 class _Item(msgspec.Struct):
@@ -144,6 +145,6 @@ def _messages(items: list[_Item]) -> list[Json]:
 
 
 def _parts(content: str | list[_Part] | None) -> list[Json]:
-    """The chat refuses those that are not text."""
+    """The chat refuses those that the model cannot read."""
     parts = [_Part("text", content)] if isinstance(content, str) else content or []
-    return [msgspec.structs.asdict(part) | ({"type": "text"} if part.type in _TEXT_PARTS else {}) for part in parts]
+    return [msgspec.structs.asdict(part) | {"type": _PART_TYPES.get(part.type, part.type)} for part in parts]

@@ -1,21 +1,20 @@
 """POST /tokenize and /detokenize, in the shape that vLLM and SGLang share."""
 
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from muster.errors import RequestError
 from muster.launcher.front.exchange import Exchange, Json
-from muster.launcher.front.generation import Generator, Served
+from muster.launcher.front.generation import Served
 from muster.launcher.front.params import check_ids
 from muster.launcher.front.routes.bodies import read_body, read_fields
 from muster.launcher.front.routes.chat_request import Chat
 from muster.launcher.front.routes.openai import check_model, token_text
-from muster.launcher.front.tokenizer import Tokenizer
 from muster.launcher.front.turns import aside
 
-# A text may be longer than the context, since a client asks in order to cut it.
-MAX_CHARS, MAX_TOKENS = 1 << 22, 1 << 20
+MAX_TOKENS = 1 << 20
 
 
 class TokenizeBody(msgspec.Struct, kw_only=True):
@@ -38,11 +37,13 @@ async def tokenize(served: Served, exchange: Exchange) -> None:
         return spelled, Chat(served, given) if "messages" in given else read_fields(given, TokenizeBody, {})
 
     with_strings, asked = await read_body(exchange.body, read, with_ids=False)
+    if isinstance(asked, Chat):
+        ids = await asked.ids()
+    else:
+        check_model(asked.model, names)
+        ids = await aside(partial(generator.count_out, asked.prompt, asked.add_special_tokens), unless=False)
 
     def answer() -> Json:
-        body, text = (asked.body, asked.conversation.render()) if isinstance(asked, Chat) else (asked, asked.prompt)
-        check_model(body.model, names)
-        ids = count_out(generator, text, add_special_tokens=body.add_special_tokens)
         strings = [token_text(generator.text.tokenizer, index) for index in ids] if with_strings else None
         return {"tokens": ids, "count": len(ids), "token_strs": strings}
 
@@ -52,7 +53,7 @@ async def tokenize(served: Served, exchange: Exchange) -> None:
 async def detokenize(served: Served, exchange: Exchange) -> None:
     body = await read_body(exchange.body, lambda given: read_fields(given, DetokenizeBody, {}))
     check_model(body.model, served.names)
-    tokenizer = _tokenizer(served.generator)
+    tokenizer = served.generator.tokenizer
     if len(body.tokens) > MAX_TOKENS:
         raise RequestError(f"tokens may hold {MAX_TOKENS} ids, not {len(body.tokens)}", param="tokens")
 
@@ -63,17 +64,3 @@ async def detokenize(served: Served, exchange: Exchange) -> None:
 
     text = await aside(decode, unless=False)
     await exchange.answer({"prompt": text, "text": text})
-
-
-def count_out(generator: Generator, text: str, *, add_special_tokens: bool) -> list[int]:
-    """The ids of a text that need not fit the context."""
-    tokenizer = _tokenizer(generator)
-    if len(text) > MAX_CHARS:
-        raise RequestError(f"a text to tokenize may have {MAX_CHARS} characters, not {len(text)}", param="prompt")
-    return tokenizer.encode(text, add_special_tokens=add_special_tokens)
-
-
-def _tokenizer(generator: Generator) -> Tokenizer:
-    if generator.text.tokenizer is None:
-        raise RequestError(f"this model {generator.text.why_no_tokenizer}")
-    return generator.text.tokenizer
