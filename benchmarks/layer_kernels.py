@@ -1,4 +1,4 @@
-"""python benchmarks/layer_kernels.py: INT4 experts and linear attention on a GPU, against the bytes that they must move.
+"""python benchmarks/layer_kernels.py: INT4 experts and linear attention on a GPU, against the bytes they must move.
 
 The experts are one rank's of Kimi-K2.5 at tp 8, with uniform routing. The attention is one of Kimi-Linear's layers.
 """

@@ -3,15 +3,18 @@
 python benchmarks/residency.py MODEL [KILLS]
 
 It launches MODEL on this machine as one rank, with --enable-memory-saver. Memory is all that is in use on the rank's
-GPU. On a CPU it is the rank's own.
+GPU. On a CPU it is the rank's own. A folder's weights are renamed during the kills, so that none is read.
 """
 
+import contextlib
 import itertools
 import os
 import signal
 import statistics
 import sys
 import time
+from collections.abc import Iterator
+from pathlib import Path
 
 import muster
 
@@ -42,6 +45,16 @@ def step_ms(deployment: muster.Deployment) -> float:
     return 1000 * statistics.median(stream(deployment)[1])
 
 
+@contextlib.contextmanager
+def weights_hidden(model: str) -> Iterator[None]:
+    hidden = {path.rename(path.with_suffix(".hidden")): path for path in Path(model).glob("*.safetensors")}
+    try:
+        yield
+    finally:
+        for path, name in hidden.items():
+            path.rename(name)
+
+
 def main(model: str, kills: str = "10") -> None:
     began, kills = time.monotonic(), int(kills)
     options = {"max_total_tokens": 32768, "disable_prefix_cache": True, "max_restarts": kills}
@@ -60,9 +73,10 @@ def main(model: str, kills: str = "10") -> None:
                 f"{drop_weights=}: asleep in {slept_s:.2f} s with {held:.2f} GiB, awake in {woke_s:.2f} s, "
                 f"with the same tokens: {stream(deployment)[0] == tokens}"
             )
-        for _ in range(kills):
-            pause_s, (rank,) = max(stream(deployment, kill=True)[1]), deployment.status().ranks
-            print(f"killed: a pause of {pause_s:.2f} s, {rank.mapped=}, then {memory_gib(deployment, CALM_S):.2f} GiB")
+        with weights_hidden(model):
+            for _ in range(kills):
+                pause_s, (rank,) = max(stream(deployment, kill=True)[1]), deployment.status().ranks
+                print(f"killed: paused {pause_s:.2f} s, {rank.mapped=}, then {memory_gib(deployment, CALM_S):.2f} GiB")
         print(f"on mapped weights: {step_ms(deployment):.2f} ms a token")
 
 

@@ -37,14 +37,14 @@ class EngineSettings(Section, frozen=True):
         about("Serve the routes for sleep and new weights; on GPUs, also keep weights resident.", "enable-sleep-mode"),
     ] = False
     all_reduce: Annotated[
-        Literal["nccl", "auto", "symmetric"],
+        Literal["auto", "nccl", "symmetric"],
         about("How tp ranks sum; auto times symmetric memory beside NCCL at the start, and takes the faster."),
-    ] = "nccl"
-    enable_sliced_sends: Annotated[
-        bool, about("Each tp rank sends only its share of the hidden states to the next stage.")
+    ] = "auto"
+    disable_sliced_sends: Annotated[
+        bool, about("Each tp rank sends all hidden states to the next stage, not only its share.")
     ] = False
-    enable_shared_indexer: Annotated[
-        bool, about("Each tp rank runs the indexer for only its share of a long prompt's tokens.")
+    disable_shared_indexer: Annotated[
+        bool, about("Each tp rank runs the indexer for all of a long prompt's tokens, not only its share.")
     ] = False
     attention_backend: Annotated[str, about("The attention kernels to use.")] = "auto"
     prefill_attention_backend: Annotated[str | None, about("Overrides --attention-backend for prefill.")] = None

@@ -113,7 +113,7 @@ def _each(flags: str, rule: Rule) -> dict[str, Rule]:
 
 _ALL_TO_ALL = "experts are reached by all-gather and reduce-scatter; leave it out, and give --ep to deal them out"
 _CONTEXT = "context parallelism is not supported"
-_INDEXER = "--enable-shared-indexer shares a long prompt's indexer work between the tp ranks"
+_INDEXER = "the tp ranks share a long prompt's indexer work without it"
 _TUNING = "muster has no such tuning; leave it out"
 _NODES = "run the same command on each node, with --nnodes, --node-rank and --dist-init-addr"
 _DRAFT_MODEL = "a separate draft model is not supported"
@@ -155,10 +155,11 @@ RULES: dict[str, Rule] = {
     "enable-prefix-caching": _switch({}, {"disable_prefix_cache": True}),
     "enable-dp-attention": _switch({"dp_attention": True}, {"dp_attention": False}),
     **_each("enable-expert-parallel enable-ep-moe", _switch({"expert_parallel": True}, {"expert_parallel": False})),
+    "disable-custom-all-reduce": _switch({"all_reduce": "nccl"}, {}),
     # What muster does anyway.
     **_each(
         "enable-auto-tool-choice enable-reasoning enable-metrics trust-remote-code async-scheduling "
-        "enable-mixed-chunk disable-log-requests disable-log-stats disable-custom-all-reduce enable-dp-lm-head",
+        "enable-mixed-chunk disable-log-requests disable-log-stats enable-dp-lm-head",
         _switch({}, {}),
     ),
     "enable-chunked-prefill": _switch({}, "prefill is always chunked; raise --chunked-prefill-size"),

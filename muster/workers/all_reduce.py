@@ -30,7 +30,7 @@ _ROUNDING = 0.04  # for each rank, in a sum of unit normals in bfloat16
 log = logging.getLogger(__name__)
 
 
-class _Unavailable(Exception):
+class Unavailable(Exception):
     pass
 
 
@@ -44,19 +44,18 @@ def fastest_all_reduce(ranks: dist.ProcessGroup, like: Tensor, *, one_node: bool
     plain = partial(plain_all_reduce, ranks)
     try:
         if not one_node:
-            raise _Unavailable("the ranks are on several nodes")
-        methods = _sound(symmetric_methods(ranks, like), ranks, like)
-    except _Unavailable as reason:
+            raise Unavailable("the ranks are on several nodes")
+        methods = sound_methods(ranks, like)
+    except Unavailable as reason:
         if required:
             raise DeploymentError(f"--all-reduce symmetric cannot run: {reason}; use auto or nccl") from None
         log.info("All-reduces stay with %s: %s", NCCL, reason)
         return plain
-    methods = methods if required else {NCCL: plain} | methods
+    if required:
+        del methods[NCCL]
 
     chosen = {}
-    for size in SIZES:
-        tensor = like.new_zeros(size // like.itemsize)
-        times = {name: _most(_seconds_or_never(method, tensor), ranks, like) for name, method in methods.items()}
+    for size, times in timed(methods, ranks, like).items():
         best = min(times, key=times.__getitem__)
         chosen[size] = methods[best]
         table = ", ".join(f"{name} {spent * 1e6:.1f}" for name, spent in times.items())
@@ -70,9 +69,33 @@ def fastest_all_reduce(ranks: dist.ProcessGroup, like: Tensor, *, one_node: bool
     return all_reduce
 
 
+def sound_methods(ranks: dist.ProcessGroup, like: Tensor) -> dict[str, Method]:
+    """NCCL's, and the symmetric ones whose sums are right. Raises Unavailable if there is none of those."""
+    sound: dict[str, Method] = {}
+    for name, method in symmetric_methods(ranks, like).items():
+        try:
+            for size in SIZES:
+                _check(method, size - _ALIGNMENT, ranks, like)
+            sound[name] = method
+        except Unavailable as reason:
+            log.warning("The %s all-reduce is not used: %s", name, reason)
+    if not sound:
+        raise Unavailable("no symmetric all-reduce works")
+    return {NCCL: partial(plain_all_reduce, ranks), **sound}
+
+
+def timed(methods: dict[str, Method], ranks: dist.ProcessGroup, like: Tensor) -> dict[int, dict[str, float]]:
+    """The slowest rank's seconds, by size and method."""
+    tensors = {size: like.new_zeros(size // like.itemsize) for size in SIZES}
+    return {
+        size: {name: _most(_seconds_or_never(method, tensor), ranks, like) for name, method in methods.items()}
+        for size, tensor in tensors.items()
+    }
+
+
 def symmetric_methods(ranks: dist.ProcessGroup, like: Tensor) -> dict[str, Method]:
     if not like.is_cuda:
-        raise _Unavailable("the ranks have no GPUs")
+        raise Unavailable("the ranks have no GPUs")
     from torch.distributed import _symmetric_memory as symmetric
 
     own = like.device.index
@@ -80,7 +103,7 @@ def symmetric_methods(ranks: dist.ProcessGroup, like: Tensor) -> dict[str, Metho
     devices[ranks.rank()] = own
     others = set(plain_all_reduce(ranks, devices).tolist()) - {own}
     if _most(not all(torch.cuda.can_device_access_peer(own, other) for other in others), ranks, like):
-        raise _Unavailable("the GPUs cannot reach each other's memory")
+        raise Unavailable("the GPUs cannot reach each other's memory")
     elements, name = SIZES[-1] // like.itemsize, ranks.group_name
     buffer = _on_all(lambda: symmetric.empty(elements, dtype=like.dtype, device=like.device), ranks, like)
     handle = _on_all(lambda: symmetric.rendezvous(buffer, name), ranks, like)
@@ -121,20 +144,6 @@ def _seconds_or_never(method: Method, tensor: Tensor) -> float:
         return math.inf
 
 
-def _sound(methods: dict[str, Method], ranks: dist.ProcessGroup, like: Tensor) -> dict[str, Method]:
-    sound = {}
-    for name, method in methods.items():
-        try:
-            for size in SIZES:
-                _check(method, size - _ALIGNMENT, ranks, like)
-            sound[name] = method
-        except _Unavailable as reason:
-            log.warning("The %s all-reduce is not used: %s", name, reason)
-    if not sound:
-        raise _Unavailable("no symmetric all-reduce works")
-    return sound
-
-
 def _check(method: Method, size: int, ranks: dist.ProcessGroup, like: Tensor) -> None:
     """All ranks must also get the same bits, or at a near tie they would route a token to different experts."""
     random = torch.Generator(like.device).manual_seed(size + ranks.rank())
@@ -144,7 +153,7 @@ def _check(method: Method, size: int, ranks: dist.ProcessGroup, like: Tensor) ->
     dist.all_reduce(highest := found.clone(), dist.ReduceOp.MAX, group=ranks)
     right = torch.allclose(found, expected, rtol=0, atol=_ROUNDING * ranks.size()) and torch.equal(found, highest)
     if _most(not right, ranks, like):
-        raise _Unavailable(f"its sum of {size:,} bytes is wrong, or differs between ranks")
+        raise Unavailable(f"its sum of {size:,} bytes is wrong, or differs between ranks")
 
 
 def _on_all(work: Callable[[], Result], ranks: dist.ProcessGroup, like: Tensor) -> Result:
@@ -153,9 +162,9 @@ def _on_all(work: Callable[[], Result], ranks: dist.ProcessGroup, like: Tensor) 
         result = work()
     except RuntimeError as error:
         _most(True, ranks, like)
-        raise _Unavailable(first_line(error)) from None
+        raise Unavailable(first_line(error)) from None
     if _most(False, ranks, like):
-        raise _Unavailable("it failed on another rank")
+        raise Unavailable("it failed on another rank")
     return result
 
 

@@ -7,7 +7,9 @@ import ctypes
 import math
 import mmap
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from torch import Tensor
 from muster.kernels.cuda.compiler import checked
 
 _ALIGNMENT = 512  # as torch's own allocator has on a GPU
+_PIECE_BYTES, _COPIERS = 32 << 20, 8  # one thread copies at a fraction of what a GPU's link carries
 _MAP_FIXED, _PROT_NONE = 0x10, 0
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
@@ -31,6 +34,7 @@ class Region:
         self._address = self._driver.reserve(self._reserved)
         self.descriptor: int | None = None
         self.is_mapped = False
+        self._freeing: threading.Thread | None = None
 
     @property
     def size(self) -> int:
@@ -48,6 +52,8 @@ class Region:
 
     def create(self, *, shared: bool) -> None:
         """Maps new memory, which is writable."""
+        if self._freeing:
+            self._freeing.join()
         self.descriptor, self.is_mapped = self._driver.create(self._address, self.size, shared), True
 
     def attach(self, descriptor: int) -> None:
@@ -59,12 +65,32 @@ class Region:
     def protect(self, *, writable: bool) -> None:
         self._driver.protect(self._address, self.size, writable)
 
-    def unmap(self) -> None:
-        if self.is_mapped:
-            self._driver.unmap(self._address, self.size)
-        if self.descriptor is not None:
-            os.close(self.descriptor)
+    def copy_to(self, target: "Region") -> Iterator[int]:
+        """Yields the bytes of each piece that has arrived."""
+
+        def copy(piece: Tensor, place: Tensor) -> int:
+            if piece.is_cuda or place.is_cuda:
+                piece = torch.empty_like(piece, device="cpu", pin_memory=True).copy_(piece)
+            return len(place.copy_(piece))
+
+        with ThreadPoolExecutor(_COPIERS, "copier") as copiers:
+            yield from copiers.map(copy, *(each.as_bytes().split(_PIECE_BYTES) for each in (self, target)))
+
+    def unmap(self, *, wait: bool = True) -> None:
+        """The host takes longer to free its pages than a GPU takes to read them."""
+        descriptor, was_mapped = self.descriptor, self.is_mapped
         self.descriptor, self.is_mapped = None, False
+
+        def free() -> None:
+            if was_mapped:
+                self._driver.unmap(self._address, self.size)
+            if descriptor is not None:
+                os.close(descriptor)
+
+        if wait:
+            return free()
+        self._freeing = threading.Thread(target=free, name="freeing", daemon=True)
+        return self._freeing.start()
 
     def _tensor(self, start: int, size: int) -> Tensor:
         # The public ways ask the driver whose the address is, which it does not know before the memory is there.
@@ -103,7 +129,9 @@ class _Host:
         self._call("mprotect", address, size, _READ_WRITE if writable else mmap.PROT_READ)
 
     def unmap(self, address: int, size: int) -> None:
-        self._call("mmap", address, size, _PROT_NONE, _ANONYMOUS | _MAP_FIXED, -1, 0)
+        for start in range(0, size, _PIECE_BYTES):  # each call stops the process's other threads from mapping
+            piece = min(_PIECE_BYTES, size - start)
+            self._call("mmap", address + start, piece, _PROT_NONE, _ANONYMOUS | _MAP_FIXED, -1, 0)
 
     def _call(self, name: str, *arguments: int | None) -> int:
         if (result := getattr(self._libc, name)(*arguments)) == -1:

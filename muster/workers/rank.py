@@ -57,5 +57,5 @@ def _import_worker() -> ModuleType:
 
 if __name__ == "__main__":
     if is_spare := LISTENER_VARIABLE in os.environ:
-        _import_worker()
+        _import_worker().preload_kernels()
     run_rank(await_spec(WorkerSpec) if is_spare else read_spec(WorkerSpec))

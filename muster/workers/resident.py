@@ -209,11 +209,10 @@ class Resident:
 
     def _copy(self, source: Region, target: Region) -> None:
         self._vitals.enter("loading", source.size // _MIB)
-        for part, place in zip(source.as_bytes().split(_GIB), target.as_bytes().split(_GIB), strict=True):
-            place.copy_(part)
-            self._vitals.done += len(part) // _MIB
+        for size in source.copy_to(target):
+            self._vitals.done += size // _MIB
         self._share(target, replace(self._manifest, on_host=target is self._on_host))
-        source.unmap()
+        source.unmap(wait=source is self._weights)
 
     def _fill(self, source: Source, names: Collection[str] | None = None) -> list[str]:
         """Returns the source's warnings."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import time
 from collections.abc import Iterator
 from typing import NoReturn
@@ -10,6 +11,7 @@ import torch
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from muster.errors import DeploymentError
+from muster.kernels.layers.registry import layer_kernels
 from muster.workers import loops
 from muster.workers.collectives import Peers, host_store, join_store, peer_timeout_s
 from muster.workers.heartbeat import Heart, Rendezvous
@@ -22,6 +24,14 @@ from muster.workers.startup import start
 from muster.workers.upkeep import Upkeep
 from muster.workers.vitals import Vitals
 from muster.workers.wire import Connection, Listener
+
+
+def preload_kernels() -> None:
+    """For a spare: the slow part of a first kernel that needs no GPU. If it fails, so will the rank, and say why."""
+    with contextlib.suppress(ImportError, AttributeError):
+        if torch.version.cuda:
+            layer_kernels(torch.device("cuda"))
+            importlib.import_module("triton.runtime.cache").triton_key()  # hashes all of Triton's files
 
 
 def serve(spec: WorkerSpec, vitals: Vitals, heart: Heart) -> NoReturn:

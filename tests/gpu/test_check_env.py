@@ -92,17 +92,20 @@ def test_two_nodes_sum_over_sockets_and_say_so(monkeypatch):
     """NCCL takes two ranks on one GPU for two hosts if each has its own NCCL_HOSTID."""
     monkeypatch.setattr("muster.launcher.cluster.environment._LOCAL_ENDINGS", ())  # which keeps that from travelling
     nodes, device = ("a", "b"), os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    environments = {node: {"NCCL_HOSTID": node, "NCCL_IB_DISABLE": "1"} for node in nodes}
+    shared = {"NCCL_IB_DISABLE": "1", "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
+    environments = {node: shared | {"NCCL_HOSTID": node} for node in nodes}
     with Session(InThreads(), dict.fromkeys(nodes), None, environments) as session:
         session.await_peers(30)
         print(session.await_testers(nodes, 120))
         all_reduce = AllReduce(session, dict.fromkeys(nodes, (device,)), timeout_s=15)
         findings = list(all_reduce.run(measure=True))
+        (compared,) = session.run_trials([nodes], dict.fromkeys(nodes, (device,)), 120, compare=True)["a"]
     print(*findings, *all_reduce.collectives, *all_reduce.matmuls, sep="\n")
     assert {finding.level for finding in findings} == {"ok"}
     (collective,) = all_reduce.collectives
     assert (collective.ranks, collective.transports) == (2, ("NET/Socket",))
     assert collective.gbyte_per_s > 0
+    assert {name for name, _, us in compared.times if us > 0} >= {"NCCL", "one-shot", "two-shot"}, compared
 
 
 def test_another_process_on_the_gpu_is_reported():

@@ -23,8 +23,8 @@ from tests.support.sabotage import CURSE, on_curse, segfault
 SMALL = {"max_total_tokens": 256, "chunked_prefill_size": 150, "max_decode_stall": 3600}
 MODELS = ["deepseek_v32", "glm_moe_dsa_shared", "deepseek_v3", FP8, "llama", "qwen3_moe", "glm4_moe", "granitemoe"]
 MODELS += ["kimi_linear"]
-SHARING = {"enable_sliced_sends": True, "enable_shared_indexer": True}
-EVERYTHING = {"tp": 4, "attn_dp_size": 2, "ep": 4, "pp_layers": [2, 2]} | SHARING
+APART = {"disable_sliced_sends": True, "disable_shared_indexer": True}
+EVERYTHING = {"tp": 4, "attn_dp_size": 2, "ep": 4, "pp_layers": [2, 2]}
 
 
 def watched(log, graphs, spec):
@@ -70,7 +70,7 @@ def swept(seed):
     elif ep > 1 and tp < 5 and name != FP8 and dice.random() < 0.2:
         groups = 1
     layout = {"tp": tp, "attn_dp_size": groups, "ep": ep, "pp": dice.choice([1, 2]) if tp < 5 else 1}
-    return name, layout | SHARING if seed >= len(MODELS) else layout, dice.random() < 0.5
+    return name, layout if seed >= len(MODELS) else layout | APART, dice.random() < 0.5
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def counting(folder, spec):
 def test_a_groups_ranks_together_send_and_score_each_token_once(tmp_path, tp, groups):
     """The second stage begins with a layer that reuses a selection. A last chunk of 5 leaves a rank of 4 nothing."""
     name, requests = "glm_moe_dsa_shared", random_requests([139], VOCAB, max_tokens=1, logprobs=5)
-    options = SHARING | {"chunked_prefill_size": 67 * groups}
+    options = {"chunked_prefill_size": 67 * groups}
     with deploy(
         tiny_checkpoint(name),
         tp=tp,

@@ -50,6 +50,7 @@ class LaunchKeywords(TypedDict, total=False):
     served_model_aliases: Sequence[str]
     max_queued_requests: int
     max_body_bytes: int
+    allowed_media_domains: Sequence[str]
     sampling_defaults: Literal["openai", "model"]
     chat_template: StrPath | None
     tool_call_parser: str
@@ -61,8 +62,8 @@ class LaunchKeywords(TypedDict, total=False):
     disable_prefix_cache: bool
     enable_memory_saver: bool
     all_reduce: Literal["nccl", "auto", "symmetric"]
-    enable_sliced_sends: bool
-    enable_shared_indexer: bool
+    disable_sliced_sends: bool
+    disable_shared_indexer: bool
     attention_backend: str
     prefill_attention_backend: str | None
     decode_attention_backend: str | None

@@ -209,6 +209,15 @@ class Collective(Record, frozen=True, kw_only=True):
     gbyte_per_s: float | None = None  # bus bandwidth, as nccl-tests defines it
 
 
+class AllReduceTime(Record, frozen=True, kw_only=True):
+    """Between the GPUs of one node, by a method whose sums were right."""
+
+    node: str
+    method: str
+    bytes: int
+    us: float
+
+
 class Matmul(Record, frozen=True, kw_only=True):
     node: str
     device: str
@@ -221,6 +230,7 @@ class Network(Record, frozen=True, kw_only=True):
     link_rounds: int = 0
     collectives: tuple[Collective, ...] = ()  # the whole cluster's, then any that narrowed its failure
     matmuls: tuple[Matmul, ...] = ()
+    all_reduce_times: tuple[AllReduceTime, ...] = ()
 
 
 class Finding(Record, frozen=True, kw_only=True):

@@ -170,6 +170,14 @@ def _network(network: Network) -> Iterator[TextTable]:
     failed = frozenset(at for at, each in enumerate(network.collectives) if each.error)
     yield TextTable("All-reduce", ("nodes", "ranks", "over", "result"), rows, failed)
 
+    by_method: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
+    for timing in network.all_reduce_times:
+        by_method[timing.node, timing.method][timing.bytes] = f"{timing.us:.0f}"
+    sizes = sorted({timing.bytes for timing in network.all_reduce_times})
+    rows = [(*key, *(times.get(size, "") for size in sizes)) for key, times in by_method.items()]
+    titles = ("node", "method", *(f"{size >> 10:,} KiB" for size in sizes))
+    yield TextTable("All-reduce within a node, in microseconds", titles, rows)
+
     by_node: dict[str, list[str]] = defaultdict(list)
     for matmul in network.matmuls:
         by_node[matmul.node].append("failed" if matmul.tflops is None else f"{matmul.tflops:.0f}")

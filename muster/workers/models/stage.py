@@ -92,8 +92,8 @@ class Stage:
         self.kernels, self.peers = kernels, peers
         self.is_first, self.is_last = layers.start == 0, layers.stop == geometry.layers
         self.dtype = loader.dtype
-        self._slices_sends = engine.enable_sliced_sends and peers.group_size > 1
-        self._shares_indexer = engine.enable_shared_indexer and peers.group_size > 1
+        self._slices_sends = not engine.disable_sliced_sends and peers.group_size > 1
+        self._shares_indexer = not engine.disable_shared_indexer and peers.group_size > 1
         self._vocabs = [shard(geometry, peers.mesh, tp_rank).vocab for tp_rank in range(peers.group_size)]
         self._takes_selection, self._passes_selection = (_shares(geometry, i) for i in (layers.start, layers.stop))
 

@@ -1,4 +1,4 @@
-"""Attention groups, whole experts and the optional exchanges, with all ranks on one GPU. This says nothing of speed."""
+"""Attention groups, whole experts and shared work, with all ranks on one GPU. This says nothing of speed."""
 
 import pytest
 import torch
@@ -29,7 +29,7 @@ def test_groups_with_whole_fp8_experts_stay_near_float32(tmp_path):
 
 def test_sliced_sends_a_shared_indexer_and_symmetric_sums_agree_with_one_eager_rank(tmp_path):
     folder, requests = with_a_shared_selection(tmp_path), random_requests([700, 60, 5], 256, max_tokens=8, logprobs=20)
-    options = {"enable_sliced_sends": True, "enable_shared_indexer": True, "all_reduce": "symmetric"}
+    options = {"all_reduce": "symmetric"}
     before = together(FEW_GRAPHS, symmetric_memory_on_one_gpu())
     outputs = ask(folder, requests, tp=2, pp=2, pp_layers=[2, 2], load_format="dummy", before=before, **options)
     errors = logprob_errors(outputs, LocalEngine(read_geometry(folder), disable_cuda_graph=True, **SMALL).run(requests))

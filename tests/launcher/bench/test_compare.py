@@ -1,5 +1,7 @@
 """`muster bench compare`, and the checkpoint that it is meant for."""
 
+import json
+
 import pytest
 
 from benchmarks.slice_checkpoint import MODELS, write_checkpoint

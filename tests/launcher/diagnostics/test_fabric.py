@@ -5,11 +5,13 @@ import contextlib
 import pytest
 import torch
 
+from muster.launcher.diagnostics.check import build_report
 from muster.launcher.diagnostics.fabric import tcp, tester
 from muster.launcher.diagnostics.fabric.collectives import AllReduce
 from muster.launcher.diagnostics.fabric.session import Session
 from muster.launcher.diagnostics.fabric.trial import DONE, GPU_STAGES, RankResult
 from muster.launcher.diagnostics.fabric.whole import survey_network
+from muster.launcher.diagnostics.markdown import report_markdown
 from muster.launcher.diagnostics.reach import InThreads
 from muster.launcher.diagnostics.report import InfinibandPort, Nvidia
 from muster.launcher.network import LOOPBACK, Address
@@ -107,10 +109,10 @@ def test_nccls_transport_is_read_from_its_log(lines, expected):
 
 
 class GpuSession:
-    """Stands for nodes with GPUs: `answer(node, device)` is each rank's result."""
+    """Stands for nodes with GPUs: `answer(node, device)` is each rank's result, and `compared` a node's second."""
 
-    def __init__(self, nodes, answer):
-        self.nodes, self.lost, self._answer = nodes, {}, answer
+    def __init__(self, nodes, answer, compared):
+        self.nodes, self.lost, self._answer, self._compared = nodes, {}, answer, compared
         self.addresses = dict.fromkeys(nodes, Address(LOOPBACK, 1))
 
     def await_testers(self, nodes, timeout_s):
@@ -121,12 +123,30 @@ class GpuSession:
 
     measure_links = try_links
 
-    def run_trials(self, groups, devices, timeout_s, measure=False):
+    def run_trials(self, groups, devices, timeout_s, measure=False, compare=False):
+        if compare:
+            return {node: [self._compared.get(node, RankResult(stage=DONE))] for (node,) in groups}
         return {node: [self._answer(node, device) for device in devices[node]] for group in groups for node in group}
 
 
-def survey(nodes, answer):
-    return survey_network(GpuSession([node.name for node in nodes], answer), nodes, 20, all_pairs=False)
+def survey(nodes, answer, **compared):
+    return survey_network(GpuSession([node.name for node in nodes], answer, compared), nodes, 20, all_pairs=False)
+
+
+def test_each_node_times_its_all_reduces_or_says_why_not(three_nodes):
+    three_nodes[1].write_text("")
+    on_cpus = three_nodes[0].run_trials([("a",)], {"a": (None, None)}, 40, compare=True)["a"][0]
+    network, findings = survey(
+        [machine(name) for name in "abc"],
+        lambda node, device: RankResult(stage=DONE, tflops=700),
+        a=RankResult(stage=DONE, times=[("NCCL", 16384, 21.0), ("one-shot", 16384, 7.2), ("NCCL", 65536, 23.0)]),
+        b=on_cpus,
+        c=RankResult(stage="comparing all-reduces", error="no end after 60 s"),
+    )
+    assert problems(findings) == [("warning", "c", "symmetric")]
+    assert "all-reduces will stay with NCCL: the ranks have no GPUs" in [finding.message for finding in findings]
+    markdown = report_markdown(build_report([machine("a")], network)).replace("`", "")
+    assert "| a | NCCL | 21 | 23 |" in markdown and "| a | one-shot | 7 |  |" in markdown
 
 
 def test_infiniband_that_is_up_but_unused_and_a_slow_gpu_are_warned_of():

@@ -8,7 +8,7 @@ from muster.launcher.diagnostics.fabric.rounds import Group, narrow
 from muster.launcher.diagnostics.fabric.session import Devices, Session
 from muster.launcher.diagnostics.fabric.trial import GPU_STAGES, RankResult
 from muster.launcher.diagnostics.reach import Answers
-from muster.launcher.diagnostics.report import Collective, Finding, Matmul, error, passed
+from muster.launcher.diagnostics.report import AllReduceTime, Collective, Finding, Matmul, error, passed, warning
 
 # As shares of the time that a probe gets. NCCL's first collective waits for CUDA to start and its channels to connect.
 _PATIENCE = {"gloo": 0.5, "nccl": 3.0}
@@ -30,6 +30,7 @@ class AllReduce:
         self._timeout_s = timeout_s * _PATIENCE[self._backend]
         self.collectives: list[Collective] = []
         self.matmuls: list[Matmul] = []
+        self.times: list[AllReduceTime] = []
         self.transports: dict[str, set[str]] = {}  # by node
 
     def run(self, *, measure: bool, all_pairs: bool = False) -> Iterator[Finding]:
@@ -42,8 +43,22 @@ class AllReduce:
             ranks = f"{counted(whole.ranks, 'rank')} on {counted(len(nodes), 'node')}"
             over = f"{self._backend} ({', '.join(whole.transports)})" if whole.transports else self._backend
             yield passed(None, "collective", f"{ranks} summed rightly over {over}")
+            yield from self._compare() if measure and self._on_gpus else ()
         elif all(finding.level == "ok" for finding in gpu_faults):
             yield from map(self._blame, narrow(nodes, self._round, all_pairs=all_pairs))
+
+    def _compare(self) -> Iterator[Finding]:
+        """In a trial of its own, so that a symmetric method that hangs spoils no other result."""
+        groups = [(node,) for node, ranks in self._devices.items() if len(ranks) > 1]
+        for node, answer in self._session.run_trials(groups, self._devices, self._timeout_s, compare=True).items():
+            if isinstance(answer, MusterError) or any(rank.error for rank in answer):
+                cause = answer if isinstance(answer, MusterError) else next(rank.error for rank in answer if rank.error)
+                yield warning(node, "symmetric", f"trying symmetric memory failed: {cause}", "give --all-reduce nccl")
+            elif reason := answer[0].unavailable:
+                yield passed(node, "symmetric", f"all-reduces will stay with NCCL: {reason}")
+            else:
+                times = answer[0].times
+                self.times += [AllReduceTime(node=node, method=name, bytes=size, us=us) for name, size, us in times]
 
     def _round(self, groups: Sequence[Group]) -> list[bool]:
         answers = self._session.run_trials(groups, self._devices, self._timeout_s)

@@ -83,7 +83,13 @@ class Session:
         return ask(self._reach, calls, timeout_s + _SLACK_S)
 
     def run_trials(
-        self, groups: Sequence[Group], devices: Devices, timeout_s: float, *, measure: bool = False
+        self,
+        groups: Sequence[Group],
+        devices: Devices,
+        timeout_s: float,
+        *,
+        measure: bool = False,
+        compare: bool = False,
     ) -> Answers[list[RankResult]]:
         """A collective in each group, all at once. A group with a node that is not ready does not start."""
         stores = self.await_testers([node for group in groups for node in group], _SLACK_S)
@@ -98,6 +104,7 @@ class Session:
                         world=world,
                         devices=devices[node],
                         measure=measure,
+                        compare=compare,
                         timeout_s=timeout_s,
                     )
                     calls[node] = partial(peer.run_trial, (self.token, node), trial)

@@ -5,6 +5,7 @@ This process never touches CUDA, which does not survive a fork.
 """
 
 import contextlib
+import math
 import multiprocessing
 import os
 import signal
@@ -22,6 +23,7 @@ import torch.distributed as dist
 
 from muster.launcher.children import brief, describe, how_it_ended
 from muster.launcher.diagnostics.fabric.trial import DONE, GPU_STAGES, RankResult, Trial
+from muster.workers.all_reduce import Unavailable, sound_methods, timed
 from muster.workers.collectives import host_store, join_store, join_world
 from muster.workers.nccl import log_to, nccl_complaint, nccl_transports, read_log
 
@@ -137,11 +139,25 @@ def _take_part(trial: Trial, local: int, result: RankResult, enter: Callable[[st
         load = torch.zeros(_TIMED_BYTES[device.type] // 4, device=device)
         seconds = _seconds_each(lambda: dist.all_reduce(load), _TIMED_CALLS, device)
         result.gbyte_per_s = round(load.nbytes / seconds * 2 * (trial.world - 1) / trial.world / 1e9, 3)
+    if trial.compare:
+        enter("comparing all-reduces")
+        _compare(torch.empty(0, dtype=torch.bfloat16, device=device), result)
     enter(DONE)
 
     with contextlib.suppress(RuntimeError):  # leaving early would cut off a peer that is still receiving
         store.set(f"done/{rank}", "")
         store.wait([f"done/{peer}" for peer in range(trial.world)])
+
+
+def _compare(like: torch.Tensor, result: RankResult) -> None:
+    ranks = dist.new_group()
+    try:
+        table = timed(sound_methods(ranks, like), ranks, like)
+    except Unavailable as reason:
+        result.unavailable = str(reason)
+    else:
+        rows = ((name, size, spent) for size, times in table.items() for name, spent in times.items())
+        result.times = [(name, size, round(spent * 1e6, 1)) for name, size, spent in rows if math.isfinite(spent)]
 
 
 def matmul_tflops(device: torch.device, side: int) -> float:

@@ -12,6 +12,7 @@ class Trial(msgspec.Struct, frozen=True, kw_only=True):
     devices: tuple[str | None, ...]  # one a rank here: an entry for CUDA_VISIBLE_DEVICES, or None for gloo
     measure: bool  # also time the all-reduce, and check and time a matmul on each GPU
     timeout_s: float
+    compare: bool = False  # also time the methods that --all-reduce auto chooses among
 
 
 class RankResult(msgspec.Struct, kw_only=True):
@@ -20,6 +21,8 @@ class RankResult(msgspec.Struct, kw_only=True):
     tflops: float | None = None
     gbyte_per_s: float | None = None
     transports: tuple[str, ...] = ()
+    times: list[tuple[str, int, float]] = []  # a method, bytes and microseconds
+    unavailable: str | None = None  # why there are none
 
 
 GPU_STAGES = ("opening its GPU", "multiplying matrices")  # these involve no peer

@@ -47,6 +47,7 @@ def survey_network(
         link_rounds=rounds,
         collectives=tuple(all_reduce.collectives),
         matmuls=tuple(all_reduce.matmuls),
+        all_reduce_times=tuple(all_reduce.times),
     )
     return network, findings
 
