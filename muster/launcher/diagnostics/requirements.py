@@ -34,6 +34,7 @@ REQUIRED = {
     "llguidance": "1.9",
     "uvloop": "0.21",
     "yarl": "1.12",
+    "pillow": "11",
 }
 NCCL = ("nvidia-nccl-cu12", "nvidia-nccl-cu13")
 KERNELS = {  # each with the attention backend that uses it

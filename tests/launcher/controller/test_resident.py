@@ -98,7 +98,7 @@ def test_a_shard_that_is_laid_out_otherwise_is_not_used():
 def test_fp8_weights_are_mapped_and_updated_as_they_are_kept(tmp_path):
     (prompt, tokens), new = golden(FP8)[0], retrained(FP8, tmp_path / "new")
     with deploy(new, max_total_tokens=1024, before=sabotage.keeps_fp8()) as deployment:
-        with pytest.raises(DeploymentError, match="is not FP8, and cannot replace a matrix that is"):
+        with pytest.raises(DeploymentError, match="is not quantised, and cannot replace a matrix that is"):
             deployment.update_weights(exact_checkpoint(FP8))
         assert Stream(deployment.url, prompt, 4).result() != tokens[:4]
         deployment.update_weights(tiny_checkpoint(FP8))
