@@ -62,6 +62,11 @@ def main(model: str, kills: str = "10") -> None:
         print(f"first start: {time.monotonic() - began:.1f} s")
         tokens = stream(deployment)[0]
         print(f"awake: {memory_gib(deployment, CALM_S):.2f} GiB, {step_ms(deployment):.2f} ms a token")
+        with weights_hidden(model):
+            for _ in range(kills):
+                pause_s, (rank,) = max(stream(deployment, kill=True)[1]), deployment.status().ranks
+                print(f"killed: paused {pause_s:.2f} s, {rank.mapped=}, then {memory_gib(deployment, CALM_S):.2f} GiB")
+        print(f"on mapped weights: {step_ms(deployment):.2f} ms a token")
         for drop_weights in (False, True):
             began = time.monotonic()
             deployment.sleep(drop_weights=drop_weights)
@@ -73,11 +78,6 @@ def main(model: str, kills: str = "10") -> None:
                 f"{drop_weights=}: asleep in {slept_s:.2f} s with {held:.2f} GiB, awake in {woke_s:.2f} s, "
                 f"with the same tokens: {stream(deployment)[0] == tokens}"
             )
-        with weights_hidden(model):
-            for _ in range(kills):
-                pause_s, (rank,) = max(stream(deployment, kill=True)[1]), deployment.status().ranks
-                print(f"killed: paused {pause_s:.2f} s, {rank.mapped=}, then {memory_gib(deployment, CALM_S):.2f} GiB")
-        print(f"on mapped weights: {step_ms(deployment):.2f} ms a token")
 
 
 if __name__ == "__main__":

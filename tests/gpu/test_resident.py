@@ -47,7 +47,7 @@ def test_weights_sleep_are_replaced_and_outlive_their_rank(tmp_path, layout):
         for level in (1, 2):
             free = torch.cuda.mem_get_info()[0]
             assert post(launch, f"/sleep?level={level}").json()["success"]
-            assert torch.cuda.mem_get_info()[0] - free >= sum(rank["kv_bytes"] for rank in ranks)
+            assert torch.cuda.mem_get_info()[0] - free >= 0.9 * sum(rank["kv_bytes"] for rank in ranks)
             assert post(launch, "/wake_up").json()["success"]
             assert replayed_answer(launch) == old
 

@@ -232,14 +232,16 @@ template <bool E4M3, int N> INLINE void product(float (&c)[N], u64 a, u64 b, boo
 }
 
 // c[64 x 256] += a[64 x 16] b[16 x 256], in bfloat16. Each 64 columns of b lie as above, 8,192 bytes after those before.
-#define NAMES_125                                                                                                     \
-  NAMES_64 ",%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88,%89"            \
-           ",%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110"         \
-           ",%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-INLINE void product_across(float (&c)[128], uint4 a, u64 b) {
+// It is two instructions, since ptxas refuses one that needs more than the 128 registers that 512 threads start with.
+INLINE void product_across(float (&sums)[128], uint4 a, u64 b) {
   b += u64(8192 / 16 - 1) << 16;
-  asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {%0,%1,%2," NAMES_125 "}, "
-               "{%128,%129,%130,%131}, %132, 1, 1, 1, 1;"
-               : SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48), SIXTEEN(64), SIXTEEN(80), SIXTEEN(96), SIXTEEN(112)
-               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
+#pragma unroll
+  for (int i = 0; i < 2; i++) {
+    float* c = sums + 64 * i;
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "
+                 "{%0,%1,%2," NAMES_48 ",%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, "
+                 "{%64,%65,%66,%67}, %68, 1, 1, 1, 1;"
+                 : SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48)
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(moved(b, 2 * 8192 * i)));
+  }
 }

@@ -26,14 +26,14 @@ def experts(load):
 @pytest.mark.parametrize("precision", [EXACT, KEEPS_FP8])
 def test_a_checkpoint_loads_as_on_the_cpu(monkeypatch, precision):
     monkeypatch.setattr(loader, "READ_ELEMENTS", 128 * 256)
-    source = Checkpoint(folder := tiny_checkpoint(FP8), read_geometry(folder), pinned=True)
-    here, there = (loaded(source, precision, 128, device, experts) for device in (CPU, GPU))
+    source = Checkpoint(folder := tiny_checkpoint(FP8), geometry := read_geometry(folder), pinned=True)
+    here, there = (loaded(source, precision, geometry, device, experts) for device in (CPU, GPU))
     assert torch.equal(here.values.float(), there.values.float().cpu())
     assert here.scale is None or torch.equal(here.scale, there.scale.cpu())
 
 
 def test_seeded_weights_do_not_depend_on_how_the_reads_are_cut(monkeypatch):
-    source = Seeded(read_geometry(tiny_checkpoint(FP8)), GPU)
-    whole = loaded(source, EXACT, 128, GPU, experts).values
+    source = Seeded(geometry := read_geometry(tiny_checkpoint(FP8)), GPU)
+    whole = loaded(source, EXACT, geometry, GPU, experts).values
     monkeypatch.setattr(loader, "READ_ELEMENTS", 16 * 256)
-    assert torch.equal(loaded(source, EXACT, 128, GPU, experts).values, whole)
+    assert torch.equal(loaded(source, EXACT, geometry, GPU, experts).values, whole)

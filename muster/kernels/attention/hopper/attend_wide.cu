@@ -1,7 +1,7 @@
 // Latent attention for one token and 64 heads, over gathered slots. It takes attend.cu's arguments.
 //
-// With this many heads the products decide, so a block's three warpgroups see to it that one is always running:
-// - the loader puts tiles of 64 keys into shared memory as bfloat16, each in two halves;
+// With this many heads the products decide, so a block's four warpgroups see to it that one is always running:
+// - two loaders put tiles of 64 keys into shared memory as bfloat16, a half each;
 // - the scorer multiplies the queries with a tile, takes the softmax, and mixes the left 256 channels;
 // - the mixer mixes the right 256 a tile later, while the scorer is busy with its softmax.
 // Defines: FP8, DENSE (`table` is the page table, not each token's slots).
@@ -13,15 +13,16 @@ constexpr int PANEL = 64 * 128, PANELS = 9;  // a panel is 64 rows of 64 channel
 constexpr float SLACK = 6;                   // in base 2. A head's peak moves only when a score passes it by this.
 
 // `widen_fp8_to_bf16` leaves a factor of 2^120 to make up for, which would overflow a large scale. So a tile holds its
-// values times DAMPING, and the scores and the output undo that.
+// latents times DAMPING, as do the queries their rope, and the scores and the output undo that.
 constexpr float DAMPING = FP8 ? 0x1p-24f : 1.f;
 
 struct Shared {
   u8 query[PANELS][PANEL], tiles[2][PANELS][PANEL];  // swizzled as `product` wants
   uint4 weights[4][GROUP];                           // from each thread of the scorer to its twin in the mixer
   float2 factors[GROUP];                             // likewise: what its two heads' sums so far are multiplied by
-  u64 filled[2][2], emptied[2][2];                   // by tile and half. The rope goes with the left.
+  u64 filled[2][2], emptied[2][2];                   // by tile and half
   u64 asked, weighed, taken, turn;
+  bool missing[2][KEYS];
 };
 SHARED_BYTES(sizeof(Shared))
 
@@ -39,82 +40,69 @@ struct Keys {
 // Eight lanes take a row, 128 bytes of it at a time, and a thread serves four rows that are 16 apart.
 INLINE int place_of(int thread, int chunk) { return thread / 8 * 128 + 16 * (chunk ^ thread / 8 % 8); }
 
-INLINE void load_tiles(Shared& shared, const u8* kv, Keys keys, int thread) {
-  const int chunk = thread % 8;
+// A loader takes one half of each row's latent, and the rope of two of a thread's rows. It has one batch of loads in
+// flight at a time, since a warp that waits for one load, or publishes its stores, waits for all of its loads.
+INLINE void load_tiles(Shared& shared, const u8* kv, Keys keys, int half, int thread) {
+  const int chunk = thread % 8, key = thread / 8 + chunk / 2 * 16;
   // A lane keeps the slot of one of the four rows, and its neighbours ask it for that.
-  int slot, later = keys.slot(0, thread / 8 + chunk / 2 * 16);
-  auto look_up = [&](int tile) { slot = later, later = keys.slot(tile, thread / 8 + chunk / 2 * 16); };
+  int slot = keys.slot(0, key), next = keys.slot(1, key);
   auto slot_of = [&](int row) { return __shfl_sync(WARP, slot, 2 * row, 8); };
   auto start_of = [&](int slot) { return kv + i64(max(slot, 0)) * TOKEN_BYTES; };
-  auto prefetch = [&]() {
-    if (PREFETCH && chunk % 2 == 0 && later >= 0) prefetch_l2(start_of(later), TOKEN_BYTES);
+  auto claim = [&](u32 tile) {
+    wait_for_arrival(&shared.emptied[tile % 2][half], tile / 2 % 2 ^ 1);
+    if (half + chunk % 2 == 0) shared.missing[tile % 2][key] = slot < 0;
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      const int row = 2 * half + i, from = slot_of(row);
+      copy_async(shared_address(shared.tiles[tile % 2][8]) + 16 * 128 * row + place_of(thread, chunk),
+                 start_of(from) + ROPE_AT + 16 * chunk, from >= 0);
+    }
   };
-  look_up(1);
+  auto hand_over = [&](u32 tile) {
+    commit_copies(), wait_for_copies<0>(), publish_shared();
+    arrive_as_warp(&shared.filled[tile % 2][half]);
+    slot = next, next = keys.slot(tile + 2, key);
+  };
 
 #if FP8
-  // Each half waits in registers for a whole tile's time. A missing key reads slot 0 with a scale of zero.
-  uint4 bytes[2][4][2], rope[4];
-  float scales[2];
-  auto request = [&](int half) {
-    scales[half] = slot < 0 ? 0.f : load<float>(start_of(slot) + LATENT + 8 * half + chunk % 2 * 4);
-#pragma unroll
-    for (int row = 0; row < 4; row++) {
-      const u8* source = start_of(slot_of(row)) + 16 * chunk;
-#pragma unroll
-      for (int i = 0; i < 2; i++) bytes[half][row][i] = load<uint4>(source + 256 * half + 128 * i);
-      if (half == 0) rope[row] = load<uint4>(source + ROPE_AT);
-    }
-  };
-  request(0), request(1);
   // 16 bytes become two chunks. The upper four lanes store their second one first, which spares bank conflicts.
   const int upper = chunk / 4;
+  auto fetch = [](const u8* source) { return ONCE ? load_once(source) : load<uint4>(source); };
   for (u32 tile = 0; tile < keys.tiles; tile++) {
-    look_up(tile + 2);
+    // A missing key reads slot 0 with a scale of zero.
+    uint4 bytes[4][2];
+    const float scale = slot < 0 ? 0.f : load<float>(start_of(slot) + LATENT + 8 * half + chunk % 2 * 4);
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-      const float scale = scales[half] * (DAMPING * 0x1p120f);
-      u32 factors[8];
-#pragma unroll
-      for (int i = 0; i < 8; i++) factors[i] = __shfl_sync(WARP, pack_bf16(scale, scale), i, 8);
-      wait_for_arrival(&shared.emptied[tile % 2][half], tile / 2 % 2 ^ 1);
-#pragma unroll
-      for (int row = 0; row < 4; row++) {
-        u8* target = shared.tiles[tile % 2][0] + 16 * 128 * row;
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-          const uint4 raw = bytes[half][row][i / 2];
-          const u32 factor = factors[2 * row + i / 2], second = upper ^ i % 2;
-          auto pair = [&](u32 a, u32 b, int at) { return multiply_bf16(widen_fp8_to_bf16(a, b, 4 * second + at), factor); };
-          store(target + (4 * half + i / 2 * 2 + upper) * PANEL + place_of(thread, chunk % 4 * 2 + second),
-                make_uint4(pair(raw.x, raw.z, 0), pair(raw.x, raw.z, 2), pair(raw.y, raw.w, 0), pair(raw.y, raw.w, 2)));
-        }
-        auto damped = [](u32 pair) { return multiply_bf16(pair, pack_bf16(DAMPING, DAMPING)); };
-        if (half == 0)
-          store(target + 8 * PANEL + place_of(thread, chunk),
-                make_uint4(damped(rope[row].x), damped(rope[row].y), damped(rope[row].z), damped(rope[row].w)));
-      }
-      publish_shared();
-      arrive_as_warp(&shared.filled[tile % 2][half]);
-      request(half);
+    for (int row = 0; row < 4; row++) {
+      const u8* source = start_of(slot_of(row)) + 256 * half + 16 * chunk;
+      bytes[row][0] = fetch(source), bytes[row][1] = fetch(source + 128);
     }
-    prefetch();
+    claim(tile);
+    const u32 own_factor = pack_bf16(scale * (DAMPING * 0x1p120f), scale * (DAMPING * 0x1p120f));
+#pragma unroll
+    for (int row = 0; row < 4; row++) {
+      u8* target = shared.tiles[tile % 2][4 * half + upper] + 16 * 128 * row;
+      const u32 factors[2] = {__shfl_sync(WARP, own_factor, 2 * row, 8), __shfl_sync(WARP, own_factor, 2 * row + 1, 8)};
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        const uint4 raw = bytes[row][i / 2];
+        const u32 second = upper ^ i % 2;
+        auto pair = [&](u32 a, u32 b, int at) { return multiply_bf16(widen_fp8_to_bf16(a, b, 4 * second + at), factors[i / 2]); };
+        store(target + i / 2 * 2 * PANEL + place_of(thread, chunk % 4 * 2 + second),
+              make_uint4(pair(raw.x, raw.z, 0), pair(raw.x, raw.z, 2), pair(raw.y, raw.w, 0), pair(raw.y, raw.w, 2)));
+      }
+    }
+    hand_over(tile);
   }
 #else
   for (u32 tile = 0; tile < keys.tiles; tile++) {
     const int slots[4] = {slot_of(0), slot_of(1), slot_of(2), slot_of(3)};
-    prefetch(), look_up(tile + 2);
+    claim(tile);
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-      wait_for_arrival(&shared.emptied[tile % 2][half], tile / 2 % 2 ^ 1);
-#pragma unroll
-      for (int i = 0; i < 4 * (5 - half); i++) {
-        const int row = i % 4, panel = i / 4 < 4 ? 4 * half + i / 4 : 8;
-        copy_async(shared_address(shared.tiles[tile % 2][panel]) + 16 * 128 * row + place_of(thread, chunk),
-                   start_of(slots[row]) + 128 * panel + 16 * chunk, slots[row] >= 0);
-      }
-      commit_copies(), wait_for_copies<0>(), publish_shared();
-      arrive_as_warp(&shared.filled[tile % 2][half]);
-    }
+    for (int i = 0; i < 16; i++)
+      copy_async(shared_address(shared.tiles[tile % 2][4 * half + i % 4]) + 16 * 128 * (i / 4) + place_of(thread, chunk),
+                 start_of(slots[i / 4]) + 128 * (4 * half + i % 4) + 16 * chunk, slots[i / 4] >= 0);
+    hand_over(tile);
   }
 #endif
 }
@@ -139,7 +127,7 @@ struct Mixture {
   // It goes through the queries' place, to leave in whole lines.
   INLINE void write(Shared& shared, float2 factors, u16* out, i64 head_stride, int heads) {
     constexpr int ROW_BYTES = 512 + 16;
-    const int warp = thread_index<3 * GROUP>() / 32, lane = threadIdx.x % 32;
+    const int warp = thread_index<4 * GROUP>() / 32, lane = threadIdx.x % 32;
     u8* rows = reinterpret_cast<u8*>(&shared.query) + 16 * ROW_BYTES * warp;
 #pragma unroll
     for (int i = 0; i < 64; i++) {
@@ -161,7 +149,6 @@ INLINE float2 score_and_mix(Shared& shared, Mixture& left, Keys keys, float scal
   const u64 query = describe(shared_address(shared.query));
   float peak[2] = {-1e30f, -1e30f}, total[2] = {}, scores[32] = {};
   wait_for_arrival(&shared.asked, 0);
-  publish_shared();
   uint4 weights[4];
   auto mix_left = [&](u32 tile) {
     left.add(weights, shared.tiles[tile % 2][0]);
@@ -170,27 +157,27 @@ INLINE float2 score_and_mix(Shared& shared, Mixture& left, Keys keys, float scal
   // A product that was still running at the end of a loop's turn would make the compiler run all of them one by one.
   auto weigh = [&](u32 tile, bool follows) {
     if (follows) mix_left(tile - 1);
-    const int slots[2] = {keys.slot(tile, lane), keys.slot(tile, 32 + lane)};
     const u64 own = describe(shared_address(shared.tiles[tile % 2]));
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       wait_for_arrival(&shared.filled[tile % 2][half], tile / 2 % 2);
       begin_products();
 #pragma unroll
-      for (int k = 0; k < 4 * (5 - half); k++) {
-        const int at = (k < 16 ? 4 * half + k / 4 : 8) * PANEL + k % 4 * 32;
+      for (int k = 0; k < 4 * (4 + half); k++) {
+        const int at = (4 * half + k / 4) * PANEL + k % 4 * 32;
         product<false>(scores, moved(query, at), moved(own, at), half + k > 0);
+        if (half == 0 && follows && k == EARLY) {
+          commit_products(), wait_for_products<1>();
+          arrive_as_warp(&shared.emptied[tile % 2 ^ 1][0]);
+        }
       }
-      commit_products();
-      if (half == 0 && follows) {
-        wait_for_products<1>();
-        arrive_as_warp(&shared.emptied[tile % 2 ^ 1][0]), wait_for_arrival(&shared.taken, tile % 2 ^ 1);
-      }
+      if (half == 0 && follows) wait_for_arrival(&shared.taken, tile % 2 ^ 1);
+      if (half == 1) commit_products();
     }
-    if (!LATE && follows) arrive_as_warp(&shared.turn);
-    const u32 missing[2] = {__ballot_sync(WARP, slots[0] < 0), __ballot_sync(WARP, slots[1] < 0)};
+    if (follows) arrive_as_warp(&shared.turn);
+    const u32 missing[2] = {__ballot_sync(WARP, shared.missing[tile % 2][lane]),
+                            __ballot_sync(WARP, shared.missing[tile % 2][32 + lane])};
     wait_for_products<0>(scores, left.sums);
-    if (LATE && follows) arrive_as_warp(&shared.turn);
 
     float x[32];
 #pragma unroll
@@ -239,8 +226,22 @@ INLINE float2 score_and_mix(Shared& shared, Mixture& left, Keys keys, float scal
   return make_float2(log_sum(0), log_sum(1));
 }
 
-INLINE void mix(Shared& shared, Mixture& right, u32 tiles, int thread) {
-  for (u32 tile = 0; tile < tiles; tile++) {
+// The mixer has time to spare, so it also brings keys into L2 ahead of the loaders.
+INLINE void mix(Shared& shared, Mixture& right, const u8* kv, Keys keys, int thread) {
+  auto prefetch = [&](int slot) {
+    const u8* start = kv + i64(slot) * TOKEN_BYTES;
+    if (PREFETCH == 1 && thread % 2 == 0 && slot >= 0) prefetch_l2(start, TOKEN_BYTES);
+    if (PREFETCH > 1 && slot >= 0) {
+      constexpr int STEP = PREFETCH == 2 ? 64 : 128, COUNT = (TOKEN_BYTES / STEP + 2) / 2;
+#pragma unroll
+      for (int i = 0; i < COUNT; i++) prefetch_word(start + min(STEP * (2 * i + thread % 2), TOKEN_BYTES - 1));
+    }
+  };
+  const int slots[3] = {keys.slot(1, thread / 2), keys.slot(2, thread / 2), keys.slot(3, thread / 2)};
+#pragma unroll
+  for (int i = 0; i < AHEAD - 1; i++) prefetch(slots[i]);
+  for (u32 tile = 0; tile < keys.tiles; tile++) {
+    const int ahead = keys.slot(tile + AHEAD, thread / 2);
     wait_for_arrival(&shared.weighed, tile % 2);
     right.rescale(shared.factors[thread]);
     const uint4 weights[4] = {shared.weights[0][thread], shared.weights[1][thread], shared.weights[2][thread],
@@ -250,10 +251,11 @@ INLINE void mix(Shared& shared, Mixture& right, u32 tiles, int thread) {
     right.add(weights, shared.tiles[tile % 2][4]);
     wait_for_products<0>(right.sums);
     arrive_as_warp(&shared.emptied[tile % 2][1]);
+    prefetch(ahead);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(3 * GROUP, 1) attend_wide(
+extern "C" __global__ void __launch_bounds__(4 * GROUP, 1) attend_wide(
     const u16* query, i64 query_token, i64 query_head, const u8* kv, const int* table, i64 table_stride,
     const int* positions, const int* rows, u16* out, float* lse, int heads, int topk, float scale_log2) {
   Shared& shared = shared_memory<Shared>();
@@ -282,19 +284,27 @@ extern "C" __global__ void __launch_bounds__(3 * GROUP, 1) attend_wide(
       copy_async(shared_address(shared.query[i % PANELS]) + 16 * 128 * row + place_of(thread, thread % 8),
                  query + token * query_token + head * query_head + 64 * (i % PANELS) + thread % 8 * 8);
     }
-    arrive_with_copies(&shared.asked);
+    commit_copies(), wait_for_copies<0>();
+#pragma unroll
+    for (int row = 0; row < 4 * FP8; row++) {
+      u8* rope = shared.query[8] + 16 * 128 * row + place_of(thread, thread % 8);
+      auto damped = [&](int i) { return multiply_bf16(load<u32>(rope + 4 * i), pack_bf16(DAMPING, DAMPING)); };
+      store(rope, make_uint4(damped(0), damped(1), damped(2), damped(3)));
+    }
+    publish_shared();
+    arrive_as_warp(&shared.asked);
     Mixture left;
     const float2 logs = score_and_mix(shared, left, keys, scale_log2 / DAMPING, thread);
     const int head = thread / 32 * 16 + thread % 32 / 4 + thread % 2 * 8;
     if (thread % 4 < 2 && first_head + head < heads) lse[part + head * gridDim.y] = thread % 2 ? logs.y : logs.x;
     finish(left);
   } else if (role == 1) {
-    give_registers<176>();
+    take_registers<176>();
     Mixture right;
-    mix(shared, right, keys.tiles, thread);
+    mix(shared, right, kv, keys, thread);
     finish(right);
   } else {
-    give_registers<120>();
-    load_tiles(shared, kv, keys, thread);
+    give_registers<64>();
+    load_tiles(shared, kv, keys, role - 2, thread);
   }
 }

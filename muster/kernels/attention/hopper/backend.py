@@ -29,9 +29,9 @@ _PREFILL_SCORE_PAGES = 64  # for one block
 _TOPK_ALONE = 10240  # up to this length, one block takes a row
 _TOPK_FILL = 0.75  # a cluster must lie within one group of multiprocessors, so clusters cannot fill them all
 _32_HEADS_FROM = 1024  # tokens times heads, from which a block takes 32 heads and so reads each key half as often
-_WIDE_FROM = 512  # likewise for attend_wide.cu's 64
+_WIDE_FROM = 384  # likewise for attend_wide.cu's 64
 _USUAL_TILES, _START_TILES, _MERGE_TILES = 32, 3, 2  # there: a token's keys, and what a wave costs beside them
-_KNOBS = {"PREFETCH": 0, "LATE": 0}
+_KNOBS = {"PREFETCH": 1, "ONCE": 0, "EARLY": 15, "AHEAD": 4}
 
 
 @functools.cache
@@ -163,7 +163,7 @@ class HopperKernels(TritonKernels):
         parts = query.new_empty(tokens, heads, splits, self.shape.latent_dim)
         part_lse = query.new_empty(tokens, heads, splits, dtype=torch.float32)
         self._kernels[f"attend {block_heads}"](
-            (blocks, splits), _WARPGROUP * (3 if block_heads == _WIDE else 1), query, *query.stride()[:2], kv, table,
+            (blocks, splits), _WARPGROUP * (4 if block_heads == _WIDE else 1), query, *query.stride()[:2], kv, table,
             table.stride(0), batch.positions, batch.rows, parts, part_lse, heads, keys, self.shape.scale / math.log(2),
         )  # fmt: skip
         if splits == 1:
