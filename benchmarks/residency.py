@@ -2,8 +2,8 @@
 
 python benchmarks/residency.py MODEL [KILLS]
 
-It launches MODEL on this machine as one rank, with --enable-memory-saver. Memory is all that is in use on the rank's
-GPU. On a CPU it is the rank's own. A folder's weights are renamed during the kills, so that none is read.
+It launches MODEL on this machine as one rank. Memory is all that is in use on the rank's GPU, but for what the driver
+reserves on an idle one. On a CPU it is the rank's own. A folder's weights are renamed during the kills.
 """
 
 import contextlib
@@ -15,6 +15,8 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+
+import pynvml
 
 import muster
 
@@ -38,7 +40,11 @@ def stream(deployment: muster.Deployment, *, kill: bool = False) -> tuple[list[i
 def memory_gib(deployment: muster.Deployment, after_s: float) -> float:
     time.sleep(after_s)
     (rank,) = deployment.status().ranks
-    return (rank.gpu.memory_used_bytes if rank.gpu else rank.memory_bytes) / 2**30
+    if rank.gpu is None:
+        return rank.memory_bytes / 2**30
+    pynvml.nvmlInit()
+    reserved = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0), pynvml.nvmlMemory_v2).reserved
+    return (rank.gpu.memory_used_bytes - reserved) / 2**30
 
 
 def step_ms(deployment: muster.Deployment) -> float:
@@ -58,7 +64,7 @@ def weights_hidden(model: str) -> Iterator[None]:
 def main(model: str, kills: str = "10") -> None:
     began, kills = time.monotonic(), int(kills)
     options = {"max_total_tokens": 32768, "disable_prefix_cache": True, "max_restarts": kills}
-    with muster.launch(model, enable_memory_saver=True, **options) as deployment:
+    with muster.launch(model, **options) as deployment:
         print(f"first start: {time.monotonic() - began:.1f} s")
         tokens = stream(deployment)[0]
         print(f"awake: {memory_gib(deployment, CALM_S):.2f} GiB, {step_ms(deployment):.2f} ms a token")

@@ -28,7 +28,7 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-    with muster.launch(flags.model, port=0, max_total_tokens=1024, enable_memory_saver=True) as deployment:
+    with muster.launch(flags.model, port=0, max_total_tokens=1024) as deployment:
         for number in range(flags.rounds):
             samples = deployment.generate([PROMPT] * SAMPLES, max_tokens=TOKENS, temperature=1, ignore_eos=True)
             best = min((sample.token_ids for sample in samples), key=lambda tokens: len(set(tokens)))

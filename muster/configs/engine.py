@@ -32,10 +32,9 @@ class EngineSettings(Section, frozen=True):
         bool,
         about("Never reuse the KV pages of an earlier request.", "disable-radix-cache", "no-enable-prefix-caching"),
     ] = False
-    enable_memory_saver: Annotated[
-        bool,
-        about("Serve the routes for sleep and new weights; on GPUs, also keep weights resident.", "enable-sleep-mode"),
-    ] = False
+    enable_memory_saver: Annotated[bool, about("Serve the routes for sleep and new weights.", "enable-sleep-mode")] = (
+        False
+    )
     all_reduce: Annotated[
         Literal["auto", "nccl", "symmetric"],
         about("How tp ranks sum; auto times symmetric memory beside NCCL at the start, and takes the faster."),

@@ -19,7 +19,10 @@ _FIELDS = len(Entries._fields)
 def upload(values: np.ndarray, target: Tensor) -> Tensor:
     """Copies to `target` without waiting for the device's earlier work, as a copy from pageable memory may."""
     source = torch.from_numpy(values)
-    return target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
+    if target.is_cuda:
+        source = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
+        source.numpy()[...] = values  # `pin_memory()` would wake torch's threads for a large one, which takes ms
+    return target.copy_(source, non_blocking=True)
 
 
 def uploaded(values: np.ndarray, device: torch.device) -> Tensor:

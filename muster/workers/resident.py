@@ -51,7 +51,7 @@ class Resident:
         self._weights: Region | None = None
         self._cache: Region | None = None
         self._on_host: Region | None = None
-        self._unshared = "on GPUs, that needs --enable-memory-saver"  # why it has no regions
+        self._unshared = "no agent holds its memory"  # why it has no regions
         self._offloads = device.type != "cpu"
         self.warnings: list[str] = []
         self.was_mapped = self.all_were_mapped = False  # the second is about its whole replica

@@ -53,13 +53,14 @@ def test_weights_sleep_are_replaced_and_outlive_their_rank(tmp_path, layout):
 
         assert post(launch, "/update_weights_from_disk", model_path=str(new)).json()["success"]
         assert replayed_answer(launch) == expected != old
-        trainer = Trainer(functools.partial(post, launch), len(ranks))
-        assert trainer.send(tensors_in(tiny_checkpoint(FP8))).json()["success"]
-        trainer.close()
+        with contextlib.closing(Trainer(functools.partial(post, launch), len(ranks))) as trainer:
+            assert trainer.send(tensors_in(tiny_checkpoint(FP8))).json()["success"]
         assert replayed_answer(launch) == old
 
         os.kill(ranks[-1]["pid"], signal.SIGKILL)
         wait_for(lambda: launch.status()["restarts"], 60)
         assert launch.greedy(PROMPT, 16) == old
         assert all(rank["mapped"] for rank in launch.status()["ranks"])
-        wait_for(lambda: launch.greedy(PROMPT, 16) == old and launch.status()["ranks"][0]["graph_steps"], 120)
+        wait_for(lambda: launch.greedy(PROMPT, 16) and launch.status()["ranks"][0]["graph_steps"], 60)
+        assert post(launch, "/flush_cache").json()["success"]  # a cached prefix changes the rounding
+        assert launch.greedy(PROMPT, 16) == old

@@ -1,5 +1,7 @@
 """The real NVRTC, which needs no GPU."""
 
+import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -24,6 +26,15 @@ def test_a_kernel_is_compiled_and_a_torn_copy_is_replaced(cache):
     (stored,) = cache.iterdir()
     stored.write_bytes(stored.read_bytes()[:-9])
     assert compiler.cubin(SOURCES / "merge.cu", {}) == code == stored.read_bytes()[32:]
+
+
+@pytest.mark.parametrize("fp8", [True, False])
+def test_the_wide_kernel_keeps_its_loops_in_registers(tmp_path, fp8):
+    """Its L1 is too small to hold what spills, so a few words in a loop cost a third of its speed."""
+    (code := tmp_path / "wide.cubin").write_bytes(compiler.cubin(SOURCES / "attend_wide.cu", {"FP8": fp8, "DENSE": 0}))
+    cuobjdump = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path
+    usage = subprocess.check_output([cuobjdump, "-res-usage", code], text=True)
+    assert int(re.search(r"STACK:(\d+)", usage)[1]) <= 32  # what its last lines need
 
 
 def test_a_failure_quotes_the_compiler():

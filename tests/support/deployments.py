@@ -10,6 +10,7 @@ import traceback
 from multiprocessing.reduction import DupFd
 from pathlib import Path
 
+import httpx
 import msgspec
 import psutil
 
@@ -67,6 +68,10 @@ def held_shards(deployment, count):
 
     wait_for(are_there, what=f"{count} shards")
     return found
+
+
+def post(deployment, path, *, headers=None, **body):
+    return httpx.post(deployment.url + path, json=body or None, headers=headers, timeout=180, trust_env=False)
 
 
 def wait_for(condition, timeout_s=30, what=None):

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
@@ -36,7 +37,9 @@ class Trainer:
         with ThreadPoolExecutor(1) as pool:
             reply = pool.submit(self._post, "/update_weights_from_distributed", group_name=self._name, **described)
             for tensor in list(tensors.values())[:dies_after]:
-                self._group.broadcast(tensor, 0).wait()
+                self._group.broadcast(
+                    tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor, 0
+                ).wait()  # gloo has no FP8
             if dies_after is not None:
                 self.close()
             return reply.result()

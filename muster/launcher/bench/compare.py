@@ -45,6 +45,7 @@ _PROBE_TOKENS = 16
 )
 @click.option("--new-tokens", type=click.IntRange(16), default=512, show_default=True, help="For each decode.")
 @click.option("--repeats", type=click.IntRange(1, 100), default=3, show_default=True, help="The median is reported.")
+@click.option("--start-once", is_flag=True, help="Leave out the second start.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 def compare(
     servers: tuple[str, ...],
@@ -55,6 +56,7 @@ def compare(
     loads: tuple[str, ...],
     new_tokens: int,
     repeats: int,
+    start_once: bool,
     as_json: bool,
 ) -> None:
     """Time servers that have SGLang's /generate: start-up, first token, decode and mixed loads.
@@ -88,8 +90,9 @@ def compare(
                 rates, gaps = zip(*(client.throughput(load) for _ in range(repeats)), strict=True)
                 record(name, f"{load.label}, tokens/s", statistics.median(rates))
                 record(name, f"{load.label}, p99 gap, ms", statistics.median(gaps))
-        with running(name, command, address, client) as start_s:
-            record(name, "second start, s", start_s)
+        if not start_once:
+            with running(name, command, address, client) as start_s:
+                record(name, "second start, s", start_s)
 
     if as_json:
         click.echo(json.dumps({"schema": 1, "servers": figures}))

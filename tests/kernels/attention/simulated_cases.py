@@ -76,6 +76,7 @@ def test_hopper_with_many_heads(monkeypatch, fp8, indexer):
     rig = rig_for(hopper.HopperKernels, latent(72, indexer, fp8, topk=indexer and 300), H100)
     rig.check([(1, 320), (1, 1)], padding=1)
     rig.check([(1, 70)])  # in parts, of which one is empty
+    rig.check([(6, 20)])  # from a bfloat16 copy of an FP8 cache
 
 
 def test_hopper_top_k(monkeypatch):

@@ -1,5 +1,7 @@
 """Weights that outlive their ranks, and the spares that take those ranks' places."""
 
+import contextlib
+import functools
 import os
 import shutil
 import signal
@@ -10,11 +12,12 @@ import pytest
 from muster.errors import DeploymentError
 from tests.support import sabotage
 from tests.support.checkpoints import FP8, NEW_TOKENS, exact_checkpoint, golden, tiny_checkpoint
-from tests.support.deployments import deploy, held_shards, wait_for
+from tests.support.deployments import deploy, held_shards, post, wait_for
 from tests.support.llama import EXPECTED, MODEL, PROMPT, llama
-from tests.support.retrained import by_transformers, retrained
+from tests.support.retrained import by_transformers, retrained, tensors_in
 from tests.support.sabotage import CURSE, on_curse, slow_steps
 from tests.support.streams import Stream
+from tests.support.trainer import Trainer
 
 
 def restart(deployment, rank):
@@ -97,17 +100,18 @@ def test_a_shard_that_is_laid_out_otherwise_is_not_used():
 
 def test_fp8_weights_are_mapped_and_updated_as_they_are_kept(tmp_path):
     (prompt, tokens), new = golden(FP8)[0], retrained(FP8, tmp_path / "new")
-    with deploy(new, max_total_tokens=1024, before=sabotage.keeps_fp8()) as deployment:
+    with deploy(new, max_total_tokens=1024, enable_memory_saver=True, before=sabotage.keeps_fp8()) as deployment:
         with pytest.raises(DeploymentError, match="is not quantised, and cannot replace a matrix that is"):
             deployment.update_weights(exact_checkpoint(FP8))
         assert Stream(deployment.url, prompt, 4).result() != tokens[:4]
-        deployment.update_weights(tiny_checkpoint(FP8))
+        with contextlib.closing(Trainer(functools.partial(post, deployment), 1)) as trainer:
+            assert trainer.send(tensors_in(tiny_checkpoint(FP8))).json()["success"]  # with its unused NextN layer
         assert restart(deployment, 0).ranks[0].mapped and Stream(deployment.url, prompt, 4).result() == tokens[:4]
 
 
 def test_after_ecc_errors_all_ranks_load_if_the_checkpoint_has_changed(tmp_path):
     folder, errors = shutil.copytree(MODEL, tmp_path / "model"), sabotage.gpus_with_ecc_errors(tmp_path)
-    with deploy(folder, tp=2, logical_gpus=2, max_total_tokens=1024, enable_memory_saver=True, before=errors) as served:
+    with deploy(folder, tp=2, logical_gpus=2, max_total_tokens=1024, before=errors) as served:
         (tmp_path / "1").write_bytes(b".")
         wait_for(lambda: (now := served.status()).restarts and now.state == "serving")
         assert mapped(served) == [True, False] and answer(served) == EXPECTED
@@ -119,7 +123,7 @@ def test_after_ecc_errors_all_ranks_load_if_the_checkpoint_has_changed(tmp_path)
 
 @pytest.mark.parametrize("gpus", [0, 2])
 def test_an_update_reuses_the_shards_that_it_leaves_as_they_are(gpus):
-    with llama(tp=2, logical_gpus=gpus, enable_memory_saver=True) as deployment:
+    with llama(tp=2, logical_gpus=gpus) as deployment:
         shards = held_shards(deployment, 2)
         deployment.update(max_running_requests=3)
         assert mapped(deployment) == [True, True] and held_shards(deployment, 2) == shards

@@ -10,7 +10,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import psutil
 import pytest
 import torch
@@ -22,7 +21,7 @@ from tests.launcher.controller.test_resident import answer, mapped, restart
 from tests.launcher.front.test_text import checkpoint
 from tests.support import sabotage
 from tests.support.checkpoints import NEW_TOKENS, golden, tiny_checkpoint
-from tests.support.deployments import deploy, held_shards, wait_for
+from tests.support.deployments import deploy, held_shards, post, wait_for
 from tests.support.llama import EXPECTED, MODEL, PROMPT, llama
 from tests.support.retrained import by_transformers, retrained, tensors_in
 from tests.support.sabotage import slow_steps
@@ -31,10 +30,6 @@ from tests.support.trainer import Trainer
 
 SPARSE = "deepseek_v32"
 LONG, LONG_ANSWER = golden(SPARSE)[2]  # of over two pages, which the prefix cache keeps
-
-
-def post(deployment, path, *, headers=None, **body):
-    return httpx.post(deployment.url + path, json=body or None, headers=headers, timeout=180, trust_env=False)
 
 
 def done(deployment, path, **body):

@@ -67,7 +67,6 @@ INLINE void load_tiles(Shared& shared, const u8* kv, Keys keys, int half, int th
 #if FP8
   // 16 bytes become two chunks. The upper four lanes store their second one first, which spares bank conflicts.
   const int upper = chunk / 4;
-  auto fetch = [](const u8* source) { return ONCE ? load_once(source) : load<uint4>(source); };
   for (u32 tile = 0; tile < keys.tiles; tile++) {
     // A missing key reads slot 0 with a scale of zero.
     uint4 bytes[4][2];
@@ -75,20 +74,20 @@ INLINE void load_tiles(Shared& shared, const u8* kv, Keys keys, int half, int th
 #pragma unroll
     for (int row = 0; row < 4; row++) {
       const u8* source = start_of(slot_of(row)) + 256 * half + 16 * chunk;
-      bytes[row][0] = fetch(source), bytes[row][1] = fetch(source + 128);
+      bytes[row][0] = load<uint4>(source), bytes[row][1] = load<uint4>(source + 128);
     }
     claim(tile);
+    const u32 target = (tile % 2 * PANELS + 4 * half + upper) * PANEL + place_of(thread, chunk % 4 * 2 + upper);
     const u32 own_factor = pack_bf16(scale * (DAMPING * 0x1p120f), scale * (DAMPING * 0x1p120f));
 #pragma unroll
     for (int row = 0; row < 4; row++) {
-      u8* target = shared.tiles[tile % 2][4 * half + upper] + 16 * 128 * row;
       const u32 factors[2] = {__shfl_sync(WARP, own_factor, 2 * row, 8), __shfl_sync(WARP, own_factor, 2 * row + 1, 8)};
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         const uint4 raw = bytes[row][i / 2];
         const u32 second = upper ^ i % 2;
         auto pair = [&](u32 a, u32 b, int at) { return multiply_bf16(widen_fp8_to_bf16(a, b, 4 * second + at), factors[i / 2]); };
-        store(target + i / 2 * 2 * PANEL + place_of(thread, chunk % 4 * 2 + second),
+        store(shared.tiles[0][i / 2 * 2] + 16 * 128 * row + (target ^ i % 2 * 16),
               make_uint4(pair(raw.x, raw.z, 0), pair(raw.x, raw.z, 2), pair(raw.y, raw.w, 0), pair(raw.y, raw.w, 2)));
       }
     }
@@ -146,7 +145,6 @@ struct Mixture {
 // Returns the two heads' log-sum-exps. The last `factors` turn the sums into the output.
 INLINE float2 score_and_mix(Shared& shared, Mixture& left, Keys keys, float scale_log2, int thread) {
   const int lane = thread % 32;
-  const u64 query = describe(shared_address(shared.query));
   float peak[2] = {-1e30f, -1e30f}, total[2] = {}, scores[32] = {};
   wait_for_arrival(&shared.asked, 0);
   uint4 weights[4];
@@ -158,6 +156,8 @@ INLINE float2 score_and_mix(Shared& shared, Mixture& left, Keys keys, float scal
   auto weigh = [&](u32 tile, bool follows) {
     if (follows) mix_left(tile - 1);
     const u64 own = describe(shared_address(shared.tiles[tile % 2]));
+    // Were it a constant, CUDA 13.0 would work out all 36 of its places before the loop, and spill them.
+    const u64 query = describe(shared_address(shared.query) + (tile >> 31));
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       wait_for_arrival(&shared.filled[tile % 2][half], tile / 2 % 2);
@@ -166,13 +166,12 @@ INLINE float2 score_and_mix(Shared& shared, Mixture& left, Keys keys, float scal
       for (int k = 0; k < 4 * (4 + half); k++) {
         const int at = (4 * half + k / 4) * PANEL + k % 4 * 32;
         product<false>(scores, moved(query, at), moved(own, at), half + k > 0);
-        if (half == 0 && follows && k == EARLY) {
-          commit_products(), wait_for_products<1>();
-          arrive_as_warp(&shared.emptied[tile % 2 ^ 1][0]);
-        }
       }
-      if (half == 0 && follows) wait_for_arrival(&shared.taken, tile % 2 ^ 1);
-      if (half == 1) commit_products();
+      commit_products();
+      if (half == 0 && follows) {
+        wait_for_products<1>();
+        arrive_as_warp(&shared.emptied[tile % 2 ^ 1][0]), wait_for_arrival(&shared.taken, tile % 2 ^ 1);
+      }
     }
     if (follows) arrive_as_warp(&shared.turn);
     const u32 missing[2] = {__ballot_sync(WARP, shared.missing[tile % 2][lane]),
@@ -226,22 +225,16 @@ INLINE float2 score_and_mix(Shared& shared, Mixture& left, Keys keys, float scal
   return make_float2(log_sum(0), log_sum(1));
 }
 
-// The mixer has time to spare, so it also brings keys into L2 ahead of the loaders.
+// The mixer has time to spare, so it also brings FP8 keys into L2 ahead of the loaders. Bfloat16 ones gain nothing.
 INLINE void mix(Shared& shared, Mixture& right, const u8* kv, Keys keys, int thread) {
   auto prefetch = [&](int slot) {
-    const u8* start = kv + i64(slot) * TOKEN_BYTES;
-    if (PREFETCH == 1 && thread % 2 == 0 && slot >= 0) prefetch_l2(start, TOKEN_BYTES);
-    if (PREFETCH > 1 && slot >= 0) {
-      constexpr int STEP = PREFETCH == 2 ? 64 : 128, COUNT = (TOKEN_BYTES / STEP + 2) / 2;
-#pragma unroll
-      for (int i = 0; i < COUNT; i++) prefetch_word(start + min(STEP * (2 * i + thread % 2), TOKEN_BYTES - 1));
-    }
+    if (FP8 && thread % 2 == 0 && slot >= 0) prefetch_l2(kv + i64(slot) * TOKEN_BYTES, TOKEN_BYTES);
   };
   const int slots[3] = {keys.slot(1, thread / 2), keys.slot(2, thread / 2), keys.slot(3, thread / 2)};
 #pragma unroll
-  for (int i = 0; i < AHEAD - 1; i++) prefetch(slots[i]);
+  for (int i = 0; i < 3; i++) prefetch(slots[i]);
   for (u32 tile = 0; tile < keys.tiles; tile++) {
-    const int ahead = keys.slot(tile + AHEAD, thread / 2);
+    const int ahead = keys.slot(tile + 4, thread / 2);
     wait_for_arrival(&shared.weighed, tile % 2);
     right.rescale(shared.factors[thread]);
     const uint4 weights[4] = {shared.weights[0][thread], shared.weights[1][thread], shared.weights[2][thread],

@@ -29,9 +29,8 @@ _PREFILL_SCORE_PAGES = 64  # for one block
 _TOPK_ALONE = 10240  # up to this length, one block takes a row
 _TOPK_FILL = 0.75  # a cluster must lie within one group of multiprocessors, so clusters cannot fill them all
 _32_HEADS_FROM = 1024  # tokens times heads, from which a block takes 32 heads and so reads each key half as often
-_WIDE_FROM = 384  # likewise for attend_wide.cu's 64
+_WIDE_FROM = 256  # likewise for attend_wide.cu's 64
 _USUAL_TILES, _START_TILES, _MERGE_TILES = 32, 3, 2  # there: a token's keys, and what a wave costs beside them
-_KNOBS = {"PREFETCH": 1, "ONCE": 0, "EARLY": 15, "AHEAD": 4}
 
 
 @functools.cache
@@ -63,7 +62,9 @@ class HopperKernels(TritonKernels):
         for block_heads in {self._block_heads(1), self._block_heads(self.limits.max_tokens)}:
             sizes: dict[str, int] = {"FP8": shape.fp8_cache, "DENSE": shape.indexer is None}
             if block_heads == _WIDE:
-                variants[f"attend {_WIDE}"] = "attend_wide.cu", "attend_wide", sizes | _KNOBS
+                variants[f"attend {_WIDE}"] = "attend_wide.cu", "attend_wide", sizes
+                if shape.fp8_cache and shape.indexer:
+                    variants["attend ragged"] = "attend_wide.cu", "attend_wide", sizes | {"FP8": False}
                 continue
             sizes |= {"STAGES": 3 if shape.fp8_cache else 2, "RESIDENT": self._attend_resident(block_heads)}
             variants[f"attend {block_heads}"] = "attend.cu", "attend_latent", sizes | {"HEADS": block_heads}
@@ -128,7 +129,8 @@ class HopperKernels(TritonKernels):
         kernel((len(slots), 1), _WARPGROUP, kv, slots, latent, latent.stride(0), rope_key, rope_key.stride(0))
 
     def prefers_ragged(self, span: Span) -> bool:
-        return False  # gathering is bound by L2, and the FP8 cache is little more than half the bytes
+        """With few heads, gathering is bound by L2, and the FP8 cache is little more than half the bytes."""
+        return self._block_heads(span.tokens) == _WIDE and super().prefers_ragged(span)
 
     def attend_with_lse(self, kv: Tensor, query: Tensor, chosen: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         return self._attend(kv, query, chosen, chosen.shape[1], batch)
@@ -162,7 +164,8 @@ class HopperKernels(TritonKernels):
         splits = self._splits(blocks, block_heads, keys)
         parts = query.new_empty(tokens, heads, splits, self.shape.latent_dim)
         part_lse = query.new_empty(tokens, heads, splits, dtype=torch.float32)
-        self._kernels[f"attend {block_heads}"](
+        is_ragged = self.shape.fp8_cache and kv.dtype != torch.uint8
+        self._kernels["attend ragged" if is_ragged else f"attend {block_heads}"](
             (blocks, splits), _WARPGROUP * (4 if block_heads == _WIDE else 1), query, *query.stride()[:2], kv, table,
             table.stride(0), batch.positions, batch.rows, parts, part_lse, heads, keys, self.shape.scale / math.log(2),
         )  # fmt: skip

@@ -10,14 +10,13 @@ from torch.nn import functional
 from muster.configs.engine import PAGE_TOKENS, pages_for
 from muster.kernels.attention import formats
 from muster.kernels.attention.hopper.backend import HopperKernels
-from muster.kernels.attention.interface import Batch, LatentShape, Limits, Span
+from muster.kernels.attention.interface import Batch, LatentShape, Limits
 from muster.kernels.attention.portable.backend import TritonKernels
 from muster.kernels.attention.portable.cache import repage
 from muster.kernels.attention.runs import join
 from muster.kernels.card import Card
 
 _DECODE_ROWS = 256  # in one call of the decode kernel, whose float32 workspace grows with them
-_OURS_UP_TO = 256  # tokens times heads
 
 # Later releases of DeepGEMM keep only the forms that also take FP4.
 paged_scores = getattr(deep_gemm, "fp8_paged_mqa_logits", None) or deep_gemm.fp8_fp4_paged_mqa_logits
@@ -89,20 +88,14 @@ class SglKernels(TritonKernels):
 
 
 class HopperWithFlashMla(HopperKernels):
-    """For 64 heads and more, where FlashMLA pads nothing: our selection, and its attention once there is much work."""
+    """For 64 heads and more, where FlashMLA pads nothing. It is the faster only for prompts over bfloat16 keys."""
 
     def __init__(self, shape: LatentShape, limits: Limits, device: torch.device, card: Card) -> None:
         super().__init__(shape, limits, device, card)
         self._flash_mla = FlashMla(shape)
 
-    def plan(self, batch: Batch) -> None:
-        self._flash_mla.plan(batch)
-
-    def prefers_ragged(self, span: Span) -> bool:
-        return TritonKernels.prefers_ragged(self, span)
-
     def attend_chosen(self, kv: Tensor, query: Tensor, chosen: Tensor, batch: Batch) -> Tensor:
-        if len(query) * self.shape.heads <= _OURS_UP_TO and (kv.dtype == torch.uint8) == self.shape.fp8_cache:
+        if batch.spans is None or kv.dtype == torch.uint8:
             return super().attend_chosen(kv, query, chosen, batch)
         return self._flash_mla(kv, query, chosen)
 

@@ -16,7 +16,6 @@ from muster.kernels.overlap import follow_previous, overlaps
 
 _TILE = tl.constexpr(16)
 _EPS = tl.constexpr(L2_EPS)
-_SOLVE_WARPS, _WALK_WARPS, _STAGES = 8, 4, 3
 _COLUMNS = 32  # of a head's state, for one program
 
 
@@ -26,12 +25,12 @@ def delta_rule(given: DeltaInput, runs: Runs, state: DeltaState) -> Tensor:
     fades, overlap = out.new_empty(out.shape, dtype=torch.float32), out.new_empty(tokens, heads, _TILE.value)
     _solve[triton.cdiv(tokens, _TILE.value), heads](
         *given, given.qkv.stride(0), given.strength.stride(0), runs.numbers, runs.positions, runs.rows, state.tails,
-        *solved, out, fades, overlap, tokens, heads, width, taps, num_warps=_SOLVE_WARPS, launch_pdl=overlaps(),
+        *solved, out, fades, overlap, tokens, heads, width, taps, launch_pdl=overlaps(),
     )  # fmt: skip
     columns = min(width, _COLUMNS)
     _walk[heads * width // columns, len(runs.edges)](
         given.qkv, given.qkv.stride(0), runs.edges, runs.positions, runs.rows, *state, *solved, out, fades, overlap,
-        heads, width, taps, columns, num_warps=_WALK_WARPS, num_stages=_STAGES, launch_pdl=overlaps(),
+        heads, width, taps, columns, num_stages=2, launch_pdl=overlaps(),
     )  # fmt: skip
     return out
 

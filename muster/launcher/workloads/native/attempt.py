@@ -49,7 +49,6 @@ class NativeAttempt(Attempt):
     def process(self, member: Member, around: Surroundings) -> Process:
         setup, health = self.setup, self._settings.health
         place, shard = setup.places[index := self.members.index(member)], setup.shards[index]
-        is_resident = setup.plan.device == "cpu" or self._settings.engine.enable_memory_saver
         site, devices = setup.sites[place.node], visible_devices(setup.plan, place)
         spec = WorkerSpec(
             rank=place.rank,
@@ -63,7 +62,7 @@ class NativeAttempt(Attempt):
             agent=around.endpoint,
             name=member.name,
             cuda_device=devices.index(place.gpu_device) if place.gpu_device else 0,
-            shard=shard if is_resident else None,
+            shard=shard,
             weights=self.directive.weights,
         )
         return Process(
