@@ -86,11 +86,11 @@ def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     inherited = {
         key: config[key]
         for key in ("quantization_config", "eos_token_id", "tie_word_embeddings")
-        if config.get(key) is not None
+        if config.get(key) is not None and nested.get(key) is None
     }
     return {
-        **inherited,
         **nested,
+        **inherited,
         "model_type": nested.get("model_type") or _UNNAMED_TEXT_MODELS.get(outer_type, outer_type),
     }
 

@@ -27,6 +27,12 @@ class _Weights(msgspec.Struct, frozen=True):
     group_size: int | None = None
     actorder: str | bool | None = None
 
+    def __str__(self) -> str:
+        size = self.group_size or " x ".join(map(str, self.block_structure or ()))
+        return f"{'asymmetric ' * (not self.symmetric)}{self.type}{self.num_bits} by {self.strategy}" + (
+            f" of {size}" if size else ""
+        )
+
 
 class _Group(msgspec.Struct):
     weights: _Weights = _Weights()
@@ -34,6 +40,7 @@ class _Group(msgspec.Struct):
 
 class _Compressed(msgspec.Struct):
     config_groups: dict[str, _Group] = {}
+    sparsity_config: dict[str, Any] | None = None
 
 
 def with_quantization(geometry: Geometry, keys: object) -> Geometry:
@@ -51,11 +58,15 @@ def with_quantization(geometry: Geometry, keys: object) -> Geometry:
 
 
 def _compressed(geometry: Geometry, keys: Mapping[str, Any]) -> Geometry:
-    require(keys, {"sparsity_config": (None, {}), "transform_config": (None, {})})
-    schemes = {group.weights for group in convert(keys, _Compressed).config_groups.values()}
+    require(keys, {"transform_config": (None, {})})
+    given = convert(keys, _Compressed)
+    if (form := (given.sparsity_config or {}).get("format", "dense")) != "dense":
+        raise ModelError(f"weights that are stored as {form!r} (sparsity_config) are not supported; {_SUPPORTED}")
+    weights = [group.weights for group in given.config_groups.values()]
+    if any(str(each.actorder).lower() not in ("none", "false", "weight", "static") for each in weights):
+        raise ModelError(f"weights whose columns are reordered (actorder) are not supported; {_SUPPORTED}")
+    schemes = {replace(each, actorder=None) for each in weights}
     match list(schemes):
-        case [_Weights(actorder="group" | "dynamic" | True)]:
-            raise ModelError(f"weights whose columns are reordered (actorder) are not supported; {_SUPPORTED}")
         case [_Weights(8, "float", True, "channel")]:
             return geometry
         case [_Weights(8, "float", True, "block", block)] if block == (FP8_BLOCK, FP8_BLOCK):
@@ -63,5 +74,5 @@ def _compressed(geometry: Geometry, keys: Mapping[str, Any]) -> Geometry:
         case [_Weights(4, "int", True, "group", group_size=32 | 64 | 128 as group)]:
             require(keys, {"format": ("pack-quantized",)})
             return replace(geometry, int4_group=group)
-    found = " and ".join(sorted(f"{each.type}{each.num_bits} by {each.strategy}" for each in schemes)) or "no scheme"
+    found = " and ".join(sorted(map(str, schemes))) or "no scheme"
     raise ModelError(f"the quantisation 'compressed-tensors' with {found} is not supported; {_SUPPORTED}")

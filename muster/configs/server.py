@@ -1,10 +1,14 @@
 """How the HTTP front listens and what it accepts."""
 
+import re
 from typing import Annotated, Literal
 
 import msgspec
 
 from muster.configs.section import Count, Section, about
+from muster.errors import ConfigError
+
+_HOST = re.compile(r"[\w.-]+|[\da-fA-F]*:[\da-fA-F]*:[\da-fA-F:.]*", re.ASCII)
 
 
 class ServerSettings(Section, frozen=True):
@@ -53,6 +57,11 @@ class ServerSettings(Section, frozen=True):
         Literal["auto", "think", "none"],
         about("think returns the text in <think> tags apart; auto does so if the chat template has them."),
     ] = "auto"
+
+    def __post_init__(self) -> None:
+        for host in self.allowed_media_domains:
+            if not _HOST.fullmatch(host):
+                raise ConfigError(f"--allowed-media-domains takes hosts with no scheme, port or *, not {host!r}")
 
     @property
     def scheme(self) -> str:

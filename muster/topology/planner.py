@@ -174,7 +174,7 @@ def _drafts_with_nextn(engine: EngineSettings, geometry: Geometry) -> bool:
     if engine.speculative_algorithm == "nextn" and not geometry.has_nextn:
         raise ModelError(
             f"--speculative-algorithm nextn needs a NextN layer, and this {geometry.model_type} model has none "
-            "(num_nextn_predict_layers); ngram works with any model"
+            "(num_nextn_predict_layers); ngram needs none"
         )
     return engine.speculative_algorithm == "nextn"
 

@@ -89,6 +89,15 @@ def test_a_nested_text_config():
     assert (geometry.attention.q_lora_rank, geometry.experts.shared_width, geometry.eos_ids) == (None, 2816, (7, 8))
 
 
+def test_other_spellings_of_the_same_model():
+    keys = compressed(strategy="channel")
+    dense = {"quantization_config": keys["quantization_config"] | {"sparsity_config": {"format": "dense"}}}
+    assert parse("llama", **dense) == parse("llama", **compressed(strategy="channel", actorder="weight"))
+    assert parse("llava", text_config={"model_type": "llama", "quantization_config": None}, **keys).compressed_tensors
+    only_full = parse("kimi_linear", num_hidden_layers=3, linear_attn_config={"full_attn_layers": [2]})
+    assert only_full.delta.layers == (True, False, True)
+
+
 def test_a_sliding_window_that_no_layer_uses_is_fine():
     assert parse("qwen2", sliding_window=128, max_window_layers=2) == parse("qwen2")
     assert parse("qwen2", use_sliding_window=True, max_window_layers=32) == parse("qwen2")
@@ -103,8 +112,9 @@ def test_a_sliding_window_that_no_layer_uses_is_fine():
         ("glm4_moe", {"head_dim": 42}, "turn 21 of a head's 42"),
         ("llama", compressed(num_bits=4, type="int", strategy="group"), "int4 by group"),
         ("llama", compressed(strategy="tensor"), "float8 by tensor"),
-        ("llama", compressed(num_bits=4, type="int", strategy="group", group_size=32, actorder="group"), "actorder"),
-        ("llama", compressed(num_bits=4, type="int", strategy="group", group_size=32, symmetric=False), "symmetric"),
+        ("llama", compressed(num_bits=4, type="int", strategy="group", group_size=32, actorder="GROUP"), "actorder"),
+        ("llama", compressed(num_bits=4, type="int", strategy="group", group_size=32, symmetric=False), "asymmetric"),
+        ("llama", compressed(strategy="block", block_structure=[64, 64]), "float8 by block of 64 x 64"),
         ("kimi_k25", {"text_config": {}, "vision_config": {"mm_projector_type": "mlp"}}, "mm_projector_type='mlp'"),
         ("kimi_linear", {"linear_attn_config": {"gate_lower_bound": -5.0}}, "gate_lower_bound"),
         ("kimi_linear", {"mla_use_nope": False}, "mla_use_nope"),

@@ -63,6 +63,8 @@ class KimiLinear(KimiK2, kw_only=True):
             linear = per_layer(self.layer_types, ("linear_attention",), ("full_attention",), len(layers), "layer_types")
         elif keys.kda_layers is not None:
             linear = tuple(layer + 1 in keys.kda_layers for layer in layers)
+        elif keys.full_attn_layers is not None:
+            linear = tuple(layer + 1 not in keys.full_attn_layers for layer in layers)
         else:
             linear = tuple(layer == 0 or layer % 4 > 0 for layer in layers)
         width = keys.head_dim or self.linear_head_dim

@@ -167,7 +167,8 @@ def _part(part: Part, where: str, album: Album | str) -> str:
         message = f"{where} has a part of type {part.type[:50]!r}, but {why}"
         raise RequestError(message, param="messages", code="unsupported_parameter")
     if (value := getattr(part, part.type)) is None:
-        raise RequestError(f"{where} has a {part.type} part without its {part.type}", param="messages")
+        lack = "neither a URL nor data, and muster keeps no files" if part.type == "image_url" else f"no {part.type}"
+        raise RequestError(f"{where} has a part of type {part.type!r} with {lack}", param="messages")
     if isinstance(album, Album) and part.type == "image_url":
         return album.show(value if isinstance(value, str) else value.url)
     return value

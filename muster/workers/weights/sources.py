@@ -77,8 +77,8 @@ class Seeded:
             return noise
         gain = 0.5 if "o_proj" in name or "down_proj" in name else 1.0
         if name.endswith(self.scale_suffix):
-            group, block = self._geometry.int4_group, self._geometry.fp8_block
-            depth = shape[1] * side if (side := group or block) else self._geometry.hidden  # a channel's is not known
+            side = (group := self._geometry.int4_group) or self._geometry.fp8_block
+            depth = shape[1] * side if side else self._geometry.hidden  # a channel's is not known
             return (1 + 0.1 * noise) * (gain / (self._INT4_SPREAD if group else self._FP8_SPREAD) / math.sqrt(depth))
         if name.endswith("bias"):
             return 0.01 * noise  # a router's bias must not outweigh its scores, or all tokens visit the same experts

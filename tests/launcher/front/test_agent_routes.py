@@ -203,7 +203,7 @@ def test_what_responses_refuses(front, body, said):
 def test_anthropics_errors_have_its_shape(front):
     image = {"role": "user", "content": [{"type": "image", "source": {}}]}
     for options, kind, said in (
-        ({"messages": [image]}, "invalid_request_error", "'image'"),
+        ({"messages": [image]}, "invalid_request_error", "reads only text"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "invalid_request_error", "bash_20250124"),
         ({"model": "other"}, "not_found_error", "'other'"),
     ):

@@ -2,8 +2,11 @@
 
 import asyncio
 import base64
+import io
 import random
+import re
 import shutil
+import struct
 
 import anthropic
 import numpy as np
@@ -13,8 +16,9 @@ import tokenizers
 from aiohttp import web
 from PIL import Image, ImageOps
 
+from muster.configs.options import load_settings
 from muster.configs.presets import PRESETS
-from muster.errors import RequestError
+from muster.errors import ConfigError, RequestError
 from muster.launcher.front.images import urls
 from muster.launcher.front.images.decoding import decoded
 from tests.support.checkpoints import IMAGE_TOKEN, VOCAB, tiny_checkpoint
@@ -41,6 +45,11 @@ def turned():
     return saved(PHOTO.transpose(Image.Transpose.ROTATE_90), "JPEG", exif=exif, quality=95)
 
 
+def with_a_mistyped_tag():
+    tags = struct.pack("<HHHII HHI4s I", 2, 0x0112, 3, 1, 6, 0x011A, 2, 3, b"72", 0)  # its XResolution is a text
+    return saved(PHOTO.transpose(Image.Transpose.ROTATE_90), "JPEG", exif=b"Exif\0\0II*\0\10\0\0\0" + tags, quality=95)
+
+
 def see_through():
     (image := PHOTO.copy()).putalpha(0)
     return saved(image)
@@ -50,6 +59,9 @@ def see_through():
     ("data", "expected"),
     [
         (turned(), PHOTO),
+        (with_a_mistyped_tag(), PHOTO),
+        (saved(PHOTO, exif=b"junk"), PHOTO),
+        (saved(Image.new("I;16", PHOTO.size, 1000), transparency=1000), Image.new("RGB", PHOTO.size, "white")),
         (saved(PHOTO.convert("CMYK"), "JPEG", quality=95), PHOTO),
         (saved(PHOTO, "JPEG", progressive=True, quality=95) + b"a maker's trailer", PHOTO),
         (saved(PHOTO, "WEBP", lossless=True), PHOTO),
@@ -58,10 +70,17 @@ def see_through():
         (saved(Image.fromarray(np.array(PHOTO.convert("L")).astype(np.uint16) * 257)), PHOTO.convert("L")),
         (see_through(), Image.new("RGB", PHOTO.size, "white")),
     ],
-    ids=["exif", "cmyk", "progressive", "webp", "animated", "grey", "16 bits", "alpha"],
+    ids=["exif", "odd", "junk", "clear", "cmyk", "progressive", "webp", "animated", "grey", "16 bits", "alpha"],
 )
 def test_an_ordinary_file_gives_what_a_viewer_shows(data, expected):
     assert np.abs(pixels(data) - np.array(expected.convert("RGB"))).mean() < 4
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation(orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    data = saved(PHOTO, exif=exif)
+    assert (pixels(data) == np.array(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))).all()
 
 
 @pytest.mark.parametrize(
@@ -80,8 +99,9 @@ def test_it_is_scaled_and_padded_to_the_sizes_that_transformers_gives(size, padd
         (saved(PHOTO, "TIFF"), "none of the formats"),
         (saved(PHOTO, "JPEG")[:-200], "damaged .*truncated"),
         (saved(Image.new("1", (8001, 8000))), "more than 64,000,000 pixels"),
+        (saved(Image.new("1", (1, 65_536))), "65,535 on a side"),
     ],
-    ids=["empty", "tiff", "truncated", "huge"],
+    ids=["empty", "tiff", "truncated", "huge", "thin"],
 )
 def test_a_file_that_cannot_be_read_is_refused(data, message):
     with pytest.raises(RequestError, match=message):
@@ -111,6 +131,7 @@ def test_base64_as_people_write_it():
     ("path", "outcome"),
     [
         ("to?/image", None),
+        ("signed%7E?by=a%2Fb c", None),
         ("to?http://localhost:{port}/image", "'localhost' is not among --allowed-media-domains"),
         ("to?file:///image.png", "must begin with"),
         ("round", "redirected more than 3"),
@@ -125,8 +146,8 @@ def test_fetching(monkeypatch, path, outcome):
             raise web.HTTPFound(request.query_string or "/round")
         if request.path == "/slow":
             await asyncio.sleep(60)
-        bodies = {"/image": b"bytes", "/large": bytes(1001)}
-        return web.Response(body=bodies.get(request.path), status=200 if request.path in bodies else 404)
+        body = {"/image": b"bytes", "/signed%7E?by=a%2Fb%20c": b"bytes", "/large": bytes(1001)}.get(request.raw_path)
+        return web.Response(body=body, status=200 if body else 404)
 
     async def fetched():
         await (runner := web.ServerRunner(web.Server(answer, handler_cancellation=True))).setup()
@@ -144,6 +165,12 @@ def test_fetching(monkeypatch, path, outcome):
     else:
         with pytest.raises(RequestError, match=outcome):
             asyncio.run(fetched())
+
+
+@pytest.mark.parametrize("host", ["https://a.example/", "*.a.example", "localhost:8111"])
+def test_a_host_that_could_never_match_is_refused(host):
+    with pytest.raises(ConfigError, match=f"no scheme, port or \\*, not '{re.escape(host)}'"):
+        load_settings({"model": "demo", "allowed_media_domains": ["::1", "10.0.0.1", "A-b.example", host]})
 
 
 @pytest.fixture(scope="module")
@@ -201,6 +228,9 @@ def test_the_other_apis_take_images_too(deployment):
     reply = api.create(model="", messages=asked, max_tokens=12, extra_body={"temperature": 0})
     assert reply.content[0].text == response.output_text
     assert api.count_tokens(model="", messages=asked).input_tokens == len(prompt)
+    asked[0]["content"][0]["source"] = {"type": "file", "file_id": "a"}
+    with pytest.raises(anthropic.BadRequestError, match="muster keeps no files"):
+        api.count_tokens(model="", messages=asked)
 
 
 @pytest.mark.xdist_group("images")
@@ -212,7 +242,7 @@ def test_text_never_passes_for_an_image(deployment):
 @pytest.mark.parametrize(
     ("parts", "more", "message"),
     [
-        ([data_url(saved(PHOTO)), data_url(saved(PHOTO)[:300])], {}, "image 2 cannot be read: it is damaged"),
+        ([*[data_url(saved(PHOTO))] * 2, data_url(saved(PHOTO)[:300])], {}, "image 3 cannot be read: it is damaged"),
         (["data:image/png,abc"], {}, "must begin like"),
         (["http://127.0.0.1/a.png"], {}, "not among --allowed-media-domains"),
         ([f"data:;base64,{number}" for number in range(65)], {}, "may have 64 images"),

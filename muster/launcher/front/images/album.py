@@ -34,12 +34,14 @@ class Album:
     def __init__(self, viewing: Viewing) -> None:
         self._viewing, self._mark = viewing, uuid.uuid4().hex
         self._numbers: dict[str, int] = {}  # by URL
+        self._shown: list[str] = []
 
     def __bool__(self) -> bool:
         return bool(self._numbers)
 
     def show(self, url: str) -> str:
         """The text that stands for it in a message."""
+        self._shown.append(url)
         number = self._numbers.setdefault(url, len(self._numbers))
         if number >= MAX_IMAGES:
             raise RequestError(f"a request may have {MAX_IMAGES} images", param="messages")
@@ -53,7 +55,7 @@ class Album:
         ids, images, loaded, total = await aside(partial(tokenize, pieces[0]), unless=False), [], {}, 0
         for number, text in zip(map(int, pieces[1::2]), pieces[2::2], strict=True):
             if number not in loaded:
-                loaded[number] = await self._load(urls[number], number)
+                loaded[number] = await self._load(urls[number])
             images.append(image := replace(loaded[number], start=len(ids)))
             if (total := total + image.tokens * choices) > MAX_IMAGE_TOKENS:
                 message = f"a request's images, times n, may have {MAX_IMAGE_TOKENS:,} tokens; send fewer or smaller"
@@ -61,7 +63,7 @@ class Album:
             ids += [self._viewing.sizes.token] * image.tokens + await aside(partial(tokenize, text), unless=False)
         return ids, tuple(images)
 
-    async def _load(self, url: str, number: int) -> Image:
+    async def _load(self, url: str) -> Image:
         viewing, is_inline = self._viewing, url[:5].lower() == "data:"
 
         def decode(fetched: bytes) -> Image:
@@ -73,5 +75,5 @@ class Album:
             fetched = b"" if is_inline else await fetch(url, viewing.hosts, viewing.most_bytes)
             return await aside(partial(decode, fetched), unless=False, threads=_DECODERS)
         except RequestError as error:
-            message = f"image {number + 1} cannot be read: {error}"
+            message = f"image {self._shown.index(url) + 1} cannot be read: {error}"
             raise RequestError(message, param="messages", code="invalid_image") from None

@@ -2,8 +2,9 @@
 
 import asyncio
 import base64
+import string
 from collections.abc import Collection
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import aiohttp
 from yarl import URL
@@ -28,12 +29,12 @@ async def fetch(url: str, hosts: Collection[str], most_bytes: int) -> bytes:
     """A redirect too must lead to one of `hosts`."""
     try:
         async with asyncio.timeout(_FETCH_S), aiohttp.ClientSession(auto_decompress=False) as session:
-            target = URL(url)
+            target = _as_written(url)
             for _ in range(1 + _MOST_REDIRECTS):
                 _check(target, hosts)
                 async with session.get(target, allow_redirects=False, headers={"Accept-Encoding": "identity"}) as reply:
                     if 300 <= reply.status < 400 and "Location" in reply.headers:
-                        target = target.join(URL(reply.headers["Location"]))
+                        target = target.join(_as_written(reply.headers["Location"]))
                     else:
                         return await _body(reply, most_bytes)
     except TimeoutError:
@@ -45,12 +46,16 @@ async def fetch(url: str, hosts: Collection[str], most_bytes: int) -> bytes:
     raise RequestError(f"it is redirected more than {_MOST_REDIRECTS} times")
 
 
+def _as_written(url: str) -> URL:
+    """A signature may cover its escapes."""
+    return URL(quote(url, string.punctuation), encoded=True)
+
+
 def _check(url: URL, hosts: Collection[str]) -> None:
     if url.scheme not in ("http", "https"):
         raise RequestError("its URL must begin with data:, http: or https:")
-    if url.host not in {host.lower() for host in hosts}:
-        host = (url.host or "")[:100]
-        raise RequestError(f"the host {host!r} is not among --allowed-media-domains; send a data URL")
+    if (host := (url.host or "").lower()) not in map(str.lower, hosts):
+        raise RequestError(f"the host {host[:100]!r} is not among --allowed-media-domains; send a data URL")
 
 
 async def _body(reply: aiohttp.ClientResponse, most_bytes: int) -> bytes:

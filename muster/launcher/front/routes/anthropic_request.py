@@ -147,6 +147,6 @@ def _parts(content: str | list[_Block]) -> list[Json]:
 
 def _part(block: _Block) -> Json:
     """The chat refuses one that the model cannot read."""
-    if block.type == "image" and isinstance(source := block.source, _Source) and (source.url or source.data):
-        return {"type": "image_url", "image_url": source.url or f"data:;base64,{source.data}"}
+    if block.type == "image" and isinstance(source := block.source, _Source):
+        return {"type": "image_url", "image_url": f"data:;base64,{source.data}" if source.data else source.url}
     return {"type": block.type, "text": block.text}
