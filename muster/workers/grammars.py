@@ -1,9 +1,11 @@
 """Compiling grammars beside the steps. A constrained request reaches the scheduler once no rank would wait for it."""
 
 import functools
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _KEPT_GRAMMARS = 64
+_MOST_BUILDS, _BUILDS_S = 32, 0.2  # of one grammar
 # A mask allows a whole slice of the vocabulary at once. llguidance's own slices begin at 10 characters, which leaves it
 # to try every token near a string's `maxLength`.
 _IN_A_STRING = r'[^"\\\x00-\x1F\x7F]'
@@ -37,6 +40,14 @@ class _Spellings(SimpleNamespace):
         return [self.tokens.index(bytes([byte])) for byte in text.encode()]
 
 
+@dataclass
+class _Builds:
+    """Of one grammar. Even deep copies of a build share its lexer's lock, so their masks are made one at a time."""
+
+    matchers: deque["LLMatcher"] = field(default_factory=deque)
+    spent_s: float = 0
+
+
 class Grammars:
     """A rank's compiled grammars. One that does not sample has none, and answers at once."""
 
@@ -44,7 +55,7 @@ class Grammars:
         self._samples = samples
         self._thread = ThreadPoolExecutor(1, "grammars")
         self._tokenizer: Future[LLTokenizer] | None = None
-        self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(self._compile)
+        self._builds = functools.lru_cache(_KEPT_GRAMMARS)(lambda _: _Builds())
         self._jobs: deque[tuple[int, Future[object]]] = deque()
 
     @property
@@ -53,7 +64,7 @@ class Grammars:
 
     def take(self, message: Vocabulary | Compile) -> None:
         if isinstance(message, Compile):
-            work = self._compiled if self._samples else len
+            work = self.prepare if self._samples else len
             self._jobs.append((message.request, self._thread.submit(work, message.grammar)))
         elif self._samples and self._tokenizer is None:
             self._tokenizer = self._thread.submit(_tokenizer, message)
@@ -68,7 +79,17 @@ class Grammars:
 
     def matcher(self, grammar: str) -> "LLMatcher":
         """At the grammar's start. It compiles again if many others have come since."""
-        return self._compiled(grammar).deep_copy()
+        matchers = self._builds(grammar).matchers or self.prepare(grammar)
+        matchers.rotate()
+        return matchers[0].deep_copy()
+
+    def prepare(self, grammar: str) -> deque["LLMatcher"]:
+        """For one more request, which gets a build of its own while those are few and cheap."""
+        builds, began = self._builds(grammar), time.thread_time()
+        if len(builds.matchers) < _MOST_BUILDS and builds.spent_s < _BUILDS_S:
+            builds.matchers.append(self._compile(grammar))
+            builds.spent_s += time.thread_time() - began
+        return builds.matchers
 
     def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits

@@ -78,6 +78,8 @@ class Bench:
         rows, context, width = range(shape.batch), shape.context, 1 + drafts
         for row in rows:
             self._run(self._prompt_steps(row, context, self._room(context)))
+            if constrained:
+                self.runner.grammars.prepare(self._grammar)
         sampling = Sampling(max_tokens=self._room(context), grammar=self._grammar if constrained else None)
         admissions = [Admission(row, sampling, [], []) for row in rows]
         rewind = Part(admissions, chunks=[Chunk(row, context - 1, self._tokens(1)) for row in rows])
