@@ -82,6 +82,9 @@ def is_of_tower(tensor: str) -> bool:
 
 
 def is_needless(geometry: Geometry, tensor: str) -> bool:
+    """Whether it may go unread. A NextN layer does, without speculation."""
+    if geometry.has_nextn and layer_of(tensor) == geometry.layers:
+        return True
     return bool(_NEEDLESS.search(tensor)) or (geometry.vision is None and is_of_tower(tensor))
 
 

@@ -148,7 +148,7 @@ class Checkpoint:
     def _is_ours(self, name: str) -> bool:
         """Whether these stages answer for the tensor. The last does for layers past the model's own."""
         geometry, stages, layer = self._geometry, self._stages, layer_of(name)
-        if is_needless(geometry, name) or (layer == geometry.layers and geometry.has_nextn):
+        if is_needless(geometry, name):
             return False
         if stages is None:
             return True

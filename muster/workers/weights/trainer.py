@@ -20,7 +20,6 @@ from muster.workers.checkpoint_files import (
     folds_into,
     is_needless,
     is_quantized,
-    layer_of,
     scale_suffix,
     stored_name,
 )
@@ -108,12 +107,11 @@ class Sent:
         return self._names
 
     def unread(self) -> tuple[str, ...]:
-        """A tied matrix is sent under both of its names, and a NextN layer also where it is not used."""
+        """A tied matrix is sent under both of its names."""
         pair = {self._stored(f"{module}.weight") for module in (EMBEDDING, HEAD)}
         is_tied = len(set(self.token_modules)) == 1 and not pair.isdisjoint(self._reads)
         unread = (name for name in self._tensors if name not in self._reads and not (is_tied and name in pair))
-        nextn = self._geometry.layers if self._geometry.has_nextn else -1
-        return tuple(name for name in unread if not is_needless(self._geometry, name) and layer_of(name) != nextn)
+        return tuple(name for name in unread if not is_needless(self._geometry, name))
 
     def is_quantized(self, name: str) -> bool:
         return is_quantized(self._geometry, self._stored(name), self._dtypes.get, "float8_e4m3fn")
