@@ -17,7 +17,6 @@ from muster.configs.section import Section
 from muster.launcher.cli.peer_flags import set_aside
 
 API_KEY_VARIABLE = "MUSTER_API_KEY"
-_GIVEN = "muster.given_settings"
 _PREFIX = "setting_"  # keeps our parameters apart from the command's own
 _SHORT_FLAGS = {"tensor-parallel-size": ["-tp"], "pipeline-parallel-size": ["-pp"], "data-parallel-size": ["-dp"]}
 _METAVARS: dict[type, str] = {inspect.IntType: "N", inspect.FloatType: "NUMBER", inspect.VarTupleType: "A,B,..."}
@@ -60,7 +59,6 @@ def setting_options(
             offered.update(spelling for field in fields for spelling in field.spellings)
             values = read_options(flags | set_aside(context), config, offered)
             given = {name: value for name, value in values.items() if name not in leave_out}
-            context.meta[_GIVEN] = frozenset(given)
             if as_given:
                 return command(*arguments, given=given, **parameters)
             return command(*arguments, settings=build_settings(own_defaults | given), **parameters)
@@ -79,11 +77,6 @@ def setting_options(
         return decorated
 
     return decorate
-
-
-def given_settings() -> frozenset[str]:
-    """The names of the settings that the running command got from a flag, its config file or the environment."""
-    return click.get_current_context().meta[_GIVEN]
 
 
 def _flags(field: Field, default: object) -> Iterator[Callable[[Command], Command]]:

@@ -10,7 +10,7 @@ from muster.configs.model import ModelSettings
 from muster.configs.server import ServerSettings
 from muster.errors import ConfigError
 from muster.launcher.cli.main import cli
-from muster.launcher.cli.options import given_settings, setting_options
+from muster.launcher.cli.options import setting_options
 from muster.launcher.cli.peer_flags import SettingsCommand
 
 
@@ -20,7 +20,7 @@ from muster.launcher.cli.peer_flags import SettingsCommand
 )
 @click.option("--own", is_flag=True)
 def command(settings, own):
-    return settings, given_settings(), own
+    return settings, own
 
 
 def run(line):
@@ -37,17 +37,16 @@ def run(line):
     ],
 )
 def test_the_peers_spellings(line):
-    settings, given, own = run(line)
+    settings, own = run(line)
     assert (settings.model.model, settings.layout.tp, settings.layout.pp, own) == ("m", 2, 3, False)
-    assert given == {"model", "tp", "pp"}
 
 
 def test_flag_then_file_then_the_commands_default(tmp_path):
     (tmp_path / "c.yaml").write_text("max-restarts: 5\ndrain-timeout: 1\nmax-num-seqs: 7")
     assert run("")[0].health.max_restarts == 0
-    settings, given, _ = run(f"--config {tmp_path}/c.yaml")
+    settings, _ = run(f"--config {tmp_path}/c.yaml")
     assert (settings.health.max_restarts, settings.health.drain_timeout) == (5, HealthSettings().drain_timeout)
-    assert given == {"max_restarts", "max_running_requests"}
+    assert settings.engine.max_running_requests == 7
     assert run(f"--config {tmp_path}/c.yaml --max-restarts 0")[0].health.max_restarts == 0
 
 
@@ -101,7 +100,7 @@ def test_several_served_names_never_swallow_the_model(line, model, names):
 def test_what_muster_does_anyway_is_accepted_and_listed_in_one_line(tmp_path, caplog):
     (tmp_path / "c.yaml").write_text("trust-remote-code: false\nenable_eplb: no\nmoe-dp-size: 1")
     switches = "--enable-auto-tool-choice --enable-prefix-caching --enable-metrics --no-enable-lora"
-    assert run(f"{switches} m --tokenizer-mode deepseek_v32 --config {tmp_path}/c.yaml")[:2] == run("m")[:2]
+    assert run(f"{switches} m --tokenizer-mode deepseek_v32 --config {tmp_path}/c.yaml") == run("m")
     (line,) = caplog.messages
     in_the_file = ["trust-remote-code", "enable_eplb", "moe-dp-size"]
     assert line.partition(": ")[2].split(", ") == [*switches.split(), "--tokenizer-mode", *in_the_file]
