@@ -167,7 +167,7 @@ def _survey(folder: Path, stages: Stages | None) -> tuple[dict[str, StoredTensor
 def _shards(folder: Path, stages: Stages | None) -> dict[Path, list[str]]:
     """The weight files, each with the tensors that an index places in it."""
     if not folder.is_dir():
-        raise ModelError(f"the model folder {folder} does not exist")
+        raise ModelError(f"the model folder {folder} {'is a file' if folder.exists() else 'does not exist'}")
     if (folder / SINGLE_FILE).exists():  # transformers, too, prefers it to an index that was left beside it
         return {folder / SINGLE_FILE: []}
     index = folder / INDEX_FILE

@@ -14,8 +14,10 @@ from typing import NamedTuple
 import torch
 from msgspec.structs import replace
 
+from muster.configs.wording import listed
 from muster.errors import ConfigError, DeploymentError, ModelError
 from muster.kernels.attention.interface import Allocate
+from muster.workers.checkpoint_files import layer_of
 from muster.workers.collectives import Peers
 from muster.workers.directives import Mode, Place, WeightSet
 from muster.workers.gauges import Gauges
@@ -23,6 +25,7 @@ from muster.workers.memory import Region
 from muster.workers.models.stage import Stage
 from muster.workers.spec import WorkerSpec
 from muster.workers.vitals import Vitals
+from muster.workers.weights.checkpoint import Checkpoint
 from muster.workers.weights.loader import Loader
 from muster.workers.weights.shelf import Manifest, Shelf
 from muster.workers.weights.sources import Index, Source, open_source
@@ -93,9 +96,12 @@ class Resident:
 
     def check_folder(self, folder: str) -> None:
         """Raises ModelError unless it could replace the weights."""
-        source = open_source(folder, self._spec.geometry, self._place.loaded_layers, self.device)
+        source = Checkpoint(Path(folder), self._spec.geometry, self._place.loaded_layers)
         try:
             self._check(source)
+            surplus = [name for name in source.surplus() if layer_of(name) is not None]  # a value head does no harm
+            if surplus and self._place.tp_rank == 0:
+                raise ModelError(f"{folder} holds another model: this one has no tensor {listed(surplus, 4)}")
         finally:
             source.finish()
 

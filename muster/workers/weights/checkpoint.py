@@ -56,7 +56,7 @@ class Checkpoint:
         self._folder, self._geometry = folder, geometry
         self._stages = Stages.of(geometry, layers)
         self._tensors = locate_tensors(folder, self._stages)
-        self._read: set[str] = set()
+        self._wanted: set[str] = set()
         self._warnings: list[str] = []
         self._files = {path: path.open("rb", buffering=0) for path in {each.path for each in self._tensors.values()}}
         self.scale_suffix = scale_suffix(geometry)
@@ -78,11 +78,11 @@ class Checkpoint:
             )
         if stored.dtype not in (dtypes := _PACKED_DTYPES if name.endswith(PACKED) else _DTYPES):
             raise ModelError(f"{name} in {stored.path} is {stored.dtype}; muster reads {', '.join(dtypes)}")
+        self._wanted.add(name)
         return stored._replace(shape=shape)
 
     def read(self, name: str, shape: tuple[int, ...], rows: range, columns: range) -> Tensor:
-        stored = self.check(name, shape)
-        self._read.add(name := stored_name(self._geometry, name))
+        stored, name = self.check(name, shape), stored_name(self._geometry, name)
         size = len(rows), len(columns) * ITEM_BYTES[stored.dtype]
         if self._pinned:
             part = torch.empty(size, dtype=torch.uint8, pin_memory=True)
@@ -95,12 +95,15 @@ class Checkpoint:
             raise ModelError(f"{stored.path} could not be read at {name}: {error}") from None
         return part.view((_DTYPES | _PACKED_DTYPES)[stored.dtype])
 
+    def surplus(self) -> list[str]:
+        """What was neither checked nor read. Right only on a stage's first rank, which alone has the biases of sums."""
+        kinds = set(map(self._kind, self._wanted))
+        return sorted(name for name in self._tensors if self._is_ours(name) and self._kind(name) not in kinds)
+
     def finish(self) -> list[str]:
-        """The warnings are whole only on a stage's first rank, which alone reads the biases that follow a sum."""
         for file in self._files.values():
             file.close()
-        kinds = set(map(self._kind, self._read))
-        if unread := sorted(name for name in self._tensors if self._is_ours(name) and self._kind(name) not in kinds):
+        if unread := self.surplus():
             self._warnings.append(
                 f"the checkpoint has {counted(len(unread), 'tensor')} that its config.json does not call for, "
                 f"so the model may not be the one that was saved. Not read: {listed(unread, 8)}"

@@ -120,6 +120,7 @@ def test_new_weights_come_between_replies_and_stay_through_a_restart(sparse, tmp
 
 
 LAST = "model.layers.3.self_attn.o_proj.weight"
+BIAS = "model.layers.0.self_attn.o_proj.bias"
 
 
 @pytest.mark.parametrize(
@@ -127,6 +128,8 @@ LAST = "model.layers.3.self_attn.o_proj.weight"
     [
         (lambda tensors: tensors.pop(LAST), f"has no tensor {LAST}"),
         (lambda tensors: tensors.update({LAST: tensors[LAST][1:]}), "has shape"),
+        (lambda tensors: tensors.update({LAST.replace("3", "7"): tensors[LAST].clone()}), "no tensor model.layers.7."),
+        (lambda tensors: tensors.update({BIAS: tensors[LAST][:, 0].clone()}), f"this one has no tensor {BIAS}"),
         (None, "does not exist"),
     ],
 )
