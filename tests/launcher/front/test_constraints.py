@@ -141,6 +141,25 @@ def test_a_grammar_begins_after_the_reasoning(smollm_text):
             assert allows(grammar, good) and not allows(grammar, bad)
 
 
+@pytest.mark.parametrize("kind", ["integer", "number"])
+@pytest.mark.parametrize(
+    ("bounds", "good", "bad"),
+    [
+        ({"minimum": -(2**63), "maximum": 2**63 - 1}, -1234567890123456789, 2**63),
+        ({"minimum": 0, "maximum": 2**64 - 1}, 1234567890123456789, 2**64),
+        ({"minimum": -1.7e308, "maximum": 1.7e308}, 15, 2**63),
+        ({"minimum": 2**53 + 1}, 2**53 + 9, 2**53),
+        ({"exclusiveMinimum": 2**53}, 2**53 + 9, 2**53),
+        ({"minimum": 0, "maximum": 2**60 - 1}, 2**59 + 1, 2**60),
+        ({"exclusiveMaximum": -(2**58)}, -(2**61) - 1, -(2**58)),
+    ],
+)
+def test_a_bound_that_a_double_cannot_hold_is_kept(kind, bounds, good, bad):
+    schema = {"properties": {"const": {"type": kind, **bounds}}}
+    grammar = build(Constraint(Format("json", schema, "json_schema")))
+    assert allows(grammar, json.dumps({"const": good})) and not allows(grammar, json.dumps({"const": bad}))
+
+
 def chain(length, link):
     definitions = {f"d{n}": link({"$ref": f"#/$defs/d{n + 1}"}) for n in range(length)}
     return {"$ref": "#/$defs/d0", "$defs": definitions | {f"d{length}": {}}}
@@ -153,6 +172,10 @@ def test_what_cannot_be_enforced_gets_a_400_that_says_why_and_the_server_goes_on
         ("json_schema", {"oneOf": [{"type": "integer"}, {"minimum": 1}]}, "oneOf"),
         ("json_schema", {"$ref": "#/$defs/absent"}, "absent"),
         ("json_schema", {"type": "integer", "minimum": 3, "maximum": 2}, "Unsatisfiable"),
+        ("json_schema", {"properties": {"id": {"enum": [1, 1234567890123456789]}}}, "1234567890123456789 in enum"),
+        ("json_schema", {"const": {"ids": [-(2**53) - 1]}}, "would be rounded"),
+        ("json_schema", {"type": "integer", "minimum": 2**53 + 1, "maximum": 2**53 + 1}, "Unsatisfiable"),
+        ("json_schema", {"type": "integer", "minimum": 2**64}, "beyond 10^18"),
         ("json_schema", "{", "line 1"),
         ("json_schema", {"description": "x" * 600_000}, "over the limit"),
         ("json_schema", chain(4000, lambda inner: {"allOf": [inner, {"type": "object"}]}), "nested too deeply"),

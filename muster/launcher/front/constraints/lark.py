@@ -8,6 +8,8 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
+from muster.launcher.front.constraints.numbers import with_exact_numbers
+
 ANY_TEXT = "/(?s:.*)/"
 # Left free, white space is where a model that is at a loss goes on for ever.
 _INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
@@ -53,7 +55,8 @@ class Lark:
         if not isinstance(schema, dict):
             raise ValueError("a JSON schema must be an object")
         # This replaces a client's own options, by which keywords could be ignored.
-        return self._nest({"json_schema": schema | {"x-guidance": _INDENTED if indented else _ONE_LINE}})
+        options = {"x-guidance": _INDENTED if indented else _ONE_LINE}
+        return self._nest({"json_schema": with_exact_numbers(schema) | options})
 
     def finish(self, start: str) -> str:
         grammars = [{"lark_grammar": "\n".join([*self._lines, f"start: {start}"])}, *self._inner]
