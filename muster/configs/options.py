@@ -48,7 +48,10 @@ def read_options(
         if (flags.lacks or file.lacks) and "model" in values:  # a pasted recipe, whose model may be lacking too
             problems += model_refusals(build_settings(values).model)
         raise ConfigError(all_of(problems))
-    if idle := flags.without_effect + file.without_effect:
+    idle = flags.without_effect + file.without_effect
+    if values.get("engine", "muster") != "muster" and (lost := idle + flags.layout_switches + file.layout_switches):
+        raise ConfigError(f"{', '.join(lost)} would not reach the other engine; give its own flags after --")
+    if idle:
         log.warning("These have no effect here: %s", ", ".join(idle))
     return with_layout_switches(values)
 
@@ -118,6 +121,7 @@ class Options(Reading):
     def __init__(self, given: Mapping[str, object], prefix: str, offered: Collection[str] = _BY_SPELLING) -> None:
         super().__init__(prefix)
         self.without_effect: list[str] = []
+        self.layout_switches: list[str] = []
         self.lacks = False
         for key, value in _nested(given).items():
             field = _BY_SPELLING.get(name := dashed(key))
@@ -146,6 +150,8 @@ class Options(Reading):
             self.add(key, _BY_NAME[name], translated)
         if not meant:
             self.without_effect.append(key)
+        if any(meant.get(name) for name in LayoutSwitches.__struct_fields__):
+            self.layout_switches.append(key)
 
 
 def _nested(given: Mapping[str, object]) -> dict[str, object]:

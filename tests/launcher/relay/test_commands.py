@@ -70,7 +70,10 @@ def test_flags_that_agree_with_the_plan_pass():
     [
         ("--tp 2 --engine sglang -- --tp-size 4", "--tp-size 4 after -- contradicts the plan, .* tp=2"),
         ("--tp 2 --engine vllm -- --tensor_parallel_size=4", "contradicts the plan"),
-        ("--engine vllm -- -dp 2", "give --dp before --"),
+        ("--engine vllm -- -dp 2", "an engine's own data parallelism is not supported"),
+        ("--engine vllm --trust-remote-code --page-size 64", "--trust-remote-code, --page-size would not reach"),
+        ("--tp 2 --dp 2 --enable-dp-attention --engine sglang", "^--enable-dp-attention would not reach"),
+        ("--engine vllm --context-length 4096 -- --max_model_len=8192", "after -- repeats --context-length"),
         ("--engine sglang -- --port 8000", "--port after -- contradicts the plan"),
         ("--engine vllm -- --model other/model", "--model after -- contradicts the plan"),
         ("--engine vllm -- --device-ids 2,3", "--device-ids after -- contradicts the plan"),

@@ -47,7 +47,8 @@ def check_settings(settings: Settings) -> None:
     if own.engine == "command" and own.python is not None:
         raise ConfigError("--python is for --engine sglang and vllm; write it at the start of the command")
     if settings.model.model is None and (own.engine != "command" or any("{model}" in each for each in own.engine_args)):
-        raise ConfigError(f"name a model for --engine {own.engine}: a hub name or a folder")
+        user = "{model}" if own.engine == "command" else f"--engine {own.engine}"
+        raise ConfigError(f"name a model for {user}: a hub name or a folder")
     refuse_secrets(own.engine_args)
     own_flags(settings)
 

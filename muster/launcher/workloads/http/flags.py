@@ -36,6 +36,7 @@ _SIZES = {
     "dp": ("dp", "dp-size", "data-parallel-size"),
     "nnodes": ("n", "nnodes"),
 }
+_OWN_DP = "an engine's own data parallelism is not supported, and --dp before -- runs whole replicas"
 _SET_BY_MUSTER = (
     *("model-path", "host", "port", "uds", "headless", "r", "node-rank", "base-gpu-id", "gpu-id-step"),
     *("dist-init-addr", "nccl-init-addr", "master-addr", "master-port"),
@@ -75,6 +76,8 @@ def own_flags(settings: Settings) -> list[str]:
                 continue
             if engine != "command" and (flag := _SPELLINGS.get(name, (None, None))[engine == "vllm"]):
                 flags += [flag] if value is True else [flag, str(value)]
+                if dashed(flag) in dict(given_flags(settings.workload.engine_args)):
+                    problems.append(f"{flag} after -- repeats --{dashed(name)}; give it only before --")
             elif engine != "command" or name not in _FOR_THE_PLAN | _FOR_THE_QUEUE:
                 problems.append(f"--{dashed(name)} is for muster's own engine; give the other engine's flag after --")
     if problems:
@@ -103,7 +106,7 @@ def check_against_plan(words: Sequence[str], mesh: Mesh, nnodes: int) -> None:
             if value != str(planned[size]):
                 problems.append(
                     f"--{name} {value} after -- contradicts the plan, in which a replica has {size}={planned[size]}; "
-                    f"give --{size} before --"
+                    + (_OWN_DP if size == "dp" else f"give --{size} before --")
                 )
         elif name == "device-ids" or any(each.startswith(name) for each in _SET_BY_MUSTER):  # --device is a flag too
             problems.append(f"--{name} after -- contradicts the plan, from which muster sets it; leave it out")
