@@ -129,7 +129,8 @@ async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {path}"
         if error.status_code == 404:
-            message += "; this server has /v1/chat/completions, /v1/completions, /v1/models and /generate"
+            message += "; this server has /v1/chat/completions, /v1/completions, /v1/responses, /v1/messages, "
+            message += "/v1/models and /generate"
         return error_response(RequestError(message, status=error.status_code), path, error.headers)
     # Starlette raises the error again, on which uvicorn logs it and closes the connection.
     return error_response(RequestError(INTERNAL_ERROR, status=500), path, {"Connection": "close"})

@@ -105,7 +105,8 @@ class Params(msgspec.Struct, frozen=True, kw_only=True):
         if len(self.logit_bias) > MAX_BIASES or not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
             raise RequestError(f"logit_bias takes up to {MAX_BIASES} biases from -100 to 100", param="logit_bias")
         if self.constraint and self.ignore_eos:
-            raise RequestError(f"ignore_eos cannot go with {self.constraint.param}, which ends", param="ignore_eos")
+            message = f"ignore_eos cannot go with {self.constraint.param}: a reply must end when it is complete"
+            raise RequestError(message, param="ignore_eos")
         if vocab is not None:
             check_ids(self.stop_token_ids, vocab, "stop_token_ids")
             check_ids(list(self.logit_bias), vocab, "logit_bias")

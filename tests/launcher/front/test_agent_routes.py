@@ -191,6 +191,7 @@ def test_a_last_message_of_the_assistant_is_continued(front):
         ({"input": [{"content": "Hello"}]}, "input[0] has no role"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "needs a name at its top"),
         ({"truncation": "auto"}, "truncation"),
         ({"n": 2}, "parameter n"),
         ({"max_tokens": 2}, "max_output_tokens"),

@@ -136,7 +136,8 @@ class Chat:
         functions = {tool.function.name: tool.function for tool in body.tools if named in (None, tool.function.name)}
         forced = bool(named) or body.tool_choice == "required"
         if forced and not functions:
-            raise RequestError("tool_choice asks for a call, but tools has no such tool", param="tool_choice")
+            lack = "has no such tool" if named else "is empty"
+            raise RequestError(f"tool_choice asks for a call, but tools {lack}", param="tool_choice")
         if self.conversation.tools and (forced or wanted or any(one.strict for one in functions.values())):
             if body.continue_final_message:
                 raise unsupported("continue_final_message", "a call cannot be enforced in a message that has begun")

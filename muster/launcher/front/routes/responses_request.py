@@ -96,6 +96,8 @@ def read_chat(served: Served, given: Json) -> Chat:
     if hosted := [tool.type for tool in body.tools if tool.type != "function"]:
         message = f"tools of type {hosted[0][:50]!r} are not supported; only those of type 'function' are"
         raise RequestError(message, param="tools", code="unsupported_parameter")
+    if not all(tool.name for tool in body.tools):
+        raise RequestError("each tool needs a name at its top; on this route it is not inside function", param="tools")
     items = [_Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
     system = [{"role": "system", "content": body.instructions}] if body.instructions else []
     choice, wanted = body.tool_choice, body.text.format or _Format()
