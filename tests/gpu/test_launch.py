@@ -72,8 +72,9 @@ def test_real_sizes_decode_from_graphs_at_32k(tmp_path):
 
         assert len(tokens) == 33 and len(set(tokens)) > 4
         assert [len(each) for each in together] == [16, 16]
-        assert rank["attention_backend"] == ("hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton")
-        assert rank["attention_backend"] in planned["attention_backends"] and rank["graph_batch_sizes"]
+        backend = rank["attention_backend"].removesuffix(" with FlashMLA")  # where that is installed
+        assert backend == ("hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton")
+        assert backend in planned["attention_backends"] and rank["graph_batch_sizes"]
         assert rank["kv_bytes"] == pytest.approx(65536 * 3 * (656 + 132), rel=0.02)
         assert rank["gpu"]["memory_used_bytes"] > rank["weight_bytes"]
         launch.process.send_signal(signal.SIGINT)

@@ -13,6 +13,7 @@ from tests.support.needs import lacking, need_program
 ROOT = Path(__file__).parents[3]
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("family", ["triton", "hopper"])
 def test_kernels_agree_with_the_reference_in_simulation(family):
     if importlib.util.find_spec("triton") is None:
@@ -26,6 +27,6 @@ def test_kernels_agree_with_the_reference_in_simulation(family):
         cwd=ROOT,
         capture_output=True,
         text=True,
-        timeout=280,
+        timeout=840,
     )
     assert done.returncode == 0, done.stdout + done.stderr

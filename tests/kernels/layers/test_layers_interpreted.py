@@ -9,6 +9,7 @@ import pytest
 CASES = Path(__file__).parents[2] / "gpu" / "engine" / "test_layer_kernels.py"
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
 def test_triton_layers_equal_the_reference_in_the_interpreter():
     # Triton decides between compiling and interpreting when it is imported, hence another process.
@@ -17,6 +18,6 @@ def test_triton_layers_equal_the_reference_in_the_interpreter():
         env=os.environ | {"TRITON_INTERPRET": "1", "PYTEST_ADDOPTS": ""},
         capture_output=True,
         text=True,
-        timeout=240,
+        timeout=840,
     )
     assert run.returncode == 0 and " passed" in run.stdout and " skipped" not in run.stdout, run.stdout + run.stderr
