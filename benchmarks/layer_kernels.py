@@ -5,10 +5,10 @@ The experts are one rank's of Kimi-K2.5 at tp 8, with uniform routing. The atten
 
 import torch
 
+from muster.bench.kernels.cases import LAYERS
+from muster.bench.kernels.timing import replay_us
 from muster.kernels.layers import gpu
 from muster.kernels.layers.interface import DeltaInput, DeltaState, Route, Runs, Weight
-from muster.launcher.bench.kernels_cases import LAYERS
-from muster.launcher.bench.kernels_timing import replay_us
 
 EXPERTS, ACTIVE, HIDDEN, WIDTH = 384, 8, 7168, 256
 HEADS, HEAD_DIM, TAPS = 32, 128, 4

@@ -19,10 +19,10 @@ from muster.configs.hf_config import parse_geometry
 from muster.configs.model import Precision
 from muster.kernels.attention.interface import Limits
 from muster.kernels.layers import reference
+from muster.protocol.vitals import Vitals
 from muster.topology.mesh import Mesh
-from muster.workers.collectives import Peers
+from muster.workers.distributed.collectives import Communicator
 from muster.workers.models.stage import Stage
-from muster.workers.vitals import Vitals
 from muster.workers.weights.loader import Loader
 from muster.workers.weights.sources import Seeded
 
@@ -36,7 +36,7 @@ class _Listing(Seeded):
         super().__init__(geometry, torch.device("cpu"))
         self.shapes: dict[str, tuple[int, ...]] = {}
         load = Loader(self, Precision("bfloat16", False, True), geometry, torch.device("meta"))
-        engine, peers = EngineSettings(attention_backend="torch"), Peers(Mesh(), 0, Vitals())
+        engine, peers = EngineSettings(attention_backend="torch"), Communicator(Mesh(), 0, Vitals())
         Stage(
             geometry,
             range(geometry.layers),

@@ -17,11 +17,11 @@ from collections.abc import Iterator
 
 import torch
 
+from muster.bench.shapes import Decode
+from muster.bench.step.timing import Bench
 from muster.configs.options import load_settings
-from muster.launcher.bench.shapes import Decode
-from muster.launcher.bench.step_timing import Bench
-from muster.workers.messages import Sampling, Submit, Token
-from muster.workers.runner import Launched
+from muster.protocol.requests import Sampling, Submit, Token
+from muster.workers.engine.runner import Launched
 from muster.workers.scheduling.scheduler import Scheduler
 
 CHANCE = 0.8  # that a draft is accepted, if all before it were

@@ -10,11 +10,11 @@ from muster.errors import ClusterError, ConfigError, DeploymentError, ModelError
 from muster.version import __version__
 
 if TYPE_CHECKING:
+    from muster.diagnostics.report import Finding, Report
     from muster.launcher.api.calls import Completion
     from muster.launcher.api.deployment import Deployment
     from muster.launcher.api.functions import check_env, connect, launch, plan
-    from muster.launcher.diagnostics.report import Finding, Report
-    from muster.launcher.status import RankStatus, Status
+    from muster.protocol.status import RankStatus, Status
     from muster.topology.plan import Plan, RankPlan
 
 __all__ = [
@@ -44,12 +44,12 @@ __all__ = [
 _HOMES = {
     "Completion": "muster.launcher.api.calls",
     "Deployment": "muster.launcher.api.deployment",
-    "Finding": "muster.launcher.diagnostics.report",
+    "Finding": "muster.diagnostics.report",
     "Plan": "muster.topology.plan",
     "RankPlan": "muster.topology.plan",
-    "RankStatus": "muster.launcher.status",
-    "Report": "muster.launcher.diagnostics.report",
-    "Status": "muster.launcher.status",
+    "RankStatus": "muster.protocol.status",
+    "Report": "muster.diagnostics.report",
+    "Status": "muster.protocol.status",
     "check_env": "muster.launcher.api.functions",
     "connect": "muster.launcher.api.functions",
     "launch": "muster.launcher.api.functions",

@@ -17,7 +17,16 @@ def _own_state_folder(tmp_path_factory):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Under xdist a file stays in one process, for the deployments that its tests share. Long ones start first."""
-    long = ("tests/cluster/", "tests/test_", "tests/kernels/", "tests/launcher/", "tests/workers/", "")
+    long = (
+        "tests/cluster/",
+        "tests/test_",
+        "tests/kernels/",
+        "tests/launcher/",
+        "tests/front/",
+        "tests/bench",
+        "tests/workers/",
+        "",
+    )
     items.sort(key=lambda item: next(place for place, start in enumerate(long) if item.nodeid.startswith(start)))
     for item in items:
         file = item.nodeid.partition("::")[0]

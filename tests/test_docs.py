@@ -19,12 +19,12 @@ from muster.errors import ConfigError
 from muster.launcher.cli.main import cli
 from muster.launcher.cli.peer_flags import set_aside
 from muster.topology.described import read_cluster
-from tests.launcher.front.harness import smollm_folder
+from tests.front.harness import smollm_folder
 from tests.support.commands import Background
 from tests.support.needs import need_program
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 DEFAULT_URL = "http://127.0.0.1:30000"
 SHELL_OPERATORS = {"|", ">", ">>", "&", "&&", ";"}
@@ -136,7 +136,7 @@ def test_the_commands_and_flags_that_the_text_names_exist():
 
 @pytest.mark.parametrize(
     "line",
-    ["lunch demo", "plan --tpp 2", "plan --tp two", "bench launch --rank 2", "submit --address URL run --np 2 -- true"],
+    ["lunch demo", "plan --tpp 2", "plan --tp two", "bench step --rank 2", "submit --address URL run --np 2 -- true"],
 )
 def test_a_wrong_example_would_be_noticed(line):
     with pytest.raises((click.UsageError, ConfigError)):

@@ -9,8 +9,8 @@ import msgspec
 
 from muster.configs.documents import read_document
 from muster.configs.fields import Field, Reading, by_spelling, dashed, fields_of
+from muster.configs.foreign_flags import RULES, Lacks, LayoutSwitches, Rule, rule_for, with_layout_switches
 from muster.configs.layout import MAX_RANKS
-from muster.configs.peers import RULES, Lacks, LayoutSwitches, Rule, rule_for, with_layout_switches
 from muster.configs.scaling import ScalingSettings
 from muster.configs.settings import Settings
 from muster.configs.source import model_refusals

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from muster.cluster.session import shared_address
 from muster.configs.geometry import Geometry
 from muster.configs.settings import Settings
 from muster.configs.source import ModelSource, find_model
 from muster.errors import ConfigError, ModelError
-from muster.launcher.cluster.session import shared_address
 from muster.launcher.workloads.http.commands import check_plan, check_settings
 from muster.launcher.workloads.http.flags import changes_the_fit
 from muster.topology.described import equal_nodes, read_cluster
@@ -52,7 +52,7 @@ def find_source(settings: Settings) -> ModelSource | None:
 def _plan(settings: Settings, geometry: Geometry | None) -> Plan:
     described = _described(settings)
     if described is None and (address := shared_address(settings.cluster)) is not None:
-        from muster.launcher.cluster.survey import live_plan  # the only path that imports Ray
+        from muster.cluster.survey import live_plan  # the only path that imports Ray
 
         return live_plan(address, settings, geometry)
     return make_plan(settings, described or _without_a_cluster(settings), geometry)

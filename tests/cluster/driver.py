@@ -41,7 +41,7 @@ class Driver:
 
 class Session:
     def __init__(self, cluster):
-        from muster.launcher.cluster.reservation import Reservation
+        from muster.cluster.reservation import Reservation
 
         self._cluster, self._reservation = cluster, Reservation(cluster)
 
@@ -56,7 +56,7 @@ class Session:
 
     def await_gpus(self, **flags):
         """What was announced, and then the error if there was one."""
-        from muster.launcher.cluster.scale_up import await_gpus
+        from muster.cluster.scale_up import await_gpus
 
         said = []
         try:
@@ -122,8 +122,8 @@ class Session:
 
     def survey_anew(self, patience_s, layouts):
         """With new agents: the result of `acquire` for each layout, why nodes were left out, and the time it took."""
-        from muster.launcher.cluster import survey
-        from muster.launcher.cluster.nodes import Cluster
+        from muster.cluster import survey
+        from muster.cluster.nodes import Cluster
 
         with (
             contextlib.closing(Cluster(None)) as cluster,
@@ -139,8 +139,8 @@ class Session:
 
 
 if __name__ == "__main__":
-    from muster.launcher.cluster.nodes import open_cluster
-    from muster.launcher.cluster.private import PrivateRay
+    from muster.cluster.nodes import open_cluster
+    from muster.cluster.private import PrivateRay
 
     with open_cluster(PrivateRay(int(sys.argv[1])) if sys.argv[1].isdigit() else sys.argv[1]) as joined:
         session = Session(joined)

@@ -102,7 +102,7 @@ def test_a_stop_does_not_wait_for_the_download_of_a_replica_that_has_moved(ray_c
 
 def is_downloader(pid):
     with contextlib.suppress(psutil.Error):
-        return "muster.launcher.weights.download" in psutil.Process(pid).cmdline()
+        return "muster.downloads.download" in psutil.Process(pid).cmdline()
 
 
 def test_pp_across_three_nodes_with_each_nodes_own_nic(ray_cluster):

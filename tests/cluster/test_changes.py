@@ -135,7 +135,7 @@ def test_a_replica_that_was_given_up_with_its_node_comes_back_with_it(ray_cluste
 
 
 def test_the_commands_of_the_operating_page_work_in_their_order(ray_cluster, tmp_path):
-    page = (Path(__file__).parents[2] / "docs/operating.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/tasks/operating.md").read_text()
     for name, text in re.findall(r"^```yaml\n# (\S+)\n(.*?)^```", page, re.MULTILINE | re.DOTALL):
         (tmp_path / name).write_text(text)
     blocks = re.findall(r"^```sh\n(.*?)^```", page, re.MULTILINE | re.DOTALL)

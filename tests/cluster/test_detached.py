@@ -8,7 +8,7 @@ import signal
 import psutil
 import pytest
 
-from muster.launcher.processes import ProcessId
+from muster.system.processes import ProcessId
 from tests.support import logical_gpus
 from tests.support.commands import Background, Detached, muster
 from tests.support.deployments import wait_for
@@ -71,7 +71,7 @@ def test_gpus_stay_reserved_through_a_controllers_death_and_a_stop_frees_them(ra
         wait_for(lambda: status_at(head, urls["node2"])["controller"] != before["controller"], 120)
         script = f"""
 import muster
-from muster.launcher.cluster.ray_internals import Store
+from muster.cluster.ray_internals import Store
 
 with muster.connect("kept") as deployment:
     print(deployment.generate({PROMPT}, max_tokens={len(EXPECTED)}, temperature=0).token_ids)

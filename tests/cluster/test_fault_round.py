@@ -1,4 +1,4 @@
-"""`muster bench faults` across nodes, where a drain has room. MUSTER_FAULT_EVENTS=200 runs the full round."""
+"""`python -m benchmarks.faults` across nodes, where a drain has room. MUSTER_FAULT_EVENTS=200 runs the full round."""
 
 import json
 import os
@@ -8,8 +8,8 @@ import msgspec
 import pytest
 
 import muster
+from benchmarks.faults.round import run_round
 from muster.configs.options import load_settings
-from muster.launcher.bench.faults_round import run_round
 from tests.support.commands import Background, Detached
 from tests.support.llama import MODEL
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from muster.launcher.processes import ProcessId
+from muster.system.processes import ProcessId
 from tests.support.commands import MUSTER, Background, muster
 from tests.support.deployments import wait_for
 from tests.support.llama import EXPECTED, MODEL, PROMPT
@@ -81,7 +81,7 @@ def test_a_launcher_killed_while_loading_frees_its_name_and_a_lost_cause_fails_i
     script = f"""
 import os, signal, time
 from ray.job_submission import JobSubmissionClient
-from muster.launcher.controller.client import Client
+from muster.launcher.registry.client import Client
 from muster.launcher.registry.shared import ClusterRegistry
 
 directory, jobs = ClusterRegistry(), JobSubmissionClient({ray_cluster.jobs_url!r})
@@ -136,9 +136,9 @@ def test_a_lost_node_that_nothing_can_replace_is_waited_for_and_then_given_up(ra
 def test_of_launches_that_take_one_ended_name_on_the_cluster_one_wins(ray_cluster):
     script = """
 from concurrent.futures import ThreadPoolExecutor
-from muster.launcher.registry.records import Record
+from muster.protocol.records import Record
 from muster.launcher.registry.shared import ClusterRegistry
-from muster.workers.wire import Endpoint
+from muster.protocol.wire import Endpoint
 
 def claim(started, job):
     fields = {"name": "again", "model": "", "url": "", "host": "", "pid": 1, "control": Endpoint("", b"")}

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from muster.configs.documents import MAX_BYTES
+from muster.configs.foreign_flags import RULES
 from muster.configs.options import OPTIONS, load_settings, read_options
-from muster.configs.peers import RULES
 from muster.configs.settings import Settings
 from muster.errors import ConfigError
 

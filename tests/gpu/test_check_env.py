@@ -10,10 +10,10 @@ import msgspec
 import pytest
 import torch
 
-from muster.launcher.diagnostics.fabric.collectives import AllReduce
-from muster.launcher.diagnostics.fabric.session import Session
-from muster.launcher.diagnostics.reach import InThreads
-from muster.launcher.diagnostics.report import Report
+from muster.diagnostics.fabric.collectives import AllReduce
+from muster.diagnostics.fabric.session import Session
+from muster.diagnostics.reach import InThreads
+from muster.diagnostics.report import Report
 from tests.support.commands import muster
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -90,7 +90,7 @@ def test_network_sums_over_nccl_and_multiplies_on_each_gpu(report):
 
 def test_two_nodes_sum_over_sockets_and_say_so(monkeypatch):
     """NCCL takes two ranks on one GPU for two hosts if each has its own NCCL_HOSTID."""
-    monkeypatch.setattr("muster.launcher.cluster.environment._LOCAL_ENDINGS", ())  # which keeps that from travelling
+    monkeypatch.setattr("muster.cluster.environment._LOCAL_ENDINGS", ())  # which keeps that from travelling
     nodes, device = ("a", "b"), os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     shared = {"NCCL_IB_DISABLE": "1", "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
     environments = {node: shared | {"NCCL_HOSTID": node} for node in nodes}

@@ -11,12 +11,12 @@ import msgspec
 import pytest
 from click.testing import CliRunner
 
+from muster.diagnostics.report import Report
 from muster.launcher.cli.main import cli
-from muster.launcher.diagnostics.report import Report
 from muster.launcher.registry.local import LocalRegistry
-from muster.launcher.registry.messages import Answer, AskLines, AskStatus, AskToStop, Question
-from muster.launcher.registry.records import LogLine, Record
-from muster.launcher.status import Status
+from muster.protocol.commands import Answer, AskLines, AskStatus, AskToStop, Question
+from muster.protocol.records import LogLine, Record
+from muster.protocol.status import Status
 
 V1 = Path(__file__).with_name("stored_v1")
 

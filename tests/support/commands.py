@@ -12,18 +12,18 @@ from pathlib import Path
 import httpx
 import psutil
 
-from muster.launcher.processes import ProcessId, end_processes
+from muster.system.processes import ProcessId, end_processes
 from tests.support.deployments import wait_for
 
 MUSTER = [sys.executable, "-m", "muster"]
 _MARK = "MUSTER_TEST_MARK"
 
 
-def muster(*arguments, host=None, env=None, cwd=None, timeout=120):
+def muster(*arguments, host=None, env=None, cwd=None, timeout=120, program=MUSTER):
     """Runs it to its end, here or on a namespace host."""
     if host is not None:
-        return host.run(*MUSTER, *arguments, env=env, cwd=cwd, check=False, timeout=timeout)
-    command, env = [*MUSTER, *map(str, arguments)], os.environ | (env or {})
+        return host.run(*program, *arguments, env=env, cwd=cwd, check=False, timeout=timeout)
+    command, env = [*program, *map(str, arguments)], os.environ | (env or {})
     return subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=timeout, check=False)
 
 

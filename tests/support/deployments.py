@@ -14,31 +14,31 @@ import httpx
 import msgspec
 import psutil
 
+from muster.cluster.environment import network_environment
+from muster.cluster.placement import Placement, Site, all_keys, only
 from muster.configs.options import load_settings
+from muster.downloads import local_checkpoint
 from muster.errors import PlanError
+from muster.front.main import run_front
 from muster.launcher.agent.reaper import spawn
 from muster.launcher.agent.watchdog import keep_watch
 from muster.launcher.api import deployment as api
-from muster.launcher.cluster.environment import network_environment
-from muster.launcher.cluster.placement import Placement, Site, all_keys, only
 from muster.launcher.controller.hosting import View
-from muster.launcher.front.main import run_front
-from muster.launcher.front.messages import FrontSpec
-from muster.launcher.network import LOOPBACK
-from muster.launcher.processes import ProcessId
-from muster.launcher.weights import local_checkpoint
 from muster.launcher.workloads.http import monitor
 from muster.launcher.workloads.native.workload import Native
+from muster.protocol.agent_link import await_spec
+from muster.protocol.fronts import FrontSpec
+from muster.protocol.rank import WorkerSpec
+from muster.system.network import LOOPBACK
+from muster.system.processes import ProcessId
 from muster.topology.described import equal_nodes
 from muster.topology.planner import make_plan
 from muster.topology.probe import local_node
-from muster.workers.agent_link import await_spec
-from muster.workers.rank import run_rank
-from muster.workers.spec import WorkerSpec
+from muster.workers.process.rank import run_rank
 from tests.support.logical_gpus import on_the_cpu
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["muster.workers.worker", "tests.support.sabotage", __name__])
+FORKS.set_forkserver_preload(["muster.workers.process.worker", "tests.support.sabotage", __name__])
 
 
 def deploy(model, *, before=None, on_progress=lambda status: None, logical_gpus=0, **options):

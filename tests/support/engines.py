@@ -15,16 +15,16 @@ from muster.configs.hf_config import read_geometry
 from muster.configs.layout import Layout
 from muster.configs.model import ModelSettings
 from muster.configs.settings import Settings
+from muster.protocol.rank import WorkerSpec
+from muster.protocol.requests import Sampling, Submit, Token
+from muster.protocol.vitals import Vitals
+from muster.protocol.wire import Endpoint
 from muster.topology.inventory import Gpu, Node
 from muster.topology.planner import make_plan
-from muster.workers.collectives import Peers
-from muster.workers.messages import Sampling, Submit, Token
-from muster.workers.resident import Resident
+from muster.workers.distributed.collectives import Communicator
+from muster.workers.engine.startup import start
 from muster.workers.scheduling.scheduler import Scheduler
-from muster.workers.spec import WorkerSpec
-from muster.workers.startup import start
-from muster.workers.vitals import Vitals
-from muster.workers.wire import Endpoint
+from muster.workers.weights.resident import Resident
 from tests.support.checkpoints import NEW_TOKENS, golden, golden_logits, tiny_checkpoint
 
 
@@ -164,7 +164,7 @@ class LocalEngine:
     def __init__(self, model, **options):
         self.spec, self.vitals = worker_spec(model, **options), Vitals()
         device = torch.device("cuda", 0) if self.spec.plan.device == "cuda" else torch.device("cpu")
-        peers = Peers(self.spec.plan.mesh, 0, self.vitals)
+        peers = Communicator(self.spec.plan.mesh, 0, self.vitals)
         resident = Resident(self.spec, device, self.vitals)
         self.runner, self.capacity, self.ready = start(self.spec, resident, peers, self.vitals)
         self.scheduler = Scheduler(self.capacity)

@@ -10,11 +10,11 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from muster.launcher.cluster.access import ClusterAccess
+from muster.cluster.access import ClusterAccess
 from muster.launcher.controller import detached
 from muster.launcher.controller.ray_hosting import RayHosting
 from muster.launcher.workloads.native import attempt
-from muster.workers.spec import WorkerSpec
+from muster.protocol.rank import WorkerSpec
 
 MUSTER = [sys.executable, "-m", "tests.support.logical_gpus"]
 
@@ -32,7 +32,7 @@ def ranks_on_logical_gpus():
         make(self, access, **options | {"real_gpus_only": False})
 
     def lenient_trial(self, geometry):
-        with mock.patch("muster.launcher.cluster.reservation.Reservation._logical", return_value=set()):
+        with mock.patch("muster.cluster.reservation.Reservation._logical", return_value=set()):
             return try_out(self, geometry)
 
     with (

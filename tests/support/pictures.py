@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from PIL import Image
 
 from muster.configs.hf_config import read_geometry
-from muster.launcher.front.images.decoding import decoded
-from muster.workers.messages import Sampling, Submit, Token
+from muster.front.images.decoding import decoded
+from muster.protocol.requests import Sampling, Submit, Token
 from tests.support.checkpoints import IMAGE_TOKEN, oracle, tiny_checkpoint
 
 MODEL = "kimi_k25"

@@ -12,11 +12,12 @@ from pathlib import Path
 import torch.distributed as dist
 
 from muster.configs.model import Precision
-from muster.workers import loops, memory, resident, runner, startup
-from muster.workers.collectives import Peers
+from muster.workers.distributed.collectives import Communicator
+from muster.workers.engine import loops, runner, startup
 from muster.workers.models.stage import Stage
-from muster.workers.resident import Resident
+from muster.workers.weights import memory, resident
 from muster.workers.weights.loader import Loader
+from muster.workers.weights.resident import Resident
 
 CURSE = [7, 77, 7, 77, 7, 77]  # a prompt that sets a sabotage off
 _HOOKS = {}
@@ -56,7 +57,7 @@ def together(spec, *hooks):
 def slow_steps(spec, seconds, *, starts=None, until=None):
     """In the first `starts` starts, or for as long as the file `until` does not exist."""
     if starts is None or spec.attempt < starts:
-        _ahead_of(loops.Flight, "launch", lambda *_: (until and Path(until).exists()) or time.sleep(seconds))
+        _ahead_of(loops.InFlightSteps, "launch", lambda *_: (until and Path(until).exists()) or time.sleep(seconds))
 
 
 @hook
@@ -73,7 +74,7 @@ def on_curse(spec, act, *, ranks=None, starts=None, steps_later=0, outside_step=
         if countdown and countdown.pop(0):
             act()
 
-    _ahead_of(loops.Flight if outside_step else runner.Runner, "launch", look)
+    _ahead_of(loops.InFlightSteps if outside_step else runner.Runner, "launch", look)
 
 
 @hook
@@ -91,7 +92,7 @@ def every_rank_waits_for_another(spec):
             with peers._vitals.in_collective("all-reduce"):
                 dist.recv(tensor, 1 - dist.get_rank())
 
-        Peers.all_reduce = wait
+        Communicator.all_reduce = wait
 
     on_curse(jam, starts=1)(spec)
 
@@ -103,7 +104,7 @@ def expect_transports(spec, *transports):
     def check(peers, *_):
         assert peers.transports == transports, peers.transports
 
-    _ahead_of(Peers, "drain", check)
+    _ahead_of(Communicator, "drain", check)
 
 
 @hook

@@ -2,9 +2,9 @@
 
 import random
 
-from muster.launcher.front.constraints.build import build
-from muster.launcher.front.constraints.constraint import Constraint, Format
-from muster.workers.messages import Vocabulary
+from muster.front.constraints.build import build
+from muster.front.constraints.constraint import Constraint, Format
+from muster.protocol.requests import Vocabulary
 
 END = 0
 WORDS = ["Köln", "東京", "🎉", "a b", 'say "hi"', "back\\slash", "x/y~z", "name", "10115", "null", "Ünï"]

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from muster.workers.collectives import _without_dns
+from muster.workers.distributed.collectives import _without_dns
 
 _PATIENCE = timedelta(seconds=120)
 

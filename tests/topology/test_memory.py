@@ -9,9 +9,9 @@ from muster.configs.hf_config import parse_geometry
 from muster.configs.presets import PRESETS
 from muster.kernels.attention.interface import Limits
 from muster.kernels.layers.registry import layer_kernels
-from muster.workers.collectives import Peers
+from muster.protocol.vitals import Vitals
+from muster.workers.distributed.collectives import Communicator
 from muster.workers.models.stage import Stage
-from muster.workers.vitals import Vitals
 from muster.workers.weights.loader import Loader
 from muster.workers.weights.sources import Seeded
 from tests.support.checkpoints import CHANNELS, INT4, TOWER
@@ -54,7 +54,7 @@ def load(result, rank, geometry, device):
         range(*rank.layers),
         loader,
         layer_kernels(torch.device("cpu")),
-        Peers(result.mesh, rank.rank, Vitals()),
+        Communicator(result.mesh, rank.rank, Vitals()),
         limits=Limits(max_tokens=8, max_requests=-(-128 // result.attn_dp_size), max_context=64),
         engine=EngineSettings(speculative_algorithm="nextn" if rank.nextn else None),
         fp8_cache=result.precision.fp8_cache,

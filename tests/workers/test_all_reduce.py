@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from muster.errors import DeploymentError
-from muster.workers import all_reduce
+from muster.workers.distributed import all_reduce
 from tests.support.checkpoints import golden, tiny_checkpoint
 from tests.support.deployments import deploy
 from tests.support.engines import greedy_requests, ids, over_http

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from muster.workers.checkpoint_files import INDEX_FILE, check_checkpoint
+from muster.configs.checkpoint_files import INDEX_FILE, check_checkpoint
 from tests.support.checkpoints import FP8, tiny_checkpoint
 
 SHARD = "model-00002-of-00003.safetensors"
@@ -60,5 +60,5 @@ def test_a_folder_without_weights(tmp_path):
 
 
 def test_checking_needs_no_torch():
-    program = "import sys, muster.workers.checkpoint_files; assert 'torch' not in sys.modules"
+    program = "import sys, muster.configs.checkpoint_files; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True, timeout=60)

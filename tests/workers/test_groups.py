@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from muster.configs.hf_config import read_geometry
 from muster.kernels.attention import reference
-from muster.workers.collectives import Peers
-from muster.workers.messages import Sampling, Submit
+from muster.protocol.requests import Sampling, Submit
+from muster.workers.distributed.collectives import Communicator
 from muster.workers.scheduling.scheduler import Scheduler
 from tests.support import sabotage
 from tests.support.checkpoints import FP8, VOCAB, oracle, tiny_checkpoint
@@ -99,13 +99,13 @@ def test_idle_uneven_and_preempted_groups_equal_transformers(tmp_path, name, lay
 
 def counting(folder, spec):
     """Each rank notes the rows that it sends on, and the tokens that it scores."""
-    send_on, index_scores = Peers.send_on, reference.index_scores
+    send_on, index_scores = Communicator.send_on, reference.index_scores
 
     def note(what, count):
         with (folder / f"{what} {spec.rank}").open("a") as file:
             print(count, file=file)
 
-    Peers.send_on = lambda peers, matrix: note("sent", len(matrix)) or send_on(peers, matrix)
+    Communicator.send_on = lambda peers, matrix: note("sent", len(matrix)) or send_on(peers, matrix)
     reference.index_scores = lambda query, *rest: note("scored", query.shape[:2].numel()) or index_scores(query, *rest)
 
 

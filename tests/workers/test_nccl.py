@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from muster.errors import DeploymentError
+from muster.protocol.vitals import Vitals
+from muster.system import nccl
 from muster.topology.mesh import Mesh
-from muster.workers import nccl
-from muster.workers.collectives import Peers, join_world
-from muster.workers.vitals import Vitals
+from muster.workers.distributed.collectives import Communicator, join_world
 
 OLD_BACKEND = {"TORCH_DIST_USE_NCCL2": "0"}
 LOG = "h:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[0] [send] via NET/IB/0/GDRDMA\nh:1:1 [0] NCCL WARN Port down\n"
@@ -58,7 +58,7 @@ def test_a_failed_first_all_reduce_names_nvls(monkeypatch):
     monkeypatch.setattr(dist, "all_reduce", mock.Mock(side_effect=failure))
     monkeypatch.setattr(dist, "get_backend", lambda: "nccl")
     with pytest.raises(DeploymentError, match=r"first all-reduce failed \(Cuda failure 802 .*NCCL_NVLS_ENABLE=0"):
-        Peers(Mesh(tp=2), 0, Vitals())._try_exchanges(torch.device("cpu"))
+        Communicator(Mesh(tp=2), 0, Vitals())._try_exchanges(torch.device("cpu"))
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_a_failed_first_all_reduce_names_nvls(monkeypatch):
 def test_the_transport_is_read_wherever_the_user_sends_nccls_log(tmp_path, settings, printed):
     rank = f"""
 import os, time
-from muster.workers import nccl
+from muster.system import nccl
 path = nccl.open_log()
 name = os.environ["NCCL_DEBUG_FILE"].replace("%p", str(os.getpid()))
 with open(name, "w") as log:

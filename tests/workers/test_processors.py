@@ -9,9 +9,9 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from muster.launcher.front.scores import scored_tokens
-from muster.workers.grammars import Compile, Compiled, Gate
-from muster.workers.messages import Abort, Refused, Sampling, Submit
+from muster.front.scores import scored_tokens
+from muster.protocol.requests import Abort, Refused, Sampling, Submit
+from muster.workers.sampling.grammars import Compile, Compiled, Gate
 from tests.support.checkpoints import VOCAB, golden, golden_logits
 from tests.support.engines import LocalEngine, capture, ids, random_requests, take_drafts_in_turn
 from tests.support.nextn import with_nextn
@@ -108,7 +108,7 @@ def test_min_p_keeps_the_tokens_that_transformers_keeps():
 
 @pytest.mark.parametrize("start", [0, 70])
 def test_a_prompts_scores_are_transformers_with_chunks_a_warm_cache_and_preemption(start, monkeypatch):
-    monkeypatch.setattr("muster.workers.runner._SCORED_ROWS", 7)
+    monkeypatch.setattr("muster.workers.engine.runner._SCORED_ROWS", 7)
     (prompt, tokens), expected = golden("llama")[2], golden_logits("llama")[2].log_softmax(1)
     text, engine = prompt + tokens, LocalEngine("llama", chunked_prefill_size=16)
     request = Submit(0, text, Sampling(max_tokens=2, prompt_logprobs=2, scored_from=start + 1))

@@ -4,9 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from muster.errors import ModelError
-from muster.workers.graphs import graph_sizes
-from muster.workers.messages import Sampling
-from muster.workers.runner import Runner
+from muster.protocol.requests import Sampling
+from muster.workers.engine.graphs import graph_sizes
+from muster.workers.engine.runner import Runner
 from muster.workers.scheduling.steps import Chunk, Part, Step
 from tests.support.checkpoints import NAMES, VOCAB, golden
 from tests.support.engines import (

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from muster.configs.options import load_settings
 from muster.errors import ConfigError
 from muster.kernels.layers import reference
-from muster.workers.drafters import NextNDrafter
-from muster.workers.messages import Sampling, Submit
-from tests.launcher.front.harness import SMOLLM, client_for, smollm_folder
+from muster.protocol.requests import Sampling, Submit
+from muster.workers.sampling.drafters import NextNDrafter
+from tests.front.harness import SMOLLM, client_for, smollm_folder
 from tests.support.checkpoints import VOCAB, golden, tiny_checkpoint
 from tests.support.deployments import deploy
 from tests.support.engines import (

@@ -11,7 +11,7 @@ from tests.support.namespaces import Network
 
 SCRIPT = """
 import contextlib, os, sys
-from muster.workers import collectives
+from muster.workers.distributed import collectives
 
 def guarded(side):
     if side == sys.argv[1]:

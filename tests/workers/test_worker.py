@@ -10,7 +10,8 @@ import pytest
 from muster.configs.engine import PAGE_TOKENS
 from muster.configs.presets import PRESETS
 from muster.errors import ConfigError
-from muster.workers import cache_size, runner
+from muster.workers.cache import size as cache_size
+from muster.workers.engine import runner
 from muster.workers.models.stage import Stage
 from tests.support.checkpoints import golden, tiny_checkpoint
 from tests.support.deployments import deploy, wait_for

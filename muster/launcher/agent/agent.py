@@ -14,7 +14,12 @@ import zmq
 from muster.errors import MusterError
 from muster.launcher.agent import store
 from muster.launcher.agent.lending import Lender, borrow_or_bind
-from muster.launcher.agent.messages import (
+from muster.launcher.agent.shards import Shards
+from muster.launcher.agent.spares import Spares
+from muster.launcher.agent.standby import Standby
+from muster.launcher.agent.supervised import Supervised
+from muster.protocol.agent_link import Post
+from muster.protocol.agents import (
     AGENT,
     ANOTHER_IS_IN_CHARGE,
     CONTROLLER,
@@ -32,15 +37,10 @@ from muster.launcher.agent.messages import (
     Start,
     ToAgent,
 )
-from muster.launcher.agent.shards import Shards
-from muster.launcher.agent.spares import Spares
-from muster.launcher.agent.standby import Standby
-from muster.launcher.agent.supervised import Supervised
-from muster.launcher.network import hold_port
-from muster.launcher.processes import name_this_process
-from muster.launcher.state import write_private
-from muster.workers.agent_link import Post
-from muster.workers.wire import Listener
+from muster.protocol.wire import Listener
+from muster.system.network import hold_port
+from muster.system.paths import write_private
+from muster.system.processes import name_this_process
 
 _BATCH_BYTES = 256 << 10
 _GATHER_S = 0.02  # after a little output, so that a chatty process does not cost a report for each line

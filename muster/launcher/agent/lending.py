@@ -11,8 +11,8 @@ import struct
 import time
 
 from muster.errors import ConfigError
-from muster.launcher.agent.messages import Port
-from muster.launcher.network import bind
+from muster.protocol.agents import Port
+from muster.system.network import bind
 
 _MOST_LENDERS = 256
 _ANSWER_S = 2

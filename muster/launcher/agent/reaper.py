@@ -20,9 +20,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from muster.launcher.agent.messages import Exit, Process, as_text
-from muster.launcher.processes import ProcessId, adopt_orphans, kill_descendants, signal_descendants, with_muster
-from muster.workers.agent_link import LISTENER_VARIABLE, in_memory
+from muster.protocol.agent_link import LISTENER_VARIABLE, in_memory
+from muster.protocol.agents import Exit, Process, as_text
+from muster.system.processes import ProcessId, adopt_orphans, kill_descendants, signal_descendants, with_muster
 
 _LEFTOVERS_S = 2  # for children that outlive a process which ended by itself
 _LOOK_S = 1.0

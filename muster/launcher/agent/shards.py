@@ -9,7 +9,7 @@ import msgspec
 
 from muster.launcher.agent import store
 from muster.launcher.agent.lending import is_this_user
-from muster.workers.weights.shelf import Verb, shelf_address
+from muster.protocol.shards import Verb, shards_address
 
 _REQUEST_S = 1
 
@@ -20,13 +20,13 @@ class Shards:
     def __init__(self, watchdog: socket.socket, held: store.Store, key: bytes) -> None:
         self._watchdog = watchdog
         self._held = {name: kept for (kind, name), kept in held.items() if kind == "shard"}
-        if kept := held.get(("shelf", "")):
+        if kept := held.get(("shard_listener", "")):
             self.socket = socket.socket(fileno=kept[0])
         else:
             self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            self.socket.bind(shelf_address(key))
+            self.socket.bind(shards_address(key))
             self.socket.listen(socket.SOMAXCONN)
-            store.ask(watchdog, store.Request("keep", "shelf", "", 1), [self.socket.fileno()])
+            store.ask(watchdog, store.Request("keep", "shard_listener", "", 1), [self.socket.fileno()])
         self.socket.setblocking(False)
 
     def answer(self) -> None:

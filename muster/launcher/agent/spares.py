@@ -9,9 +9,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from muster.launcher.agent import store
-from muster.launcher.agent.messages import Process
 from muster.launcher.agent.supervised import Supervised
-from muster.workers.agent_link import in_memory
+from muster.protocol.agent_link import in_memory
+from muster.protocol.agents import Process
 
 
 class _Spare(NamedTuple):

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from muster.launcher.agent.messages import ANOTHER_IS_IN_CHARGE, DEPLOYMENT_IS_OVER
-from muster.launcher.processes import Activity
+from muster.protocol.agents import ANOTHER_IS_IN_CHARGE, DEPLOYMENT_IS_OVER
+from muster.system.processes import Activity
 
 TAKEOVER_S = 10  # of silence from a controller elsewhere; its own agent restarts it well within this
 _HUNG_S = 60

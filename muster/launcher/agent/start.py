@@ -12,11 +12,11 @@ from pathlib import Path
 import msgspec
 
 from muster.errors import ClusterError
-from muster.launcher.agent.messages import AGENT, AgentAddress, Orders, as_variables
-from muster.launcher.children import Child, NoAnswer
-from muster.launcher.network import hold_port
-from muster.launcher.processes import ProcessId, own_id
-from muster.workers.wire import Endpoint, Keys, url_of
+from muster.protocol.agents import AGENT, AgentAddress, Orders, as_variables
+from muster.protocol.wire import Endpoint, Keys, url_of
+from muster.system.children import Child, NoAnswer
+from muster.system.network import hold_port
+from muster.system.processes import ProcessId, own_id
 
 _START_S = 60
 _RAY_WORKER_ONLY = ("RAY_JOB_ID", "RAY_RAYLET_PID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING", "__RAY_")

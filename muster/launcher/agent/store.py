@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-Kind = Literal["process", "port", "shard", "shelf"]
+Kind = Literal["process", "port", "shard", "shard_listener"]
 Store = dict[tuple[Kind, str], list[int]]
 
 

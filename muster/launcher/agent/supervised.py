@@ -11,10 +11,10 @@ import msgspec
 import psutil
 
 from muster.launcher.agent import store
-from muster.launcher.agent.messages import Exit, Output, Process, ProcessReport, Stream
 from muster.launcher.agent.reaper import Life, Signal
-from muster.launcher.processes import Activity, ActivityMeter, end_processes
-from muster.workers.agent_link import in_memory, read_file
+from muster.protocol.agent_link import in_memory, read_file
+from muster.protocol.agents import Exit, Output, Process, ProcessReport, Stream
+from muster.system.processes import Activity, ActivityMeter, end_processes
 
 _BACKLOG_BYTES = 1 << 20  # of a process whose output may be skipped
 _PIPE_BYTES = 1 << 16

@@ -15,11 +15,11 @@ from typing import NoReturn
 
 from muster.launcher.agent import store
 from muster.launcher.agent.agent import Agent
-from muster.launcher.agent.messages import Orders, Process, as_text
 from muster.launcher.agent.reaper import Reaper, Spawn, spawn
-from muster.launcher.children import read_order
-from muster.launcher.processes import ProcessId, adopt_orphans, kill_descendants, raise_descriptor_limit
-from muster.workers.agent_link import read_file
+from muster.protocol.agent_link import read_file
+from muster.protocol.agents import Orders, Process, as_text
+from muster.system.children import read_order
+from muster.system.processes import ProcessId, adopt_orphans, kill_descendants, raise_descriptor_limit
 
 _HUNG_S = 30
 _LOOK_S = 0.25

@@ -10,11 +10,11 @@ from muster.launcher.api import changes
 from muster.launcher.api.apply_plan import ApplyStep
 from muster.launcher.api.changes import POLL_S, OnProgress
 from muster.launcher.api.deployment import await_serving
-from muster.launcher.controller.client import NoController
 from muster.launcher.controller.detached import detach
 from muster.launcher.controller.siblings import siblings_of
-from muster.launcher.registry.messages import AskToStop
-from muster.launcher.registry.records import Registry, entries
+from muster.launcher.registry.client import NoController
+from muster.protocol.commands import AskToStop
+from muster.protocol.records import Registry, entries
 
 log = logging.getLogger(__name__)
 

@@ -10,25 +10,25 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from muster.cluster.access import ClusterAccess
 from muster.configs.settings import Settings
 from muster.configs.wording import all_of, listed, quoted
+from muster.downloads import check_local_weights
 from muster.errors import ConfigError, MusterError
 from muster.launcher.agent.lending import borrow_or_bind
-from muster.launcher.agent.messages import Port
 from muster.launcher.api import changes
 from muster.launcher.api.changes import OnProgress
 from muster.launcher.api.deployment import await_serving
-from muster.launcher.cluster.access import ClusterAccess
-from muster.launcher.controller.client import Client
 from muster.launcher.controller.fronts import HTTP_PORT
 from muster.launcher.controller.launch import Launch, with_absolute_paths
-from muster.launcher.network import duplicate
 from muster.launcher.planning import find_source
+from muster.launcher.registry.client import Client
 from muster.launcher.registry.local import LocalRegistry
-from muster.launcher.registry.records import Record, Registry, Sibling, entries
-from muster.launcher.registry.spec import Revision, Spec, without_secrets
-from muster.launcher.status import RankStatus
-from muster.launcher.weights import check_local_weights
+from muster.protocol.agents import Port
+from muster.protocol.records import Record, Registry, Sibling, entries
+from muster.protocol.spec import Revision, Spec, without_secrets
+from muster.protocol.status import RankStatus
+from muster.system.network import duplicate
 from muster.topology.plan import Plan, RankPlan
 
 _LEND_S = 30  # for one that has just been started to lend its port
@@ -143,7 +143,7 @@ class ApplyPlan:
 
     def _lacking_gpus(self) -> Iterator[str]:
         """Each fits by itself. Those that scale with their load are left out, as they make do with less."""
-        from muster.launcher.cluster.nodes import Cluster  # imports Ray
+        from muster.cluster.nodes import Cluster  # imports Ray
 
         if any(step.gpus is None for step in self.steps) or all(step.verb in ("keep", "stop") for step in self.steps):
             return

@@ -12,10 +12,10 @@ import msgspec
 
 from muster.configs.wording import did_you_mean
 from muster.errors import DeploymentError, RequestError
+from muster.front.params import CALL_PATH, DEPLOYMENT_QUERY, Call, Params
 from muster.launcher.api.keywords import SamplingKeywords
-from muster.launcher.controller.client import Client
-from muster.launcher.front.params import CALL_PATH, DEPLOYMENT_QUERY, Call, Params
-from muster.launcher.registry.messages import AskAccess
+from muster.launcher.registry.client import Client
+from muster.protocol.commands import AskAccess
 
 _DEFAULT_MAX_TOKENS = 16  # as in /v1/completions
 _CONNECT_S = 10

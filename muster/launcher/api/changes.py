@@ -13,13 +13,13 @@ from muster.configs.options import build_settings, values_of
 from muster.configs.settings import Settings
 from muster.configs.source import find_model
 from muster.errors import ConfigError, DeploymentError
-from muster.launcher.controller.client import Client, NoController
 from muster.launcher.controller.launch import files_of, with_absolute_paths
 from muster.launcher.planning import find_source
-from muster.launcher.registry.messages import Answer, AskProgress, AskToChange, Edit, InPlace, Question
-from muster.launcher.registry.spec import Change, Spec
-from muster.launcher.status import Status
-from muster.workers.directives import CheckFolder
+from muster.launcher.registry.client import Client, NoController
+from muster.protocol.commands import Answer, AskProgress, AskToChange, Edit, InPlace, Question
+from muster.protocol.directives import CheckFolder
+from muster.protocol.spec import Change, Spec
+from muster.protocol.status import Status
 
 POLL_S = 0.1
 _TAKEOVER_S = 120  # for a detached deployment's next controller
@@ -49,7 +49,7 @@ def wake(client: Client) -> Change:
 
 
 def update_weights(client: Client, folder: Path) -> Change:
-    return _in_place(client, InPlace(errand=CheckFolder(str(folder.expanduser().absolute()))))
+    return _in_place(client, InPlace(weight_op=CheckFolder(str(folder.expanduser().absolute()))))
 
 
 def update(client: Client, given: Mapping[str, Any], reset: Collection[str] = ()) -> Change:
@@ -86,7 +86,7 @@ def update(client: Client, given: Mapping[str, Any], reset: Collection[str] = ()
 def match(client: Client, settings: Settings, *, trial: bool = False) -> Change:
     """Makes all its settings these. A trial only checks them. The result has no `details` if nothing differs."""
     dp, is_fixed = settings.layout.dp, settings.scaling.max_replicas is None
-    edit = replace(_with_model(settings, dp if is_fixed and isinstance(dp, int) else None), is_trial=trial)
+    edit = replace(_with_model(settings, dp if is_fixed and isinstance(dp, int) else None), dry_run=trial)
     return _edit(client, lambda: edit)
 
 

@@ -7,24 +7,24 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self, Unpack, overload
 
+from muster.cluster.access import ClusterAccess
 from muster.configs.options import names_of
 from muster.configs.settings import Settings
+from muster.downloads import check_local_weights
 from muster.errors import DeploymentError, MusterError, RequestError
 from muster.launcher.api import changes
 from muster.launcher.api.calls import Caller, Completion, is_batch
 from muster.launcher.api.keywords import LaunchKeywords, SamplingKeywords, StrPath, read_keywords
-from muster.launcher.cluster.access import ClusterAccess
 from muster.launcher.controller.attached import Attached
-from muster.launcher.controller.client import Client, NoController
 from muster.launcher.controller.detached import detach
 from muster.launcher.controller.hosting import Hosting
 from muster.launcher.controller.launch import Launch, serving
 from muster.launcher.controller.ray_hosting import RayHosting
+from muster.launcher.registry.client import Client, NoController
 from muster.launcher.registry.journal import Journal
-from muster.launcher.registry.messages import AskAccess, AskStatus
-from muster.launcher.registry.spec import Change
-from muster.launcher.status import Status
-from muster.launcher.weights import check_local_weights
+from muster.protocol.commands import AskAccess, AskStatus
+from muster.protocol.spec import Change
+from muster.protocol.status import Status
 from muster.topology.plan import Plan
 
 _POLL_S = 0.05

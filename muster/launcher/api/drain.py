@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from muster.configs.wording import did_you_mean, listed, quoted
 from muster.errors import ConfigError, DeploymentError, MusterError
 from muster.launcher.api.changes import POLL_S, ask
-from muster.launcher.controller.client import Client
+from muster.launcher.registry.client import Client
 from muster.launcher.registry.local import LocalRegistry
-from muster.launcher.registry.messages import AskProgress, AskToDrain
-from muster.launcher.registry.records import Registry, entries
-from muster.launcher.status import Status
+from muster.protocol.commands import AskProgress, AskToDrain
+from muster.protocol.records import Registry, entries
+from muster.protocol.status import Status
 
 
 def drain(
@@ -72,8 +72,8 @@ def _mark(registry: Registry, clients: list[Client], node: str, *, drained: bool
 
 def _mark_on_cluster(node: str, *, drained: bool) -> set[str]:
     """Later launches go by this mark. Returns the names that can be given."""
-    from muster.launcher.cluster.draining import mark  # imports Ray
-    from muster.launcher.cluster.nodes import Cluster
+    from muster.cluster.draining import mark  # imports Ray
+    from muster.cluster.nodes import Cluster
 
     return mark(Cluster(None), node, drained=drained)
 

@@ -9,8 +9,8 @@ from muster.launcher.api.keywords import LaunchKeywords, PlanKeywords, StrPath, 
 from muster.topology.plan import Plan
 
 if TYPE_CHECKING:
+    from muster.diagnostics.report import Report
     from muster.launcher.api.deployment import Deployment
-    from muster.launcher.diagnostics.report import Report
 
 _LONGEST_CHECK_S = 3600
 
@@ -31,7 +31,7 @@ def check_env(
     timeout: float = 20.0,
 ) -> "Report":
     """The report of `muster check-env`, on this machine or on the cluster at `address`. Findings are not raised."""
-    from muster.launcher.diagnostics.check import check_env as check
+    from muster.diagnostics.check import check_env as check
 
     if not isinstance(timeout, int | float) or not 1 <= timeout <= _LONGEST_CHECK_S:
         raise ConfigError(f"timeout must be from 1 to {_LONGEST_CHECK_S} seconds, not {timeout!r}")
@@ -56,7 +56,7 @@ def launch(
 def connect(name: str, address: str | None = None) -> "Deployment":
     """A deployment that runs: on this machine, or on the cluster at `address`. Closing the result leaves it running."""
     from muster.launcher.api.deployment import Deployment
-    from muster.launcher.controller.client import Client, choose, open_registry
+    from muster.launcher.registry.client import Client, choose, open_registry
 
     with contextlib.ExitStack() as closers:
         registry = closers.enter_context(open_registry(address))

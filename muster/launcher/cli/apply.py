@@ -15,8 +15,8 @@ from muster.launcher.cli.manage import jobs_url
 from muster.launcher.cli.options import API_KEY_VARIABLE
 from muster.launcher.cli.progress import ChangeProgress
 from muster.launcher.cli.terminal import err, out
-from muster.launcher.controller.client import open_registry
-from muster.launcher.printable import printable
+from muster.launcher.registry.client import open_registry
+from muster.system.printable import printable
 
 if TYPE_CHECKING:
     from muster.launcher.api.apply_plan import ApplyStep

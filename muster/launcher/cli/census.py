@@ -8,10 +8,10 @@ from typing import Any, Literal
 import msgspec
 
 from muster.errors import DeploymentError
-from muster.launcher.controller.client import Client
+from muster.launcher.registry.client import Client
 from muster.launcher.registry.local import LocalRegistry
-from muster.launcher.registry.records import Entry, Record, Registry, entries
-from muster.launcher.status import Kind, State, Status
+from muster.protocol.records import Entry, Record, Registry, entries
+from muster.protocol.status import Kind, State, Status
 from muster.topology.probe import local_node
 
 _ASKED_AT_ONCE = 64
@@ -110,9 +110,9 @@ def _this_machine(statuses: Sequence[Status]) -> NodeRow:
 
 
 def _cluster_nodes() -> list[NodeRow]:
-    from muster.launcher.cluster.draining import drained_nodes  # these import Ray
-    from muster.launcher.cluster.nodes import Cluster
-    from muster.launcher.cluster.ray_internals import free_gpus_by_node_id
+    from muster.cluster.draining import drained_nodes  # these import Ray
+    from muster.cluster.nodes import Cluster
+    from muster.cluster.ray_internals import free_gpus_by_node_id
 
     cluster = Cluster(None)
     free, drained = free_gpus_by_node_id(), drained_nodes(cluster)

@@ -15,12 +15,12 @@ from muster.launcher.cli.options import API_KEY_VARIABLE, setting_options
 from muster.launcher.cli.peer_flags import SettingsCommand
 from muster.launcher.cli.progress import ChangeProgress
 from muster.launcher.cli.terminal import err
-from muster.launcher.controller.client import Client, choose, open_registry
-from muster.launcher.printable import printable
-from muster.launcher.registry.records import Registry
+from muster.launcher.registry.client import Client, choose, open_registry
+from muster.protocol.records import Registry
+from muster.system.printable import printable
 
 if TYPE_CHECKING:
-    from muster.launcher.registry.spec import Change
+    from muster.protocol.spec import Change
 
 _address = click.option(
     "--address", metavar="TEXT", help="The Ray cluster, or the URL of its dashboard; RAY_ADDRESS by default."

@@ -8,14 +8,14 @@ import msgspec
 
 from muster.configs.cluster import ClusterSettings
 from muster.configs.settings import Settings
+from muster.diagnostics import check
+from muster.diagnostics.markdown import report_markdown, tables_markdown
+from muster.diagnostics.report import SCHEMA
+from muster.diagnostics.saved import changes_table, compare, read_report
+from muster.diagnostics.view import render_report, render_tables
 from muster.errors import ConfigError
 from muster.launcher.cli.options import setting_options
 from muster.launcher.cli.terminal import err, out
-from muster.launcher.diagnostics import check
-from muster.launcher.diagnostics.markdown import report_markdown, tables_markdown
-from muster.launcher.diagnostics.report import SCHEMA
-from muster.launcher.diagnostics.saved import changes_table, compare, read_report
-from muster.launcher.diagnostics.view import render_report, render_tables
 
 _LONGEST_S = 3600
 

@@ -12,8 +12,8 @@ from muster.configs.options import load_settings
 from muster.configs.presets import PRESETS
 from muster.errors import DeploymentError
 from muster.launcher.cli.terminal import out
-from muster.launcher.network import direct_opener
-from muster.launcher.signals import stop_signals
+from muster.system.network import direct_opener
+from muster.system.signals import stop_signals
 from muster.topology.probe import local_node
 
 _REQUESTS, _NEW_TOKENS = 8, 32
@@ -24,12 +24,12 @@ _REQUEST_TIMEOUT_S = 300
 @click.option("--device", type=click.Choice(["auto", "cuda", "cpu"]), default="auto", help="Where the ranks compute.")
 def demo(device: str) -> None:
     """Launch a small sparse-attention model and try it. Needs no download and no GPU."""
+    from muster.diagnostics.view import summary
     from muster.launcher.api.deployment import start
     from muster.launcher.cli.progress import StartProgress
     from muster.launcher.cli.status_view import render_ranks
-    from muster.launcher.diagnostics.view import summary
     from muster.launcher.plan_view import render_plan
-    from muster.workers.heartbeat import beat_interval_s
+    from muster.protocol.heartbeat import beat_interval_s
 
     geometry, node = PRESETS["demo"], local_node()
     assert geometry.indexer is not None

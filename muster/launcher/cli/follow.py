@@ -8,14 +8,14 @@ from collections.abc import Iterator
 
 import msgspec
 
+from muster.cluster.forming.follower import Follower
+from muster.cluster.forming.roster import Roster, find_roster, shared_token
 from muster.configs.settings import Settings
 from muster.errors import ClusterError, MusterError
-from muster.launcher.children import Child, NoAnswer, read_order
-from muster.launcher.cluster.forming.follower import Follower
-from muster.launcher.cluster.forming.roster import Roster, find_roster, shared_token
 from muster.launcher.registry.local import LocalRegistry
-from muster.launcher.signals import stop_signals
-from muster.launcher.status import StoredError
+from muster.protocol.status import StoredError
+from muster.system.children import Child, NoAnswer, read_order
+from muster.system.signals import stop_signals
 
 log = logging.getLogger(__name__)
 

@@ -25,8 +25,8 @@ from muster.launcher.cli.watching import WATCH_S, showing
 from muster.launcher.jobs.following import exit_status, follow_job, how_to_reach, outside_url, served_url, write_log
 from muster.launcher.jobs.server import Job, JobServer, connect
 from muster.launcher.jobs.submission import STOP_WAIT_VARIABLE
-from muster.launcher.printable import printable
-from muster.launcher.status import Status
+from muster.protocol.status import Status
+from muster.system.printable import printable
 
 _FRONT_S = 3
 _STOP_S = 30  # past the time that Ray itself gives the job

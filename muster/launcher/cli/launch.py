@@ -20,7 +20,7 @@ from muster.errors import ModelError
 from muster.launcher.cli.options import setting_options
 from muster.launcher.cli.peer_flags import SettingsCommand
 from muster.launcher.cli.terminal import err, out
-from muster.launcher.signals import stop_signals
+from muster.system.signals import stop_signals
 
 
 @click.command(cls=SettingsCommand)
@@ -55,8 +55,8 @@ def launch(settings: Settings) -> int:
 
 def _check_folder_is_here(settings: Settings) -> None:
     """On a cluster, "no such folder" would puzzle someone who has just seen it on the GPU nodes."""
-    from muster.launcher.cluster.forming.roster import find_roster
-    from muster.launcher.cluster.session import shared_address
+    from muster.cluster.forming.roster import find_roster
+    from muster.cluster.session import shared_address
 
     folder = settings.model.model or ""
     if (

@@ -34,14 +34,10 @@ _COMMANDS = {
     "bench": "muster.launcher.cli.main:bench",
 }
 _BENCHMARKS = {
-    "serve": "muster.launcher.bench.serve:serve",
-    "kernels": "muster.launcher.bench.kernels:kernels",
-    "step": "muster.launcher.bench.step:step",
-    "compare": "muster.launcher.bench.compare:compare",
-    "faults": "muster.launcher.bench.faults:faults",
-    "front": "muster.launcher.bench.front:front",
-    "launch": "muster.launcher.bench.launch:launch",
-    "check-env": "muster.launcher.bench.check_env:check_env",
+    "serve": "muster.bench.serve.command:serve",
+    "kernels": "muster.bench.kernels.command:kernels",
+    "step": "muster.bench.step.command:step",
+    "compare": "muster.bench.compare.command:compare",
 }
 _INTERRUPTED = 130
 
@@ -74,10 +70,10 @@ def bench() -> None:
     """Measure muster, beside its peers where it has any."""
 
 
-def main() -> None:
+def main(command: click.Command = cli, name: str = "muster") -> None:
     show_log(logging.INFO)
     try:
-        status = cli.main(prog_name="muster", standalone_mode=False)
+        status = command.main(prog_name=name, standalone_mode=False)
     except MusterError as error:
         click.echo(f"error: {error}", err=True)
         status = error.exit_status
@@ -91,7 +87,7 @@ def main() -> None:
 
 def _exit(status: int) -> None:
     if "ray" in sys.modules:
-        from muster.launcher.cluster.session import is_abandoned
+        from muster.cluster.session import is_abandoned
 
         if is_abandoned():  # Ray's own exit would wait for its head
             sys.stdout.flush()

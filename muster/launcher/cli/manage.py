@@ -15,9 +15,9 @@ from muster.launcher.cli.census import as_recorded, take_census
 from muster.launcher.cli.status_view import render_census, render_deployments, render_status
 from muster.launcher.cli.terminal import err, out
 from muster.launcher.cli.watching import WATCH_S, showing
-from muster.launcher.controller.client import Client, choose, open_registry
-from muster.launcher.printable import printable
-from muster.launcher.registry.records import Entry, LogLine, Registry, entries
+from muster.launcher.registry.client import Client, choose, open_registry
+from muster.protocol.records import Entry, LogLine, Registry, entries
+from muster.system.printable import printable
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from collections import deque
 import click
 
 from muster.configs.fields import dashed
-from muster.configs.peers import rule_for
+from muster.configs.foreign_flags import rule_for
 
 _SET_ASIDE = "muster.set_aside"
 _NAMES = "--served-model-name"

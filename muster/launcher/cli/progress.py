@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from muster.launcher.cli.terminal import err
-from muster.launcher.printable import printable
-from muster.launcher.status import Event, RankStatus, Status
+from muster.protocol.status import Event, RankStatus, Status
+from muster.system.printable import printable
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from muster.configs.preflight import PreflightSettings
 from muster.configs.settings import Settings
 from muster.launcher.cli.options import setting_options
 from muster.launcher.cli.peer_flags import SettingsCommand
-from muster.launcher.signals import stop_signals
-from muster.launcher.state import deployment_name, private_folder, state_folder
 from muster.launcher.workloads.program.program import Program, read_variables
+from muster.system.paths import deployment_name, private_folder, state_folder
+from muster.system.signals import stop_signals
 
 # These settings mean a little less for a program that muster cannot see into.
 _HEALTH = {

@@ -11,10 +11,10 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+from muster.cluster.access import ClusterAccess
 from muster.configs.settings import Settings
 from muster.launcher.cli.tagged import TaggedOutput
 from muster.launcher.cli.terminal import err
-from muster.launcher.cluster.access import ClusterAccess
 from muster.launcher.controller.attached import Attached
 from muster.launcher.controller.launch import Launch
 from muster.launcher.controller.ray_hosting import RayHosting

@@ -13,9 +13,9 @@ from rich.text import Text
 
 from muster.configs.wording import GIB, counted, listed
 from muster.launcher.cli.census import Census
-from muster.launcher.printable import printable
-from muster.launcher.registry.records import Record
-from muster.launcher.status import FaultKind, RankStatus, Status
+from muster.protocol.records import Record
+from muster.protocol.status import FaultKind, RankStatus, Status
+from muster.system.printable import printable
 
 _COLOURS = {"serving": "green", "stopped": "dim", "sleeping": "dim", "info": "", "failed": "red", "error": "red"}
 _COLOURS |= dict.fromkeys(get_args(FaultKind), "red")

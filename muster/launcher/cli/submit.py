@@ -24,9 +24,9 @@ from muster.launcher.cli.run import DEFAULTS as RUN_DEFAULTS
 from muster.launcher.cli.run import run_name
 from muster.launcher.cli.terminal import err
 from muster.launcher.jobs.entry import Parcel
-from muster.launcher.network import Address
-from muster.launcher.state import deployment_name
 from muster.launcher.workloads.program.program import Program, read_variables
+from muster.system.network import Address
+from muster.system.paths import deployment_name
 
 if TYPE_CHECKING:
     from muster.launcher.jobs.submission import Submission

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import BinaryIO
 
-from muster.launcher.agent.messages import Stream
+from muster.protocol.agents import Stream
 
 _HOLD_S = 0.5  # how long the start of a line waits for its end
 _HOLD_CHARS = 1 << 16

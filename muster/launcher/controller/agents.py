@@ -15,7 +15,14 @@ from typing import Protocol
 import msgspec
 
 from muster.errors import MusterError
-from muster.launcher.agent.messages import (
+from muster.launcher.agent.start import start_agent
+from muster.launcher.controller.hosting import Hosting
+from muster.launcher.controller.ray_connection import RayConnection
+from muster.launcher.controller.state import HOME, AgentState, State
+from muster.launcher.controller.threads import Work
+from muster.launcher.registry.journal import Journal
+from muster.launcher.workloads.base import Member, Surroundings
+from muster.protocol.agents import (
     AGENT,
     AgentReport,
     Assignment,
@@ -33,15 +40,8 @@ from muster.launcher.agent.messages import (
     ProcessReport,
     Start,
 )
-from muster.launcher.agent.start import start_agent
-from muster.launcher.controller.hosting import Hosting
-from muster.launcher.controller.state import HOME, AgentState, State
-from muster.launcher.controller.threads import Work
-from muster.launcher.controller.uplink import Uplink
-from muster.launcher.registry.journal import Journal
-from muster.launcher.sockets import Driven
-from muster.launcher.workloads.base import Member, Surroundings
-from muster.workers.wire import Connection, Endpoint, url_of
+from muster.protocol.sockets import Driven
+from muster.protocol.wire import Connection, Endpoint, url_of
 
 _RESEND_S = 2
 _SUSPICION_S = 3  # of silence, after which the node is asked through Ray
@@ -73,7 +73,7 @@ class Link:
     silence_s: float = 0.0
     clock_offset: float = math.inf  # ours less the node's; the quickest report gives the best estimate
     lost: str | None = None
-    errand: asyncio.Task[None] | None = None  # starting it, or asking after it
+    weight_op: asyncio.Task[None] | None = None  # starting it, or asking after it
     errand_at: float = 0.0
     needed_at: float = 0.0
     members: dict[str, tuple[Member, Owner, int]] = field(default_factory=dict)  # each with its signal
@@ -92,7 +92,7 @@ class Agents:
         self,
         state: State,
         hosting: Hosting,
-        uplink: Uplink,
+        connection: RayConnection,
         work: Work,
         journal: Journal,
         orders: Callable[[str], Orders],
@@ -100,7 +100,7 @@ class Agents:
         wake: Callable[[], None],
     ) -> None:
         self._state, self._hosting, self._work, self._journal = state, hosting, work, journal
-        self._uplink, self._orders, self._detached, self._wake = uplink, orders, detached, wake
+        self._uplink, self._orders, self._detached, self._wake = connection, orders, detached, wake
         self._name = secrets.token_hex(8).encode()
         self._declared: dict[str, Link] = {}
         self.links = {key: Link(key) for key in state.agents}
@@ -167,7 +167,7 @@ class Agents:
             if key in declared or key in (HOME, self._state.controller_at):
                 link.needed_at = now
             waits_for_ray = self._uplink.is_joining and not self._is_local(link)  # which says nothing of the node
-            if link.errand is None and now >= link.errand_at and not waits_for_ray:
+            if link.weight_op is None and now >= link.errand_at and not waits_for_ray:
                 self._look_after(link, now, silence_s)
             self._update_members(link, tick_s)
             self._assign(link, now, tick_s, ports)
@@ -306,9 +306,9 @@ class Agents:
         if link.connection is None and not needed:
             del self.links[link.key]
         elif link.connection is None:
-            link.errand = self._work.start(self._start(link))
+            link.weight_op = self._work.start(self._start(link))
         elif link.silence_s > min(_SUSPICION_S, silence_s / 2):
-            link.errand = self._work.start(self._ask_after(link, silence_s + _FIRST_WORD_S * (link.report is None)))
+            link.weight_op = self._work.start(self._ask_after(link, silence_s + _FIRST_WORD_S * (link.report is None)))
         elif not needed and not self._is_here(link) and link.report is not None and not link.report.processes:
             link.connection.send(End(self._state.term, b""))
             self._disconnect(link, flush=True)
@@ -327,7 +327,7 @@ class Agents:
         else:
             self._state.agents[link.key], link.lost = agent, None
             self._connect(link)
-        link.errand, link.errand_at = None, time.monotonic() + _RESEND_S * bool(link.lost)
+        link.weight_op, link.errand_at = None, time.monotonic() + _RESEND_S * bool(link.lost)
 
     async def _ask_after(self, link: Link, silence_s: float) -> None:
         """An agent's silence alone does not make its node lost."""
@@ -340,7 +340,7 @@ class Agents:
             with contextlib.suppress(MusterError, TimeoutError):
                 async with asyncio.timeout(patience_s + 1):
                     running = await self._work.call(self._hosting.is_running, node, watchdog, patience_s)
-        link.errand, link.errand_at = None, time.monotonic() + 0.5
+        link.weight_op, link.errand_at = None, time.monotonic() + 0.5
         if running is False:
             self._journal.note(
                 f"muster's watchdog on {self.display_name(link.key)} is gone, with all that it ran", "warning"

@@ -6,17 +6,17 @@ import threading
 from collections.abc import Callable
 
 from muster.errors import ClusterError, DeploymentError
-from muster.launcher.controller.client import Client
 from muster.launcher.controller.controller import Context, Controller
 from muster.launcher.controller.hosting import Hosting
 from muster.launcher.controller.launch import Launch, agent_orders
 from muster.launcher.controller.queries import Queries
 from muster.launcher.controller.state import HOME, State
+from muster.launcher.registry.client import Client
 from muster.launcher.registry.journal import Journal
 from muster.launcher.registry.local import Folder, LocalRegistry
-from muster.launcher.registry.records import Entry, LogLine, Record
-from muster.launcher.registry.spec import Revision
 from muster.launcher.workloads.base import Workload
+from muster.protocol.records import Entry, LogLine, Record
+from muster.protocol.spec import Revision
 
 _BEGIN_S = 120
 

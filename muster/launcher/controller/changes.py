@@ -12,9 +12,9 @@ from muster.configs.wording import counted
 from muster.errors import ConfigError, DeploymentError, MusterError
 from muster.launcher.controller.chores import begun
 from muster.launcher.controller.revisions import differences, restored, successor
-from muster.launcher.registry.messages import Edit
-from muster.launcher.registry.spec import Change, Revision, Spec, Target
-from muster.launcher.status import StoredError
+from muster.protocol.commands import Edit
+from muster.protocol.spec import Change, Revision, Spec, Target
+from muster.protocol.status import StoredError
 
 _CONCLUDED_KEPT = 32
 

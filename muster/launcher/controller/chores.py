@@ -3,24 +3,24 @@
 from msgspec.structs import asdict, replace
 
 from muster.errors import ConfigError
-from muster.launcher.registry.messages import InPlace
-from muster.launcher.registry.spec import Change, Chore, Spec
-from muster.launcher.status import StoredError
-from muster.workers.directives import CheckFolder, Errand, JoinTrainer, LeaveTrainer, Mode, ReceiveTensors, WeightSet
+from muster.protocol.commands import InPlace
+from muster.protocol.directives import CheckFolder, JoinTrainer, LeaveTrainer, Mode, ReceiveTensors, WeightOp, WeightSet
+from muster.protocol.spec import Change, Chore, Spec
+from muster.protocol.status import StoredError
 
 
 def begun(spec: Spec, id: str, asked: InPlace, now: float) -> Spec:
     """Raises MusterError for one that cannot be done."""
-    settings, errand = spec.wanted.settings, asked.errand
+    settings, weight_op = spec.wanted.settings, asked.weight_op
     if settings.workload.is_relayed:
         raise ConfigError("only muster's own engine does this; use the other's routes, with --relay-admin-routes")
-    if isinstance(errand, JoinTrainer | ReceiveTensors) and settings.scaling.max_replicas is not None:
+    if isinstance(weight_op, JoinTrainer | ReceiveTensors) and settings.scaling.max_replicas is not None:
         raise ConfigError("with --max-replicas, new weights must come from a folder, from which new replicas can load")
-    if isinstance(errand, ReceiveTensors) and spec.mode.weights != "device":
+    if isinstance(weight_op, ReceiveTensors) and spec.mode.weights != "device":
         raise ConfigError("its weights are asleep; wake them first")
-    given = {name: value for name, value in asdict(asked).items() if value is not None and name != "errand"}
-    chore = Chore(mode=replace(spec.mode, **given), errand=errand, drain_by=now + settings.health.drain_timeout)
-    change = Change(id=id, summary=_summary(spec.mode, chore.mode, errand))
+    given = {name: value for name, value in asdict(asked).items() if value is not None and name != "weight_op"}
+    chore = Chore(mode=replace(spec.mode, **given), weight_op=weight_op, drain_by=now + settings.health.drain_timeout)
+    change = Change(id=id, summary=_summary(spec.mode, chore.mode, weight_op))
     return replace(spec, chore=chore, changes=(*spec.changes, change))
 
 
@@ -38,20 +38,20 @@ def advanced(spec: Spec, *, is_drained: bool, refusal: StoredError | None) -> Sp
         return replace(spec, chore=replace(chore, stage="finishing", mode=spec.mode), changes=changes)
     if chore.stage != "trying":
         return replace(spec, chore=replace(chore, stage="trying"))
-    if isinstance(errand := chore.errand, CheckFolder | ReceiveTensors):
-        new = WeightSet(spec.weights_of(spec.wanted).version + 1, getattr(errand, "folder", None))
+    if isinstance(weight_op := chore.weight_op, CheckFolder | ReceiveTensors):
+        new = WeightSet(spec.weights_of(spec.wanted).version + 1, getattr(weight_op, "folder", None))
         spec = replace(spec, weights=spec.weights | {spec.wanted.origin: new})
-    return replace(spec, chore=replace(chore, stage="finishing", errand=None), mode=chore.mode)
+    return replace(spec, chore=replace(chore, stage="finishing", weight_op=None), mode=chore.mode)
 
 
-def _summary(before: Mode, after: Mode, errand: Errand | None) -> str:
-    match errand:
+def _summary(before: Mode, after: Mode, weight_op: WeightOp | None) -> str:
+    match weight_op:
         case CheckFolder():
-            return f"taking new weights from {errand.folder}"
+            return f"taking new weights from {weight_op.folder}"
         case ReceiveTensors():
             return "taking new weights from a trainer"
         case JoinTrainer() | LeaveTrainer():
-            return f"{'joining' if isinstance(errand, JoinTrainer) else 'leaving'} a trainer's group"
+            return f"{'joining' if isinstance(weight_op, JoinTrainer) else 'leaving'} a trainer's group"
     if before == after:
         return "emptying its prefix cache"
     if before.paused != after.paused:

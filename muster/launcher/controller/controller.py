@@ -13,18 +13,18 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from muster.cluster.placement import Placement, joined, numbered
 from muster.configs.settings import Settings
 from muster.configs.wording import counted
 from muster.errors import DeploymentError, MusterError
-from muster.launcher.agent.messages import AGENT, Orders, Port
-from muster.launcher.cluster.placement import Placement, joined, numbered
 from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.fronts import Fronts
 from muster.launcher.controller.growth import Growth
 from muster.launcher.controller.hosting import Hosting, Joined
 from muster.launcher.controller.observer import Observer
-from muster.launcher.controller.overview import Overview
+from muster.launcher.controller.overview import StatusBuilder
 from muster.launcher.controller.placer import Placer
+from muster.launcher.controller.ray_connection import RayConnection
 from muster.launcher.controller.reconcile import Action, Conclude, Grow, Order, reconcile
 from muster.launcher.controller.recorder import Recorder, write_failure_report
 from muster.launcher.controller.replica import Replica
@@ -33,16 +33,16 @@ from muster.launcher.controller.siblings import Siblings
 from muster.launcher.controller.state import HOME, ReplicaState, State
 from muster.launcher.controller.steering import Steering
 from muster.launcher.controller.threads import Work
-from muster.launcher.controller.uplink import Uplink
-from muster.launcher.processes import raise_descriptor_limit
 from muster.launcher.registry.journal import Journal
 from muster.launcher.registry.local import Folder
-from muster.launcher.registry.records import Record
-from muster.launcher.registry.spec import Revision, Spec
-from muster.launcher.status import Status, StoredError
 from muster.launcher.workloads.base import Workload
+from muster.protocol.agents import AGENT, Orders, Port
+from muster.protocol.heartbeat import beat_interval_s
+from muster.protocol.records import Record
+from muster.protocol.spec import Revision, Spec
+from muster.protocol.status import Status, StoredError
+from muster.system.processes import raise_descriptor_limit
 from muster.topology.plan import Plan, RankPlan
-from muster.workers.heartbeat import beat_interval_s
 
 log = logging.getLogger(__name__)
 
@@ -83,9 +83,11 @@ class Controller:
         self.work = work = Work(self._on_done)
         self.recorder = Recorder(record, context.folder, work)
         detached = record.name if record.detached else None
-        self.uplink = uplink = Uplink(state, context.hosting, work, self.journal, self.wake)
-        self.agents = Agents(state, context.hosting, uplink, work, self.journal, context.orders, detached, self.wake)
-        self.placer = Placer(state, context.hosting, self.uplink, self.agents, work, self.journal)
+        self.connection = connection = RayConnection(state, context.hosting, work, self.journal, self.wake)
+        self.agents = Agents(
+            state, context.hosting, connection, work, self.journal, context.orders, detached, self.wake
+        )
+        self.placer = Placer(state, context.hosting, self.connection, self.agents, work, self.journal)
         self.fronts = Fronts(
             state,
             self.agents,
@@ -106,7 +108,9 @@ class Controller:
         self.replicas = {each.id: self._replica(each) for each in state.replicas}
         self._moves: dict[int, asyncio.Task[None]] = {}
         self.growth = Growth(state, self.placer, work, self.journal, self._on_placed)
-        self._observer = Observer(state, self.replicas, self.fronts, self.agents, self.uplink, self.placer, self.growth)
+        self._observer = Observer(
+            state, self.replicas, self.fronts, self.agents, self.connection, self.placer, self.growth
+        )
         self._usable_nodes: set[str] = set()
         self._stop_signal: int | None = None
         self._ending = self._finished = False
@@ -168,9 +172,19 @@ class Controller:
         if self.recorder.record.detached:
             self.recorder.remember(self.spec, self.state, self.fronts.statuses(), self._for_strangers)
 
-    def overview(self) -> Overview:
-        parts = self.replicas, self.fronts, self.agents, self.uplink, self.journal, self.error, self.growth.shortfall
-        return Overview(self.recorder.record, self.spec, self.state, *parts, self._ending or self.error is not None)
+    def overview(self) -> StatusBuilder:
+        parts = (
+            self.replicas,
+            self.fronts,
+            self.agents,
+            self.connection,
+            self.journal,
+            self.error,
+            self.growth.shortfall,
+        )
+        return StatusBuilder(
+            self.recorder.record, self.spec, self.state, *parts, self._ending or self.error is not None
+        )
 
     def with_status(self, use: Callable[[Status], None]) -> None:
         """Once the fronts have said where they stand."""
@@ -221,7 +235,7 @@ class Controller:
     def _step(self, now: float, elapsed_s: float) -> None:
         if self.agents.replaced or self.recorder.replaced:
             raise Replaced
-        self.uplink.tick(elapsed_s)
+        self.connection.tick(elapsed_s)
         self._observe(now)
         self._take_edits()
         self.steering.follow_load(lambda: self._observer.demand(self.spec), now)
@@ -319,7 +333,7 @@ class Controller:
                 self._end_service()
                 self._finished = True
             case Conclude(verb="advance"):
-                refusals = (each.refusal for each in self.replicas.values() if each.directive.is_trial)
+                refusals = (each.refusal for each in self.replicas.values() if each.directive.is_prepare)
                 refusal = next(map(StoredError.of, filter(None, refusals)), None)
                 self.steering.advance(is_drained=self._observer.is_drained(self.spec), refusal=refusal)
             case Conclude(verb="settle"):
@@ -409,7 +423,7 @@ class Controller:
             self.on_joined(cluster)
             await self.recorder.join(self.state.term)
 
-        await self.uplink.run(on_joined)
+        await self.connection.run(on_joined)
 
     def _on_done(self, task: asyncio.Task[Any]) -> None:
         if not task.cancelled() and (error := task.exception()) is not None:
@@ -464,9 +478,9 @@ class Controller:
         self.placer.declare(self.spec)
         for state in self.state.replicas:  # a lost node's agent tells when it is back
             missed = state.placement.sites if state.phase == "given_up" and state.shortfall else state.avoided
-            for node in set(missed).intersection(self.uplink.view.nodes.values()) - self.uplink.view.drained:
+            for node in set(missed).intersection(self.connection.view.nodes.values()) - self.connection.view.drained:
                 self.agents.need(node)
-        cluster, home = self.uplink.joined, self.state.agents.get(HOME)
+        cluster, home = self.connection.joined, self.state.agents.get(HOME)
         if cluster is not None and home is not None and self.state.controller_at == HOME:
             home.host = cluster.own_host
         if cluster is not None and self.recorder.record.detached:
@@ -481,7 +495,7 @@ class Controller:
         if recorder.record.detached and now - self._shared_at > _SHARE_S:
             self._shared_at = now
             self.agents.share(recorder.record.version, recorder.encoded)
-        if self.uplink.is_up:
+        if self.connection.is_up:
             recorder.publish(self.state.term, now)
 
     def _publish(self, now: float) -> None:
@@ -510,17 +524,17 @@ class Controller:
         final = recorder.record.ended(self.overview().status(), self.stored_error)
         encoded = msgspec.json.encode(final)
         status, reason = (self.error.exit_status, str(self.error)) if self.error else (self.exit_status(), "")
-        await asyncio.gather(self.work.cancel(_THREADS_S * self.uplink.is_up), agents.end(encoded, here=False))
+        await asyncio.gather(self.work.cancel(_THREADS_S * self.connection.is_up), agents.end(encoded, here=False))
         if not recorder.record.detached:
             await agents.end(encoded, here=True)
 
         def leave() -> None:
             try:
-                if not self.uplink.is_lost:
+                if not self.connection.is_lost:
                     hosting.release()
                     recorder.publish_last(final, list(self.journal.lines))
             finally:
-                hosting.close(status, reason, head_is_down=self.uplink.is_lost)
+                hosting.close(status, reason, head_is_down=self.connection.is_lost)
 
         with contextlib.suppress(TimeoutError, MusterError):
             await asyncio.wait_for(self.work.call(leave), _CLOSE_S)

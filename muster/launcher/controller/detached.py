@@ -6,19 +6,19 @@ from collections.abc import Callable, Mapping
 import msgspec
 from msgspec.structs import replace
 
+from muster.cluster.environment import launcher_variables
+from muster.cluster.session import lasting_address
 from muster.configs.settings import Settings
+from muster.downloads import hub_variables
 from muster.errors import ConfigError
-from muster.launcher.agent.messages import CONTROLLER, Orders, Process, as_variables
 from muster.launcher.agent.start import Daemonize, daemonize
-from muster.launcher.cluster.environment import launcher_variables
-from muster.launcher.cluster.session import lasting_address
-from muster.launcher.controller.client import Client
 from muster.launcher.controller.launch import Launch, agent_orders
 from muster.launcher.controller.state import HOME, State
+from muster.launcher.registry.client import Client
 from muster.launcher.registry.local import LocalRegistry
-from muster.launcher.registry.records import Entry, Record, entries
-from muster.launcher.registry.spec import without_secrets
-from muster.launcher.weights import hub_variables
+from muster.protocol.agents import CONTROLLER, Orders, Process, as_variables
+from muster.protocol.records import Entry, Record, entries
+from muster.protocol.spec import without_secrets
 
 _CONTROLLER_MODULE = "muster.launcher.controller.main"
 

@@ -12,30 +12,30 @@ import msgspec
 
 from muster.configs.settings import Settings
 from muster.configs.wording import listed, quoted
+from muster.downloads import hub_variables
 from muster.errors import ConfigError, DeploymentError, MusterError
-from muster.launcher.agent.messages import Output, Port, Process, as_variables
 from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.history import History
 from muster.launcher.controller.state import HOME, FrontState, State
-from muster.launcher.front.messages import (
-    Conviction,
+from muster.launcher.registry.journal import Journal, level_of
+from muster.launcher.workloads.base import Member, Surroundings, ending
+from muster.launcher.workloads.output import LastLines
+from muster.protocol.agents import Output, Port, Process, as_variables
+from muster.protocol.commands import Edit
+from muster.protocol.fronts import (
     FrontBeat,
     FrontSpec,
     Load,
     PlacedElsewhere,
+    PoisonPrompt,
     Pulse,
+    RoutingTable,
     Snapshot,
     Start,
-    Table,
     Totals,
 )
-from muster.launcher.network import Address, is_loopback, is_wildcard
-from muster.launcher.registry.journal import Journal, level_of
-from muster.launcher.registry.messages import Edit
-from muster.launcher.status import FrontStatus, Status, StoredError
-from muster.launcher.weights import hub_variables
-from muster.launcher.workloads.base import Member, Surroundings, ending
-from muster.launcher.workloads.output import LastLines
+from muster.protocol.status import FrontStatus, Status, StoredError
+from muster.system.network import Address, is_loopback, is_wildcard
 
 HTTP_PORT = "http"
 _HUNG_S = 60  # busy and silent
@@ -86,12 +86,12 @@ class Fronts:
         self._settings, self._token, self._tick_s, self._on_question = settings, token, tick_s, on_question
         self._fronts = [_Front(number, each) for number, each in enumerate(state.fronts)]
         self._adopted = tuple(self._fronts)
-        self._table = Table(version=time.time_ns())  # so that it differs from any earlier controller's
+        self._table = RoutingTable(version=time.time_ns())  # so that it differs from any earlier controller's
         self._question = 0
         self._heard = asyncio.Event()
         self._unbound: dict[str | None, float] = {}  # nodes whose port was refused, and when
         self.history = History()
-        self.convictions: list[Conviction] = []
+        self.convictions: list[PoisonPrompt] = []
         self.refused: dict[str, StoredError] = {}  # edits, by their ids
         self.failure: MusterError | None = None  # of a first start
 
@@ -131,7 +131,7 @@ class Fronts:
         )
         return Process(
             name=member.name,
-            module="muster.launcher.front.main",
+            module="muster.front.main",
             environment=as_variables(hub_variables(*filter(None, self._state.sources.values()))),  # for its tokenizer
             spec=msgspec.msgpack.encode(spec),
             listener=HTTP_PORT,
@@ -205,7 +205,7 @@ class Fronts:
                 self._agents.hold(node, Port(HTTP_PORT, host, number, listen=True, shared_in=self._shared_in))
             self._agents.run(front.member, self, front.stop_signal)
 
-    def publish(self, table: Table, now: float) -> None:
+    def publish(self, table: RoutingTable, now: float) -> None:
         """`table` may have any version."""
         if msgspec.structs.replace(table, version=self._table.version) != self._table:
             self._table = msgspec.structs.replace(table, version=self._table.version + 1)
@@ -246,7 +246,7 @@ class Fronts:
         return all(beat.table >= version for beat in self._beats()) and not any(each.member.current for each in unheard)
 
     @property
-    def table(self) -> Table:
+    def table(self) -> RoutingTable:
         return self._table
 
     def serve(self, model: int) -> bool:

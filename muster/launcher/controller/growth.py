@@ -4,17 +4,17 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from muster.cluster.placement import Placement
 from muster.configs.wording import counted
 from muster.errors import MusterError
-from muster.launcher.cluster.placement import Placement
 from muster.launcher.controller.placer import NoRoom, Placer
 from muster.launcher.controller.reconcile import Grow
 from muster.launcher.controller.state import Shortfall, State
 from muster.launcher.controller.threads import Work
 from muster.launcher.registry.journal import Journal
-from muster.launcher.registry.spec import Spec
-from muster.launcher.status import StoredError
 from muster.launcher.workloads.base import Workload
+from muster.protocol.spec import Spec
+from muster.protocol.status import StoredError
 
 
 class Growth:

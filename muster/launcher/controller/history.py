@@ -3,7 +3,7 @@
 import time
 from collections import deque
 
-from muster.launcher.status import LoadSample
+from muster.protocol.status import LoadSample
 
 _EVERY_S, _KEPT = 5, 60
 

@@ -3,25 +3,25 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, Protocol
 
+from muster.cluster.placement import GpuKey, Placement
 from muster.configs.settings import Settings
-from muster.launcher.agent.messages import Orders
 from muster.launcher.agent.start import Daemonize
-from muster.launcher.cluster.placement import GpuKey, Placement
 from muster.launcher.controller.state import AgentState, State
-from muster.launcher.processes import ProcessId
 from muster.launcher.workloads.base import Workload
+from muster.protocol.agents import Orders
+from muster.system.processes import ProcessId
 
 Announce = Callable[[str], None]
 
 
-class Wish(NamedTuple):
+class PlacementRequest(NamedTuple):
     settings: Settings  # with the layout to plan
     timeout_s: float  # for GPUs that others hold
     without_nodes: Collection[str] = ()
     without_gpus: Collection[GpuKey] = ()
     crowding: Mapping[str, int] = {}  # the deployment's other ranks on each node
     vacated: Collection[GpuKey] = ()  # hold only shards that its ranks would take over or drop
-    is_trial: bool = False  # it is planned as if all GPUs were free, and nothing is reserved
+    dry_run: bool = False  # it is planned as if all GPUs were free, and nothing is reserved
 
 
 class Joined(NamedTuple):
@@ -57,7 +57,7 @@ class Hosting(Protocol):
     def mark(self, node: str, *, drained: bool) -> set[str]:
         """Returns the names that can be marked, and does nothing for any other."""
 
-    def reserve(self, workload: Workload, wish: Wish) -> Placement: ...
+    def reserve(self, workload: Workload, wish: PlacementRequest) -> Placement: ...
 
     def prepare(self, workload: Workload, placement: Placement, announce: Announce, *, check: bool) -> Placement: ...
 

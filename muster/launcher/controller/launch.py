@@ -12,28 +12,28 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from muster.cluster.forming.roster import with_nnodes
 from muster.configs.server import ServerSettings
 from muster.configs.settings import Settings
 from muster.configs.source import ModelSource
 from muster.errors import ConfigError
-from muster.launcher.agent.messages import Orders
 from muster.launcher.agent.start import Daemonize, new_orders, start_agent, with_environment
-from muster.launcher.cluster.forming.roster import with_nnodes
 from muster.launcher.controller.controller import tick_s
 from muster.launcher.controller.fronts import HTTP_PORT
 from muster.launcher.controller.state import HOME, AgentState, State
-from muster.launcher.network import Address, bind
 from muster.launcher.planning import find_source
-from muster.launcher.registry.records import Record
-from muster.launcher.registry.spec import Revision, Spec, without_secrets
-from muster.launcher.state import deployment_name
-from muster.launcher.status import Kind
 from muster.launcher.workloads.base import Workload
 from muster.launcher.workloads.http.commands import check_settings
 from muster.launcher.workloads.http.workload import HttpWorkload
 from muster.launcher.workloads.native.workload import Native
 from muster.launcher.workloads.program.command import own_folder
-from muster.workers.wire import Endpoint
+from muster.protocol.agents import Orders
+from muster.protocol.records import Record
+from muster.protocol.spec import Revision, Spec, without_secrets
+from muster.protocol.status import Kind
+from muster.protocol.wire import Endpoint
+from muster.system.network import Address, bind
+from muster.system.paths import deployment_name
 
 _MODEL_FILES = (".safetensors", ".json", ".jinja", ".model")
 Listen = Callable[[str, int], socket.socket]

@@ -14,23 +14,23 @@ import traceback
 import msgspec
 from msgspec.structs import replace
 
+from muster.cluster.access import ClusterAccess
+from muster.cluster.session import ray_session
 from muster.errors import MusterError
-from muster.launcher.agent.messages import ANOTHER_IS_IN_CHARGE, DEPLOYMENT_IS_OVER
-from muster.launcher.cluster.access import ClusterAccess
-from muster.launcher.cluster.session import ray_session
-from muster.launcher.controller.client import Client, NoController
 from muster.launcher.controller.controller import Context, Controller, Replaced
 from muster.launcher.controller.detached import ControllerSpec, standby_orders
 from muster.launcher.controller.launch import serving
 from muster.launcher.controller.queries import Queries
 from muster.launcher.controller.ray_hosting import RayHosting
 from muster.launcher.controller.state import State
+from muster.launcher.registry.client import Client, NoController
 from muster.launcher.registry.journal import Journal, level_of
 from muster.launcher.registry.local import LocalRegistry, remove_socket
-from muster.launcher.registry.messages import AskLines
-from muster.launcher.registry.records import Entry, Record
-from muster.launcher.registry.spec import Spec
-from muster.workers.agent_link import read_spec
+from muster.protocol.agent_link import read_spec
+from muster.protocol.agents import ANOTHER_IS_IN_CHARGE, DEPLOYMENT_IS_OVER
+from muster.protocol.commands import AskLines
+from muster.protocol.records import Entry, Record
+from muster.protocol.spec import Spec
 
 _RECORD_S = 30
 _ANSWER_S = 5
@@ -168,7 +168,11 @@ async def _control(spec: ControllerSpec, record: Record, state: State) -> None:
         os._exit(_RESTART)
 
     def look_at_ray() -> None:
-        if controller.uplink.is_lost and controller.uplink.silence_s > _REJOIN_S and controller.spec.stop_by is None:
+        if (
+            controller.connection.is_lost
+            and controller.connection.silence_s > _REJOIN_S
+            and controller.spec.stop_by is None
+        ):
             rejoin()
 
     controller.on_step = look_at_ray

@@ -3,18 +3,18 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from muster.launcher.cluster.placement import gpu_keys
+from muster.cluster.placement import gpu_keys
 from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.autoscaler import Demand
 from muster.launcher.controller.fronts import Fronts
 from muster.launcher.controller.growth import Growth
 from muster.launcher.controller.placer import Placer
-from muster.launcher.controller.reconcile import Observed, Seen
+from muster.launcher.controller.ray_connection import RayConnection
+from muster.launcher.controller.reconcile import Observed, ReplicaView
 from muster.launcher.controller.replica import Replica
 from muster.launcher.controller.state import State
-from muster.launcher.controller.uplink import Uplink
-from muster.launcher.front.messages import NO_MODEL, Load
-from muster.launcher.registry.spec import Spec
+from muster.protocol.fronts import NO_MODEL, Load
+from muster.protocol.spec import Spec
 
 
 class Observer:
@@ -24,12 +24,12 @@ class Observer:
         replicas: Mapping[int, Replica],
         fronts: Fronts,
         agents: Agents,
-        uplink: Uplink,
+        connection: RayConnection,
         placer: Placer,
         growth: Growth,
     ) -> None:
         self._state, self._replicas, self._fronts, self._agents = state, replicas, fronts, agents
-        self._uplink, self._placer, self._growth = uplink, placer, growth
+        self._uplink, self._placer, self._growth = connection, placer, growth
 
     @property
     def usable_nodes(self) -> set[str]:
@@ -47,7 +47,7 @@ class Observer:
         for replica in self._replicas.values():
             busy, needed = self._use(spec, replica, load, served)
             seen.append(
-                Seen(
+                ReplicaView(
                     replica.state,
                     replica.workload.policy,
                     busy=busy,
@@ -85,7 +85,7 @@ class Observer:
         return Demand(sum(load.open.values()), running, spec.wanted.settings.engine.max_running_requests, cache_use)
 
     def _use(self, spec: Spec, replica: Replica, load: Load, served: set[int]) -> tuple[bool, bool]:
-        """`Seen.busy` and `Seen.needed`. `served` are the models of the replicas that stay."""
+        """`ReplicaView.busy` and `ReplicaView.needed`. `served` are the models of the replicas that stay."""
         state, model = replica.state, spec.revision(replica.state.revision).model
         busy = bool(load.requests.get(state.id))
         if state.leaving_since is None:

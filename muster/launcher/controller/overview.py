@@ -9,27 +9,27 @@ from muster.configs.wording import counted, listed
 from muster.errors import DeploymentError, MusterError
 from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.fronts import Fronts
+from muster.launcher.controller.ray_connection import RayConnection
 from muster.launcher.controller.replica import Replica
 from muster.launcher.controller.state import Shortfall, State
-from muster.launcher.controller.uplink import Uplink
-from muster.launcher.front.messages import Model, Route, Table
 from muster.launcher.registry.journal import Journal
-from muster.launcher.registry.records import Record
-from muster.launcher.registry.spec import Spec
-from muster.launcher.status import Fault, ProcessStatus, Status, StoredError
-from muster.launcher.status import State as Condition
+from muster.protocol.fronts import Model, Route, RoutingTable
+from muster.protocol.records import Record
+from muster.protocol.spec import Spec
+from muster.protocol.status import Fault, ProcessStatus, Status, StoredError
+from muster.protocol.status import State as Condition
 from muster.topology.plan import RankPlan
 
 
 @dataclass(frozen=True)
-class Overview:
+class StatusBuilder:
     record: Record
     spec: Spec
     state: State
     replicas: Mapping[int, Replica]
     fronts: Fronts
     agents: Agents
-    uplink: Uplink
+    connection: RayConnection
     journal: Journal
     error: MusterError | None
     shortfall: Shortfall | None
@@ -49,7 +49,7 @@ class Overview:
         known = [each for each in self.state.replicas if each.has_served or each.phase == "given_up"]
         serving = sum(each.phase == "serving" for each in known)
         if all(each.phase == "serving" or each.leaving_since is not None for each in known):
-            return "degraded" if self.uplink.trouble or self._lacks_replicas else "serving"
+            return "degraded" if self.connection.trouble or self._lacks_replicas else "serving"
         return "degraded" if serving else "recovering"
 
     @property
@@ -66,9 +66,9 @@ class Overview:
         if self.condition == "starting":
             place, doing = self._awaited() or (None, "")
             return f"waiting for rank {place.rank} on {place.node}: {doing}" if place else self.journal.activity
-        if self.condition == "degraded" and self.shortfall and not self.uplink.trouble:
+        if self.condition == "degraded" and self.shortfall and not self.connection.trouble:
             return self.shortfall.error.message.partition("\n")[0]
-        return (not self.ending and self.uplink.trouble) or self.condition
+        return (not self.ending and self.connection.trouble) or self.condition
 
     def obstacle(self) -> StoredError | None:
         """What keeps a replica on a drained node from being moved, until something changes."""
@@ -81,7 +81,7 @@ class Overview:
 
     def change(self) -> str | None:
         """A sentence on what is under way, or else on the last change if that failed."""
-        spec, replicas, drained = self.spec, self.state.replicas, self.uplink.view.drained
+        spec, replicas, drained = self.spec, self.state.replicas, self.connection.view.drained
         if self.ending or spec.stop_by is not None or not self.state.has_served or self.record.kind == "run":
             return None
         revision, wanted = spec.target
@@ -137,7 +137,7 @@ class Overview:
             revision=(self.spec.fallback or self.spec.target).revision,
             weights_version=self.spec.weights_of(self.spec.wanted).version,
             change=self.change(),
-            drained=tuple(sorted(self.uplink.view.drained)),
+            drained=tuple(sorted(self.connection.view.drained)),
             controller=ProcessStatus(pid=os.getpid(), node=agents.display_name(self.state.controller_at)),
             agents=tuple(
                 ProcessStatus(pid=link.report.pid if link.report else None, node=agents.display_name(key))
@@ -146,7 +146,7 @@ class Overview:
             fronts=self.fronts.statuses(),
         )
 
-    def table(self) -> Table:
+    def table(self) -> RoutingTable:
         spec, wanted = self.spec, self.spec.wanted
         revisions = [*(spec.revision(each.revision) for each in self.state.replicas), wanted]
         models = {each.model: each for each in revisions if each.model != wanted.model} | {wanted.model: wanted}
@@ -170,7 +170,7 @@ class Overview:
         changing |= spec.chore is not None
         asked = {edit.id for edit in self.fronts.edits()}
         outcomes = {each.id: each.error for each in spec.changes if each.concluded and each.id in asked}
-        return Table(
+        return RoutingTable(
             version=0,
             state=self.condition,
             health=self._health(),
@@ -222,7 +222,7 @@ class Overview:
                 "node": awaited[0].node,
                 "gpu_id": awaited[0].gpu_id,
             }
-        return {"detail": "Ray's head does not answer"} if self.uplink.trouble and not self.ending else {}
+        return {"detail": "Ray's head does not answer"} if self.connection.trouble and not self.ending else {}
 
     def _awaited(self) -> tuple[RankPlan, str] | None:
         attempts = (each.attempt for each in self.replicas.values() if each.attempt and each.state.phase == "starting")

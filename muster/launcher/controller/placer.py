@@ -8,21 +8,21 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
+from muster.cluster.placement import GpuKey, Placement, gpu_keys
 from muster.configs.layout import Layout
 from muster.configs.settings import Settings
 from muster.configs.wording import listed
 from muster.errors import ClusterError, MusterError, PlanError
-from muster.launcher.cluster.placement import GpuKey, Placement, gpu_keys
 from muster.launcher.controller.agents import Agents
-from muster.launcher.controller.hosting import Hosting, Wish
+from muster.launcher.controller.hosting import Hosting, PlacementRequest
+from muster.launcher.controller.ray_connection import RayConnection
 from muster.launcher.controller.replica import Replica
 from muster.launcher.controller.state import ReplicaState, Shortfall, State
 from muster.launcher.controller.threads import Work
-from muster.launcher.controller.uplink import Uplink
 from muster.launcher.registry.journal import Journal
-from muster.launcher.registry.spec import Spec
-from muster.launcher.status import StoredError
 from muster.launcher.workloads.base import Verdict, Workload
+from muster.protocol.spec import Spec
+from muster.protocol.status import StoredError
 
 _EVIDENCE_TO_RETIRE = 2
 _NOW_S = 5  # for a deployment that serves: requests may be waiting, so it takes what is free now
@@ -39,9 +39,9 @@ class NoRoom(Exception):
 
 class Placer:
     def __init__(
-        self, state: State, hosting: Hosting, uplink: Uplink, agents: Agents, work: Work, journal: Journal
+        self, state: State, hosting: Hosting, connection: RayConnection, agents: Agents, work: Work, journal: Journal
     ) -> None:
-        self._state, self._hosting, self._uplink, self._agents = state, hosting, uplink, agents
+        self._state, self._hosting, self._uplink, self._agents = state, hosting, connection, agents
         self._work, self._journal = work, journal
         self._reserving = asyncio.Lock()
         self.pending: list[Placement] = []  # reserved, and being checked and filled
@@ -116,7 +116,7 @@ class Placer:
     async def rehearse(self, workload: Workload, count: int) -> None:
         """Raises MusterError unless that many would fit if all GPUs were free. Also fetches their weights."""
         settings = replace(workload.settings, layout=self._for_more(workload.settings.layout, count))
-        wish = Wish(settings, _NOW_S, self.avoided, self.retired, is_trial=True)
+        wish = PlacementRequest(settings, _NOW_S, self.avoided, self.retired, dry_run=True)
         await self._prepare(workload, await self._reserve(workload, wish), check=False)
 
     async def move(self, replica: ReplicaState, workload: Workload, dp_rank: int) -> None:
@@ -199,7 +199,7 @@ class Placer:
         async with self._reserving:
             others = [place for each in self._in_use(moving) for place in each.plan.ranks]
             left = (each.state for each in self.vacated)
-            wish = Wish(
+            wish = PlacementRequest(
                 replace(workload.settings, layout=layout),
                 timeout_s,
                 without_nodes=self.avoided,
@@ -224,7 +224,7 @@ class Placer:
         finally:
             self.pending.remove(placement)
 
-    async def _reserve(self, workload: Workload, wish: Wish) -> Placement:
+    async def _reserve(self, workload: Workload, wish: PlacementRequest) -> Placement:
         try:
             async with asyncio.timeout(wish.timeout_s + _RESERVE_S):
                 return await self._work.call(self._hosting.reserve, workload, wish)

@@ -15,7 +15,7 @@ import msgspec
 from muster.errors import ClusterError, ConfigError, MusterError
 from muster.launcher.controller.controller import Controller
 from muster.launcher.controller.hosting import Joined
-from muster.launcher.registry.messages import (
+from muster.protocol.commands import (
     PAGE_LINES,
     Answer,
     AskAccess,
@@ -28,10 +28,10 @@ from muster.launcher.registry.messages import (
     Edit,
     Question,
 )
-from muster.launcher.sockets import Driven
-from muster.launcher.state import private_folder, state_folder
-from muster.launcher.status import StoredError
-from muster.workers.wire import Listener
+from muster.protocol.sockets import Driven
+from muster.protocol.status import StoredError
+from muster.protocol.wire import Listener
+from muster.system.paths import private_folder, state_folder
 
 _SOCKET_PATH_BYTES = 100
 
@@ -107,7 +107,7 @@ class Queries:
     async def _drain(self, question: AskToDrain, reply: Callable[[Answer], None]) -> None:
         controller = self._controller
         try:
-            nodes = await controller.uplink.mark(question.node, drained=question.drained)
+            nodes = await controller.connection.mark(question.node, drained=question.drained)
         except MusterError as error:
             return reply(Answer(error=StoredError.of(error)))
         if question.node in nodes and controller.state.has_served:

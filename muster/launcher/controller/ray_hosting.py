@@ -8,24 +8,24 @@ from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
+from muster.cluster.access import ClusterAccess, Grant
+from muster.cluster.placement import GpuKey, Placement
+from muster.cluster.ray_internals import head_answers
 from muster.configs.settings import Settings
 from muster.errors import ClusterError, ConfigError, MusterError, PlanError
-from muster.launcher.agent.messages import Orders
 from muster.launcher.agent.start import Daemonize, daemonize, ray_node_environment, start_agent, with_environment
-from muster.launcher.cluster.access import ClusterAccess, Grant
-from muster.launcher.cluster.placement import GpuKey, Placement
-from muster.launcher.cluster.ray_internals import head_answers
-from muster.launcher.controller.hosting import Announce, Joined, View, Wish
+from muster.launcher.controller.hosting import Announce, Joined, PlacementRequest, View
+from muster.launcher.controller.ray_connection import HEAD_SILENCE_S
 from muster.launcher.controller.state import AgentState, State
-from muster.launcher.controller.uplink import HEAD_SILENCE_S
-from muster.launcher.network import choose_interface, local_interfaces, resolve_host
-from muster.launcher.processes import ProcessId
 from muster.launcher.registry.local import LocalRegistry
 from muster.launcher.workloads.base import Workload
+from muster.protocol.agents import Orders
+from muster.system.network import choose_interface, local_interfaces, resolve_host
+from muster.system.processes import ProcessId
 
 if TYPE_CHECKING:
-    from muster.launcher.cluster.nodes import Cluster, Member
-    from muster.launcher.cluster.reservation import Reservation
+    from muster.cluster.nodes import Cluster, Member
+    from muster.cluster.reservation import Reservation
 
 T = TypeVar("T")
 
@@ -52,9 +52,9 @@ class RayHosting:
         with contextlib.ExitStack() as closers:
             former_host = state.home_host if state.has_served else None
             cluster = closers.enter_context(self._access.open(announce, self._interrupted, former_host=former_host))
-            from muster.launcher.cluster.reservation import Reservation
-            from muster.launcher.cluster.scale_up import is_shared
-            from muster.launcher.cluster.sites import own_host
+            from muster.cluster.reservation import Reservation
+            from muster.cluster.scale_up import is_shared
+            from muster.cluster.sites import own_host
 
             cluster.check()
             cluster.names |= state.names
@@ -71,23 +71,23 @@ class RayHosting:
         return None if self.private else Joined(cluster.address, own.name, own_host(cluster, self._nic), head)
 
     def look(self) -> View:
-        from muster.launcher.cluster.draining import drained_nodes
+        from muster.cluster.draining import drained_nodes
 
         drained = drained_nodes(self._cluster)  # first, since it has a deadline
         return View({member.id: member.name for member in self._cluster.members()}, drained)
 
     def await_gpus(self, settings: Settings, announce: Announce) -> bool:
-        from muster.launcher.cluster.scale_up import await_gpus
+        from muster.cluster.scale_up import await_gpus
 
         return await_gpus(self._cluster, settings, announce)
 
     def mark(self, node: str, *, drained: bool) -> set[str]:
-        from muster.launcher.cluster.draining import mark
+        from muster.cluster.draining import mark
 
         return mark(self._cluster, node, drained=drained)
 
-    def reserve(self, workload: Workload, wish: Wish) -> Placement:
-        from muster.launcher.cluster.sites import Sites
+    def reserve(self, workload: Workload, wish: PlacementRequest) -> Placement:
+        from muster.cluster.sites import Sites
 
         settings, without, survey = wish.settings, set(wish.without_nodes), self._reservation.survey
         if settings.layout.device == "cpu" and workload.replicated and (without or wish.crowding):
@@ -108,7 +108,7 @@ class RayHosting:
                 without_nodes=without,
                 without_gpus=wish.without_gpus,
                 vacated=wish.vacated,
-                is_trial=wish.is_trial,
+                dry_run=wish.dry_run,
             )
         sites = Sites(self._cluster, dict.fromkeys(place.node for place in plan.ranks), survey.facts, self._nic)
         return Placement(plan, {node: sites.describe(node) for node in sites.interfaces})

@@ -6,8 +6,8 @@ from typing import Literal
 
 from muster.launcher.controller.restarts import back_off_s, is_spent
 from muster.launcher.controller.state import ReplicaState, Shortfall
-from muster.launcher.registry.spec import Chore, Spec
 from muster.launcher.workloads.base import Policy
+from muster.protocol.spec import Chore, Spec
 
 RETRY_S = 2  # between a replica's searches for hardware
 REGROW_S = 10  # the same, for a replica that is missing
@@ -15,7 +15,7 @@ LAST_REQUESTS_S = 3600  # for requests that no other replica could finish
 
 
 @dataclass(frozen=True)
-class Seen:
+class ReplicaView:
     state: ReplicaState
     policy: Policy
     busy: bool = False  # a front has, or may yet send, a request that needs it
@@ -29,7 +29,7 @@ class Seen:
 
 @dataclass(frozen=True)
 class Observed:
-    replicas: Sequence[Seen]
+    replicas: Sequence[ReplicaView]
     has_served: bool = True
     busy: bool = False  # a request is open
     drained: bool = False  # the fronts hold new requests back, and the others have ended
@@ -87,7 +87,7 @@ def reconcile(spec: Spec, observed: Observed, now: float) -> list[Action]:
     return actions if spec.stop_by is not None else [*actions, *_resize(spec, observed, now)]
 
 
-def _is_over(chore: Chore, replicas: Sequence[Seen], drained: bool, now: float) -> bool:
+def _is_over(chore: Chore, replicas: Sequence[ReplicaView], drained: bool, now: float) -> bool:
     """Whether its stage is."""
     if chore.stage in ("draining", "cutting"):
         return drained or (chore.stage == "draining" and now >= chore.drain_by)
@@ -108,7 +108,7 @@ def _failure(spec: Spec, observed: Observed) -> Conclude | None:
     return None
 
 
-def _keep(seen: Seen, watched: bool, now: float) -> Order | None:
+def _keep(seen: ReplicaView, watched: bool, now: float) -> Order | None:
     """One replica's next step, whatever the others do. It is `watched` while a command waits for the outcome."""
     state, policy = seen.state, seen.policy
     if state.leaving_since is not None:
@@ -175,10 +175,10 @@ def _resize(spec: Spec, observed: Observed, now: float) -> Iterator[Action]:
         yield Grow(revision, 1)
 
 
-def _is_in_place(seen: Seen, revision: int) -> bool:
+def _is_in_place(seen: ReplicaView, revision: int) -> bool:
     return seen.state.revision == revision and not (seen.drained or seen.crowded)
 
 
-def _worth(seen: Seen) -> tuple[bool, bool, bool, int]:
+def _worth(seen: ReplicaView) -> tuple[bool, bool, bool, int]:
     """Those that would be missed least come first."""
     return seen.state.phase != "given_up", seen.state.phase == "serving", seen.busy, -seen.state.id

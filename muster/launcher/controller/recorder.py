@@ -13,10 +13,10 @@ from muster.errors import ClusterError
 from muster.launcher.controller.state import State
 from muster.launcher.controller.threads import Work
 from muster.launcher.registry.local import Folder, remove_socket
-from muster.launcher.registry.records import LogLine, Record
-from muster.launcher.registry.spec import Spec
-from muster.launcher.state import private_folder, state_folder, write_private
-from muster.launcher.status import Status
+from muster.protocol.records import LogLine, Record
+from muster.protocol.spec import Spec
+from muster.protocol.status import Status
+from muster.system.paths import private_folder, state_folder, write_private
 
 if TYPE_CHECKING:
     from muster.launcher.registry.shared import ClusterRegistry

@@ -5,17 +5,17 @@ from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
+from muster.cluster.placement import Placement
 from muster.errors import DeploymentError, MusterError
-from muster.launcher.cluster.placement import Placement
 from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.restarts import is_spent, with_life
-from muster.launcher.controller.state import Life, Phase, ReplicaState
-from muster.launcher.front.messages import Start
+from muster.launcher.controller.state import FailedAttempt, Phase, ReplicaState
 from muster.launcher.registry.journal import Journal
-from muster.launcher.status import Fault, RankStatus, ReplicaStatus, State, StoredError
 from muster.launcher.workloads.base import Attempt, Setup, Verdict, Workload, fault_at, rank_status
+from muster.protocol.directives import Directive, JoinTrainer, ReceiveTensors
+from muster.protocol.fronts import Start
+from muster.protocol.status import Fault, RankStatus, ReplicaStatus, State, StoredError
 from muster.topology.plan import Plan, RankPlan
-from muster.workers.directives import Directive, JoinTrainer, ReceiveTensors
 
 _SLOW_TO_GO_S = 30
 _LEFT_BEHIND_S = 120
@@ -67,13 +67,15 @@ class Replica:
         """Of the directive, once all replicas that can have answered it."""
         if self.attempt is not None and self.has_obeyed:
             return self.attempt.refusal
-        if isinstance(self.directive.errand, JoinTrainer | ReceiveTensors):
+        if isinstance(self.directive.weight_op, JoinTrainer | ReceiveTensors):
             return DeploymentError(f"replica {self.dp_rank} does not run")
         return None
 
     def direct(self, directive: Directive) -> None:
-        if isinstance(errand := directive.errand, JoinTrainer):
-            directive = replace(directive, errand=replace(errand, first_rank=errand.first_rank + self.places[0].rank))
+        if isinstance(weight_op := directive.weight_op, JoinTrainer):
+            directive = replace(
+                directive, weight_op=replace(weight_op, first_rank=weight_op.first_rank + self.places[0].rank)
+            )
         self.directive = directive
         if self.attempt is not None:
             self.attempt.directive = directive
@@ -207,7 +209,9 @@ class Replica:
         state, served_s = self.state, fault.time - self.state.since if self.state.phase == "serving" else 0.0
         if state.phase == "serving" and attempt.suspects_requests(fault):
             self.crash = self.current_start, fault.headline()
-        state.lives = with_life(state.lives, Life(state.starts - 1, fault.time, served_s), self.workload.policy)
+        state.lives = with_life(
+            state.lives, FailedAttempt(state.starts - 1, fault.time, served_s), self.workload.policy
+        )
         state.fault, state.shortfall = fault, None
         self._error = DeploymentError(fault.describe())
         state.error = StoredError.of(self._error)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection, Sequence
 
-from muster.launcher.controller.state import Life
+from muster.launcher.controller.state import FailedAttempt
 from muster.launcher.workloads.base import Policy
 
 LASTING_S = 60  # a life that served this long ends a run of short ones
@@ -11,25 +11,25 @@ _STABLE_S = 1.0  # one that served this long was sound, so the next start need n
 _MOST_BACK_OFF_S = 30
 
 
-def with_life(lives: Sequence[Life], life: Life, policy: Policy) -> list[Life]:
+def with_life(lives: Sequence[FailedAttempt], life: FailedAttempt, policy: Policy) -> list[FailedAttempt]:
     """Keeps no more than a verdict can need, also after a refund."""
     return [*lives, life][-(policy.restarts + 8) :]
 
 
-def refunded(lives: Sequence[Life], attempts: Collection[int]) -> list[Life]:
+def refunded(lives: Sequence[FailedAttempt], attempts: Collection[int]) -> list[FailedAttempt]:
     return [life for life in lives if life.attempt not in attempts]
 
 
-def is_spent(lives: Sequence[Life], policy: Policy) -> bool:
+def is_spent(lives: Sequence[FailedAttempt], policy: Policy) -> bool:
     """Too many in the window; or too many short ones in a row, which slow starts would keep out of any window."""
     recent = sum(lives[-1].ended - life.ended <= policy.window_s for life in lives)
     return max(recent, _run_shorter_than(lives, LASTING_S)) > policy.restarts
 
 
-def back_off_s(lives: Sequence[Life], policy: Policy) -> float:
+def back_off_s(lives: Sequence[FailedAttempt], policy: Policy) -> float:
     run = _run_shorter_than(lives, _STABLE_S) * policy.backs_off
     return run and min(_MOST_BACK_OFF_S, 0.25 * 2 ** min(run, 8))
 
 
-def _run_shorter_than(lives: Sequence[Life], seconds: float) -> int:
+def _run_shorter_than(lives: Sequence[FailedAttempt], seconds: float) -> int:
     return sum(1 for _ in itertools.takewhile(lambda life: life.served_s < seconds, reversed(lives)))

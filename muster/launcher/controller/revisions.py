@@ -9,7 +9,7 @@ from muster.configs.options import OPTIONS, values_of, with_values
 from muster.configs.settings import Settings
 from muster.configs.wording import all_of
 from muster.errors import ConfigError
-from muster.launcher.registry.spec import Revision
+from muster.protocol.spec import Revision
 
 # Fronts and agents were started with these.
 _FIXED = (

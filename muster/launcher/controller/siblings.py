@@ -10,10 +10,10 @@ from muster.errors import ClusterError
 from muster.launcher.controller.fronts import Fronts
 from muster.launcher.controller.recorder import Recorder
 from muster.launcher.controller.threads import Work
-from muster.launcher.front.messages import Table
 from muster.launcher.registry.local import LocalRegistry
-from muster.launcher.registry.records import Record, Registry, Sibling, entries
-from muster.launcher.registry.spec import Revision
+from muster.protocol.fronts import RoutingTable
+from muster.protocol.records import Record, Registry, Sibling, entries
+from muster.protocol.spec import Revision
 
 _LOOK_S = 1
 
@@ -36,7 +36,7 @@ class Siblings:
                         recorder.update(siblings=found)
             await asyncio.sleep(_LOOK_S)
 
-    def added_to(self, table: Table, wanted: Revision) -> Table:
+    def added_to(self, table: RoutingTable, wanted: Revision) -> RoutingTable:
         record = self._recorder.record
         if record.as_sibling is None:
             return table

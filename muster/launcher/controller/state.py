@@ -4,15 +4,15 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from muster.cluster.placement import Placement
 from muster.configs.layout import Layout
 from muster.configs.settings import Settings
 from muster.configs.source import ModelSource
-from muster.launcher.agent.messages import AgentAddress, Term
-from muster.launcher.cluster.placement import Placement
-from muster.launcher.front.messages import Totals
-from muster.launcher.status import Fault, Speculation, StoredError
 from muster.launcher.workloads.base import Service
-from muster.workers.wire import Endpoint
+from muster.protocol.agents import AgentAddress, Term
+from muster.protocol.fronts import Totals
+from muster.protocol.status import Fault, Speculation, StoredError
+from muster.protocol.wire import Endpoint
 
 HOME = ""  # the key of the agent that the launcher started itself; the others go by their node's name
 
@@ -20,7 +20,7 @@ HOME = ""  # the key of the agent that the launcher started itself; the others g
 Phase = Literal["placed", "moving", "starting", "serving", "clearing", "done", "given_up"]
 
 
-class Life(NamedTuple):
+class FailedAttempt(NamedTuple):
     """A start that ended in a fault."""
 
     attempt: int
@@ -47,7 +47,7 @@ class ReplicaState(msgspec.Struct, kw_only=True):
     starts: int = 0
     has_served: bool = False
     service: Service | None = None
-    lives: list[Life] = []
+    lives: list[FailedAttempt] = []
     fault: Fault | None = None  # what keeps it from serving now
     error: StoredError | None = None  # the same, as it would end the deployment
     shortfall: Shortfall | None = None  # since that fault

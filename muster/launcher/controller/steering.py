@@ -15,10 +15,10 @@ from muster.launcher.controller.chores import advanced
 from muster.launcher.controller.revisions import check_fixed
 from muster.launcher.controller.state import State
 from muster.launcher.registry.journal import Journal
-from muster.launcher.registry.messages import Edit
-from muster.launcher.registry.spec import Change, Spec
-from muster.launcher.status import StoredError
-from muster.workers.directives import Errand, JoinTrainer, Mode
+from muster.protocol.commands import Edit
+from muster.protocol.directives import JoinTrainer, Mode, WeightOp
+from muster.protocol.spec import Change, Spec
+from muster.protocol.status import StoredError
 
 
 class Steering:
@@ -44,9 +44,9 @@ class Steering:
         spec = edited(self.spec, edit, time.time())
         change = spec.changes[-1]
         if edit.in_place is not None:
-            _check_group(edit.in_place.errand, sum(len(each.placement.plan.ranks) for each in self._state.replicas))
+            _check_group(edit.in_place.weight_op, sum(len(each.placement.plan.ranks) for each in self._state.replicas))
             self._edit(spec)
-        elif not edit.is_trial:
+        elif not edit.dry_run:
             if spec.wanted.model not in self._state.sources:
                 self._state.sources[spec.wanted.model] = edit.source
             if change.details:
@@ -112,9 +112,9 @@ class Steering:
         self._on_edit()
 
 
-def _check_group(errand: Errand | None, ranks: int) -> None:
-    if isinstance(errand, JoinTrainer) and errand.first_rank + ranks > errand.size:
+def _check_group(weight_op: WeightOp | None, ranks: int) -> None:
+    if isinstance(weight_op, JoinTrainer) and weight_op.first_rank + ranks > weight_op.size:
         raise ConfigError(
             f"its {counted(ranks, 'rank')} join from rank_offset on, so world_size must be at least "
-            f"{errand.first_rank + ranks}"
+            f"{weight_op.first_rank + ranks}"
         )

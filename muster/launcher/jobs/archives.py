@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import muster
+from muster.cluster.ray_internals import ignore_rules
 from muster.configs.wording import in_units
 from muster.errors import ConfigError
-from muster.launcher.cluster.ray_internals import ignore_rules
 
 MAX_BYTES = 95 << 20  # Ray's job server takes a request of 100 MiB
 MAX_FILES = 20_000

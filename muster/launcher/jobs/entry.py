@@ -15,7 +15,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from muster.launcher.cluster.ray_internals import Store
+from muster.cluster.ray_internals import Store
 
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 _VARIABLES_KEY = "MUSTER_JOB_VARIABLES_KEY"

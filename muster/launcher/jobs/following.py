@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 
 from muster.errors import ClusterError
 from muster.launcher.jobs.server import Job, JobServer, Unavailable
-from muster.launcher.network import Address
-from muster.launcher.printable import printable
+from muster.system.network import Address
+from muster.system.printable import printable
 
 log = logging.getLogger(__name__)
 

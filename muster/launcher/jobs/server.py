@@ -15,8 +15,8 @@ import aiohttp
 import msgspec
 
 from muster.errors import ClusterError, ConfigError
-from muster.launcher.network import address_source
-from muster.launcher.printable import printable
+from muster.system.network import address_source
+from muster.system.printable import printable
 
 T = TypeVar("T")
 

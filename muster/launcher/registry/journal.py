@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Literal
 
-from muster.launcher.diagnostics.masking import Masker
-from muster.launcher.printable import printable
-from muster.launcher.registry.records import LogLine
-from muster.launcher.status import Event, Fault
+from muster.protocol.records import LogLine
+from muster.protocol.status import Event, Fault
+from muster.system.masking import Masker
+from muster.system.printable import printable
 
 log = logging.getLogger("muster")
 

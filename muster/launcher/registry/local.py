@@ -16,8 +16,8 @@ from pathlib import Path
 import msgspec
 
 from muster.errors import ConfigError
-from muster.launcher.registry.records import Entry, LogLine, Record, decode_lines, decode_record, encode_lines, outdated
-from muster.launcher.state import private_folder, state_folder, write_private
+from muster.protocol.records import Entry, LogLine, Record, decode_lines, decode_record, encode_lines, outdated
+from muster.system.paths import private_folder, state_folder, write_private
 
 _LOG_BYTES = 8 << 20  # of each file
 _LOGS = ("log.old.jsonl", "log.jsonl", "requests.old.jsonl", "requests.jsonl")

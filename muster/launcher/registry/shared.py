@@ -6,13 +6,13 @@ Needs a connection to Ray.
 import msgspec
 import ray
 
+from muster.cluster.holdings import release_all
+from muster.cluster.ray_internals import Store, job_is_alive
+from muster.cluster.session import check_head
 from muster.errors import ClusterError, ConfigError
-from muster.launcher.cluster.holdings import release_all
-from muster.launcher.cluster.ray_internals import Store, job_is_alive
-from muster.launcher.cluster.session import check_head
-from muster.launcher.network import parse_address
 from muster.launcher.registry.local import LocalRegistry
-from muster.launcher.registry.records import Entry, LogLine, Record, decode_lines, decode_record, encode_lines, outdated
+from muster.protocol.records import Entry, LogLine, Record, decode_lines, decode_record, encode_lines, outdated
+from muster.system.network import parse_address
 
 _RECORDS = b"muster.records"
 _LOG_BYTES = 1 << 20  # of an ended deployment; the head keeps it in memory

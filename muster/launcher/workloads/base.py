@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
+from muster.cluster.placement import Placement, Site, rank_environment
 from muster.configs.geometry import Geometry
 from muster.configs.settings import Settings
 from muster.errors import DeploymentError, MusterError
-from muster.launcher.agent.messages import Exit, Output, Port, Process, ProcessReport
-from muster.launcher.cluster.placement import Placement, Site, rank_environment
 from muster.launcher.registry.journal import Journal
-from muster.launcher.status import Fault, FaultKind, RankState, RankStatus, Speculation
+from muster.protocol.agents import Exit, Output, Port, Process, ProcessReport
+from muster.protocol.directives import Directive
+from muster.protocol.status import Fault, FaultKind, RankState, RankStatus, Speculation
+from muster.protocol.wire import Endpoint
 from muster.topology.plan import Plan, RankPlan
-from muster.workers.directives import Directive
-from muster.workers.wire import Endpoint
 
 if TYPE_CHECKING:
-    from muster.launcher.cluster.access import Grant
+    from muster.cluster.access import Grant
 
 _RESTART_WINDOW_S = 600
 _NODE_PATIENCE = 6  # heartbeat timeouts. Much more would not help: Ray writes a node off a minute after it falls silent

@@ -8,7 +8,7 @@ from muster.configs.geometry import Geometry
 from muster.kernels.layers.interface import LayerKernels, Runs, Weight
 from muster.topology.layers import Matrix, Slice, Stack, Vector
 from muster.topology.shards import Shard
-from muster.workers.collectives import Peers
+from muster.workers.distributed.collectives import Communicator
 from muster.workers.weights.loader import Loader
 
 
@@ -50,4 +50,4 @@ class Flow:
     rope_table: Tensor
     runs: Runs | None = None  # for linear attention
     chosen: Tensor | None = None  # the latest selection
-    sharers: Peers | None = None  # where its group's ranks each select for some of the tokens
+    sharers: Communicator | None = None  # where its group's ranks each select for some of the tokens

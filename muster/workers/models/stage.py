@@ -32,7 +32,7 @@ from muster.topology.layers import (
     nextn_of,
 )
 from muster.topology.shards import shard
-from muster.workers.collectives import Peers
+from muster.workers.distributed.collectives import Communicator
 from muster.workers.models.attention import Delta, GroupedQuery, Latent
 from muster.workers.models.mlp import Dense, Mixture
 from muster.workers.models.parts import Flow, Parts
@@ -81,7 +81,7 @@ class Stage:
         layers: range,
         loader: Loader,
         kernels: LayerKernels,
-        peers: Peers,
+        peers: Communicator,
         *,
         limits: Limits,
         engine: EngineSettings,

@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from muster.configs.engine import PAGE_TOKENS, pages_for
-from muster.workers.messages import Admitted, Image, Refused, Sampling, Submit, Token
+from muster.protocol.requests import Admitted, Image, Refused, Sampling, Submit, Token
 from muster.workers.scheduling.pacing import LEAST_CHUNK, ChunkLimit, DraftCount
 from muster.workers.scheduling.pages import PagePool, page_key
 from muster.workers.scheduling.steps import Admission, Chunk, Outcome, Part, Run, Step, has_penalty, has_processor

@@ -7,7 +7,7 @@ them. So the ranks keep each request's last token, drafts and length themselves,
 import msgspec
 from msgspec import field
 
-from muster.workers.messages import Image, Message, Sampling
+from muster.protocol.requests import Image, Message, Sampling
 
 
 class Admission(msgspec.Struct, frozen=True, array_like=True):

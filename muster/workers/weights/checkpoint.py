@@ -11,10 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from muster.configs.geometry import Geometry
-from muster.configs.wording import counted, listed
-from muster.errors import ModelError
-from muster.workers.checkpoint_files import (
+from muster.configs.checkpoint_files import (
     EMBEDDING,
     HEAD,
     ITEM_BYTES,
@@ -30,6 +27,9 @@ from muster.workers.checkpoint_files import (
     scale_suffix,
     stored_name,
 )
+from muster.configs.geometry import Geometry
+from muster.configs.wording import counted, listed
+from muster.errors import ModelError
 
 _DTYPES = {
     "F64": torch.float64,

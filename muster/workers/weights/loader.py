@@ -10,13 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from muster.configs.checkpoint_files import PACKED, PER_WORD
 from muster.configs.geometry import WHOLE_ROW, Geometry
 from muster.configs.model import Precision
 from muster.errors import ModelError
 from muster.kernels.attention.interface import Allocate
 from muster.kernels.layers.interface import Weight, dequantize, unpack
 from muster.topology.layers import Slice
-from muster.workers.checkpoint_files import PACKED, PER_WORD
 from muster.workers.weights.sources import Index, Source
 
 READ_ELEMENTS = 1 << 23  # the most in one read, which bounds the memory that loading needs beside the weights

@@ -9,8 +9,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from muster.configs.checkpoint_files import EMBEDDING, HEAD, PACKED, scale_suffix
 from muster.configs.geometry import Geometry
-from muster.workers.checkpoint_files import EMBEDDING, HEAD, PACKED, scale_suffix
 from muster.workers.weights.checkpoint import Checkpoint
 
 

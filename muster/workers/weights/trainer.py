@@ -10,10 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from muster.configs.geometry import Geometry
-from muster.configs.wording import first_line, quoted
-from muster.errors import ConfigError, DeploymentError, ModelError
-from muster.workers.checkpoint_files import (
+from muster.configs.checkpoint_files import (
     EMBEDDING,
     HEAD,
     PACKED,
@@ -23,9 +20,12 @@ from muster.workers.checkpoint_files import (
     scale_suffix,
     stored_name,
 )
-from muster.workers.collectives import join_store
-from muster.workers.directives import JoinTrainer, ReceiveTensors, SentTensor
-from muster.workers.vitals import Vitals
+from muster.configs.geometry import Geometry
+from muster.configs.wording import first_line, quoted
+from muster.errors import ConfigError, DeploymentError, ModelError
+from muster.protocol.directives import JoinTrainer, ReceiveTensors, SentTensor
+from muster.protocol.vitals import Vitals
+from muster.workers.distributed.collectives import join_store
 from muster.workers.weights.loader import Loader, Read
 
 
@@ -37,37 +37,43 @@ class Trainers:
         self._timeout = timedelta(seconds=timeout_s)
         self._groups: dict[str, tuple[Any, torch.device]] = {}  # each with where its tensors arrive
 
-    def join(self, errand: JoinTrainer) -> None:
+    def join(self, weight_op: JoinTrainer) -> None:
         """In place of any group of that name."""
-        device = torch.device("cpu") if errand.backend == "gloo" else self._device
-        if errand.backend == "nccl" and device.type == "cpu":
+        device = torch.device("cpu") if weight_op.backend == "gloo" else self._device
+        if weight_op.backend == "nccl" and device.type == "cpu":
             raise ConfigError("its ranks run on CPUs, so the backend must be gloo")
-        self.leave(errand.group)
-        rank, size = errand.first_rank + self._place, errand.size
+        self.leave(weight_op.group)
+        rank, size = weight_op.first_rank + self._place, weight_op.size
         try:
-            store: Any = join_store(errand.host, errand.port, size, self._timeout)
-            for prefix in (errand.group, f"{errand.group}/", f"{device.type}/"):  # as the trainer's torch nests them
+            store: Any = join_store(weight_op.host, weight_op.port, size, self._timeout)
+            for prefix in (
+                weight_op.group,
+                f"{weight_op.group}/",
+                f"{device.type}/",
+            ):  # as the trainer's torch nests them
                 store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
             kind = getattr(dist, "ProcessGroupNCCL" if device.type == "cuda" else "ProcessGroupGloo")
-            self._groups[errand.group] = kind(store, rank, size, self._timeout), device
+            self._groups[weight_op.group] = kind(store, rank, size, self._timeout), device
         except (RuntimeError, OSError, UnicodeError) as error:
-            raise DeploymentError(f"no group was formed at {errand.host}:{errand.port}: {first_line(error)}") from None
+            raise DeploymentError(
+                f"no group was formed at {weight_op.host}:{weight_op.port}: {first_line(error)}"
+            ) from None
 
     def leave(self, group: str) -> None:
         if joined := self._groups.pop(group, None):
             joined[0].abort()
 
-    def receive(self, errand: ReceiveTensors, take: Callable[[str, Tensor], None]) -> None:
+    def receive(self, weight_op: ReceiveTensors, take: Callable[[str, Tensor], None]) -> None:
         """Takes part in every broadcast, so that the trainer is not left waiting by an update that is refused."""
-        if errand.group not in self._groups:
-            raise ConfigError(f"it is in no group {quoted(errand.group)}; call /init_weights_update_group")
-        group, device = self._groups[errand.group]
-        for tensor in errand.tensors:
+        if weight_op.group not in self._groups:
+            raise ConfigError(f"it is in no group {quoted(weight_op.group)}; call /init_weights_update_group")
+        group, device = self._groups[weight_op.group]
+        for tensor in weight_op.tensors:
             try:
                 arrived = torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype), device=device)
                 group.broadcast(arrived.view(-1).view(torch.uint8), 0).wait(self._timeout)
             except RuntimeError as error:
-                self.leave(errand.group)
+                self.leave(weight_op.group)
                 message = f"{tensor.name} did not arrive, so the group is left: {first_line(error)}"
                 raise DeploymentError(message) from None
             take(tensor.name, arrived)

@@ -1,4 +1,4 @@
-"""Runs our kernels eagerly, for compute-sanitizer. docs/attention.md has the command. Arguments pick among CASES."""
+"""Our kernels, eager, for compute-sanitizer, as docs/internals/attention.md shows. Arguments pick among CASES."""
 
 import sys
 

@@ -5,7 +5,7 @@ import torch
 from msgspec.structs import replace
 
 from muster.configs.hf_config import read_geometry
-from muster.workers.messages import Sampling
+from muster.protocol.requests import Sampling
 from tests.gpu.engine.test_nccl import SMALL, ask, with_a_shared_selection
 from tests.support.checkpoints import FP8
 from tests.support.engines import LocalEngine, logprob_errors, median_error, random_requests, without_choices

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from muster.configs.hf_config import parse_geometry
-from muster.launcher.front.scores import scored_tokens
-from muster.workers.messages import Sampling, Submit
+from muster.front.scores import scored_tokens
+from muster.protocol.requests import Sampling, Submit
 from tests.support.engines import LocalEngine, ids, take_drafts_in_turn
 from tests.support.schemas import END, byte_vocabulary, grammar_of, spelled
 

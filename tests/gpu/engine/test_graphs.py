@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from muster.configs.hf_config import parse_geometry
 from muster.configs.presets import PRESETS
 from muster.errors import PlanError
-from muster.workers.messages import Sampling, Submit
+from muster.protocol.requests import Sampling, Submit
 from muster.workers.scheduling.scheduler import Scheduler
 from tests.support.checkpoints import FP8, INT4, golden
 from tests.support.engines import (

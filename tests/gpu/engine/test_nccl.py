@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from muster.configs.hf_config import read_geometry
-from muster.workers.messages import Sampling
+from muster.protocol.requests import Sampling
 from tests.support.checkpoints import FP8, tiny_checkpoint
 from tests.support.deployments import deploy, wait_for
 from tests.support.engines import (

@@ -3,11 +3,11 @@
 import pytest
 from click.testing import CliRunner
 
+from muster.bench.kernels.cases import TOPK, cases, matching_cases
+from muster.bench.kernels.command import kernels
+from muster.bench.kernels.report import print_tables
 from muster.errors import ConfigError
 from muster.kernels.attention import registry
-from muster.launcher.bench.kernels import kernels
-from muster.launcher.bench.kernels_cases import TOPK, cases, matching_cases
-from muster.launcher.bench.kernels_report import print_tables
 
 
 @pytest.mark.parametrize(

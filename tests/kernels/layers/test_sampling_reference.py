@@ -3,9 +3,9 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from muster.kernels.layers import reference
-from muster.workers.grammars import Grammars
-from muster.workers.messages import Sampling
-from muster.workers.sampler import Sampler
+from muster.protocol.requests import Sampling
+from muster.workers.sampling.grammars import Grammars
+from muster.workers.sampling.sampler import Sampler
 from muster.workers.scheduling.steps import Admission
 
 LOGITS = torch.tensor([0.3, 2.0, -1.0, 1.1, 1.5, -0.2, 0.9, -3.0])

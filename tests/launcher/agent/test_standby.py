@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from muster.launcher.agent.messages import ANOTHER_IS_IN_CHARGE, DEPLOYMENT_IS_OVER
 from muster.launcher.agent.standby import TAKEOVER_S, Standby
+from muster.protocol.agents import ANOTHER_IS_IN_CHARGE, DEPLOYMENT_IS_OVER
 
 TICK_S = 0.5
 SEEDS = range(50)

@@ -13,13 +13,13 @@ import pytest
 from click.testing import CliRunner
 
 import muster
+from muster.cluster import access
 from muster.errors import ConfigError
 from muster.launcher.api import apply, apply_plan
 from muster.launcher.cli.main import cli
-from muster.launcher.cluster import access
-from muster.launcher.network import LOOPBACK, bind, duplicate, hold_port
-from muster.launcher.processes import ProcessId, end_processes
 from muster.launcher.registry.local import LocalRegistry
+from muster.system.network import LOOPBACK, bind, duplicate, hold_port
+from muster.system.processes import ProcessId, end_processes
 from muster.topology.described import equal_nodes
 from tests.support import commands
 from tests.support.applying import Applied

@@ -47,7 +47,7 @@ def test_a_private_launch_serves_stays_on_loopback_and_leaves_nothing(tmp_path):
         assert [(rank["pp_rank"], rank["tp_rank"], rank["state"]) for rank in ranks] == [
             (stage, share, "serving") for stage in (0, 1) for share in (0, 1)
         ]
-        assert all(psutil.Process(rank["pid"]).cmdline()[-1] == "muster.workers.rank" for rank in ranks)
+        assert all(psutil.Process(rank["pid"]).cmdline()[-1] == "muster.workers.process.rank" for rank in ranks)
         assert all(f"rank {rank} on" in launch.output for rank in range(4))
         assert {psutil.Process(rank["pid"]).nice() for rank in ranks} == {os.nice(0)}
         assert launch.output.count("warning: --base-gpu-id") == 1

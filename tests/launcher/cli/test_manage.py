@@ -17,11 +17,11 @@ from click.testing import CliRunner
 from muster.errors import ConfigError, MusterError
 from muster.launcher.cli import census
 from muster.launcher.cli.main import cli
-from muster.launcher.controller import client
-from muster.launcher.processes import ProcessId
-from muster.launcher.registry import local, records
+from muster.launcher.registry import client, local
 from muster.launcher.registry.local import LocalRegistry
-from muster.launcher.registry.records import LogLine
+from muster.protocol import records
+from muster.protocol.records import LogLine
+from muster.system.processes import ProcessId
 from muster.topology.described import equal_nodes
 from tests.support import sabotage
 from tests.support.checkpoints import NEW_TOKENS

@@ -19,7 +19,7 @@ LAUNCH = ["launch", MODEL, "--device", "cpu", "--port", 0, "--name", "signalled"
 def test_sigkill_takes_the_ranks_and_the_private_ray_along(when):
     with Background(*LAUNCH) as launch:
         launch.wait_for_line(when)
-        wait_for(lambda: any("muster.workers.rank" in process.cmdline() for process in launch.processes()), 120)
+        wait_for(lambda: any("muster.workers.process.rank" in process.cmdline() for process in launch.processes()), 120)
         (raylet,) = (process for process in launch.processes() if process.name() == "raylet")
         folder = re.search(r"(/[\w./-]*/muster-\w+)/session", " ".join(raylet.cmdline()))[1]
         launch.process.kill()

@@ -5,8 +5,8 @@ import contextlib
 import psutil
 import pytest
 
-from muster.launcher.cluster import ray_node
-from muster.launcher.cluster.private import PrivateRay
+from muster.cluster import ray_node
+from muster.cluster.private import PrivateRay
 from tests.support.deployments import wait_for
 
 # A signal from outside might come when the part has started already.

@@ -2,10 +2,10 @@
 
 import pytest
 
-from muster.launcher.cluster.environment import forwarded, launcher_variables, node_environment, own_variables
-from muster.launcher.diagnostics.preflight import check_unused
-from muster.launcher.network import Interface
-from muster.workers import nccl
+from muster.cluster.environment import forwarded, launcher_variables, node_environment, own_variables
+from muster.diagnostics.preflight import check_unused
+from muster.system import nccl
+from muster.system.network import Interface
 
 INTERFACES = [Interface("lo", "127.0.0.1"), Interface("eth0", "10.0.0.2"), Interface("ib0", "10.9.0.2")]
 CHOSEN = {"GLOO_SOCKET_IFNAME": "eth0", "NCCL_SOCKET_IFNAME": "=eth0", "NCCL_SOCKET_FAMILY": "AF_INET"}

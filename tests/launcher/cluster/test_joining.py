@@ -6,12 +6,12 @@ import threading
 import pytest
 from ray._private import services
 
+from muster.cluster.access import ClusterAccess
+from muster.cluster.nodes import Member
+from muster.cluster.session import ray_session
+from muster.cluster.survey import each_gpu_once
 from muster.configs.options import load_settings
 from muster.errors import ClusterError, ConfigError
-from muster.launcher.cluster.access import ClusterAccess
-from muster.launcher.cluster.nodes import Member
-from muster.launcher.cluster.session import ray_session
-from muster.launcher.cluster.survey import each_gpu_once
 from muster.launcher.jobs.server import checked_url
 from muster.topology.inventory import Gpu, Node
 

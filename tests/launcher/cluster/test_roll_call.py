@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from muster.cluster.forming import follower
+from muster.cluster.forming.follower import Follower
+from muster.cluster.forming.leader import RollCall
+from muster.cluster.forming.roster import Roster
 from muster.errors import ClusterError, ConfigError
-from muster.launcher.cluster.forming import follower
-from muster.launcher.cluster.forming.follower import Follower
-from muster.launcher.cluster.forming.leader import RollCall
-from muster.launcher.cluster.forming.roster import Roster
-from muster.launcher.network import Address
+from muster.system.network import Address
 from tests.support.deployments import wait_for
 
 

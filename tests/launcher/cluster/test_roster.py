@@ -1,10 +1,10 @@
 import pytest
 
+from muster.cluster.forming.roster import find_roster, shared_token
+from muster.cluster.forming.slurm import expand_hosts
 from muster.configs.options import load_settings
 from muster.errors import ConfigError
-from muster.launcher.cluster.forming.roster import find_roster, shared_token
-from muster.launcher.cluster.forming.slurm import expand_hosts
-from muster.launcher.network import Address
+from muster.system.network import Address
 
 BATCH_SCRIPT = {
     "SLURM_JOB_ID": "4711",

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from muster.cluster.placement import Site
 from muster.configs.options import load_settings
 from muster.errors import ConfigError, DeploymentError, ModelError
 from muster.launcher.api import changes
 from muster.launcher.api.drain import drain, undrain
-from muster.launcher.cluster.placement import Site
 from muster.launcher.registry.local import LocalRegistry
 from tests.support import deployments, sabotage
 from tests.support.deployments import deploy, held_gpus, wait_for

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 import muster
-from muster.launcher.controller import client
-from muster.launcher.processes import ProcessId
+from muster.launcher.registry import client
+from muster.system.processes import ProcessId
 from tests.support.commands import Detached, suspended
 from tests.support.deployments import wait_for
 from tests.support.llama import EXPECTED, MODEL, PROMPT

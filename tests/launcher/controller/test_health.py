@@ -12,8 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from muster.configs.health import HealthSettings
 from muster.errors import DeploymentError
-from muster.launcher.processes import ProcessId
 from muster.launcher.registry.local import LocalRegistry
+from muster.system.processes import ProcessId
 from tests.support import sabotage
 from tests.support.checkpoints import NEW_TOKENS
 from tests.support.deployments import wait_for

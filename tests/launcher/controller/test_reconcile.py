@@ -11,15 +11,15 @@ from muster.configs.scaling import ScalingSettings
 from muster.configs.settings import Settings
 from muster.errors import ConfigError, DeploymentError
 from muster.launcher.controller.autoscaler import UP_AFTER_S, Autoscaler, Demand
-from muster.launcher.controller.reconcile import Conclude, Grow, Observed, Order, Seen, reconcile
+from muster.launcher.controller.reconcile import Conclude, Grow, Observed, Order, ReplicaView, reconcile
 from muster.launcher.controller.restarts import with_life
-from muster.launcher.controller.state import Life, ReplicaState, Shortfall, State
+from muster.launcher.controller.state import FailedAttempt, ReplicaState, Shortfall, State
 from muster.launcher.controller.steering import Steering
 from muster.launcher.registry.journal import Journal
-from muster.launcher.registry.messages import Edit
-from muster.launcher.registry.spec import Revision, Spec, Target
-from muster.launcher.status import StoredError
 from muster.launcher.workloads.base import Policy
+from muster.protocol.commands import Edit
+from muster.protocol.spec import Revision, Spec, Target
+from muster.protocol.status import StoredError
 
 POLICY = Policy(restarts=1000, drain_s=5)
 NO_ROOM = StoredError("PlanError", "no room")
@@ -60,7 +60,9 @@ class World:
 
     def crash(self, replica):
         replica.fault = SimpleNamespace(time=self.now)
-        replica.lives = with_life(replica.lives, Life(replica.starts, self.now, 100 * replica.has_served), POLICY)
+        replica.lives = with_life(
+            replica.lives, FailedAttempt(replica.starts, self.now, 100 * replica.has_served), POLICY
+        )
         replica.phase = "clearing"
 
     def turn(self):
@@ -76,7 +78,9 @@ class World:
             if replica in self.serving:
                 self.busy_until[replica.id] = self.now + self.random.choice([0, 2, 100])
         seen = [
-            Seen(each, POLICY, busy=self.busy_until.get(each.id, 0) > self.now, drained=each.placement in self.drained)
+            ReplicaView(
+                each, POLICY, busy=self.busy_until.get(each.id, 0) > self.now, drained=each.placement in self.drained
+            )
             for each in self.state.replicas
         ]
         actions = reconcile(self.spec, Observed(seen, shortfall=self.shortfall), self.now)

@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 import pytest
 
 from muster.errors import DeploymentError
-from muster.launcher.processes import ProcessId
-from tests.launcher.front.harness import posted
+from muster.system.processes import ProcessId
+from tests.front.harness import posted
 from tests.support import sabotage
 from tests.support.checkpoints import NEW_TOKENS, golden, tiny_checkpoint
 from tests.support.deployments import deploy, held_gpus, wait_for

@@ -5,12 +5,12 @@ import random
 import pytest
 
 from muster.configs.settings import Settings
-from muster.launcher.controller.reconcile import Observed, Order, Seen, reconcile
+from muster.launcher.controller.reconcile import Observed, Order, ReplicaView, reconcile
 from muster.launcher.controller.restarts import LASTING_S, back_off_s, is_spent, refunded, with_life
-from muster.launcher.controller.state import Life, ReplicaState
-from muster.launcher.registry.spec import Revision, Spec, Target
-from muster.launcher.status import Fault
+from muster.launcher.controller.state import FailedAttempt, ReplicaState
 from muster.launcher.workloads.base import Policy
+from muster.protocol.spec import Revision, Spec, Target
+from muster.protocol.status import Fault
 
 SPEC = Spec(revisions=(Revision(settings=Settings()),), target=Target(1, 1))
 WINDOW_S, TICK_S = 600, 0.5
@@ -22,9 +22,9 @@ def live_through(lives, policy):
     state, now, pauses = ReplicaState(id=0, revision=1, placement=None, has_served=True), 0.0, []
     for attempt, (start_s, served_s) in enumerate(lives):
         now += start_s + served_s
-        state.lives = with_life(state.lives, Life(attempt, now, served_s), policy)
+        state.lives = with_life(state.lives, FailedAttempt(attempt, now, served_s), policy)
         state.fault = Fault(kind="dead", rank=0, node="a", gpu_id=None, phase="serving", detail="", time=now)
-        while not (actions := reconcile(SPEC, Observed([Seen(state, policy)]), now)):
+        while not (actions := reconcile(SPEC, Observed([ReplicaView(state, policy)]), now)):
             now += TICK_S
             assert now - state.fault.time < 31
         if actions == [Order("give_up", 0)]:
@@ -72,7 +72,7 @@ def test_the_lives_that_are_kept_decide_as_all_would_and_refunded_ones_count_for
             poisoned = rng.random() < 0.3
             for number in range(attempt, attempt + (3 if poisoned else 1)):
                 now += rng.expovariate(0.02) + (served_s := rng.choice([0, 0, 5, 100, 1000]))
-                kept = with_life(kept, life := Life(number, now, served_s), policy)
+                kept = with_life(kept, life := FailedAttempt(number, now, served_s), policy)
                 own += [life] * (not poisoned)
             kept = refunded(kept, range(attempt, attempt + 3 * poisoned))
             assert len(kept) <= policy.restarts + 8

@@ -17,8 +17,8 @@ from click.testing import CliRunner
 
 from muster.errors import DeploymentError
 from muster.launcher.cli.main import cli
+from tests.front.test_text import checkpoint
 from tests.launcher.controller.test_resident import answer, mapped, restart
-from tests.launcher.front.test_text import checkpoint
 from tests.support import sabotage
 from tests.support.checkpoints import NEW_TOKENS, golden, tiny_checkpoint
 from tests.support.deployments import deploy, held_shards, post, wait_for

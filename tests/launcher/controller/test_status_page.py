@@ -8,9 +8,9 @@ import signal
 
 import pytest
 
+from benchmarks.faults.simulated_nodes import simulated_deployment
 from muster.errors import DeploymentError
 from muster.launcher.api.drain import drain
-from muster.launcher.bench.simulated_nodes import simulated_deployment
 from muster.launcher.cli.status_view import render_status
 from muster.launcher.cli.terminal import out
 from muster.launcher.registry.local import LocalRegistry

@@ -58,4 +58,4 @@ def test_an_archive_is_named_by_its_content_alone(tmp_path):
 
 
 def test_our_own_code_goes_with_its_data_files():
-    assert {"muster/launcher/jobs/entry.py", "muster/launcher/front/templates/chatml.jinja"} <= set(names(own_code()))
+    assert {"muster/launcher/jobs/entry.py", "muster/front/text/templates/chatml.jinja"} <= set(names(own_code()))

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from muster.errors import RequestError
-from muster.launcher.front.relay.admin import is_admin
+from muster.front.backends.http.admin import is_admin
 from tests.support.deployments import wait_for
 from tests.support.fake_engine import as_text, following
 from tests.support.relaying import MODEL, Fakes, client

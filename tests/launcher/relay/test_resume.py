@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from muster.launcher.front.relay.resume import Diverged, resumable
+from muster.front.backends.http.resume import Diverged, resumable
 
 
 def opened(path="/v1/completions", engine="vllm", **fields):

@@ -11,7 +11,7 @@ import openai
 import psutil
 import pytest
 
-from tests.launcher.front.harness import smollm_folder
+from tests.front.harness import smollm_folder
 from tests.support.commands import Background
 from tests.support.deployments import wait_for
 

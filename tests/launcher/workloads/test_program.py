@@ -1,10 +1,10 @@
 import pytest
 
+from muster.cluster.environment import device_environment
 from muster.configs.options import load_settings
 from muster.errors import ConfigError, PlanError
-from muster.launcher.cluster.environment import device_environment
-from muster.launcher.network import Address
 from muster.launcher.workloads.program.program import Program, Rendezvous, check_per_node, commands_of, read_variables
+from muster.system.network import Address
 from muster.topology.inventory import Gpu, Node
 from muster.topology.planner import make_plan
 

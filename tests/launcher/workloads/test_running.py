@@ -16,13 +16,13 @@ from muster.configs.options import load_settings
 from muster.launcher.cli.tagged import TaggedOutput
 from muster.launcher.controller.attached import Attached
 from muster.launcher.controller.launch import Launch
-from muster.launcher.network import hold_port
-from muster.launcher.processes import ProcessId
 from muster.launcher.registry.journal import Journal
 from muster.launcher.workloads.program.command import check_command
 from muster.launcher.workloads.program.output import RunOutput
 from muster.launcher.workloads.program.program import Program
 from muster.launcher.workloads.program.workload import ProgramWorkload
+from muster.system.network import hold_port
+from muster.system.processes import ProcessId
 from tests.support.deployments import ProcessHosting, wait_for
 
 # A child, and a daemon that has left its parent, its session and its process group and ignores SIGTERM.

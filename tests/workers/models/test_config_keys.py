@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from muster.errors import PlanError
-from muster.workers.messages import Sampling, Submit
+from muster.protocol.requests import Sampling, Submit
 from tests.support.checkpoints import VOCAB, tiny_checkpoint
 from tests.support.engines import LocalEngine, worker_spec
 

@@ -5,8 +5,8 @@ from collections import defaultdict, deque
 import pytest
 
 from muster.configs.engine import PAGE_TOKENS
-from muster.workers.graphs import graph_sizes
-from muster.workers.messages import Sampling, Submit
+from muster.protocol.requests import Sampling, Submit
+from muster.workers.engine.graphs import graph_sizes
 from muster.workers.scheduling.scheduler import Capacity, Scheduler
 from muster.workers.scheduling.steps import Outcome, Part, Run, Step
 

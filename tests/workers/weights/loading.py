@@ -5,15 +5,15 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
+from muster.configs.checkpoint_files import INDEX_FILE, layer_of
 from muster.configs.engine import EngineSettings
 from muster.configs.model import Precision
 from muster.kernels.attention.interface import Limits
 from muster.kernels.layers import reference
+from muster.protocol.vitals import Vitals
 from muster.topology.mesh import Mesh
-from muster.workers.checkpoint_files import INDEX_FILE, layer_of
-from muster.workers.collectives import Peers
+from muster.workers.distributed.collectives import Communicator
 from muster.workers.models.stage import Stage
-from muster.workers.vitals import Vitals
 from muster.workers.weights.loader import Loader
 from tests.support.checkpoints import tiny_checkpoint
 
@@ -24,7 +24,7 @@ KEEPS_INT4 = Precision("float32", False, False, int4_experts=True)
 
 def load_stage(geometry, source, precision, device, *, tp=1, tp_rank=0, layers=None):
     load = Loader(source, precision, geometry, device)
-    peers = Peers(Mesh(tp=tp), tp_rank, Vitals())
+    peers = Communicator(Mesh(tp=tp), tp_rank, Vitals())
     options = {"limits": Limits(1, 1, 64), "engine": EngineSettings(attention_backend="torch"), "fp8_cache": False}
     Stage(geometry, layers or range(geometry.layers), load, reference, peers, **options)
     load.fill(source)

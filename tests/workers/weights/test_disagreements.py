@@ -6,9 +6,9 @@ import shutil
 import pytest
 import torch
 
+from muster.configs.checkpoint_files import INDEX_FILE
 from muster.configs.hf_config import read_geometry
-from muster.workers.checkpoint_files import INDEX_FILE
-from muster.workers.messages import Sampling, Submit
+from muster.protocol.requests import Sampling, Submit
 from muster.workers.weights.checkpoint import Checkpoint
 from tests.support import retrained
 from tests.support.checkpoints import NAMES, golden

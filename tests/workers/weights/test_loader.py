@@ -60,7 +60,9 @@ def test_any_slice_of_an_int4_matrix_is_unpacked(rows, columns):
     ("name", "precision"), [(FP8, KEEPS_FP8), ("glm4_moe_fp8", KEEPS_FP8), ("kimi_k25", KEEPS_INT4)]
 )
 def test_weights_that_stay_quantised_make_the_same_model(monkeypatch, name, precision):
-    monkeypatch.setattr("muster.workers.resident.Loader", lambda source, _, *rest: Loader(source, precision, *rest))
+    monkeypatch.setattr(
+        "muster.workers.weights.resident.Loader", lambda source, _, *rest: Loader(source, precision, *rest)
+    )
     engine = LocalEngine(name)
     assert engine.ready.weight_bytes < 0.6 * engine.spec.plan.ranks[0].weight_bytes
     assert ids(engine.run(greedy_requests(name, max_tokens=4))) == [tokens[:4] for _, tokens in golden(name)]

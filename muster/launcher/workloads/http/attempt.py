@@ -9,19 +9,19 @@ import msgspec
 
 from muster.configs.settings import Settings
 from muster.errors import DeploymentError
-from muster.launcher.agent.messages import Output, Port, Process, as_variables
-from muster.launcher.network import LOOPBACK, Address
-from muster.launcher.status import Fault, RankState, RankStatus
 from muster.launcher.workloads.base import Attempt, Member, Service, Setup, Surroundings, Verdict, fault_at, rank_status
 from muster.launcher.workloads.http.commands import node_commands, replica_plans, served_name
 from muster.launcher.workloads.http.diagnosis import Diagnosis, Finding, Node
-from muster.launcher.workloads.http.monitor import MonitorSpec, Sight, Watch
+from muster.launcher.workloads.http.monitor import MonitorSpec, ProbeResult, Watch
 from muster.launcher.workloads.program.program import Command, Rendezvous
+from muster.protocol.agents import Output, Port, Process, as_variables
+from muster.protocol.heartbeat import beat_interval_s
+from muster.protocol.status import Fault, RankState, RankStatus
+from muster.protocol.wire import Endpoint
+from muster.system.network import LOOPBACK, Address
 from muster.topology.plan import RankPlan
-from muster.workers.heartbeat import beat_interval_s
-from muster.workers.wire import Endpoint
 
-_decode = msgspec.msgpack.Decoder(Sight).decode
+_decode = msgspec.msgpack.Decoder(ProbeResult).decode
 
 
 class HttpAttempt(Attempt):

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 import msgspec
 from msgspec.structs import replace
 
+from muster.cluster.environment import device_environment
+from muster.cluster.placement import numbered
 from muster.configs.settings import Settings
 from muster.errors import ConfigError, PlanError
-from muster.launcher.cluster.environment import device_environment
-from muster.launcher.cluster.placement import numbered
-from muster.launcher.network import LOOPBACK, Address
 from muster.launcher.workloads.http.flags import check_against_plan, own_flags, refuse_secrets
 from muster.launcher.workloads.program.program import Command, Program, Rendezvous, commands_of, engine_misfit
+from muster.system.network import LOOPBACK, Address
 from muster.topology.plan import Plan, RankPlan
 
 _SGLANG = (

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from muster.configs.health import HealthSettings
-from muster.launcher.status import FaultKind
 from muster.launcher.workloads.base import Member, ending
-from muster.launcher.workloads.http.monitor import Sight
+from muster.launcher.workloads.http.monitor import ProbeResult
 from muster.launcher.workloads.output import LastLines
+from muster.protocol.status import FaultKind
 
 _GROWTH_BYTES = 32 << 20  # of memory, which counts as a start's progress
 _PROBES = 4  # in one --step-timeout
@@ -19,7 +19,7 @@ class Node:
 
     engine: Member
     monitor: Member
-    sight: Sight | None = None
+    sight: ProbeResult | None = None
     output: LastLines = field(default_factory=LastLines)
     most_memory_bytes: int = 0
 
@@ -82,7 +82,7 @@ class Diagnosis:
         detail = f"no progress for {limit_s:g} s (--load-timeout), and {self._health_path} gives "
         return Finding(self._nodes[0], "stuck", detail + (complaint or "no answer"))
 
-    def _unwell(self, now: float, sight: Sight) -> Finding | None:
+    def _unwell(self, now: float, sight: ProbeResult) -> Finding | None:
         """A busy server may be slow at its health route, or turn it away, while its requests advance."""
         lead, health, path = self._nodes[0], self._health, self._health_path
         if (unwell_s := min(sight.unwell_s, now - self._advanced_at)) <= health.heartbeat_timeout:
@@ -95,7 +95,7 @@ class Diagnosis:
             return Finding(lead, "stuck", f"no answer at {path} for over {health.step_timeout:g} s (--step-timeout)")
         return None
 
-    def _stalled(self, sight: Sight) -> Finding | None:
+    def _stalled(self, sight: ProbeResult) -> Finding | None:
         """An unstreamed request shows nothing until its end, so a quiet engine is probed before it is blamed."""
         limit_s = self._health.step_timeout
         if self._owed_s > self._probe_at_s + limit_s / _PROBES and sight.probed == self.probe:

@@ -7,7 +7,7 @@ from muster.configs.fields import dashed
 from muster.configs.settings import Settings
 from muster.configs.wording import all_of
 from muster.errors import ConfigError
-from muster.launcher.diagnostics.masking import is_secret
+from muster.system.masking import is_secret
 from muster.topology.mesh import Mesh
 
 # muster's settings as SGLang and vLLM spell them.

@@ -13,11 +13,11 @@ import msgspec
 import psutil
 
 from muster.configs.workload import EngineName
-from muster.launcher.network import Address
-from muster.launcher.processes import Activity, ActivityMeter, ProcessId, name_this_process
-from muster.workers.agent_link import AgentLink, read_spec
-from muster.workers.messages import Message
-from muster.workers.wire import Endpoint
+from muster.protocol.agent_link import AgentLink, read_spec
+from muster.protocol.requests import Message
+from muster.protocol.wire import Endpoint
+from muster.system.network import Address
+from muster.system.processes import Activity, ActivityMeter, ProcessId, name_this_process
 
 _STARTING_S = 0.1  # between looks at the health route, until it first answers
 _MOST_BYTES = 8 << 20
@@ -44,7 +44,7 @@ class Watch(Message, frozen=True):
     probe: int  # a new number asks whether the engine can still generate
 
 
-class Sight(Message, frozen=True, kw_only=True):
+class ProbeResult(Message, frozen=True, kw_only=True):
     address: Address | None
     watch: Watch | None = None
     activity: Activity | None = None  # of the engine's processes together: stopped if any is, idle if all are
@@ -80,7 +80,7 @@ class Monitor:
             for watch in self._link.receive(min(self._spec.beat_s, 0.25) if starting else self._spec.beat_s):
                 self._watch = watch
 
-    def _look(self) -> Sight:
+    def _look(self) -> ProbeResult:
         has_answered, unwell_since = self._has_answered, self._unwell_since
         doing, memory_bytes = {}, 0
         with contextlib.suppress(psutil.Error):
@@ -95,7 +95,7 @@ class Monitor:
         activity, now = next((each for each in order if each in doing.values()), None), time.monotonic()
         if activity != self._activity[0]:
             self._activity = activity, now
-        return Sight(
+        return ProbeResult(
             address=self._spec.address,
             watch=self._watch,
             activity=activity,

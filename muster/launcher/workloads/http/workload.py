@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 from muster.configs.settings import Settings
 from muster.configs.source import ModelSource
+from muster.diagnostics.preflight import preflight
 from muster.errors import ConfigError
-from muster.launcher.diagnostics.preflight import preflight
 from muster.launcher.workloads.base import Attempt, Serving, Setup
 from muster.launcher.workloads.http.attempt import HttpAttempt
 from muster.launcher.workloads.http.commands import check_plan, executable
 from muster.launcher.workloads.program.command import check_command, check_on_nodes
 
 if TYPE_CHECKING:
-    from muster.launcher.cluster.access import Grant
+    from muster.cluster.access import Grant
 
 
 class HttpWorkload(Serving):

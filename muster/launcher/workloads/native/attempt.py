@@ -7,21 +7,21 @@ import time
 
 import msgspec
 
+from muster.cluster.environment import visible_devices
 from muster.configs.geometry import Geometry
 from muster.configs.settings import Settings
 from muster.configs.wording import listed
+from muster.diagnostics.rdma import socket_fallback
 from muster.errors import ConfigError, DeploymentError, MusterError
-from muster.launcher.agent.messages import Output, Process, as_variables
-from muster.launcher.cluster.environment import visible_devices
-from muster.launcher.diagnostics.rdma import socket_fallback
-from muster.launcher.printable import printable
-from muster.launcher.status import Fault, RankStatus, Speculation
 from muster.launcher.workloads.base import Attempt, Member, Service, Setup, Surroundings, Usage, Verdict
 from muster.launcher.workloads.native.diagnosis import Diagnosis, laggard
 from muster.launcher.workloads.native.watch import RankWatch
+from muster.protocol.agents import Output, Process, as_variables
+from muster.protocol.heartbeat import Heartbeat, beat_interval_s
+from muster.protocol.rank import WorkerSpec
+from muster.protocol.status import Fault, RankStatus, Speculation
+from muster.system.printable import printable
 from muster.topology.plan import RankPlan
-from muster.workers.heartbeat import Heartbeat, beat_interval_s
-from muster.workers.spec import WorkerSpec
 
 # CUDA's words for what a program cannot cause, unlike an illegal address or a lack of memory.
 _HARDWARE_ERROR = re.compile(
@@ -67,7 +67,7 @@ class NativeAttempt(Attempt):
         )
         return Process(
             name=member.name,
-            module="muster.workers.rank",
+            module="muster.workers.process.rank",
             environment=as_variables({"PYTHONUNBUFFERED": "1"} | setup.environment(place, devices)),
             spec=msgspec.msgpack.encode(spec),
             beat_s=beat_interval_s(health),
@@ -92,7 +92,7 @@ class NativeAttempt(Attempt):
         lead, *others = self._all
         if lead.beat is None or lead.beat.rendezvous is None:
             return []
-        if lead.ready and lead.beat.obeyed.number < self.directive.number:
+        if lead.ready and lead.beat.acked.number < self.directive.number:
             return [(lead.member, self.directive)]
         return [(rank.member, lead.beat.rendezvous) for rank in others if rank.beat and rank.beat.rendezvous is None]
 
@@ -106,15 +106,15 @@ class NativeAttempt(Attempt):
 
     @property
     def has_obeyed(self) -> bool:
-        return all(rank.ready and rank.obeyed.number == self.directive.number for rank in self._all)
+        return all(rank.ready and rank.acked.number == self.directive.number for rank in self._all)
 
     @property
     def refusal(self) -> MusterError | None:
         for rank in self._all:
-            if (obeyed := rank.obeyed).refusal is not None:
-                kind, place = ConfigError if obeyed.bad_input else DeploymentError, rank.place
-                return kind(f"{self.setup.journal.mask(obeyed.refusal)} (rank {place.rank} on {place.node})")
-        if unknown := sorted(set.intersection(*(set(rank.obeyed.unread) for rank in self._all))):
+            if (acked := rank.acked).refusal is not None:
+                kind, place = ConfigError if acked.bad_input else DeploymentError, rank.place
+                return kind(f"{self.setup.journal.mask(acked.refusal)} (rank {place.rank} on {place.node})")
+        if unknown := sorted(set.intersection(*(set(rank.acked.unread) for rank in self._all))):
             return ConfigError(f"the model has no tensor {listed(unknown, 4)}, or it is a scale without its matrix")
         return None
 

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 from muster.configs.health import HealthSettings
 from muster.configs.wording import counted, listed
-from muster.launcher.status import Fault
 from muster.launcher.workloads.base import ending
 from muster.launcher.workloads.native.watch import RankWatch
-from muster.workers.directives import Directive
-from muster.workers.heartbeat import beat_interval_s
-from muster.workers.nccl import FIRST_ALL_REDUCE, NVLS_ADVICE
+from muster.protocol.directives import Directive
+from muster.protocol.heartbeat import beat_interval_s
+from muster.protocol.status import Fault
+from muster.system.nccl import FIRST_ALL_REDUCE, NVLS_ADVICE
 
 _IDLE_S_TO_FROZEN = 1.0
 _CONNECT_S = 20
@@ -37,8 +37,8 @@ class Diagnosis:
             self._lead_sound_at = self._blind_at = now
             return None
         victim = self._victim()
-        late = [rank for rank in self._ranks if rank.obeyed.number != directive.number]
-        has_requests &= not (late or directive.is_trial or directive.mode.is_asleep)  # or else they are held back
+        late = [rank for rank in self._ranks if rank.acked.number != directive.number]
+        has_requests &= not (late or directive.is_prepare or directive.mode.is_asleep)  # or else they are held back
         stuck = self._stuck_in_step() or self._stuck_between_steps(now, has_requests) or self._stuck_in_start(now)
         stuck = stuck or self._stuck_in_directive(now, late)
         # A deadline shorter than --heartbeat-timeout must not make a frozen rank pass for a stuck one.

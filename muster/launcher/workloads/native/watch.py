@@ -7,14 +7,14 @@ from typing import Any
 import msgspec
 
 from muster.configs.health import HealthSettings
-from muster.launcher.status import Fault, FaultKind, RankState, RankStatus
 from muster.launcher.workloads.base import Member, fault_at, rank_status
 from muster.launcher.workloads.output import LastLines
+from muster.protocol.directives import DirectiveAck
+from muster.protocol.heartbeat import Failure, Heartbeat
+from muster.protocol.requests import Ready
+from muster.protocol.status import Fault, FaultKind, RankState, RankStatus
+from muster.protocol.vitals import Vitals
 from muster.topology.plan import RankPlan
-from muster.workers.directives import Obeyed
-from muster.workers.heartbeat import Failure, Heartbeat
-from muster.workers.messages import Ready
-from muster.workers.vitals import Vitals
 
 _SLOW_STEP_S = 30
 _NO_VITALS = Vitals()
@@ -56,8 +56,8 @@ class RankWatch:
         return self.beat.failure if self.beat else None
 
     @property
-    def obeyed(self) -> Obeyed:
-        return self.beat.obeyed if self.beat else Obeyed()
+    def acked(self) -> DirectiveAck:
+        return self.beat.acked if self.beat else DirectiveAck()
 
     @property
     def step_age_s(self) -> float | None:
@@ -84,8 +84,8 @@ class RankWatch:
             self._first_ecc_errors = self.ecc_errors
         if beat.failure and self.failed_at is None:
             self.failed_at = now
-        said = beat.rendezvous, beat.ready, beat.obeyed
-        changed = before is None or (before.rendezvous, before.ready, before.obeyed) != said
+        said = beat.rendezvous, beat.ready, beat.acked
+        changed = before is None or (before.rendezvous, before.ready, before.acked) != said
         return changed or self.failed_at == now or self.new_ecc_errors > 0
 
     def blame(self, kind: FaultKind, detail: str) -> Fault:

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import replace
 
+from muster.cluster.placement import Placement
 from muster.configs.geometry import Geometry
 from muster.configs.settings import Settings
 from muster.configs.source import ModelSource
-from muster.launcher.cluster.placement import Placement
-from muster.launcher.diagnostics.preflight import preflight
-from muster.launcher.weights import layers_by_node, provision
+from muster.diagnostics.preflight import preflight
+from muster.downloads import layers_by_node, provision
 from muster.launcher.workloads.base import Attempt, Serving, Setup
 from muster.launcher.workloads.native.attempt import NativeAttempt
 
 if TYPE_CHECKING:
-    from muster.launcher.cluster.access import Grant
+    from muster.cluster.access import Grant
 
 
 class Native(Serving):

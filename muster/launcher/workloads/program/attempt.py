@@ -7,14 +7,14 @@ import time
 from collections import defaultdict
 
 from muster.configs.health import HealthSettings
-from muster.launcher.agent.messages import Output, Port, Process, as_variables
-from muster.launcher.network import Address
-from muster.launcher.status import Fault, RankState, RankStatus
 from muster.launcher.workloads.base import Attempt, Member, Setup, Surroundings, Verdict, ending, fault_at, rank_status
 from muster.launcher.workloads.output import LastLines
 from muster.launcher.workloads.program.output import RunOutput
 from muster.launcher.workloads.program.program import Command, Program, Rendezvous, commands_of
 from muster.launcher.workloads.program.report import ProgramError, RunResult, describe_failure
+from muster.protocol.agents import Output, Port, Process, as_variables
+from muster.protocol.status import Fault, RankState, RankStatus
+from muster.system.network import Address
 
 _DEFAULTS = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}  # as under torchrun
 _JOURNAL_LINES = 100  # of each piece of output; its log file has all

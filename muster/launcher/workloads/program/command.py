@@ -14,7 +14,7 @@ from muster.errors import ConfigError, MusterError
 from muster.launcher.agent.start import ray_node_environment
 
 if TYPE_CHECKING:
-    from muster.launcher.cluster.access import Grant
+    from muster.cluster.access import Grant
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from muster.errors import ConfigError
-from muster.launcher.agent.messages import Stream
+from muster.protocol.agents import Stream
 
 log = logging.getLogger(__name__)
 

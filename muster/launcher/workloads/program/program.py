@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from muster.configs.wording import counted, listed
 from muster.errors import ConfigError, PlanError
-from muster.launcher.network import Address
+from muster.system.network import Address
 from muster.topology.plan import Plan, RankPlan
 
 # A brace after "$" or another brace belongs to a shell or a template.

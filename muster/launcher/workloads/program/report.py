@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from muster.configs.wording import listed
 from muster.errors import MusterError
-from muster.launcher.agent.messages import Exit
 from muster.launcher.workloads.base import ending
 from muster.launcher.workloads.program.output import RunOutput
+from muster.protocol.agents import Exit
 
 
 class ProgramError(MusterError):

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from muster.configs.settings import Settings
 from muster.configs.wording import counted, listed
+from muster.diagnostics.preflight import preflight
 from muster.errors import ConfigError, MusterError
-from muster.launcher.diagnostics.preflight import preflight
 from muster.launcher.workloads.base import Attempt, Policy, Setup, Workload
 from muster.launcher.workloads.program.attempt import ProgramAttempt
 from muster.launcher.workloads.program.command import check_command, check_on_nodes, own_folder
@@ -20,7 +20,7 @@ from muster.launcher.workloads.program.report import ProgramError
 from muster.topology.plan import Plan
 
 if TYPE_CHECKING:
-    from muster.launcher.cluster.access import Grant
+    from muster.cluster.access import Grant
 
 log = logging.getLogger(__name__)
 

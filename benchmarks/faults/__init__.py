@@ -1,0 +1,1 @@
+"""Faults and changes under load: `python -m benchmarks.faults`."""

@@ -1,0 +1,1 @@
+"""A front's costs: `python -m benchmarks.front`."""

@@ -1,0 +1,106 @@
+"""Timing a server's /generate from outside. Prompts are fresh random ids, so a prefix cache cannot help."""
+
+import http.client
+import itertools
+import json
+import random
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from muster.bench.shapes import Load
+from muster.errors import DeploymentError
+from muster.system.network import Address
+
+_REPLY_S = 300
+_SETTLE_TOKENS = 8
+_TURNS = 6  # requests for each client of a load
+
+
+class Arrival(NamedTuple):
+    time: float
+    tokens: int  # generated so far
+
+
+class Throughput(NamedTuple):
+    tokens_per_s: float
+    p99_gap_ms: float  # between two events of a stream
+
+
+class Client:
+    def __init__(self, address: Address, vocab: int) -> None:
+        self._address, self._vocab = address, vocab
+
+    def first_token_ms(self, prompt_tokens: int) -> float:
+        began, (stream,) = self._generate(1, [(prompt_tokens, 1)])
+        return (stream[0].time - began) * 1e3
+
+    def step_ms(self, batch: int, prompt_tokens: int, new_tokens: int) -> float:
+        return full_batch_step_ms(self._generate(batch, [(prompt_tokens, new_tokens)] * batch)[1])
+
+    def throughput(self, load: Load) -> Throughput:
+        """Sizes run from half of the load's to one and a half times them, and are the same for every server."""
+        dice = random.Random(7)
+
+        def near(mean: int) -> int:
+            return max(2, round(mean * dice.uniform(0.5, 1.5)))
+
+        sizes = [(near(load.prompt), near(load.reply)) for _ in range(_TURNS * load.clients)]
+        began, streams = self._generate(load.clients, sizes)
+        seconds = max(stream[-1].time for stream in streams) - began
+        gaps = sorted(b.time - a.time for stream in streams for a, b in itertools.pairwise(stream)) or [0.0]
+        return Throughput(sum(reply for _, reply in sizes) / seconds, gaps[len(gaps) * 99 // 100] * 1e3)
+
+    def _generate(self, clients: int, sizes: list[tuple[int, int]]) -> tuple[float, list[list[Arrival]]]:
+        """Bodies are made before the clock starts and events parsed after it stops, to keep this process out of it."""
+        bodies = [self._body(*size) for size in sizes]
+        began = time.perf_counter()
+        with ThreadPoolExecutor(clients) as threads:
+            replies = list(threads.map(self._post, bodies))
+        streams = [[Arrival(at, _tokens_in(event)) for at, event in reply] for reply in replies]
+        for stream, (_, new_tokens) in zip(streams, sizes, strict=True):
+            if not stream or stream[-1].tokens != new_tokens:
+                raise DeploymentError(f"a reply ended before its {new_tokens} tokens")
+        return began, streams
+
+    def _body(self, prompt_tokens: int, new_tokens: int) -> str:
+        ids = random.choices(range(self._vocab), k=prompt_tokens)
+        sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+        return json.dumps({"input_ids": ids, "sampling_params": sampling, "stream": True})
+
+    def _post(self, body: str) -> list[tuple[float, bytes]]:
+        connection = http.client.HTTPConnection(*self._address, timeout=_REPLY_S)
+        try:
+            connection.request("POST", "/generate", body, {"Content-Type": "application/json"})
+            reply = connection.getresponse()
+            if reply.status == http.HTTPStatus.SERVICE_UNAVAILABLE:
+                raise ConnectionError("the server is not ready")
+            if reply.status != http.HTTPStatus.OK:
+                raise DeploymentError(f"/generate answered {reply.status}: {reply.read(500).decode(errors='replace')}")
+            return [(time.perf_counter(), line) for line in reply if line.startswith(b"data: {")]
+        except http.client.HTTPException as error:
+            raise ConnectionError(f"the reply broke off: {error!r}") from error
+        finally:
+            connection.close()
+
+
+def _tokens_in(event: bytes) -> int:
+    try:
+        return json.loads(event.removeprefix(b"data:"))["meta_info"]["completion_tokens"]
+    except (ValueError, KeyError):
+        raise DeploymentError(f"/generate sent {event[:500].decode(errors='replace').strip()}") from None
+
+
+def full_batch_step_ms(streams: list[list[Arrival]]) -> float:
+    """The median time a token, over the stretch in which every stream is past its prefill and none has ended."""
+    opens = max(
+        next((each.time for each in stream if each.tokens >= _SETTLE_TOKENS), stream[-1].time) for stream in streams
+    )
+    closes = min(stream[-1].time for stream in streams)
+    stretches = [[each for each in stream if opens <= each.time <= closes] for stream in streams]
+    if any(len(stretch) < 2 or stretch[-1].tokens == stretch[0].tokens for stretch in stretches):
+        raise DeploymentError(
+            "the requests never decoded all at once; raise --new-tokens, or the server's batch or cache"
+        )
+    return statistics.median((s[-1].time - s[0].time) / (s[-1].tokens - s[0].tokens) for s in stretches) * 1e3

@@ -1,0 +1,138 @@
+"""`muster bench serve`: the throughput and latency of any OpenAI-compatible server."""
+
+import asyncio
+import math
+import re
+import secrets
+
+import click
+
+from muster.bench.reporting import Outputs, output_options
+from muster.bench.serve.report import MOST_OPEN, Pace, plot, print_tables
+from muster.errors import ConfigError, DeploymentError
+
+_MAX_RATE = 10_000
+_RATE_S = 20  # of arrivals in a level, by default
+_MAX_REQUESTS = 1_000_000
+_MAX_TOKENS = 100_000_000  # of one level, whose prompts and timings are held in memory
+
+
+@click.command()
+@click.argument("url")
+@click.option(
+    "--concurrency",
+    "concurrencies",
+    metavar="N[,N...]",
+    multiple=True,
+    help="Keep this many requests open; several levels run one after the other.  [default: 1,8,32]",
+)
+@click.option(
+    "--request-rate",
+    "rates",
+    metavar="N[,N...]",
+    multiple=True,
+    help="Instead, send this many requests a second, at random times and whether or not the server keeps up.",
+)
+@click.option(
+    "--requests",
+    metavar="N",
+    type=click.IntRange(1, _MAX_REQUESTS),
+    help="For each level.  [default: for each turn, 4 times its concurrency or 20 times its rate, and at least 16]",
+)
+@click.option(
+    "--prompt", metavar="TOKENS", type=click.IntRange(1), default=512, show_default=True, help="Each prompt's length."
+)
+@click.option(
+    "--new-tokens", metavar="N", type=click.IntRange(1), default=128, show_default=True, help="Each reply's length."
+)
+@click.option(
+    "--shared-prefix",
+    metavar="TOKENS",
+    type=click.IntRange(0),
+    default=0,
+    help="Put a text of this length, which requests share, before each prompt.",
+)
+@click.option("--prefixes", metavar="N", type=click.IntRange(1), help="How many such texts there are.  [default: 1]")
+@click.option(
+    "--turns",
+    metavar="N",
+    type=click.IntRange(1, 1000),
+    default=1,
+    help="Hold conversations of this many requests, each with all the prompts and replies before it.",
+)
+@click.option("--chat", is_flag=True, help="Use /v1/chat/completions instead of /v1/completions.")
+@click.option("--model", metavar="NAME", help="[default: the one that /v1/models lists]")
+@click.option("--api-key", metavar="KEY", envvar="OPENAI_API_KEY", default="", help="[default: $OPENAI_API_KEY]")
+@click.option("--seed", type=int, help="Of the prompts.  [default: a new one, so that no earlier run has cached them]")
+@click.option(
+    "--timeout",
+    metavar="SECONDS",
+    type=click.IntRange(1, 86400),
+    default=300,
+    show_default=True,
+    help="A request that takes longer has failed.",
+)
+@output_options
+def serve(
+    url: str,
+    concurrencies: tuple[str, ...],
+    rates: tuple[str, ...],
+    requests: int | None,
+    prompt: int,
+    new_tokens: int,
+    shared_prefix: int,
+    prefixes: int | None,
+    turns: int,
+    chat: bool,
+    model: str | None,
+    api_key: str,
+    seed: int | None,
+    timeout: int,
+    outputs: Outputs,
+) -> None:
+    """Load an OpenAI-compatible server, and report its throughput and latency.
+
+    URL is the server's, such as http://127.0.0.1:30000. The exit status is 1 if any request fails.
+    """
+    from muster.bench.serve.client import parse_target
+    from muster.bench.serve.load import Load, measure
+    from muster.bench.serve.requests import Shape
+
+    target, levels = parse_target(url, chat), _paces(concurrencies, rates, requests, turns)
+    if prefixes and not shared_prefix:
+        raise ConfigError("--prefixes needs their length: add --shared-prefix TOKENS")
+    if (tokens := max(levels.values()) * (shared_prefix + prompt + new_tokens)) > _MAX_TOKENS:
+        raise ConfigError(f"a level may have {_MAX_TOKENS:,} tokens, not {tokens:,}; lower --requests or the lengths")
+    seed = secrets.randbelow(10**9) if seed is None else seed
+    shape = Shape(
+        prompt_tokens=prompt, new_tokens=new_tokens, shared_tokens=shared_prefix, prefixes=prefixes or 1, turns=turns
+    )
+    load = Load(paces=levels, shape=shape, seed=seed)
+    report = asyncio.run(measure(target, api_key.strip(), model, load, timeout))
+    outputs.publish(report, print_tables, plot)
+    if failed := sum(level["failed"] for level in report["levels"]):
+        raise DeploymentError(f"{failed} of {sum(levels.values())} requests failed; the figures are of the others")
+
+
+def _paces(concurrencies: tuple[str, ...], rates: tuple[str, ...], requests: int | None, turns: int) -> dict[Pace, int]:
+    """In rising order, each with its number of requests."""
+    if rates and concurrencies:
+        raise ConfigError("--request-rate and --concurrency exclude each other")
+    if rates:
+        paces = _numbers("--request-rate", rates, r"[0-9]{0,9}\.?[0-9]{1,9}", 0.01, _MAX_RATE, "0.5,2,8")
+        return {Pace(rate=rate): requests or turns * max(16, round(_RATE_S * rate)) for rate in paces}
+    levels = list(
+        map(int, _numbers("--concurrency", concurrencies or ("1,8,32",), "[0-9]{1,9}", 1, MOST_OPEN, "1,8,32"))
+    )
+    if requests is not None and math.ceil(requests / turns) < levels[-1]:
+        within = f" in {turns} turns" * (turns > 1)
+        raise ConfigError(f"--requests {requests}{within} cannot keep {levels[-1]} open at once; lower --concurrency")
+    return {Pace(level): requests or turns * max(16, 4 * level) for level in levels}
+
+
+def _numbers(flag: str, given: tuple[str, ...], pattern: str, least: float, most: int, example: str) -> list[float]:
+    words = [word.strip() for word in ",".join(given).split(",")]
+    for word in words:
+        if not re.fullmatch(pattern, word) or not least <= float(word) <= most:
+            raise ConfigError(f"{flag} takes numbers from {least} to {most}, as in {example}, not {word!r}")
+    return sorted(set(map(float, words)))

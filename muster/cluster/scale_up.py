@@ -1,0 +1,63 @@
+"""A cluster whose autoscaler has not added the GPUs yet."""
+
+import time
+from collections.abc import Callable
+
+import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+
+from muster.cluster.nodes import Cluster
+from muster.configs.settings import Settings
+from muster.configs.wording import counted
+from muster.errors import ClusterError
+
+NO_GPU = (
+    "the cluster has no GPU, so the ranks run on its CPUs. "
+    "With --device cuda, muster asks Ray's autoscaler for GPUs and waits for them"
+)
+
+_NODE_GROUP_LABEL = "ray.io/node-group"  # on the nodes that KubeRay or Ray's cluster launcher started
+
+
+def is_shared(cluster: Cluster) -> bool:
+    """Whether someone else started it. One that muster started never grows."""
+    return cluster.private is None and all(member.node_rank is None for member in cluster.members())
+
+
+def may_supply(cluster: Cluster, settings: Settings) -> bool:
+    if settings.layout.device != "cuda" or not is_shared(cluster):
+        return False
+    return not _gpus(cluster) or any(_NODE_GROUP_LABEL in row["Labels"] for row in ray.nodes())
+
+
+def await_gpus(cluster: Cluster, settings: Settings, announce: Callable[[str], None]) -> bool:
+    """With --device cuda on a cluster that may grow, waits until it has the free GPUs for the layout, and says so.
+
+    A size of `auto` counts as 1. The request is a pending placement group, which holds nothing and ends with this
+    process. `request_resources` would outlive it, and replace what other users have asked for.
+    """
+    if not may_supply(cluster, settings):
+        return False
+    layout, timeout_s = settings.layout, settings.cluster.cluster_timeout
+    tp, pp, dp = (size if isinstance(size, int) else 1 for size in (layout.tp, layout.pp, layout.dp))
+    wanted = -(-tp * pp * dp // layout.ranks_per_gpu)
+    request, deadline, seen = placement_group([{"GPU": 1}] * wanted), time.monotonic() + timeout_s, None
+    try:
+        while not request.wait(1):
+            cluster.check()
+            count = _gpus(cluster)
+            state = f"{counted(wanted, 'free GPU')}; the cluster has {counted(count, 'GPU') if count else 'no GPU'}"
+            if count != seen:
+                announce(f"asking Ray's autoscaler for {state}")
+                seen = count
+            if time.monotonic() > deadline:
+                raise ClusterError(
+                    f"waited {timeout_s:g} s (--cluster-timeout) for {state}. See `ray status` for its autoscaler"
+                )
+    finally:
+        remove_placement_group(request)
+    return True
+
+
+def _gpus(cluster: Cluster) -> int:
+    return sum(member.gpus for member in cluster.members())

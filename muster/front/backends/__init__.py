@@ -1,0 +1,1 @@
+"""What the router sends work to: our own ranks, or another engine."""

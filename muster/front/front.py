@@ -1,0 +1,249 @@
+"""One front's view of its deployment: it follows the controller's table, reports its own part, and goes on alone."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+
+import msgspec
+
+from muster.errors import DeploymentError, RequestError
+from muster.front.backends.canaries import Canaries
+from muster.front.backends.http.engines import Engines
+from muster.front.backends.leads import Leads
+from muster.front.http.request_log import RequestLog
+from muster.front.http.shared_port import SharedPort
+from muster.front.metrics import Metrics
+from muster.front.models import Models
+from muster.front.router.router import Router
+from muster.protocol.agent_link import AgentLink
+from muster.protocol.commands import Edit, InPlace
+from muster.protocol.fronts import (
+    FrontBeat,
+    FrontSpec,
+    Load,
+    Note,
+    PlacedElsewhere,
+    Pulse,
+    RoutingTable,
+    Snapshot,
+    ToFront,
+    Totals,
+)
+from muster.protocol.sockets import Driven
+from muster.protocol.status import State, Status, StoredError
+from muster.system.network import parse_address
+
+_NEWS_S = 0.02  # the least time between two beats
+_LOOK_S = 0.25
+_ANSWER_S = 2
+_UNSUPERVISED_S = 4
+_REFRESH_S = 10  # of the status that is shown when the controller is gone
+_HEAD_S = 2
+
+
+class Front(logging.Handler):
+    """Also passes on what its process logs."""
+
+    def __init__(self, spec: FrontSpec) -> None:
+        super().__init__(logging.INFO)
+        self._spec, self._loop = spec, asyncio.get_running_loop()
+        self._metrics = Metrics()
+        self.router = Router(self._metrics, time.monotonic, self._loop.call_soon)
+        self.requests = RequestLog()
+        self.router.on_change, self.router.on_admit = self._on_load, self.requests.admitted
+        self.engines = Engines(self.router, self._metrics)
+        self.models = Models(self.router, self.engines, spec.health.load_timeout, self._on_load, self._on_model)
+        self._leads = Leads(self.router, spec.health, spec.name, self.models.vocabulary)
+        self._canaries = Canaries(spec.name, self.engines.client, self._beat_soon)
+        self.shared_port: SharedPort | None = None
+        self._table = RoutingTable(version=0)
+        self._link = Driven(AgentLink[ToFront](spec.agent, spec.name, ToFront), self._hear)
+        self._heard_at = time.monotonic()
+        self._head_is_down = False
+        self._notes: list[Note] = []
+        self._beat_at, self._beat_due = 0.0, False
+        self._answered = self._question = 0
+        self._snapshot: Snapshot | None = None
+        self._snapshot_at = 0.0
+        self._snapshot_came = asyncio.Event()
+        self._edits: dict[Edit, asyncio.Future[StoredError | None]] = {}
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        watching = asyncio.create_task(self._watch_head())
+        try:
+            while True:
+                if (now := time.monotonic()) - self._beat_at >= self._spec.tick_s:
+                    self._question += now - self._snapshot_at > _REFRESH_S
+                    self._beat()
+                await asyncio.sleep(min(_LOOK_S, self._spec.tick_s))
+                self._link.drain()
+                self._leads.look(unsupervised=self._unsupervised)
+        finally:
+            watching.cancel()
+
+    def close(self) -> None:
+        self._leads.close()
+        self._link.close()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._notes.append(Note(record.levelno, self.format(record).encode(errors="backslashreplace").decode()))
+
+    def health(self) -> dict[str, str | int | None]:
+        if not self._unsupervised:
+            return {"state": self._table.state, **self._table.health}
+        return {"state": self._state_alone(), "detail": self._why_alone()}
+
+    async def snapshot(self) -> tuple[Status, Totals]:
+        """The deployment's status and totals: as of now, or as last heard and with this front's own counts."""
+        self._question = question = self._question + 1
+        self._beat_soon()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0 if self._unsupervised else _ANSWER_S):
+                while self._snapshot is None or self._snapshot.question < question:
+                    await self._snapshot_came.wait()
+        if self._snapshot is None:
+            raise RequestError(f"There is no status yet: {self._why_alone()}", status=503, code="unavailable")
+        status, totals = self._snapshot.status, self._snapshot.others + self._metrics.totals
+        if self._snapshot.question < question:
+            running, load = sum(self.router.load().requests.values()), self.router.load()
+            status = msgspec.structs.replace(
+                status,
+                uptime_s=round(status.uptime_s + time.monotonic() - self._snapshot_at, 3),
+                running=running,
+                waiting=sum(load.open.values()) - running,
+                generated_tokens=int(totals.counts.get("generated_tokens", 0)),
+                tokens_per_s=round(self._metrics.tokens_per_s(time.monotonic()), 1),
+                **{"state": self._state_alone(), "detail": self._why_alone()} if self._unsupervised else {},
+            )
+        return status, totals
+
+    @property
+    def is_steerable(self) -> bool:
+        return self._table.steerable
+
+    @property
+    def is_asleep(self) -> bool:
+        return self._table.state == "sleeping"
+
+    async def change(self, asked: InPlace) -> None:
+        """Returns when the controller has seen it through. Raises MusterError if that has refused it, or failed."""
+        edit, health = Edit(id=secrets.token_hex(8), in_place=asked), self._spec.health
+        self._edits[edit] = outcome = self._loop.create_future()
+        self._beat()
+        try:
+            async with asyncio.timeout(limit_s := health.drain_timeout + 2 * health.load_timeout):
+                if error := await outcome:
+                    raise error.error()
+        except TimeoutError:
+            raise DeploymentError(f"it is not over after {limit_s:g} s; /status shows how far it is") from None
+        finally:
+            del self._edits[edit]
+            self._beat_soon()
+
+    @property
+    def _unsupervised(self) -> bool:
+        return time.monotonic() - self._heard_at > _UNSUPERVISED_S
+
+    def _state_alone(self) -> State:
+        if self._table.state not in ("serving", "degraded"):
+            return self._table.state
+        return "degraded" if any(link.usable for link in self.router.links.values()) else "recovering"
+
+    def _why_alone(self) -> str:
+        silence = f"the controller has not been heard for {time.monotonic() - self._heard_at:.0f} s"
+        cause = f"Ray's head at {self._table.head} does not answer, and " if self._head_is_down else ""
+        return f"{cause}{silence}; replicas serve on, but none is restarted"
+
+    async def _watch_head(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            if self._unsupervised and self._table.head is not None:
+                try:
+                    async with asyncio.timeout(_HEAD_S):
+                        (await asyncio.open_connection(*parse_address(self._table.head, "Ray's address")))[1].close()
+                    self._head_is_down = False
+                except OSError:
+                    self._head_is_down = True
+
+    def _hear(self, message: ToFront) -> None:
+        self._heard_at, self._head_is_down = time.monotonic(), False
+        match message:
+            case Pulse():
+                self.router.others = message.others
+                if message.question != self._answered:
+                    self._answered = message.question
+                    self._beat()
+            case RoutingTable():
+                self._follow(message)
+            case PlacedElsewhere():
+                for placed in message.prompts:
+                    self.router.prefixes.learn(placed)
+            case Snapshot():
+                self._snapshot, self._snapshot_at = message, time.monotonic()
+                self._snapshot_came.set()
+                self._snapshot_came = asyncio.Event()
+
+    def _follow(self, table: RoutingTable) -> None:
+        router, changed, self._table = self.router, table.state != self._table.state, table
+        router.capacity, router.max_queued, router.refusal = table.capacity, table.max_queued, table.refusal
+        router.by_prefix = table.by_prefix
+        router.quarantine(table.quarantine)
+        if table.ending:
+            router.end(table.refusal or "")
+        self.engines.follow(table)
+        self._leads.follow(table)
+        self._canaries.follow(table)
+        self.models.follow(table)
+        if self.shared_port is not None:
+            self.shared_port.follow(table.on_port)
+        for edit, outcome in self._edits.items():
+            if (edit.id in table.outcomes or table.ending) and not outcome.done():
+                outcome.set_result(table.outcomes.get(edit.id, StoredError.of(DeploymentError(table.refusal))))
+        self._question += changed
+        self._beat()
+
+    def _on_model(self) -> None:
+        for number, served in self.models.served.items():
+            self._metrics.name_model(number, next(iter(served.names), ""))
+        self._beat_soon()
+
+    def _on_load(self) -> None:
+        """Others need to hear of it at once only if they share the limits, or wait for requests to end."""
+        if self._table.urgent or self.router.held:
+            self._beat_soon()
+
+    def _beat_soon(self) -> None:
+        if not self._beat_due:
+            self._beat_due = True
+            self._loop.call_later(max(0, self._beat_at + _NEWS_S - time.monotonic()), self._beat)
+
+    def _beat(self) -> None:
+        self._beat_at, self._beat_due = time.monotonic(), False
+        notes, self._notes = self._notes, []
+        placed = self.router.prefixes.take_news()
+        load: Load = self.router.load()
+        beat = FrontBeat(
+            table=self._table.version,
+            models=list(self.models.served),
+            failures=self.models.failures,
+            load=msgspec.structs.replace(
+                load, attended=dict(+self.models.attended), advances=dict(self.engines.advances)
+            ),
+            totals=self._metrics.totals,
+            tokens_per_s=self._metrics.tokens_per_s(self._beat_at),
+            convictions=self.router.convictions,
+            probed=sorted(self._canaries.answered),
+            answered=self._answered,
+            question=self._question,
+            private_port=self.shared_port.private_port if self.shared_port else None,
+            passing_on=self.shared_port.passing_on if self.shared_port else 0,
+            edits=list(self._edits),
+            notes=notes,
+            placed=placed if self._table.urgent else [],
+            requests=self.requests.take(),
+        )
+        if not self._link.socket.socket.closed:
+            self._link.send(beat)

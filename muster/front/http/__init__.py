@@ -1,0 +1,1 @@
+"""HTTP itself: listening, connections, the key, bodies and streams."""

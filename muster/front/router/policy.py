@@ -1,0 +1,71 @@
+"""Which replica gets a request."""
+
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
+from itertools import islice
+
+from muster.front.router.link import Link
+from muster.front.router.prefixes import Prefixes, block_ends, block_keys
+from muster.protocol.fronts import Load, Placed, Start
+
+_REQUEST_TOKENS = 128  # what a request weighs beyond the tokens that it holds, since each step works for it
+# A replica that holds all of a prompt may be ahead of the idlest by this many such requests, plus this share of work.
+_LEAD_REQUESTS, _LEAD_SHARE = 8, 0.25
+_RECENT = 8  # requests for each replica, among which a prefix may be hot
+
+
+def work(link: Link, others: Load) -> int:
+    """What is really there, from all fronts. How long a request may grow says little of how long it will."""
+    replica = link.route.start.replica
+    requests = len(link.requests) + others.requests.get(replica, 0)
+    return link.tokens + others.tokens.get(replica, 0) + _REQUEST_TOKENS * requests
+
+
+def least_loaded(links: Sequence[Link], others: Load) -> Link:
+    """Equals take turns."""
+    return min(links, key=lambda link: (work(link, others), link.turn))
+
+
+class PrefixPolicy:
+    """Weighs what a replica need not compute against the work that it has. A prompt is any sequence of numbers."""
+
+    def __init__(self, live: Collection[Start]) -> None:
+        """`live` is kept up to date by the caller."""
+        self._live, self._prefixes = live, Prefixes()
+        self._recent: deque[int | None] = deque()  # the keys at which prompts have left what was known
+        self._hashed: tuple[Sequence[int], list[int]] = (), []  # the choices of one call come in a row
+        self._news: list[Placed] = []
+
+    def choose(self, prompt: Sequence[int], links: Sequence[Link], others: Load) -> Link:
+        if self._hashed[0] is not prompt:
+            self._hashed = prompt, block_keys(prompt)
+        keys = self._hashed[1]
+        known = self._prefixes.held(keys)
+        blocks = {link: known.get(link.route.start, 0) for link in links}
+        works = {link: work(link, others) for link in links}
+        most = max(blocks.values())
+        # With more than its holders' share of the requests branching from it, a prefix is worth a copy.
+        hot = most and self._recent.count(keys[most - 1]) >= _RECENT * sum(count == most for count in blocks.values())
+        worth = 0 if hot else _LEAD_REQUESTS + _LEAD_SHARE * min(works.values()) / max(1, len(prompt))
+        tokens = [0, *islice(block_ends(), most)]
+        link = min(links, key=lambda link: (works[link] - worth * tokens[blocks[link]], -blocks[link], link.turn))
+        self._remember(placed := Placed(link.route.start, keys), known)
+        if keys and placed not in self._news[-1:]:
+            self._news.append(placed)
+        return link
+
+    def learn(self, placed: Placed) -> None:
+        """Of another front."""
+        self._remember(placed, self._prefixes.held(placed.keys))
+
+    def take_news(self) -> list[Placed]:
+        """For the other fronts to learn."""
+        news, self._news = self._news, []
+        return news
+
+    def _remember(self, placed: Placed, known: Mapping[Start, int]) -> None:
+        most = max((count for start, count in known.items() if start in self._live), default=0)
+        self._recent.append(placed.keys[most - 1] if most else None)
+        while len(self._recent) > _RECENT * len(self._live):
+            self._recent.popleft()
+        self._prefixes.add(placed.start, placed.keys, self._live)

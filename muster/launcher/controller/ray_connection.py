@@ -1,0 +1,119 @@
+"""The controller's connection to Ray. Serving and restarting in place need none, so it may be down for any time."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+
+from muster.errors import ClusterError, MusterError
+from muster.launcher.controller.hosting import Announce, Hosting, Joined, View
+from muster.launcher.controller.state import HOME, State
+from muster.launcher.controller.threads import Work
+from muster.launcher.registry.journal import Journal
+
+HEAD_SILENCE_S = 8
+_LOOK_S = 1
+_RETRY_S = 3
+_REJOIN_S = 30  # that a new controller may take to reach Ray before anything is said of it
+
+
+class RayConnection:
+    def __init__(self, state: State, hosting: Hosting, work: Work, journal: Journal, wake: Callable[[], None]) -> None:
+        self._state, self._hosting, self._work, self._journal, self._wake = state, hosting, work, journal, wake
+        self._connected, self._looking = asyncio.Event(), asyncio.Lock()
+        self._refusal: MusterError | None = None  # of the latest try to connect
+        self.view = View({})
+        self.joined: Joined | None = None
+        self.silence_s = 0.0
+        self._told = False
+
+    @property
+    def is_up(self) -> bool:
+        return self._connected.is_set() and self.trouble is None
+
+    @property
+    def is_joining(self) -> bool:
+        return not self._connected.is_set() and self.trouble is None
+
+    @property
+    def is_lost(self) -> bool:
+        """It was up, and is not now."""
+        return self._connected.is_set() and self.trouble is not None
+
+    @property
+    def may_grow(self) -> bool:
+        return not self._hosting.starts_ray
+
+    @property
+    def trouble(self) -> str | None:
+        head = f"Ray's head{f' at {self._state.head}' if self._state.head else ''}"
+        if self._connected.is_set():
+            return f"{head} does not answer" if self.silence_s > HEAD_SILENCE_S else None
+        if self._state.has_served and (self._refusal or self.silence_s > _REJOIN_S):
+            return f"{head} does not answer" + (f" ({self._refusal})" if self._refusal else "")
+        return None
+
+    async def run(self, on_joined: Callable[[Joined], Awaitable[None]]) -> None:
+        """Raises MusterError if a deployment that has never served cannot connect."""
+        state = self._state
+        while True:
+            try:
+                self.joined = await self._work.call(self._hosting.connect, state, self.announcer())
+                break
+            except MusterError as error:
+                if not state.has_served or self._hosting.starts_ray:
+                    raise
+                self._refusal = error
+                await asyncio.sleep(_RETRY_S)
+        if self.joined is not None:
+            state.head = self.joined.head
+            if state.controller_at == HOME:
+                state.home_node, state.home_host = self.joined.own_node, self.joined.own_host
+            await on_joined(self.joined)
+        while True:
+            with contextlib.suppress(ClusterError):
+                await self._look()
+            await asyncio.sleep(_LOOK_S)
+
+    async def mark(self, node: str, *, drained: bool) -> set[str]:
+        """As `Hosting.mark`. The view has the mark afterwards."""
+        await self.ready()
+        known = await self._work.call(self._hosting.mark, node, drained=drained)
+        await self._look()
+        return known
+
+    async def _look(self) -> None:
+        async with self._looking:  # or an older view might come last
+            view = await self._work.call(self._hosting.look)
+        if view != self.view:
+            self.view, self._state.names = view, view.nodes
+            self._wake()
+        self.silence_s = 0.0
+        self._connected.set()
+
+    def tick(self, elapsed_s: float) -> None:
+        self.silence_s += elapsed_s
+        if (trouble := self.trouble) and not self._told:
+            self._journal.note(
+                f"{trouble}. Replicas serve on and are restarted in place, but none can be moved", "error"
+            )
+        elif self._told and not trouble:
+            self._journal.note("Ray's head answers again")
+        self._told = trouble is not None
+
+    async def ready(self) -> None:
+        """Raises ClusterError while the head is down."""
+        while not self.is_up:
+            if trouble := self.trouble:
+                raise ClusterError(trouble)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._connected.wait(), _LOOK_S)
+
+    def announcer(self) -> Announce:
+        """For another thread."""
+        loop = asyncio.get_running_loop()
+
+        def announce(activity: str) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop is closed
+                loop.call_soon_threadsafe(self._journal.announce, activity)
+
+        return announce

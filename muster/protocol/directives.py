@@ -1,0 +1,78 @@
+"""What a controller tells a serving replica about its memory and its weights. Loads without torch."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from muster.protocol.requests import Message
+
+Place = Literal["device", "host", "none"]
+Dtype = Literal["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "int32"]
+
+
+class Mode(msgspec.Struct, frozen=True):
+    weights: Place = "device"
+    cache: bool = True  # whether it has memory
+    paused: bool = False  # the fronts hold new requests
+
+    @property
+    def is_asleep(self) -> bool:
+        return self.weights != "device" or not self.cache
+
+
+class WeightSet(msgspec.Struct, frozen=True):
+    version: int = 0  # counts the updates in place; 0 is the model's own
+    folder: str | None = None  # of the latest, unless that came from a trainer
+
+    @property
+    def is_only_in_memory(self) -> bool:
+        return self.version > 0 and self.folder is None
+
+
+class SentTensor(msgspec.Struct, frozen=True, array_like=True):
+    name: str
+    dtype: Dtype
+    shape: tuple[Annotated[int, msgspec.Meta(ge=1)], ...]
+
+
+class CheckFolder(Message, frozen=True):
+    folder: str
+
+
+class JoinTrainer(Message, frozen=True):
+    group: str
+    host: str
+    port: int
+    first_rank: int  # in the group, of the first of those that are told
+    size: int
+    backend: Literal["nccl", "gloo"] | None
+
+
+class ReceiveTensors(Message, frozen=True):
+    group: str
+    tensors: tuple[SentTensor, ...]  # in the order of their broadcasts
+
+
+class LeaveTrainer(Message, frozen=True):
+    group: str
+
+
+# None of these changes a weight. The directive after one that has worked on every rank does.
+WeightOp = CheckFolder | JoinTrainer | ReceiveTensors | LeaveTrainer
+
+
+class Directive(Message, frozen=True):
+    """Says all, so a rank that has missed some needs only the latest. Each one empties the prefix cache."""
+
+    number: int = 0
+    mode: Mode = Mode()
+    weights: WeightSet = WeightSet()
+    is_prepare: bool = False  # a rank may refuse it, and nothing is served until the next
+    weight_op: WeightOp | None = None  # of a trial
+
+
+class DirectiveAck(msgspec.Struct, frozen=True):
+    number: int = 0
+    refusal: str | None = None
+    bad_input: bool = False
+    unread: tuple[str, ...] = ()  # tensors that were sent, and that this rank has no use for

@@ -1,0 +1,1 @@
+"""The exchanges between a replica's ranks."""

@@ -1,0 +1,1 @@
+"""A rank as a process: its start, its heartbeats and the controller's directives."""

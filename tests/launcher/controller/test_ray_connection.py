@@ -1,0 +1,58 @@
+"""The controller's view of Ray's head, with an injected clock."""
+
+import asyncio
+import threading
+
+from muster.launcher.controller import ray_connection as uplink
+from muster.launcher.controller.hosting import Joined, View
+from muster.launcher.controller.state import State
+from muster.launcher.controller.threads import Work
+from muster.launcher.registry.journal import Journal
+
+TICK_S = 0.5
+
+
+class Head:
+    """While it is down, a call to it does not return."""
+
+    starts_ray = False
+
+    def __init__(self):
+        self.is_up, self.is_awaited = threading.Event(), threading.Event()
+        self.is_up.set()
+
+    def connect(self, state, announce):
+        return Joined("head:6379", "node1", "10.0.0.2", "node0")
+
+    def look(self):
+        if not self.is_up.is_set():
+            self.is_awaited.set()
+        assert self.is_up.wait(60)
+        return View({"id": "node1"})
+
+
+def test_a_head_that_has_died_is_named_once_within_10_s_and_so_is_its_return(monkeypatch):
+    monkeypatch.setattr(uplink, "_LOOK_S", 0.001)
+    head, journal = Head(), Journal(aloud=False)
+
+    async def watch():
+        work = Work(lambda task: None)
+        link = uplink.RayConnection(State(has_served=True), head, work, journal, lambda: None)
+        work.start(link.run(lambda joined: asyncio.sleep(0)))
+        await link.ready()
+        head.is_up.clear()
+        assert await asyncio.to_thread(head.is_awaited.wait, 60)
+        named = []
+        for _ in range(int(10 / TICK_S)):
+            link.tick(TICK_S)
+            named.append(link.trouble)
+        assert (named[0], named[-1]) == (None, "Ray's head at head:6379 does not answer")
+        head.is_up.set()
+        async with asyncio.timeout(60):
+            while not link.is_up:
+                await asyncio.sleep(0.001)
+        link.tick(TICK_S)
+        await work.cancel(60)
+
+    asyncio.run(watch())
+    assert [event.level for event in journal.events] == ["error", "info"]
