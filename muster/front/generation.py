@@ -15,17 +15,18 @@ from muster.front.constraints.compiler import Compiler
 from muster.front.engine import Engine, TokenStream
 from muster.front.http.turns import Turn, aside
 from muster.front.params import Params, check_choices, check_ids, check_kept
-from muster.front.scores import scored_tokens
+from muster.front.scores import not_finite, scored_tokens
 from muster.front.text.language import Text
 from muster.front.text.markers import Markers
 from muster.front.text.tokenizer import Detokenizer, Tokenizer
-from muster.protocol.requests import Image, Token, Vocabulary
+from muster.protocol.requests import NOT_FINITE, Image, Token, Vocabulary
 
 Prompt = str | Sequence[int]
 
 MAX_CHARS = 1 << 22  # of a text that is only counted, which a client may do in order to cut it
 _INLINE_SIZE = 2048  # characters or ids that are ready sooner than a thread would be
 _DELTA_TOKENS = 64  # at most, so that catching up with a backlog can be done in turns
+_LOGPROB_BYTES = 32  # about what one takes in an answer
 
 
 class Delta(msgspec.Struct, kw_only=True):
@@ -74,6 +75,8 @@ class _Choice:
             delta.offsets.append(self._chars)
             piece = self._detokenizer.add(token.id) if token.finish != "stop" or self._include_stop else ""
             if token.finish:
+                if token.failure == NOT_FINITE:
+                    raise not_finite()
                 if token.failure:
                     raise RequestError(token.failure, code="invalid_grammar")
                 piece += self._detokenizer.flush()
@@ -151,7 +154,9 @@ class Generation:
         logprobs = 0
         async with aclosing(aiter(self)) as deltas:
             async for delta in deltas:
-                check_kept(logprobs := logprobs + len(delta.tokens) * self._choices[delta.index].logprobs_a_token)
+                logprobs += len(delta.tokens) * self._choices[delta.index].logprobs_a_token
+                logprobs += sum(len(token.nucleus) for token in delta.tokens) // _LOGPROB_BYTES
+                check_kept(logprobs)
                 yield delta
 
     async def collect(self, record: Callable[[Delta], None]) -> list[Delta]:

@@ -10,7 +10,7 @@ import msgspec
 
 from muster.errors import RequestError
 from muster.front.constraints.constraint import Constraint
-from muster.protocol.requests import Image, Sampling
+from muster.protocol.requests import Distribution, Image, Sampling
 
 CALL_PATH = "/muster/call"
 DEPLOYMENT_QUERY = "deployment"  # picks one of those that share a port
@@ -53,6 +53,7 @@ class Params(msgspec.Struct, frozen=True, kw_only=True):
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logprobs: int | None = None  # report each token's log-probability, and this many best alternatives
+    logprobs_of: Distribution = "model"
     prompt_logprobs: int | None = None  # the same for the prompt's tokens
     scored_after: int = 0  # the place of the token in the prompt that those follow
     min_p: float = 0.0
@@ -133,6 +134,7 @@ class Params(msgspec.Struct, frozen=True, kw_only=True):
             frequency_penalty=float(self.frequency_penalty),
             repetition_penalty=float(self.repetition_penalty),
             logprobs=None if self.logprobs is None else min(self.logprobs, vocab),
+            logprobs_of=self.logprobs_of,
             prompt_logprobs=None if self.prompt_logprobs is None else min(self.prompt_logprobs, vocab),
             scored_from=self.scored_after + 1,
             grammar=grammar,

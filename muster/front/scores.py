@@ -1,9 +1,15 @@
 """Reading the log-probabilities of a prompt, which arrive packed with its first token."""
 
+import math
 from collections.abc import Iterator
 from struct import iter_unpack
 
-from muster.protocol.requests import Token
+from muster.errors import RequestError
+from muster.protocol.requests import NOT_FINITE, Token
+
+
+def not_finite() -> RequestError:
+    return RequestError(NOT_FINITE, status=500, code="logits_not_finite")
 
 
 def scored_tokens(ids: list[int], scores: bytes) -> Iterator[tuple[Token, int]]:
@@ -13,4 +19,6 @@ def scored_tokens(ids: list[int], scores: bytes) -> Iterator[tuple[Token, int]]:
     for index in ids[:1]:
         yield Token(0, index), 0
     for index, (logprob, rank, *best) in zip(ids[1:], rows, strict=True):
+        if math.isnan(logprob):
+            raise not_finite()
         yield Token(0, index, None, logprob, tuple(zip(map(int, best), best[alternatives:], strict=False))), int(rank)

@@ -4,6 +4,12 @@ from typing import Literal
 
 import msgspec
 
+NOT_FINITE = "the model's logits are not finite: its weights hold NaN, or its numbers have overflowed"
+
+# The distribution that log-probabilities are under. "sampler" is the model's after biases, grammar, penalties and
+# temperature. "nucleus" is that one within top-k, top-p and min-p, and so the one that the token is drawn from.
+Distribution = Literal["model", "sampler", "nucleus"]
+
 
 class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
     pass
@@ -36,7 +42,8 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     frequency_penalty: float = 0.0  # over generated tokens
     repetition_penalty: float = 1.0  # over the prompt too
     logprobs: int | None = None  # report each token's log-probability, and this many best alternatives
-    prompt_logprobs: int | None = None  # the same for the prompt's tokens
+    logprobs_of: Distribution = "model"
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens, always under the model's
     scored_from: int = 1  # the first of those
     grammar: str | None = None  # in llguidance's JSON form; the lead must have had the `Vocabulary`
     logit_bias: tuple[tuple[int, float], ...] = ()
@@ -51,12 +58,13 @@ class Token(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     request: int
     id: int
     finish: Literal["stop", "length"] | None = None  # set on a request's last token; "stop" means id is in stop_ids
-    logprob: float | None = None  # under the model's own distribution, before temperature and penalties
+    logprob: float | None = None  # under the distribution that `Sampling.logprobs_of` names
     alternatives: tuple[tuple[int, float], ...] = ()
     # With the first token, float32 for each scored token of the prompt: its log-probability, its rank from 1, the ids
     # of its alternatives, and their log-probabilities.
     scores: bytes = b""
     failure: str | None = None  # this token is none: the request ends here, for this reason
+    nucleus: bytes = b""  # int32: the ids that it was drawn among, if its log-probability is within those
 
 
 # Front to lead.

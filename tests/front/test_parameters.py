@@ -62,12 +62,12 @@ def test_a_checkpoints_defaults_apply_only_with_the_flag_and_only_to_what_is_lef
     assert not text_with(config).defaults
     with Front(text_with(config, sampling_defaults="model")) as front:
         front.engine.reset([1] * 128)  # with no tokenizer, no token ends a reply
-        for path, body in (
-            ("/v1/completions", {"prompt": [1], "top_k": 5, "temperature": None}),
-            ("/generate", {"input_ids": [1], "sampling_params": {"top_k": 5}}),
+        for path, body, temperature in (
+            ("/v1/completions", {"prompt": [1], "top_k": 5, "temperature": None}, 0.6),
+            ("/generate", {"input_ids": [1], "sampling_params": {"top_k": 5}}, 1),  # as in SGLang
         ):
             sampling = sampling_of(front, path, body)
-            assert (sampling.temperature, sampling.top_k, sampling.top_p) == (0.6, 5, 1)
+            assert (sampling.temperature, sampling.top_k, sampling.top_p) == (temperature, 5, 1)
     with pytest.raises(ModelError, match=r"generation_config\.json of model, top_p"):
         text_with({"top_p": "high"}, sampling_defaults="model")
 

@@ -1,11 +1,12 @@
 """POST /generate, in SGLang's native shape."""
 
+import base64
 import io
 import time
 import uuid
+from array import array
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from functools import partial
 from typing import Annotated, Any
 
 import msgspec
@@ -27,14 +28,25 @@ from muster.front.routes.bodies import (
     read_prompts,
 )
 from muster.front.text.tokenizer import Tokenizer
+from muster.protocol.requests import Distribution
 
 _NEUTRAL: Neutral = {"return_hidden_states": (False,), "return_routed_experts": (False,), "log_metrics": ANY_VALUE}
+
+
+class _CustomParams(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    return_top_p_token_ids: bool = False  # slime adds this to SGLang
 
 
 class SamplingParams(SamplingFields, kw_only=True):
     max_new_tokens: int = 128
     sampling_seed: int | None = None
     no_stop_trim: bool = False
+    custom_params: _CustomParams = _CustomParams()
+
+    @property
+    def distribution(self) -> Distribution:
+        is_cut = self.top_p < 1 or self.top_k > 0 or self.min_p > 0 or self.temperature == 0
+        return "nucleus" if is_cut and self.custom_params.return_top_p_token_ids else "sampler"
 
 
 class GenerateBody(msgspec.Struct, kw_only=True):
@@ -54,8 +66,9 @@ class GenerateBody(msgspec.Struct, kw_only=True):
     def scores_prompt(self) -> bool:
         return self.return_logprob and self.logprob_start_len >= 0
 
-    def params(self, given: dict[str, Any], defaults: dict[str, Any]) -> Params:
-        sampling = read_fields(given, SamplingParams, NEUTRAL_SAMPLING, defaults)
+    def params(self, given: dict[str, Any]) -> Params:
+        """As in SGLang, a checkpoint's sampling defaults do not apply: a trainer has to know what is sampled from."""
+        sampling = read_fields(given, SamplingParams, NEUTRAL_SAMPLING)
         if sampling.max_new_tokens < 0:
             raise RequestError("max_new_tokens must be at least 0", param="max_new_tokens")
         if sampling.sampling_seed is not None:
@@ -65,6 +78,7 @@ class GenerateBody(msgspec.Struct, kw_only=True):
             max_tokens=sampling.max_new_tokens,
             include_stop_str_in_output=sampling.no_stop_trim,
             logprobs=self.top_logprobs_num if self.return_logprob else None,
+            logprobs_of=sampling.distribution if self.return_logprob else "model",
             prompt_logprobs=self.top_logprobs_num if self.scores_prompt else None,
             scored_after=max(0, self.logprob_start_len),
             priority=self.priority,
@@ -77,17 +91,19 @@ class _Result:
 
     def __init__(self, body: GenerateBody, tokenizer: Tokenizer | None, name: str, prompt_tokens: int) -> None:
         self._body = body
+        self._nuclei, self._offsets = array("i"), array("i", [0])
         self._speller = tokenizer if body.return_text_in_logprobs else None
         self._started = time.monotonic()
         self._text, self._ids, self._count = io.StringIO(newline=""), GrowingList(), 0
         self._meta: Json = {"id": name, "finish_reason": None, "prompt_tokens": prompt_tokens}
-        for side in ("input",) * body.scores_prompt + ("output",) * body.return_logprob:
+        for side in ("input", "output") if body.return_logprob else ():
             self._meta[f"{side}_token_logprobs"] = GrowingList()
             if body.top_logprobs_num:
                 self._meta[f"{side}_top_logprobs"] = GrowingList()
 
-    def add(self, delta: Delta) -> None:
+    def add(self, delta: Delta, cached_tokens: int) -> None:
         meta = self._meta
+        meta["cached_tokens"] = cached_tokens
         self._text.write(delta.text)
         self._ids.extend(ids := delta.token_ids)
         meta["completion_tokens"] = self._count = self._count + len(ids)
@@ -98,6 +114,13 @@ class _Result:
                 meta[f"{side}_top_logprobs"].extend(
                     [[self._entry(*one) for one in t.alternatives] or None for t in delta.tokens]
                 )
+        for token in delta.tokens:
+            if token.nucleus:
+                self._nuclei.frombytes(token.nucleus)
+                self._offsets.append(len(self._nuclei))
+        if delta.finish and self._nuclei:
+            meta["top_p_token_ids"] = base64.b64encode(self._nuclei).decode()
+            meta["top_p_token_offsets"] = base64.b64encode(self._offsets).decode()
         if delta.finish:
             detail = {"matched": delta.matched} if delta.finish == "stop" else {"length": self._count}
             meta["finish_reason"] = {"type": delta.finish, **detail}
@@ -121,8 +144,7 @@ async def generate(served: Served, exchange: Exchange) -> None:
     if isinstance(asked, list) and len(asked) != len(prompts):
         message = f"there are {len(prompts)} prompts but {len(asked)} sampling_params"
         raise RequestError(message, param="sampling_params")
-    read = partial(body.params, defaults=generator.text.defaults)
-    params = read(asked) if isinstance(asked, dict) else list(map(read, asked))
+    params = body.params(asked) if isinstance(asked, dict) else list(map(body.params, asked))
 
     with await generator.start(prompts, params, param=param, kept=True) as generation:
         batch = prompts is given or len(generation.prompt_of) > 1
@@ -136,13 +158,13 @@ async def generate(served: Served, exchange: Exchange) -> None:
         else:
             async with aclosing(generation.kept()) as deltas:
                 async for delta in deltas:
-                    results[delta.index].add(delta)
+                    results[delta.index].add(delta, generation.cached_for(delta.index))
             await exchange.answer(map(_Result.so_far, results) if batch else results[0].so_far())
 
 
 async def _events(generation: Generation, results: list[_Result], batch: bool) -> AsyncGenerator[Json]:
     async with aclosing(generation.kept()) as deltas:
         async for delta in deltas:
-            (result := results[delta.index]).add(delta)
+            (result := results[delta.index]).add(delta, generation.cached_for(delta.index))
             if not delta.behind:  # or the next event would repeat this one at once
                 yield result.so_far() | ({"index": delta.index} if batch else {})

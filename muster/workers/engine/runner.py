@@ -22,9 +22,10 @@ from muster.workers.engine.token_feedback import TokenFeedback
 from muster.workers.models.stage import Seen, Stage
 from muster.workers.sampling.drafters import Drafter, NextNDrafter, NgramDrafter
 from muster.workers.sampling.grammars import Grammars
+from muster.workers.sampling.logprobs import score
 from muster.workers.sampling.masks import Wait
 from muster.workers.sampling.processors import Process
-from muster.workers.sampling.sampler import Sampled, Sampler, score
+from muster.workers.sampling.sampler import Sampled, Sampler
 from muster.workers.scheduling.steps import Outcome, Part, Step, has_processor
 
 _SCORED_ROWS = 128  # whose logits exist at once
@@ -152,8 +153,7 @@ class Runner:
             self._run(self._sample, samples, width)
         if self._sampler and rows:
             logits = self._logits[: width * samples].unflatten(0, (width, samples)).transpose(0, 1)[: len(rows)]
-            wanted = [self._sampler.alternatives[row] for row in rows]
-            launched.sampled = Sampled(self._report[: len(rows)], logits, wanted)
+            launched.sampled = self._sampler.report(self._report[: len(rows)], logits, rows)
         if isinstance(self._drafter, NextNDrafter):
             self._run(self._drafter.extend, launched.size, eager=not launched.replayed)
         if self._drafter and samples and step.drafts:
@@ -253,7 +253,7 @@ class Runner:
                 places = slice(start, min(start + _SCORED_ROWS, stop))
                 logits = self.stage.logits(self._hidden[places])
                 if self._sampler:
-                    alternatives = self._sampler.prompt_alternatives[chunk.row]
+                    alternatives = self._sampler.wanted[chunk.row].prompt_logprobs or 0
                     pieces.append(score(logits, self._inputs.entries.following[places], alternatives))
             yield pieces
 

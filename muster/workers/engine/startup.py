@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from muster.configs.engine import PAGE_TOKENS, pages_for
 from muster.configs.gpus import FP8_CAPABILITY
-from muster.errors import PlanError
+from muster.errors import DeploymentError, PlanError
 from muster.kernels.attention.interface import Limits
 from muster.kernels.layers.registry import layer_kernels
 from muster.protocol.rank import WorkerSpec
@@ -143,8 +143,12 @@ def _warm_up(
     for count, length in spans:
         tokens = torch.randint(runner.stage.geometry.vocab, (count,), generator=random).tolist()
         pages = [(0, page, page) for page in range(pages_for(length))]
-        runner.launch(Step([Part(pages=pages, chunks=[Chunk(0, length - count, tokens)])] * runner.stage.peers.groups))
+        part = Part(pages=pages, chunks=[Chunk(0, length - count, tokens)])
+        launched = runner.launch(Step([part] * runner.stage.peers.groups))
         advance()
+        # A chunk further on attends to pages that nothing has written.
+        if count == length and runner.samples and (failure := launched.outcome().runs[0].failure):
+            raise DeploymentError(failure)
     if token_sizes:
         runner.use_graphs(token_sizes, batch_sizes, Recorder(), prefill)
     while runner.uncaptured and not is_hurried:

@@ -32,7 +32,7 @@ class DirectiveHandler:
         try:
             self._resident.change(directive.weights, staged[1] if staged and staged[0] == directive.number else None)
             self._resident.enter(directive.mode)
-            acked = DirectiveAck(directive.number, unread=self._run_errand(directive))
+            acked = DirectiveAck(directive.number, unread=self._prepare(directive))
         except MusterError as error:
             if not directive.is_prepare:
                 raise
@@ -40,7 +40,7 @@ class DirectiveHandler:
         self._vitals.enter("sleeping" if directive.mode.is_asleep else "serving")
         self._heart.report_ack(acked)
 
-    def _run_errand(self, directive: Directive) -> tuple[str, ...]:
+    def _prepare(self, directive: Directive) -> tuple[str, ...]:
         match weight_op := directive.weight_op:
             case CheckFolder():
                 self._resident.check_folder(weight_op.folder)

@@ -15,7 +15,7 @@ from muster.kernels.layers.reference import penalize
 from muster.workers.engine.inputs import uploaded
 from muster.workers.sampling.grammars import Grammars
 from muster.workers.sampling.masks import Masks, Wait
-from muster.workers.scheduling.steps import Admission
+from muster.workers.scheduling.steps import Admission, has_processor
 
 # Takes a column's number, its logits [rows, vocab], which it changes, and the position that each row samples.
 Process = Callable[[int, Tensor, Tensor], None]
@@ -29,6 +29,8 @@ class Processors:
         self.masks = Masks(grammars, state.seen.shape[1], self._device)
         self._biases: dict[int, np.ndarray] = {}  # by row, [entries, 3]: a token, its bias, the position where it ends
         self._gaps: dict[int, float] = {}  # by row, how far below the best logit `min_p` reaches
+        self._reported: set[int] = set()  # rows whose log-probabilities show these changes, and their penalties
+        self._adjusted: list[Tensor] = []  # by column
 
     def admit(self, admissions: Sequence[Admission]) -> None:
         for admission in admissions:
@@ -36,6 +38,9 @@ class Processors:
             self.masks.admit(admission)
             self._biases.pop(row, None)
             self._gaps.pop(row, None)
+            self._reported.discard(row)
+            if wanted.logprobs_of != "model" and has_processor(wanted):
+                self._reported.add(row)
             entries = [(token, bias, math.inf) for token, bias in wanted.logit_bias]
             if wanted.min_tokens:
                 entries += [
@@ -48,13 +53,18 @@ class Processors:
 
     def prepare(self, rows: Sequence[int], width: int, wait: Wait) -> Process:
         """For a step that samples for `rows`."""
-        steps = [self._bias(rows), self._mask(rows, width, wait), self._min_p(rows)]
+        steps = [self._bias(rows), self._mask(rows, width, wait), self._keep(rows), self._min_p(rows)]
 
         def process(column: int, logits: Tensor, positions: Tensor) -> None:
             for step in filter(None, steps):
                 step(column, logits[: len(rows)], positions)
 
         return process
+
+    def take_adjusted(self) -> Tensor | None:
+        """[rows, width, vocab]: the last step's logits with penalties and all but `min_p`, if a row reports those."""
+        columns, self._adjusted = self._adjusted, []
+        return torch.stack(columns, 1) if columns else None
 
     def _bias(self, rows: Sequence[int]) -> Process | None:
         own = {place: self._biases[row] for place, row in enumerate(rows) if row in self._biases}
@@ -78,6 +88,15 @@ class Processors:
 
         return mask
 
+    def _keep(self, rows: Sequence[int]) -> Process | None:
+        if self._reported.isdisjoint(rows):
+            return None
+        at = uploaded(np.array(rows, np.int64), self._device)
+        return lambda column, logits, positions: self._adjusted.append(self._penalized(logits, at))
+
+    def _penalized(self, logits: Tensor, rows: Tensor) -> Tensor:
+        return penalize(logits, self._state.seen[rows], *self._state.floats[rows, 2:].split(1, 1))
+
     def _min_p(self, rows: Sequence[int]) -> Process | None:
         if self._gaps.keys().isdisjoint(rows):
             return None
@@ -85,7 +104,7 @@ class Processors:
         at = uploaded(np.array(rows, np.int64), self._device)
 
         def drop(column: int, logits: Tensor, positions: Tensor) -> None:
-            values = penalize(logits, self._state.seen[at], *self._state.floats[at, 2:].split(1, 1))
+            values = self._penalized(logits, at)
             logits.masked_fill_(values < values.amax(1, keepdim=True) - gaps, -torch.inf)
 
         return drop

@@ -1,58 +1,36 @@
 """Keeps each running request's sampling settings on the device, and brings sampled tokens back to the host."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from muster.kernels.layers.interface import LOGIT_LIMIT, LayerKernels, SamplerState
+from muster.kernels.layers.interface import LayerKernels, SamplerState
+from muster.protocol.requests import NOT_FINITE, Sampling
 from muster.workers.engine.inputs import download, upload
 from muster.workers.sampling.grammars import Grammars
+from muster.workers.sampling.logprobs import StepLogprobs
 from muster.workers.sampling.processors import Process, Processors
-from muster.workers.scheduling.steps import Admission, Logprobs, Run, has_penalty
-
-
-def _logprobs(logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Those of `tokens`, then the ids of the best `alternatives`, then theirs."""
-    logprobs = logits.log_softmax(1).nan_to_num_(-LOGIT_LIMIT, neginf=-LOGIT_LIMIT)  # JSON has no infinity
-    best = logprobs.topk(min(alternatives, logits.shape[1]))
-    return logprobs.gather(1, tokens[:, None].long())[:, 0], best.indices, best.values
-
-
-def score(logits: Tensor, tokens: Tensor, alternatives: int) -> Tensor:
-    """Rows of `Token.scores` for tokens of a prompt, on their way to the host."""
-    chosen, ids, values = _logprobs(logits, tokens, alternatives)
-    ranks = 1 + (logits > logits.gather(1, tokens[:, None])).sum(1)
-    return download(torch.column_stack([chosen, ranks.float(), ids.float(), values]))
+from muster.workers.scheduling.steps import Admission, Run, has_penalty
 
 
 class Sampled:
     """A step's runs on their way to the host."""
 
-    def __init__(self, report: Tensor, logits: Tensor, alternatives: Sequence[int | None]) -> None:
-        """A row of `report` is the drafts that were verified, then the run, then -1. `logits` is [rows, width, vocab].
-
-        `alternatives` is None for a row that reports no log-probabilities.
-        """
-        self._report, self._alternatives, self._width = download(report), alternatives, logits.shape[1]
-        self._scores: list[Tensor] = []
+    def __init__(self, report: Tensor, logits: Tensor, logprobs: StepLogprobs | None) -> None:
+        self._report, self._logprobs = download(report), logprobs
+        self._sums = download(logits.sum(2))  # finite only if every logit is
         self.failures: dict[int, str] = {}  # by place
-        if wanted := [count for count in alternatives if count is not None]:
-            tokens = report[:, 1 : 1 + self._width].flatten().clamp(min=0)
-            self._scores = list(map(download, _logprobs(logits.flatten(0, 1), tokens, max(wanted))))
 
     def read(self) -> list[Run]:
-        runs, width = [], self._width
-        for place, (line, count) in enumerate(zip(self._report.tolist(), self._alternatives, strict=True)):
-            tokens, logprobs = [token for token in line[1 : 1 + width] if token >= 0], []
-            if self._scores and count is not None:
-                own = (scores[place * width : place * width + len(tokens)].tolist() for scores in self._scores)
-                logprobs = [
-                    Logprobs(chosen, tuple(zip(ids[:count], values[:count], strict=True)))
-                    for chosen, ids, values in zip(*own, strict=True)
-                ]
-            runs.append(Run(tokens, line[0] if width > 1 else 0, logprobs, self.failures.get(place)))
+        runs = []
+        for place, (line, sums) in enumerate(zip(self._report.tolist(), self._sums.tolist(), strict=True)):
+            tokens = [token for token in line[1 : 1 + len(sums)] if token >= 0]
+            logprobs = self._logprobs.read(place, len(tokens)) if self._logprobs else []
+            failure = self.failures.get(place) if math.isfinite(sum(sums[: len(tokens)])) else NOT_FINITE
+            runs.append(Run(tokens, line[0] if len(sums) > 1 else 0, logprobs, failure))
         return runs
 
 
@@ -66,8 +44,7 @@ class Sampler:
             torch.empty(rows, vocab, dtype=torch.int32, device=device),
         )
         self._floats, self._integers = np.zeros((rows, 5), np.float32), np.zeros((rows, 3), np.int64)
-        self.alternatives: list[int | None] = [None] * rows  # each row's `Sampling.logprobs`
-        self.prompt_alternatives = [0] * rows
+        self.wanted = [Sampling(max_tokens=1)] * rows
         self.processors = Processors(grammars, self._state)
 
     def admit(self, admissions: Sequence[Admission]) -> None:
@@ -76,7 +53,7 @@ class Sampler:
             penalties = wanted.presence_penalty, wanted.frequency_penalty, wanted.repetition_penalty
             self._floats[row] = wanted.temperature, wanted.top_p, *penalties
             self._integers[row] = wanted.seed, min(wanted.top_k or self._vocab, self._vocab), has_penalty(wanted)
-            self.alternatives[row], self.prompt_alternatives[row] = wanted.logprobs, wanted.prompt_logprobs or 0
+            self.wanted[row] = wanted
             if has_penalty(wanted):
                 seen = 2 * np.bincount(np.array(admission.generated, np.int64), minlength=self._vocab).astype(np.int32)
                 seen[admission.prompt] |= 1
@@ -88,6 +65,14 @@ class Sampler:
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
         return self._kernels.sample(logits, rows, positions, self._state)
 
+    def report(self, report: Tensor, logits: Tensor, rows: Sequence[int]) -> Sampled:
+        """A row of `report` is the count of verified drafts, then the run, then -1. `logits` is [rows, width, vocab]."""
+        wanted, adjusted = [self.wanted[row] for row in rows], self.processors.take_adjusted()
+        if all(one.logprobs is None for one in wanted):
+            return Sampled(report, logits, None)
+        tokens = report[:, 1 : 1 + logits.shape[1]].clamp(min=0)
+        return Sampled(report, logits, StepLogprobs(logits, adjusted, tokens, wanted))
+
     def verify(
         self, logits: Tensor, rows: Tensor, positions: Tensor, drafts: Tensor, process: Process | None = None
     ) -> Tensor:
@@ -96,7 +81,7 @@ class Sampler:
         Each is drawn as if it had a step of its own, with its position's noise and the penalties of the run before it.
         So drafts decide how many tokens come out, and never which.
         """
-        spare = len(self.alternatives) - 1  # takes the samples that follow a rejection
+        spare = len(self.wanted) - 1  # takes the samples that follow a rejection
 
         def draw(column: int, rows: Tensor, positions: Tensor) -> Tensor:
             if process:

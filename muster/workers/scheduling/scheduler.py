@@ -366,8 +366,8 @@ class Scheduler:
             elif len(request.tokens) == request.final_length:
                 finish = "length"
             if run.logprobs:
-                logprobs = run.logprobs[place]
-                tokens.append(Token(request.id, token, finish, logprobs.chosen, logprobs.alternatives))
+                own = run.logprobs[place]
+                tokens.append(Token(request.id, token, finish, own.chosen, own.alternatives, nucleus=own.nucleus))
             else:
                 tokens.append(Token(request.id, token, finish))
             if finish:

@@ -62,6 +62,7 @@ class Step(Message, frozen=True):
 class Logprobs(msgspec.Struct, frozen=True, array_like=True):
     chosen: float
     alternatives: tuple[tuple[int, float], ...]
+    nucleus: bytes = b""  # as in `Token`
 
 
 class Run(msgspec.Struct, frozen=True, array_like=True):
@@ -95,4 +96,5 @@ def has_penalty(sampling: Sampling) -> bool:
 
 
 def has_processor(sampling: Sampling) -> bool:
-    return bool(sampling.grammar or sampling.logit_bias or sampling.min_p or sampling.min_tokens)
+    reports_penalty = sampling.logprobs_of != "model" and has_penalty(sampling)
+    return bool(sampling.grammar or sampling.logit_bias or sampling.min_p or sampling.min_tokens or reports_penalty)

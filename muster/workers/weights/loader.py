@@ -21,6 +21,7 @@ from muster.workers.weights.sources import Index, Source
 
 READ_ELEMENTS = 1 << 23  # the most in one read, which bounds the memory that loading needs beside the weights
 _READERS = 4
+_FP8_NAN = 0x7F  # without its sign; e4m3 has no infinity
 
 
 class Read(NamedTuple):
@@ -122,8 +123,7 @@ class Loader:
         self, source: Source, names: Iterable[str] | None = None, on_copy: Callable[[int], None] = lambda size: None
     ) -> None:
         """Writes only final values, so that processes that share the memory may do so side by side."""
-        pieces = (piece for name in (self.names if names is None else names) for piece in self._pieces[name])
-        for piece, (values, *scales) in self._read_ahead(source, pieces):
+        for piece, (values, *scales) in self._finite_parts(source, self.names if names is None else names):
             stack, size = piece.stack, 0
             if stack.scale is not None:
                 top, values = piece.top // self._block[0], values.view(torch.uint8) if self._is_int4 else values
@@ -132,6 +132,29 @@ class Loader:
                 values = self._dequantize(values, scales[0], piece.read)
             values = values if stack.factor == 1 else values.float() * stack.factor
             on_copy(size + stack.values[piece.matrix, piece.top :][: len(values)].copy_(values).nbytes)
+
+    def check_values(self, source: Source) -> Iterator[int]:
+        """Reads all that `fill` would, and writes nothing. Yields the bytes of each part that is finite."""
+        return (parts[0].nbytes for _, parts in self._finite_parts(source, self.names))
+
+    def check_finite(self, name: str, values: Tensor) -> None:
+        """Raises ModelError for NaN, an infinity, or a number that the model's dtype cannot hold."""
+        if not (values.is_floating_point() and values.numel()) or values.is_meta:
+            return
+        if values.dtype == torch.float8_e4m3fn:
+            is_finite = int((values.view(torch.uint8) & _FP8_NAN).amax()) != _FP8_NAN
+        else:
+            is_finite = float(torch.stack(values.aminmax()).abs().amax()) <= torch.finfo(self.dtype).max
+        if not is_finite:
+            raise ModelError(f"{name} holds NaN, or numbers that are infinite in {self._precision.dtype}")
+
+    def _finite_parts(self, source: Source, names: Iterable[str]) -> Iterator[tuple[_Piece, list[Tensor]]]:
+        """On the device, which checks them far sooner than the host would."""
+        for piece, stored in self._read_ahead(source, (piece for name in names for piece in self._pieces[name])):
+            parts = [part.to(self.device) for part in stored]
+            for part, suffix in zip(parts, ("", source.scale_suffix), strict=False):
+                self.check_finite(piece.read.name + suffix, part)
+            yield piece, parts
 
     def _can_stay(self, parts: Sequence[Slice]) -> bool:
         """To stay quantised, they must join at the edges of blocks."""
@@ -213,12 +236,12 @@ class Loader:
         is_packed = self._is_int4 and len(read.shape) == 2 and index.is_quantized(read.name)
         return _coarser(read, PACKED, (1, PER_WORD)) if is_packed else read
 
-    def _dequantize(self, stored: Tensor, scales: Tensor, read: Read) -> Tensor:
-        values, (height, width) = stored.to(self.device), self._block
+    def _dequantize(self, values: Tensor, scales: Tensor, read: Read) -> Tensor:
+        height, width = self._block
         if self._is_int4:
             values = unpack(values.view(torch.uint8))[:, read.columns.start % PER_WORD :][:, : len(read.columns)]
         corner = read.rows.start % height, read.columns.start % width
-        return dequantize(values, scales.to(self.device, torch.float32), self._block, corner)
+        return dequantize(values, scales.float(), self._block, corner)
 
 
 def _coarser(read: Read, suffix: str, block: tuple[int, int]) -> Read:

@@ -8,6 +8,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Callable, Collection, Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -96,12 +97,15 @@ class Resident:
 
     def check_folder(self, folder: str) -> None:
         """Raises ModelError unless it could replace the weights."""
-        source = Checkpoint(Path(folder), self._spec.geometry, self._place.loaded_layers)
+        source = Checkpoint(Path(folder), self._spec.geometry, self._place.loaded_layers, pinned=self._offloads)
         try:
             self._check(source)
             surplus = [name for name in source.surplus() if layer_of(name) is not None]  # a value head does no harm
             if surplus and self._place.tp_rank == 0:
                 raise ModelError(f"{folder} holds another model: this one has no tensor {listed(surplus, 4)}")
+            self._vitals.enter("loading", total := self.loader.total_bytes // _MIB + 1)
+            for size in accumulate(self.loader.check_values(source)):
+                self._vitals.done = min(size // _MIB, total)
         finally:
             source.finish()
 

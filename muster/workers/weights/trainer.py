@@ -88,6 +88,7 @@ class Sent:
     def __init__(self, tensors: Sequence[SentTensor], geometry: Geometry, loader: Loader) -> None:
         self._geometry, self._stored = geometry, partial(stored_name, geometry)
         self.token_modules, self.scale_suffix = loader.token_modules, scale_suffix(geometry)
+        self._check_finite = loader.check_finite
         self._tensors = {tensor.name: tensor for tensor in tensors}
         self._dtypes = {tensor.name: tensor.dtype for tensor in tensors}
         sent = {name.removesuffix(PACKED) for name in self._tensors}
@@ -102,9 +103,13 @@ class Sent:
             self._error = error
 
     def keep(self, name: str, tensor: Tensor) -> None:
-        for read in self._reads.get(name, ()):
-            part = tensor.view(read.shape[0], -1)[read.rows.start : read.rows.stop]
-            self._parts[read] = part[:, read.columns.start : read.columns.stop].to("cpu", copy=True)
+        try:
+            for read in self._reads.get(name, ()):
+                rows = tensor.view(read.shape[0], -1)[read.rows.start : read.rows.stop]
+                self._check_finite(name, part := rows[:, read.columns.start : read.columns.stop])
+                self._parts[read] = part.to("cpu", copy=True)
+        except ModelError as error:
+            self._error = self._error or error
 
     def names(self) -> list[str]:
         """Those for the loader. Raises ModelError if they do not suit it."""

@@ -1,13 +1,15 @@
 """Grammars and the other logit processors, between graphs."""
 
+import math
 import re
+from array import array
 
 import pytest
 import torch
 
 from muster.configs.hf_config import parse_geometry
 from muster.front.scores import scored_tokens
-from muster.protocol.requests import Sampling, Submit
+from muster.protocol.requests import NOT_FINITE, Sampling, Submit
 from tests.support.engines import LocalEngine, ids, take_drafts_in_turn
 from tests.support.schemas import END, byte_vocabulary, grammar_of, spelled
 
@@ -53,3 +55,24 @@ def test_a_prompts_scores_are_those_that_its_tokens_were_sampled_with(engine):
     ((first,),) = engine.run([Submit(1, text, Sampling(max_tokens=1, prompt_logprobs=2))])
     scores = [token.logprob for token, _ in scored_tokens(text, first.scores)]
     assert scores[2:] == pytest.approx([token.logprob for token in written], abs=0.15)
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.3])
+def test_log_probabilities_within_the_nucleus_add_up_and_follow_the_temperature(engine, penalty):
+    shared = {"max_tokens": 20, "temperature": 0.5, "top_k": 5, "logprobs": 5, "repetition_penalty": penalty}
+    kinds = ("model", "sampler", "nucleus")
+    model, sampler, nucleus = engine.run(
+        [Submit(number, [3, 4], Sampling(**shared, logprobs_of=kind)) for number, kind in enumerate(kinds)]
+    )
+    for token in nucleus:
+        assert token.id in array("i", token.nucleus) and 5 <= len(token.nucleus) // 4 <= 8  # bfloat16 logits may tie
+        assert 0.6 < sum(math.exp(value) for _, value in token.alternatives) < 1.001
+    before, after = (tokens[0].alternatives[0][1] - tokens[0].alternatives[4][1] for tokens in (model, sampler))
+    assert after == pytest.approx(2 * before, abs=0.1)
+
+
+def test_logits_that_are_not_finite_fail_their_request_alone(engine):
+    engine.runner.stage._embedding[VOCAB - 1] = torch.nan
+    broken, sound = engine.run([Submit(n, [3, last], Sampling(max_tokens=9)) for n, last in enumerate((VOCAB - 1, 4))])
+    assert [token.failure for token in broken] == [NOT_FINITE]
+    assert [token.failure for token in sound] == [None] * 9

@@ -130,6 +130,7 @@ BIAS = "model.layers.0.self_attn.o_proj.bias"
         (lambda tensors: tensors.update({LAST: tensors[LAST][1:]}), "has shape"),
         (lambda tensors: tensors.update({LAST.replace("3", "7"): tensors[LAST].clone()}), "no tensor model.layers.7."),
         (lambda tensors: tensors.update({BIAS: tensors[LAST][:, 0].clone()}), f"this one has no tensor {BIAS}"),
+        (lambda tensors: tensors[LAST][-1, -1:].fill_(torch.nan), f"{LAST} holds NaN"),
         (None, "does not exist"),
     ],
 )
@@ -177,7 +178,11 @@ def test_a_trainer_sends_its_weights_in_buckets_to_every_replica(tmp_path):
         pp=2, dp=2, enable_memory_saver=True, routing="least-loaded", before=sabotage.offload_as_from_a_gpu()
     ) as deployment:
         trainer, norm = Trainer(functools.partial(post, deployment), 4), "model.norm.weight"
-        for wrong, cause in (({norm: torch.ones(3)}, "sent with shape"), ({"a.b": torch.ones(3)}, "no tensor a.b")):
+        for wrong, cause in (
+            ({norm: torch.ones(3)}, "sent with shape"),
+            ({"a.b": torch.ones(3)}, "no tensor a.b"),
+            ({norm: tensors[norm] / 0}, f"{norm} holds NaN"),
+        ):
             reply = trainer.send(first | wrong)
             assert reply.status_code == 400 and cause in reply.text
         assert [answer(deployment) for _ in range(2)] == [EXPECTED] * 2
