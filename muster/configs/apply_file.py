@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from muster.configs.cluster import check_name
 from muster.configs.documents import read_document
@@ -12,6 +12,7 @@ from muster.configs.options import Options, build_settings
 from muster.configs.settings import Settings
 from muster.configs.wording import all_of, did_you_mean, quoted
 from muster.errors import ConfigError
+from muster.system.printable import printable
 
 MAX_DEPLOYMENTS = 256
 _KEY = "deployments"
@@ -25,10 +26,14 @@ _REFUSED = {
 log = logging.getLogger(__name__)
 
 
-def read_apply_file(
-    path: Path, defaults: Mapping[str, Any], overrides: Mapping[str, Any]
-) -> tuple[str | None, dict[str, Settings]]:
-    """The cluster's address, and each deployment's settings by its name. One error names all that is wrong."""
+class ApplyFile(NamedTuple):
+    address: str | None  # of the cluster
+    apply_set: str  # marks the deployments that it owns
+    deployments: dict[str, Settings]
+
+
+def read_apply_file(path: Path, defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> ApplyFile:
+    """One error names all that is wrong."""
     top, listed = _parted(path)
     common = Options(top, f"{path}: ")
     own = {name: Options(given or {}, f"{path}: {name}: ") for name, given in listed.items()}
@@ -39,6 +44,10 @@ def read_apply_file(
             options.refuse("detach: what apply starts is always detached")
         if "address" in options.values and options is not common:
             options.refuse("address: a file is for one cluster, so name that at its top")
+        if "apply_set" in options.values and options is not common:
+            options.refuse("apply-set: a file is one set, so name that at its top")
+    # The file itself may be a link whose target changes with each edit, as in a mounted ConfigMap.
+    apply_set = common.values.setdefault("apply_set", printable(str(path.parent.resolve() / path.name)))
     problems, deployments = [problem for each in (common, *own.values()) for problem in each.problems], {}
     for name, options in own.items():
         try:
@@ -50,7 +59,7 @@ def read_apply_file(
         raise ConfigError(all_of(problems))
     if idle := dict.fromkeys(key for each in (common, *own.values()) for key in each.without_effect):
         log.warning("These have no effect here: %s", ", ".join(idle))
-    return {**common.values, **overrides}.get("address"), deployments
+    return ApplyFile({**common.values, **overrides}.get("address"), apply_set, deployments)
 
 
 def _parted(path: Path) -> tuple[dict[str, object], dict[str, dict[str, object] | None]]:

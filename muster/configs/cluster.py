@@ -24,6 +24,7 @@ class ClusterSettings(Section, frozen=True):
     address: Annotated[str | None, about("The Ray cluster to use; RAY_ADDRESS by default, else this machine.")] = None
     name: Annotated[str | None, about("The name that status, logs and stop know this deployment by.")] = None
     detach: Annotated[bool, about("Return once it serves, and leave it running until `muster stop`.")] = False
+    apply_set: Annotated[str | None, about("Whose `apply --prune` may stop it; the file's path by default.")] = None
     node_rank: Annotated[Index | None, about("With --dist-init-addr: this node's number, from 0, or Slurm's.")] = None
     dist_init_addr: Annotated[str | None, about("HOST:PORT of node 0, to form a cluster of --nnodes nodes.")] = None
     nic: Annotated[str | None, about("The network interface to use; found from each node's address by default.")] = None

@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from muster.configs.variables import expanded
 from muster.configs.wording import quoted
 from muster.errors import ConfigError
 
@@ -37,6 +38,10 @@ class _Refused(Exception):
 
 def read_document(path: Path) -> object:
     """Dicts, lists, text, booleans and None. An empty file is None."""
+    return expanded(_as_written(path), str(path))
+
+
+def _as_written(path: Path) -> object:
     try:
         text = _text(path)
         try:

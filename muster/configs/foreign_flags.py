@@ -107,6 +107,12 @@ def _speculative_config(value: object) -> Values:
     return {"speculative_algorithm": algorithm} | {_SPECULATIVE_KEYS[key]: one for key, one in keys.items()}
 
 
+def _generation_config(value: object) -> Values:
+    if value not in ("auto", "vllm"):
+        raise Lacks("it is auto or vllm, since only the checkpoint's own generation_config.json is read")
+    return {"sampling_defaults": "model" if value == "auto" else "openai"}
+
+
 def _each(flags: str, rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(flags.split(), rule)
 
@@ -152,6 +158,8 @@ RULES: dict[str, Rule] = {
     # Their flags for our settings.
     "speculative-num-draft-tokens": Rule(_draft_tokens),
     "speculative-config": Rule(_speculative_config),
+    "generation-config": Rule(_generation_config),
+    "disable-decode-cuda-graph": _switch({"disable_cuda_graph": True}, {}),
     "enable-prefix-caching": _switch({}, {"disable_prefix_cache": True}),
     "enable-dp-attention": _switch({"dp_attention": True}, {"dp_attention": False}),
     **_each("enable-expert-parallel enable-ep-moe", _switch({"expert_parallel": True}, {"expert_parallel": False})),
@@ -162,10 +170,10 @@ RULES: dict[str, Rule] = {
         "enable-mixed-chunk disable-log-requests disable-log-stats enable-dp-lm-head",
         _switch({}, {}),
     ),
+    "disable-prefill-cuda-graph": _switch({}, {}),  # a prefill runs from a graph only where that is faster
     "enable-chunked-prefill": _switch({}, "prefill is always chunked; raise --chunked-prefill-size"),
     "tokenizer-mode": _only("auto", "hf", "deepseek_v32", reason="only the checkpoint's own tokenizer is read"),
     "chat-template-content-format": _only("auto", "string", reason="a template gets each content as one string"),
-    "generation-config": _only("vllm", reason="for a checkpoint's sampling defaults, give --sampling-defaults model"),
     "distributed-executor-backend": _only("ray", "mp", reason="muster starts its ranks itself"),
     **_each("page-size block-size", _only(PAGE_TOKENS, reason=f"a page is always {PAGE_TOKENS} tokens")),
     "speculative-eagle-topk": _only(1, reason="drafts form a chain, not a tree, so it must be 1"),

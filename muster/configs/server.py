@@ -34,7 +34,7 @@ class ServerSettings(Section, frozen=True):
     allowed_media_domains: Annotated[tuple[str, ...], about("Hosts from which a chat's images may be fetched.")] = ()
     sampling_defaults: Annotated[
         Literal["openai", "model"], about("model takes what a request leaves out from generation_config.json.")
-    ] = "openai"
+    ] = "model"
     chat_template: Annotated[
         str | None, about("A Jinja file, or the name of a built-in template; the checkpoint's own by default.")
     ] = None

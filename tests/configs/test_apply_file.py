@@ -1,6 +1,7 @@
 """Reading the file of `muster apply`."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -23,22 +24,32 @@ def read(tmp_path, text, encoding="utf-8", **overrides):
 
 
 def test_each_deployment_has_its_own_settings_over_the_defaults(tmp_path):
-    address, found = read(tmp_path, FILE)
+    address, apply_set, found = read(tmp_path, FILE)
     chat, code = found["chat"], found["code"]
     assert address == chat.cluster.address == "head:6379"
     assert (chat.cluster.name, chat.cluster.detach, chat.server.api_key) == ("chat", True, "from the environment")
     assert (chat.layout.tp, chat.layout.dp, chat.server.port) == (2, 2, 8000)
     assert (code.layout.tp, code.layout.dp, code.server.api_key) == (8, 1, "own")
     assert code.workload.engine_args == ("--seed", "1")
-    assert read(tmp_path, FILE.replace("\n", "\r\n"), "utf-16") == (address, found)
-    address, found = read(tmp_path, FILE, address="other:1")
+    assert read(tmp_path, FILE.replace("\n", "\r\n"), "utf-16") == (address, apply_set, found)
+    address, _, found = read(tmp_path, FILE, address="other:1")
     assert address == found["code"].cluster.address == "other:1"
 
 
 def test_json_an_entry_of_defaults_alone_and_no_deployment_at_all(tmp_path):
-    _, found = read(tmp_path, json.dumps({"model": "demo", "deployments": {"7": None}}))
+    *_, found = read(tmp_path, json.dumps({"model": "demo", "deployments": {"7": None}}))
     assert found["7"].model.model == "demo"
-    assert read(tmp_path, "deployments: {}") == (None, {})
+    assert read(tmp_path, "deployments: {}") == (None, str(tmp_path / "all.yaml"), {})
+
+
+def test_a_file_is_one_set_however_its_path_is_spelled_or_under_the_name_that_it_gives(tmp_path, monkeypatch):
+    absolute = read(tmp_path, FILE)
+    monkeypatch.chdir(tmp_path)
+    assert read(Path("..", tmp_path.name), FILE) == absolute
+    named = read(tmp_path, f"apply-set: team{FILE}")
+    assert named.apply_set == named.deployments["chat"].cluster.apply_set == "team"
+    with pytest.raises(ConfigError, match="a file is one set"):
+        read(tmp_path, "deployments: {a: {apply-set: team}}")
 
 
 @pytest.mark.parametrize(

@@ -53,14 +53,14 @@ def test_thinking_is_the_templates_switch():
             assert front.last_prompt.endswith("</think>")
 
 
-def test_a_checkpoints_defaults_apply_only_with_the_flag_and_only_to_what_is_left_out(tmp_path):
+def test_a_checkpoints_defaults_apply_unless_turned_off_and_only_to_what_is_left_out(tmp_path):
     def text_with(config, **settings):
         (tmp_path / "generation_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
         return load_text(tmp_path, geometry(), ServerSettings(**settings), "model")
 
     config = {"temperature": 0.6, "top_k": 20, "top_p": None, "do_sample": True}
-    assert not text_with(config).defaults
-    with Front(text_with(config, sampling_defaults="model")) as front:
+    assert not text_with(config, sampling_defaults="openai").defaults
+    with Front(text_with(config)) as front:
         front.engine.reset([1] * 128)  # with no tokenizer, no token ends a reply
         for path, body, temperature in (
             ("/v1/completions", {"prompt": [1], "top_k": 5, "temperature": None}, 0.6),
@@ -69,7 +69,7 @@ def test_a_checkpoints_defaults_apply_only_with_the_flag_and_only_to_what_is_lef
             sampling = sampling_of(front, path, body)
             assert (sampling.temperature, sampling.top_k, sampling.top_p) == (temperature, 5, 1)
     with pytest.raises(ModelError, match=r"generation_config\.json of model, top_p"):
-        text_with({"top_p": "high"}, sampling_defaults="model")
+        text_with({"top_p": "high"})
 
 
 def test_tokenize_gives_what_a_request_would_run_and_detokenize_undoes_it(front):

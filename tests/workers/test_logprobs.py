@@ -79,7 +79,7 @@ def test_a_prompts_score_that_is_not_a_number_fails_the_request():
     [
         ("qwen3_moe", "model.layers.1.mlp.experts.7.up_proj.weight", torch.nan, "float32"),
         ("llama", "model.norm.weight", -torch.inf, "float32"),
-        ("llama", "model.embed_tokens.weight", 1e6, "float16"),
+        ("llama", "model.embed_tokens.weight", 3.4e38, "bfloat16"),
         (FP8, "model.layers.0.mlp.up_proj.weight", torch.nan, "float32"),
         (FP8, "model.layers.0.mlp.up_proj.weight_scale_inv", torch.inf, "float32"),
     ],

@@ -12,7 +12,7 @@ from muster.launcher.api.changes import POLL_S, OnProgress
 from muster.launcher.api.deployment import await_serving
 from muster.launcher.controller.detached import detach
 from muster.launcher.controller.siblings import siblings_of
-from muster.launcher.registry.client import NoController
+from muster.launcher.registry.client import Client, NoController
 from muster.protocol.commands import AskToStop
 from muster.protocol.records import Registry, entries
 
@@ -34,14 +34,21 @@ def carry_out(
                         step.client = detach(step.launch, forms_cluster=False)
                         closers.callback(step.client.close)
                     elif verb == "stop" and step.client is not None:
-                        with contextlib.suppress(*[NoController] * wait):  # `stop` has a way to do without it
-                            step.client.ask(AskToStop())
+                        _ask_to_stop(step.client, wait)
             for step in group:
                 with _noting(step):
                     _finish(step, wait, on_progress)
                 yield step
     if wait:
         _await_siblings(registry, {step.settings.server.port for step in steps if step.settings})
+
+
+def _ask_to_stop(client: Client, wait: bool) -> None:
+    try:
+        client.ask(AskToStop())
+    except NoController:
+        if not wait:  # `stop` has a way to do without it
+            raise
 
 
 def _finish(step: ApplyStep, wait: bool, on_progress: OnProgress) -> None:

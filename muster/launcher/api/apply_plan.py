@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from muster.cluster.access import ClusterAccess
+from muster.configs.apply_file import ApplyFile
 from muster.configs.settings import Settings
 from muster.configs.wording import all_of, listed, quoted
 from muster.downloads import check_local_weights
@@ -51,23 +52,24 @@ class ApplyPlan:
     """Making one raises ConfigError with all that is wrong. Until it is closed, it holds the new deployments' ports."""
 
     def __init__(
-        self, registry: Registry, wanted: Mapping[str, Settings], *, prune: bool, wait: bool, on_progress: OnProgress
+        self, registry: Registry, file: ApplyFile, *, prune: bool, wait: bool, on_progress: OnProgress
     ) -> None:
         """With `wait`, a deployment that is still starting is awaited first."""
         self._registry, self._wait, self._on_progress = registry, wait, on_progress
         self._is_local = isinstance(registry, LocalRegistry)
-        self._scope = registry.address
+        self._scope, wanted = registry.address, file.deployments
         self._listeners: dict[int, socket.socket] = {}
         with contextlib.ExitStack() as self._closers:
             self._running = self._find_running()
             unnamed = {
-                name: client
+                name: _revision_of(client.record)
                 for name, client in self._running.items()
                 if name not in wanted and client.record.applied_to == self._scope
             }
-            self.left_alone = [] if prune else list(unnamed)
-            self.steps = [ApplyStep(name, "stop", client=client) for name, client in unnamed.items() if prune]
-            staying = {name: _revision_of(unnamed[name].record) for name in self.left_alone}
+            dropped = [name for name, each in unnamed.items() if each.settings.cluster.apply_set == file.apply_set]
+            pruned, self.left_alone = (dropped, []) if prune else ([], dropped)
+            self.steps = [ApplyStep(name, "stop", client=self._running[name]) for name in pruned]
+            staying = {name: each for name, each in unnamed.items() if name not in pruned}
             problems = list(_clashes(staying | {name: Revision(settings=each) for name, each in wanted.items()}))
             for name, settings in wanted.items():
                 try:

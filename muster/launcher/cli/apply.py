@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("file", type=click.Path(path_type=Path, readable=False))
-@click.option("--prune", is_flag=True, help="Also stop the deployments that an apply made and FILE does not name.")
+@click.option("--prune", is_flag=True, help="Also stop the deployments that FILE once named, and no longer does.")
 @click.option("--dry-run", is_flag=True, help="Check FILE and show what would change.")
 @click.option("--address", metavar="HOST:PORT", help="The Ray cluster; FILE's, or RAY_ADDRESS, by default.")
 @click.option("--no-wait", is_flag=True, help="Return once the changes have begun.")
@@ -38,12 +38,12 @@ def apply(file: Path, prune: bool, dry_run: bool, address: str | None, no_wait: 
     from muster.launcher.api.apply_plan import ApplyPlan
 
     key = read_options({"--api-key": os.environ.get(API_KEY_VARIABLE) or None})
-    address, wanted = read_apply_file(file.expanduser(), key, read_options({"--address": address}))
-    if jobs_url(address):
+    wanted = read_apply_file(file.expanduser(), key, read_options({"--address": address}))
+    if jobs_url(wanted.address):
         raise ConfigError("apply needs the Ray cluster's own address, such as HOST:6379, on one of its nodes")
     wait, progress = not (no_wait or dry_run), ChangeProgress()
     with (
-        open_registry(address) as registry,
+        open_registry(wanted.address) as registry,
         contextlib.closing(ApplyPlan(registry, wanted, prune=prune, wait=wait, on_progress=progress)) as plan,
     ):
         for step in plan.steps:

@@ -34,6 +34,7 @@ from muster.system.signals import stop_signals
     PreflightSettings,
     WorkloadSettings,
     ScalingSettings,
+    leave_out={"apply_set"},
 )
 def launch(settings: Settings) -> int:
     """Start a model's ranks and serve the OpenAI API.

@@ -1,6 +1,7 @@
 """The `muster` command. A subcommand's module is imported when it is used, and none needs torch or Ray for --help."""
 
 import importlib
+import io
 import logging
 import os
 import sys
@@ -71,6 +72,8 @@ def bench() -> None:
 
 
 def main(command: click.Command = cli, name: str = "muster") -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell must not end a command
+        sys.stdout.reconfigure(errors="backslashreplace")
     show_log(logging.INFO)
     try:
         status = command.main(prog_name=name, standalone_mode=False)

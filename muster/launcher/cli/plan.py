@@ -1,9 +1,7 @@
 """`muster plan`: show where every rank would go, and start nothing."""
 
-import io
 import json
 import shlex
-import sys
 
 import click
 import msgspec
@@ -20,7 +18,7 @@ from muster.launcher.workloads.http.commands import planned_commands
 
 
 @click.command(cls=SettingsCommand)
-@setting_options(*SECTIONS.values())
+@setting_options(*SECTIONS.values(), leave_out={"apply_set"})
 @click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON.")
 def plan(settings: Settings, as_json: bool, **_launch_only: object) -> None:
     """Show each rank's node, GPU, layers and memory, without starting anything. Takes every flag of launch.
@@ -34,8 +32,6 @@ def plan(settings: Settings, as_json: bool, **_launch_only: object) -> None:
     if as_json:
         click.echo(json.dumps(plan_json(result) | ({"commands": msgspec.to_builtins(commands)} if commands else {})))
     else:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="replace")  # a node's name may be more than the locale can spell
         Console().print(render_plan(result))
         for each in commands:
             variables = (f"{name}={shlex.quote(value)}" for name, value in each.environment.items())

@@ -32,7 +32,8 @@ DEFAULTS = {name: default for name, (default, _) in _HEALTH.items()}
     ClusterSettings,
     HealthSettings,
     PreflightSettings,
-    leave_out={"attn_dp_size", "ep", "pp_layers", "detach", *HealthSettings.__struct_fields__} - _HEALTH.keys(),
+    leave_out={"attn_dp_size", "ep", "pp_layers", "detach", "apply_set", *HealthSettings.__struct_fields__}
+    - _HEALTH.keys(),
     defaults=DEFAULTS,
 )
 @click.option("--per-node", is_flag=True, help="Start COMMAND once a node, and fill in {node_rank} and its like.")

@@ -16,6 +16,7 @@ from muster.configs.documents import read_document
 from muster.configs.fields import dashed
 from muster.configs.server import ServerSettings
 from muster.configs.settings import Settings
+from muster.configs.variables import escaped
 from muster.configs.workload import WorkloadSettings
 from muster.errors import ClusterError, ConfigError
 from muster.launcher.cli.main import cli
@@ -143,7 +144,7 @@ def _settings_in(config: str | None) -> dict[str, Any] | None:
         return None
     document = read_document(Path(config).expanduser()) or {}
     assert isinstance(document, dict)
-    return {key: value for key, value in document.items() if dashed(key) not in _OTHER_CLUSTER}
+    return escaped({key: value for key, value in document.items() if dashed(key) not in _OTHER_CLUSTER})
 
 
 def _without(flag: str, arguments: list[str]) -> list[str]:

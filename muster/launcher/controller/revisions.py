@@ -20,7 +20,7 @@ _IDENTITY = ("name", "address", "detach")  # they say which deployment is meant
 # These take effect without a new replica.
 _LIVE = (
     *("dp", "min_replicas", "max_replicas", "scale_down_delay"),
-    *("max_queued_requests", "routing", "cluster_timeout", "skip_preflight"),
+    *("max_queued_requests", "routing", "cluster_timeout", "skip_preflight", "apply_set"),
 )
 # These decide what a front makes of a request, or which tokens come back.
 _OF_THE_MODEL = (

@@ -66,7 +66,7 @@ class Sampler:
         return self._kernels.sample(logits, rows, positions, self._state)
 
     def report(self, report: Tensor, logits: Tensor, rows: Sequence[int]) -> Sampled:
-        """A row of `report` is the count of verified drafts, then the run, then -1. `logits` is [rows, width, vocab]."""
+        """A row of `report` counts the verified drafts, then has the run, then -1. `logits`: [rows, width, vocab]."""
         wanted, adjusted = [self.wanted[row] for row in rows], self.processors.take_adjusted()
         if all(one.logprobs is None for one in wanted):
             return Sampled(report, logits, None)

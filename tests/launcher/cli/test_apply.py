@@ -183,6 +183,22 @@ def test_changes_failures_and_losses_of_one_leave_the_other_serving(tmp_path, po
         assert applied.apply(file, **common).startswith("start  a") and answers("a")
 
 
+def test_prune_stops_only_what_its_own_file_has_named_last(tmp_path, port):
+    common = {"port": port, "device": "cpu", "skip-preflight": True}
+    file = {"a": Fakes(tmp_path).options("command") | {"model": "a"}}
+    with Applied(tmp_path) as applied:
+        applied.apply(file, **common)
+        before = pids(applied.status("a"))
+        assert check(tmp_path, {}, "--prune").output == "Nothing to change.\n"
+        with pytest.raises(ConfigError, match="and both serve 'a'"):
+            check(tmp_path, {"b": file["a"]}, "--prune", **common)
+
+        assert "change a: apply-set: " in check(tmp_path, file, **common).output
+        assert applied.apply({}, "--prune") == "Nothing to change.\n"
+        assert pids(applied.status("a")) == before
+        assert check(tmp_path, {}, "--prune").output.startswith("stop   a\n")
+
+
 def check(tmp_path, deployments, *flags, **defaults):
     (file := tmp_path / "all.json").write_text(json.dumps(defaults | {"deployments": deployments}, default=str))
     with mock.patch.object(apply, "detach", side_effect=AssertionError("nothing was to be started")):

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from muster.errors import ConfigError
 from muster.launcher.cli.launch import launch
 from muster.launcher.cli.plan import plan
+from tests.support.commands import muster
 from tests.support.fake_nvml import FakeGpu, install
 
 ROOT = Path(__file__).parents[3]
@@ -27,6 +28,17 @@ def test_json_follows_the_contract():
     assert result["ranks"][11].items() >= (place | {"layers": [31, 61], "kv_bytes_per_token": 30 * 788}).items()
 
 
+def test_a_name_that_the_locale_cannot_spell_is_printed_with_an_escape(tmp_path):
+    (file := tmp_path / "cluster.yaml").write_text("nodes: [{name: café, gpus: 1}]", "utf-8")
+    (models := tmp_path / "all.yaml").write_text(
+        "deployments: {a: {model: demo, port: 0, served-model-name: café}}", "utf-8"
+    )
+    env = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0", "XDG_STATE_HOME": str(tmp_path)}
+    for words in (("plan", "--cluster", file), ("apply", models, "--dry-run")):
+        done = muster(*words, env=env)
+        assert done.returncode == 0 and r"caf\xe9" in done.stdout, done.stderr
+
+
 def test_a_launch_line_can_be_dry_run(monkeypatch):
     assert {name for flag in launch.params for name in flag.opts} < {name for flag in plan.params for name in flag.opts}
     install(monkeypatch, [FakeGpu()] * 8)
@@ -34,12 +46,6 @@ def test_a_launch_line_can_be_dry_run(monkeypatch):
     nodes = "--nnodes 2 --node-rank 1 --dist-init-addr first:5000"
     result = json.loads(run(f"deepseek-v3.2 --tp 16 {nodes} --port 8000 --max-running-requests 8 --json"))
     assert [rank["node_rank"] for rank in result["ranks"]] == [0] * 8 + [1] * 8
-
-
-def test_a_terminal_that_knows_only_ascii(tmp_path):
-    (tmp_path / "c.yaml").write_bytes("nodes: [{name: zoë, gpus: 2}]".encode())
-    arguments = ["demo", "--cluster", str(tmp_path / "c.yaml")]
-    assert "zo?" in CliRunner(charset="ascii").invoke(plan, arguments, catch_exceptions=False).stdout
 
 
 def test_without_a_model_there_are_no_layers():
