@@ -26,9 +26,9 @@ _LAST_WORDS_S = 2
 
 
 class NoAnswer(Exception):
-    def __init__(self, kind: Literal["slow", "hung", "failed"], reason: str) -> None:
+    def __init__(self, kind: Literal["slow", "hung", "failed"], reason: str, status: int | None = None) -> None:
         super().__init__(reason)
-        self.kind = kind
+        self.kind, self.status = kind, status
 
 
 def search_path() -> list[str]:
@@ -140,7 +140,7 @@ class Child:
     def _ended(self) -> NoAnswer:
         self._kill()
         self._reader.join(_LAST_WORDS_S)
-        return NoAnswer("failed", how_it_ended(self._process.returncode, self.output))
+        return NoAnswer("failed", how_it_ended(self._process.returncode, self.output), self._process.returncode)
 
 
 def how_it_ended(status: int | None, output: str) -> str:

@@ -34,7 +34,7 @@ def calls_in(form, offers=OFFERS, *, forced=False, several=True):
 
 
 def allows(grammar, text):
-    matcher = GRAMMARS.matcher(grammar)
+    matcher = GRAMMARS.build(grammar).start.deep_copy()
     return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
 
@@ -44,7 +44,7 @@ def written(form, *calls):
 
 def walk(grammar, rng, ends):
     """A text that the grammar allows, or None if it takes too long. It leans to what closes things, such as `ends`."""
-    matcher, text = GRAMMARS.matcher(grammar), bytearray()
+    matcher, text = GRAMMARS.build(grammar).start.deep_copy(), bytearray()
     while len(text) < 1500:
         end = list(rng.choice(ends).encode())
         fitting = matcher.validate_tokens([*end, *b"zz"])  # a tag that text can follow is inside a JSON string

@@ -3,6 +3,7 @@
 import json
 import random
 import statistics
+import time
 import urllib.request
 from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
@@ -171,15 +172,23 @@ class LocalEngine:
         self.steps = []  # each with whether it was replayed from a graph
         self.outcomes = []
 
+    def _next_step(self):
+        for allowance in self.runner.masks.allowances():
+            self.scheduler.allow(allowance)
+        return self.scheduler.next_step()
+
     def run(self, requests):
         """Each request's tokens. As many steps are kept in flight as the scheduler allows, on a CPU too."""
         for request in requests:
             assert self.scheduler.submit(request) is None
         outputs, flight = defaultdict(list), deque()
         while True:
-            while step := self.scheduler.next_step():
+            while step := self._next_step():
                 flight.append(self.runner.launch(step))
                 self.steps.append((step, flight[-1].replayed))
+            if not flight and self.runner.masks.busy:
+                time.sleep(0.001)
+                continue
             if not flight:
                 assert self.scheduler.running == self.scheduler.waiting == self.scheduler.used_tokens == 0
                 return [outputs[request.request] for request in requests]

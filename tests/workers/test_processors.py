@@ -1,10 +1,15 @@
 """Grammars, biases, `min_tokens`, `min_p`, priorities, salts and the prompt's scores, through scheduler and runner."""
 
+import itertools
 import json
 import math
 import re
+import threading
+import time
+from functools import partial
 
 import jsonschema
+import llguidance.numpy
 import pytest
 import torch
 from msgspec.structs import replace
@@ -82,6 +87,44 @@ def test_a_grammar_that_cannot_be_followed_fails_its_request_alone():
     broken, sound = engine_for().run([replace(request, generated=[ord("b")]), replace(request, request=1)])
     assert "could not be followed" in broken[-1].failure
     assert spelled(sound) == b"a" * 9
+
+
+def test_a_lexer_that_one_request_has_exhausted_fails_no_other(monkeypatch):
+    monkeypatch.setattr("muster.workers.sampling.grammars._MOST_BUILDS", 1)
+    monkeypatch.setattr(llguidance, "LLParserLimits", partial(llguidance.LLParserLimits, max_lexer_states=150))
+    engine, grammar = engine_for(), grammar_of("regex", "y[0-9]{60}|n[a-z]{240}")
+    short, long = (constrained(n, grammar, logit_bias=((ord(first), 99.0),)) for n, first in enumerate("yn"))
+    failed, beside = engine.run([replace(long, generated=list(b"n" + b"a" * 200)), short])
+    (after,) = engine.run([short])
+    assert "too many states" in failed[-1].failure
+    assert re.fullmatch(rb"y\d{60}", spelled(beside)) and ids([after]) == ids([beside])
+
+
+def test_a_slow_mask_delays_only_its_own_request(monkeypatch):
+    engine, requests = engine_for(), mixed_requests()[:2]
+    expected = ids(engine.run(requests))
+    fill, commit, free_ended = llguidance.numpy.fill_next_token_bitmask_par, engine.scheduler.commit, threading.Event()
+    calls = itertools.count()
+
+    def slow_fill(*arguments):
+        """Quick at first, then slow in a step, and then stuck until the other request has ended."""
+        call = next(calls)
+        if call == 5:
+            time.sleep(0.05)
+        elif call > 5 and threading.current_thread() is not threading.main_thread():
+            assert free_ended.wait(60)
+        fill(*arguments)
+
+    def note(outcome):
+        tokens = commit(outcome)
+        if any(token.request == 1 and token.finish for token in tokens):
+            assert next(calls) < 10
+            free_ended.set()
+        return tokens
+
+    monkeypatch.setattr(llguidance.numpy, "fill_next_token_bitmask_par", slow_fill)
+    monkeypatch.setattr(engine.scheduler, "commit", note)
+    assert ids(engine.run(requests)) == expected and free_ended.is_set()
 
 
 def test_a_grammar_ends_in_spite_of_min_tokens_and_reports_the_models_own_log_probabilities():

@@ -8,6 +8,7 @@ import resource
 import signal
 import sys
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -22,7 +23,6 @@ from muster.front.replies.reader import THINK_TAGS
 
 _STACK_BYTES = 1 << 20  # less than any thread of a rank has, so that what passes here passes there
 _MEMORY_BYTES = 2 << 30
-_PATIENCE_S = 60  # on a machine so busy that the limit of processor time is not reached
 _SPACE = r"/[ \n]{0,2}/"
 
 
@@ -88,21 +88,13 @@ def _answer(line: bytes) -> Answer:
         return Answer(error=str(error)[:500].encode(errors="replace").decode())
 
 
-def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends with its input
+def main() -> Iterator[Answer]:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     threading.stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
         for line in sys.stdin.buffer:
             signal.setitimer(signal.ITIMER_PROF, COMPILE_S)
-            signal.alarm(_PATIENCE_S)
             answer = thread.submit(_answer, line).result()
             signal.setitimer(signal.ITIMER_PROF, 0)
-            signal.alarm(0)
-            sys.stdout.buffer.write(msgspec.json.encode(answer) + b"\n")
-            sys.stdout.buffer.flush()
-
-
-if __name__ == "__main__":
-    main()
+            yield answer

@@ -1,12 +1,8 @@
 """Gets each constraint's grammar from a process of its own, and remembers the latest."""
 
 import asyncio
-import contextlib
-import importlib.util
-import os
 import signal
-import subprocess
-import sys
+import time
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,10 +10,11 @@ import msgspec
 
 from muster.errors import RequestError
 from muster.front.constraints.constraint import Constraint
+from muster.system.children import Child, NoAnswer
 
 MAX_GRAMMAR_BYTES = 512 << 10
 COMPILE_S = 2  # of processor time
-_QUEUE_S = 60
+_PATIENCE_S = 60  # for a place in the queue, and on a machine so busy that the limit above is not reached
 _KEPT = 128
 
 
@@ -31,7 +28,7 @@ class Compiler:
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "grammars")
-        self._process: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
         self._answers: OrderedDict[bytes, Answer] = OrderedDict()
 
     async def grammar(self, constraint: Constraint) -> str:
@@ -51,7 +48,7 @@ class Compiler:
 
     async def _wait_for(self, asked: bytes) -> Answer:
         try:
-            async with asyncio.timeout(_QUEUE_S):
+            async with asyncio.timeout(_PATIENCE_S):
                 return await asyncio.get_running_loop().run_in_executor(self._thread, self._ask, asked)
         except TimeoutError:
             raise RequestError("Too many grammars are waiting to compile. Try again shortly.", status=503) from None
@@ -59,25 +56,24 @@ class Compiler:
     def _ask(self, asked: bytes) -> Answer:
         if known := self._answers.get(asked):  # it was asked for again while it compiled
             return known
-        if importlib.util.find_spec("llguidance") is None:
-            return Answer(error="this server lacks the llguidance package")
-        if self._process is None or self._process.poll() is not None:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.build"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            )
-        process = self._process
-        assert process.stdin and process.stdout
-        with contextlib.suppress(BrokenPipeError):
-            process.stdin.write(asked + b"\n")
-            process.stdin.flush()
-        if (line := process.stdout.readline()).endswith(b"\n"):
-            return msgspec.json.decode(line, type=Answer)
-        process.communicate()
-        if -process.returncode == signal.SIGPROF:
-            return Answer(error=f"it takes over {COMPILE_S} s to compile")
-        if -process.returncode in (signal.SIGSEGV, signal.SIGABRT):
-            return Answer(error="it is nested too deeply, or too large, for the compiler")
-        raise RequestError(f"The grammar compiler ended with status {process.returncode}.", status=500)
+        if self._child and self._child.has_news:  # between answers, the only news is its end
+            self._drop(self._child)
+        child = self._child = self._child or Child(f"{__package__}.build")
+        child.send(msgspec.Raw(asked))
+        try:
+            return Answer(**child.receive(time.monotonic() + _PATIENCE_S))
+        except NoAnswer as error:
+            self._drop(child)
+            if error.status == -signal.SIGPROF:
+                return Answer(error=f"it takes over {COMPILE_S} s to compile")
+            if error.status in (-signal.SIGSEGV, -signal.SIGABRT):
+                return Answer(error="it is nested too deeply, or too large, for the compiler")
+            raise RequestError(f"The grammar compiler gave no answer: {error}", status=500) from None
+
+    def _drop(self, child: Child) -> None:
+        child.close()
+        self._child = None
+
+    def __del__(self) -> None:
+        if self._child:
+            self._drop(self._child)

@@ -22,13 +22,13 @@ from muster.workers.engine.runner import Launched, Runner
 from muster.workers.process.directives import DirectiveHandler
 from muster.workers.sampling.grammars import Compile, Compiled, Gate
 from muster.workers.scheduling.scheduler import Scheduler
-from muster.workers.scheduling.steps import Capture, Joined, Outcome, Step
+from muster.workers.scheduling.steps import Allowance, Capture, Joined, Outcome, Step
 
 ToFollower = Step | Directive | Capture | Vocabulary | Compile
-FromFollower = Joined | Outcome | Compiled
+FromFollower = Joined | Outcome | Compiled | Allowance
 
 IDLE_S = 60.0  # one wait on a socket while there is no work
-_BACKGROUND_S = 0.001  # the same while a grammar compiles, or graphs are left to capture
+_BACKGROUND_S = 0.001  # the same while a grammar compiles, a mask is made, or graphs are left to capture
 _NAP_S = 5e-5  # between looks at a busy GPU. Blocking on it would leave new steps and requests unseen.
 
 
@@ -63,7 +63,11 @@ class InFlightSteps:
     @property
     def idle_s(self) -> float:
         is_due = self._runner.uncaptured and self.vitals.phase == "serving"
-        return _BACKGROUND_S if self.grammars.busy or is_due else IDLE_S
+        masks = self._runner.masks
+        return _BACKGROUND_S if self.grammars.busy or (masks and masks.busy) or is_due else IDLE_S
+
+    def allowances(self) -> list[Allowance]:
+        return self._runner.masks.allowances() if self._runner.masks else []
 
     def capture(self) -> None:
         self.vitals.step_began = began = time.monotonic()
@@ -137,6 +141,8 @@ def lead(
                 _count(scheduler, vitals)  # first, so that whoever sees a last token also sees its pages freed
                 inbox.send(Tokens(tokens))
             vitals.step_began, vitals.collective = time.monotonic() if flight or scheduler.in_flight else None, None
+        for allowance in flight.allowances() + [message for message in heard if isinstance(message, Allowance)]:
+            scheduler.allow(allowance)
         if directive := directives.due():
             inbox.hold()
         compiled = flight.grammars.done() + [message for message in heard if isinstance(message, Compiled)]
@@ -162,7 +168,7 @@ def lead(
         elif captures:
             tell_followers(Capture())
             flight.capture()
-        elif directive:
+        elif directive and not scheduler.running:
             tell_followers(directive)
             scheduler.flush()
             directives.obey(directive)
@@ -174,7 +180,7 @@ def lead(
 def follow(flight: InFlightSteps, leader: Connection[ToFollower], directives: DirectiveHandler) -> NoReturn:
     queued: deque[Step | Directive | Capture] = deque()
     while True:
-        for answer in (*flight.land(), *flight.grammars.done()):
+        for answer in (*flight.allowances(), *flight.land(), *flight.grammars.done()):
             leader.send(answer)
         for message in leader.receive(0 if flight or queued else flight.idle_s):
             if isinstance(message, Vocabulary | Compile):

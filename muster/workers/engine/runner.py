@@ -107,6 +107,7 @@ class Runner:
             self._sampler = Sampler(inputs.spare_row + 1, geometry.vocab, stage.kernels, device, self.grammars)
             self._logits = torch.empty((1 + self._drafts) * limits.max_requests, geometry.vocab, device=device)
             self._report = inputs.tokens.new_zeros(limits.max_requests, 2 + self._drafts)
+        self.masks = self._sampler.processors.masks if self._sampler else None
 
     def launch(self, step: Step) -> Launched:
         return self.sample(self.forward(step))

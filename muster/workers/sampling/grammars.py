@@ -1,6 +1,8 @@
 """Compiling grammars beside the steps. A constrained request reaches the scheduler once no rank would wait for it."""
 
+import contextlib
 import functools
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -8,6 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from muster.errors import RequestError
 from muster.protocol.requests import Abort, Message, Refused, Submit, Vocabulary
@@ -40,11 +44,22 @@ class _Spellings(SimpleNamespace):
         return [self.tokens.index(bytes([byte])) for byte in text.encode()]
 
 
+@dataclass(eq=False)
+class Build:
+    """A compiled grammar. Even deep copies of its matcher share one lexer: its lock, its limits and its failure."""
+
+    grammar: str
+    start: "LLMatcher"
+    first_mask: np.ndarray  # int32 [words]
+    # For threads beside the steps. A matcher that waits for the lexer's own lock holds up the interpreter.
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
 @dataclass
 class _Builds:
-    """Of one grammar. Even deep copies of a build share its lexer's lock, so their masks are made one at a time."""
+    """Of one grammar."""
 
-    matchers: deque["LLMatcher"] = field(default_factory=deque)
+    ready: deque[Build] = field(default_factory=deque)
     spent_s: float = 0
 
 
@@ -77,29 +92,39 @@ class Grammars:
             answers.append(Compiled(request, f"a rank cannot compile the grammar: {error}" if error else None))
         return answers
 
-    def matcher(self, grammar: str) -> "LLMatcher":
-        """At the grammar's start. It compiles again if many others have come since."""
-        matchers = self._builds(grammar).matchers or self.prepare(grammar)
-        matchers.rotate()
-        return matchers[0].deep_copy()
+    def build(self, grammar: str) -> Build:
+        """It compiles again if many others have come since."""
+        builds = self._builds(grammar)
+        builds.ready.rotate()
+        return next(iter(builds.ready.copy()), None) or self._add(builds, grammar)
 
-    def prepare(self, grammar: str) -> deque["LLMatcher"]:
+    def prepare(self, grammar: str) -> None:
         """For one more request, which gets a build of its own while those are few and cheap."""
-        builds, began = self._builds(grammar), time.thread_time()
-        if len(builds.matchers) < _MOST_BUILDS and builds.spent_s < _BUILDS_S:
-            builds.matchers.append(self._compile(grammar))
-            builds.spent_s += time.thread_time() - began
-        return builds.matchers
+        builds = self._builds(grammar)
+        if not builds.ready or (len(builds.ready) < _MOST_BUILDS and builds.spent_s < _BUILDS_S):
+            self._add(builds, grammar)
 
-    def _compile(self, grammar: str) -> "LLMatcher":
+    def discard(self, build: Build) -> None:
+        """No later request gets it."""
+        with contextlib.suppress(ValueError):
+            self._builds(build.grammar).ready.remove(build)
+
+    def compile(self, grammar: str) -> Build:
+        """One that nobody else has."""
         from llguidance import LLMatcher, LLParserLimits
 
         assert self._tokenizer, "the vocabulary comes first"
         matcher = LLMatcher(self._tokenizer.result(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher.compute_bitmask()  # warms the lexer for every copy
+        first_mask = np.frombuffer(matcher.compute_bitmask(), np.int32)
         if matcher.is_error():
             raise RequestError(matcher.get_error())
-        return matcher
+        return Build(grammar, matcher, first_mask)
+
+    def _add(self, builds: _Builds, grammar: str) -> Build:
+        began = time.thread_time()
+        builds.ready.append(build := self.compile(grammar))
+        builds.spent_s += time.thread_time() - began
+        return build
 
 
 def _tokenizer(vocabulary: Vocabulary) -> "LLTokenizer":

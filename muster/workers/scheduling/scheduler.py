@@ -20,7 +20,17 @@ from muster.configs.engine import PAGE_TOKENS, pages_for
 from muster.protocol.requests import Admitted, Image, Refused, Sampling, Submit, Token
 from muster.workers.scheduling.pacing import LEAST_CHUNK, ChunkLimit, DraftCount
 from muster.workers.scheduling.pages import PagePool, page_key
-from muster.workers.scheduling.steps import Admission, Chunk, Outcome, Part, Run, Step, has_penalty, has_processor
+from muster.workers.scheduling.steps import (
+    Admission,
+    Allowance,
+    Chunk,
+    Outcome,
+    Part,
+    Run,
+    Step,
+    has_penalty,
+    has_processor,
+)
 
 _REPLY_TOKENS = 256  # what a running request is taken to have ahead of it, when groups are compared
 _ARRIVAL = attrgetter("arrival")
@@ -70,6 +80,9 @@ class _Request:
     published: int = 0  # pages
     reused: int = 0  # tokens that it found cached
     decoding: bool = False  # the ranks know its last token, or will
+    admission: int = -1
+    samples: int = 0  # the steps that have sampled for it
+    allowance: int | None = None  # the most that may
 
     @property
     def final_length(self) -> int:
@@ -78,6 +91,10 @@ class _Request:
     @property
     def wants_decode(self) -> bool:
         return self.decoding and len(self.tokens) + self.awaited < self.final_length
+
+    @property
+    def awaits_mask(self) -> bool:
+        return self.allowance is not None and self.samples >= self.allowance
 
     def reach(self, drafts: int) -> int:
         """The most tokens that one more decode leaves in its cache."""
@@ -110,7 +127,7 @@ class _Group:
 
     def wanting(self, drafts: int) -> list[_Request]:
         """The requests that could decode, oldest first."""
-        wanting = [request for request in self.running if request.wants_decode]
+        wanting = [request for request in self.running if request.wants_decode and not request.awaits_mask]
         # The youngest can take pages from nobody, and must not hold a place in which it cannot go on.
         if wanting and wanting[-1] is self.running[-1] and wanting[-1].lacking(2 * drafts) > self.pool.free:
             wanting.pop()
@@ -150,7 +167,8 @@ class Scheduler:
             for number in range(capacity.groups)
         ]
         self._waiting: deque[_Request] = deque()  # oldest first
-        self._arrivals = itertools.count()
+        self._arrivals, self._admissions = itertools.count(), itertools.count()
+        self._by_admission: dict[int, _Request] = {}
         self._in_flight: deque[_InFlight] = deque()
         self._steps = 0
 
@@ -188,6 +206,10 @@ class Scheduler:
                 self._waiting.remove(request)
             else:
                 self._evict(request)
+
+    def allow(self, allowance: Allowance) -> None:
+        if request := self._by_admission.get(allowance.admission):
+            request.allowance = allowance.samples
 
     def flush(self) -> None:
         """Empties the prefix cache. No request may be running."""
@@ -305,10 +327,13 @@ class Scheduler:
         request.group, part = group.number, parts[group.number]
         request.row = row = group.rows.pop()
         bisect.insort(group.running, self._waiting.popleft(), key=_ARRIVAL)
+        request.admission, request.samples = next(self._admissions), 0
+        request.allowance = 1 if request.sampling.grammar else None
+        self._by_admission[request.admission] = request
         needed = capacity.drafts_from_text or has_penalty(request.sampling) or has_processor(request.sampling)
         history = request.tokens if needed else []
         split = request.prompt_length
-        part.admissions.append(Admission(row, request.sampling, history[:split], history[split:]))
+        part.admissions.append(Admission(row, request.sampling, history[:split], history[split:], request.admission))
         part.pages.extend((row, index, page) for index, page in enumerate(request.pages))
         return request
 
@@ -403,6 +428,7 @@ class Scheduler:
     def _evict(self, request: _Request) -> None:
         assert request.row is not None
         group = self._groups[request.group]
+        del self._by_admission[request.admission]
         group.running.remove(request)
         group.rows.append(request.row)
         group.pool.release(request.pages)
@@ -422,12 +448,8 @@ class Scheduler:
                     f"a prompt of {len(submit.prompt)} tokens and max_tokens of {sampling.max_tokens} "
                     f"exceed {what} of {limit} tokens"
                 )
-        for token in (
-            min(tokens),
-            max(tokens),
-            *sampling.stop_ids * bool(sampling.min_tokens),
-            *dict(sampling.logit_bias),
-        ):
+        suppressed = sampling.stop_ids if sampling.min_tokens else ()
+        for token in (min(tokens), max(tokens), *suppressed, *dict(sampling.logit_bias)):
             if not 0 <= token < capacity.vocab:
                 return f"token id {token} is outside the vocabulary of {capacity.vocab}"
         return _sampling_objection(sampling)
@@ -443,6 +465,7 @@ def _longest_idle(requests: list[_Request], most: int) -> list[_Request]:
 
 def _await(request: _Request, most: int, flight: _InFlight) -> None:
     request.awaited += 1
+    request.samples += 1
     request.reserved += most
     request.last_step, request.drafts = flight.number, flight.step.drafts
     flight.sampled[request.group].append((request, most))

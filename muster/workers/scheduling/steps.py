@@ -17,6 +17,7 @@ class Admission(msgspec.Struct, frozen=True, array_like=True):
     sampling: Sampling
     prompt: list[int]  # this and `generated` are empty unless the sampler or a drafter needs them
     generated: list[int]
+    number: int = 0  # no two of a replica have the same
 
 
 class Chunk(msgspec.Struct, frozen=True, array_like=True):
@@ -81,6 +82,13 @@ class Outcome(Message, frozen=True):
     scores: list[bytes] = field(default_factory=list)  # as in `Token`, for each chunk that has scored tokens
     seconds: float = 0.0  # that the step took on the last stage's device
     group: int = 0
+
+
+class Allowance(Message, frozen=True):
+    """How many steps in all may sample for an admission, for the sake of its grammar's masks. At first it is one."""
+
+    admission: int
+    samples: int | None  # None: any number
 
 
 class Capture(Message, frozen=True):
