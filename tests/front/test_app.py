@@ -3,6 +3,8 @@
 import json
 import socket
 import threading
+import urllib.error
+import urllib.request
 
 import openai
 import pytest
@@ -139,6 +141,19 @@ def test_the_body_limit():
         with socket.create_connection(front.address, timeout=10) as connection:
             connection.sendall(b"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1001\r\n\r\n")
             assert connection.recv(100).startswith(b"HTTP/1.1 413")
+
+
+@pytest.mark.parametrize(
+    ("path", "key", "status"),
+    [("/v1/completions", "key", 413), ("/v1/completions", "wrong", 401), ("/none", "key", 404)],
+)
+def test_a_client_that_reads_only_after_sending_a_large_body_gets_its_refusal(path, key, status):
+    with Front(Text(), api_key="key") as front:
+        request = urllib.request.Request(front.server.url + path, bytes(17 << 20), {"Authorization": f"Bearer {key}"})
+        with pytest.raises(urllib.error.HTTPError) as refusal:
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60)
+        with refusal.value as response:
+            assert response.status == status and json.load(response)["error"]["message"]
 
 
 def test_the_key_guards_every_route_but_the_probes():

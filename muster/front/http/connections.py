@@ -72,7 +72,10 @@ class _Connection(H11Protocol):
 
     def data_received(self, data: bytes) -> None:
         parsing, self._unparsed = bool(self._unparsed), self._unparsed + data
-        self.transport.pause_reading() if parsing else self._parse()
+        if parsing:
+            self.transport.pause_reading()
+        else:
+            self._parse()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()

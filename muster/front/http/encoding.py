@@ -20,7 +20,8 @@ class GrowingList:
 
     def extend(self, items: Sequence[Any]) -> None:
         if items:
-            self.encoded[-1:] = b"," * (len(self.encoded) > 2) + encode(items)[1:]
+            comma = b"," if len(self.encoded) > 2 else b""
+            self.encoded[-1:] = comma + encode(items)[1:]
 
 
 def _as_raw(value: GrowingList) -> msgspec.Raw:
@@ -37,13 +38,14 @@ def in_parts(value: Any) -> Iterator[bytes]:
     if isinstance(value, Iterator):
         yield b"["
         for number, item in enumerate(value):
-            yield b"," * bool(number)
+            if number:
+                yield b","
             yield from in_parts(item)
         yield b"]"
     elif isinstance(value, dict):
         yield b"{"
         for number, (key, field) in enumerate(value.items()):
-            yield b"," * bool(number) + encode(key) + b":"
+            yield (b"," if number else b"") + encode(key) + b":"
             yield from in_parts(field)
         yield b"}"
     elif isinstance(value, GrowingList):

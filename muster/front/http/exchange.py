@@ -48,6 +48,8 @@ def error_body(error: RequestError, path: str) -> Json:
     message = str(error).encode(errors="backslashreplace").decode()
     described = {"message": message, "type": kind, "param": error.param, "code": error.code}
     if path.startswith(ANTHROPIC_PATH):
+        if error.code == "context_length_exceeded":  # on these words, Claude Code shortens its conversation
+            described["message"] = f"prompt is too long: {message}"
         return {"type": "error", "error": described | {"type": _ANTHROPIC_TYPES.get(error.status, kind)}}
     return {"error": described}
 

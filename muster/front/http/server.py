@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 from muster.configs.server import ServerSettings
 from muster.errors import DeploymentError
 from muster.front.http.connections import Connections
+from muster.front.http.unread import DiscardUnreadBody
 from muster.system.network import BACKLOG, Address
 
 MAX_HEAD_BYTES = 256 << 10
@@ -45,7 +46,7 @@ class HttpServer:
     async def start(self) -> None:
         """Returns once connections are accepted."""
         config = uvicorn.Config(
-            self._app,
+            DiscardUnreadBody(self._app),
             log_config=None,
             http=Connections().protocol(),
             interface="asgi3",
