@@ -12,7 +12,6 @@ MUSTER = "muster-launch"
 REQUIRED = {
     "torch": "2.11",
     "ray": "2.61",
-    "transformers": "5.6",
     "tiktoken": "0.9",
     "tokenizers": "0.22",
     "pyzmq": "26",
@@ -43,7 +42,7 @@ KERNELS = {  # each with the attention backend that uses it
     "sgl-deep-gemm": "sgl-kernel",
     "flashinfer-python": "flashinfer",
 }
-OPTIONAL = ("triton", "llguidance", *KERNELS, *NCCL, "pynvml")
+OPTIONAL = ("triton", "transformers", "llguidance", *KERNELS, *NCCL, "pynvml")
 FOUNDATIONS = ("torch", "triton", *NCCL)  # native code is built against these
 
 # Wheels that link against torch's C++ interface, which changes with each minor release, and do not declare it.

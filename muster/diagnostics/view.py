@@ -37,7 +37,8 @@ def summary() -> RenderableType:
     """A few lines on this machine, in a fraction of a second."""
     report = build_report([examine(socket.gethostname(), TIMEOUT_S, _SUMMARY_PARTS)])
     known = {label: value for (_, label), value in facts(report.nodes[0]).items()}
-    versions = ", ".join(f"{name} {known.get(name, UNKNOWN)}" for name in ("Python", "torch", "ray", "transformers"))
+    shown = ["Python", "torch", "ray", *(known.keys() & {"transformers"})]  # other engines and trainers use that
+    versions = ", ".join(f"{name} {known.get(name, UNKNOWN)}" for name in shown)
     driver = f"; driver {known['driver']}" if report.nodes[0].gpus else ""
     lines = [
         known.get("OS", UNKNOWN),

@@ -17,7 +17,7 @@ _BESIDE_IT = (
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 )
-_INSTEAD_OF_IT = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "tiktoken.model")
+_INSTEAD_OF_IT = ("tiktoken.model", "tokenizer.model", "vocab.json")  # the last two only so that the log names them
 _REACH_S = 5
 
 

@@ -56,7 +56,8 @@ def respond(front, stream, **options):
     for index, item in enumerate(response.output):
         first, *own, last = (event for event in events if event.get("output_index") == index)
         assert (first["item"]["id"], last["item"]) == (item.id, item.to_dict())
-        whole = item.arguments if item.type == "function_call" else item.content[0].text
+        field = {"function_call": "arguments", "custom_tool_call": "input"}.get(item.type)
+        whole = getattr(item, field) if field else item.content[0].text
         assert "".join(event.get("delta", "") for event in own) == whole
     return response
 
@@ -190,7 +191,9 @@ def test_a_last_message_of_the_assistant_is_continued(front):
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "item_reference"),
         ({"input": [{"content": "Hello"}]}, "input[0] has no role"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": [{"type": "local_shell"}]}, "local_shell"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "asks for a call"),
+        ({"include": ["message.output_text.logprobs"]}, "log-probabilities"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "needs a name at its top"),
         ({"truncation": "auto"}, "truncation"),
         ({"n": 2}, "parameter n"),

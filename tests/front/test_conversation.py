@@ -9,10 +9,10 @@ from muster.errors import ConfigError, RequestError
 from muster.front.replies.forms import FORMS
 from muster.front.text.conversation import Conversation
 from muster.front.text.history import Message
+from tests.front.agents import BUILT_IN
 from tests.front.harness import HELLO
 from tests.front.test_text import TOOLS, checkpoint, load, render
 
-BUILT_IN = ["chatml", "deepseek-v3", "deepseek-v3.1", "deepseek-v3.2", "glm-5", "llama-3"]
 TURNS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
 # Each has the habit of the published template that it is named after.
 HABITS = {
@@ -21,6 +21,11 @@ HABITS = {
         "{% for m in messages if m.role != 'system' %}{% if m['content'] is none %}{% for c in m['tool_calls'] %}"
         "{{ '<｜tool▁sep｜>```json' + c.function.arguments }}{% endfor %}"
         "{% else %}{{ m.content }}{% endif %}{% endfor %}"
+    ),
+    "DeepSeek-V3-0324: text beside calls only the first time": (
+        "{% set ns = namespace(called=false) %}{% for m in messages %}"
+        "{{ m.content if not (m.tool_calls and ns.called) }}{% for c in m.tool_calls %}{% set ns.called = true %}"
+        "{{ '<｜tool▁sep｜>```json' + c.function.arguments }}{% endfor %}{% endfor %}"
     ),
     "Llama 3.1: one call a turn, and no text beside it": (
         "{% for m in messages %}<|start_header_id|>{% if 'tool_calls' in m %}"
@@ -72,9 +77,11 @@ def test_no_part_of_a_history_is_left_out(any_text):
         calling(None, A='{"a": "item6"}', B={"a": "item7"}),
         result("A", "item8"),
         result("B", "item9"),
+        calling("itemA", A="{}"),
+        result("A", "itemB"),
     ]
     prompt = render(any_text, messages, tools=TOOLS)
-    assert [piece[0] for piece in prompt.split("item")[1:]] == list("0123456789")
+    assert [piece[0] for piece in prompt.split("item")[1:]] == list("0123456789AB")
 
 
 @pytest.mark.parametrize(
@@ -176,6 +183,8 @@ def test_a_form_of_calls_that_cannot_be_read_is_named_and_plain_chat_goes_on(tmp
     [
         ("tiktoken.model", "", "tiktoken.model"),
         ("qwen.tiktoken", "", "qwen.tiktoken"),
+        ("vocab.json", "{}", "vocab.json"),
+        ("tokenizer.model", "", "tokenizer.model"),
         ("tekken.json", "{}", "tekken.json"),
         ("tokenizer_config.json", '{"tokenizer_class": "TikTokenTokenizer", "auto_map": {}}', "TikTokenTokenizer"),
     ],

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import dataclasses
 import io
 import random
 import re
@@ -9,6 +10,7 @@ import shutil
 import struct
 
 import anthropic
+import msgspec
 import numpy as np
 import openai
 import pytest
@@ -20,12 +22,16 @@ from muster.configs.options import load_settings
 from muster.configs.presets import PRESETS
 from muster.errors import ConfigError, RequestError
 from muster.front.images import urls
+from muster.front.images.budget import front_budget
 from muster.front.images.decoding import decoded
+from muster.front.images.request_images import Viewing
+from tests.front.harness import EOS, HANG, HELLO, Front, error_of
 from tests.support.checkpoints import IMAGE_TOKEN, VOCAB, tiny_checkpoint
-from tests.support.deployments import deploy
+from tests.support.deployments import deploy, wait_for
 from tests.support.pictures import MODEL, by_transformers, data_url, picture, saved
 from tests.support.sabotage import CURSE, on_curse, segfault
 
+CHAT = "/v1/chat/completions"
 SIZES = PRESETS["kimi-k2.5"].vision
 PHOTO = picture(0, 3, 2).resize((84, 56), Image.Resampling.BICUBIC)  # smooth, so that JPEG keeps it
 TEMPLATE = (
@@ -171,6 +177,44 @@ def test_fetching(monkeypatch, path, outcome):
 def test_a_host_that_could_never_match_is_refused(host):
     with pytest.raises(ConfigError, match=f"no scheme, port or \\*, not '{re.escape(host)}'"):
         load_settings({"model": "demo", "allowed_media_domains": ["::1", "10.0.0.1", "A-b.example", host]})
+
+
+@pytest.fixture(scope="module")
+def seeing_front(smollm_text):
+    viewing = Viewing(msgspec.structs.replace(SIZES, token=5), "<", ">", hosts=(), most_bytes=0)
+    with Front(dataclasses.replace(smollm_text, viewing=viewing)) as front:
+        yield front
+
+
+def showing(*urls):
+    return {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}} for url in urls]}
+
+
+def test_decoded_images_share_one_budget_until_their_requests_end(seeing_front, monkeypatch):
+    front, budget, size = seeing_front, front_budget(), 84 * 56 * 3
+    monkeypatch.setattr(budget, "limit_bytes", 3 * size)
+    two = {"messages": [showing(*(data_url(saved(picture(seed))) for seed in range(2)))]}
+    front.engine.reset([HANG], [EOS])
+    with front.posted(CHAT, two):
+        wait_for(lambda: front.engine.requests)
+        refused = front.http.post(CHAT, json=two)
+        assert error_of(refused, 429)["code"] == "too_many_images" and refused.headers["Retry-After"]
+        assert front.http.post(CHAT, json={"messages": HELLO}).status_code == 200
+        wait_for(lambda: budget.held_bytes == 2 * size)
+    wait_for(lambda: budget.held_bytes == 0)
+    for path, more, status in ((CHAT, {}, 200), ("/tokenize", {}, 200), (CHAT, {"max_tokens": 9999}, 400)):
+        assert front.http.post(path, json=two | more).status_code == status
+        wait_for(lambda: budget.held_bytes == 0)
+
+
+def test_an_earlier_image_that_cannot_be_read_is_left_out(seeing_front):
+    seeing_front.engine.reset()
+    earlier = showing(data_url(b"junk"), data_url(saved(PHOTO)), "http://127.0.0.1/a.png")
+    seeing_front.chat([earlier, {"role": "assistant", "content": "Hm"}, *HELLO])
+    shown = f"<{seeing_front.text.tokenizer.decode([5] * 6)}>"
+    assert re.search(rf"out: it is damaged.*]{shown}\[image left out: the host", seeing_front.last_prompt)
+    ids, sampling = seeing_front.engine.requests[-1]
+    assert [(image.start, image.tokens) for image in sampling.images] == [(ids.index(5), 6)]
 
 
 @pytest.fixture(scope="module")

@@ -227,7 +227,7 @@ BAD_CHATS = [
     ("thinking", {"type": "maybe"}),
     ("tools", [{"type": "web_search"}]),
     ("functions", [TOOL["function"]]),
-    ("reasoning_effort", "high"),
+    ("reasoning_effort", "hard"),
     ("chat_template", "{{ 1 }}"),
     ("chat_template_kwargs", {"messages": []}),
 ]

@@ -93,17 +93,6 @@ def test_the_config_adds_a_beginning_token_and_tokens_of_its_own(tmp_path):
     assert (tokenizer.eos_id, tokenizer.special_ids()) == (1, {0, 1, 262})
 
 
-def test_an_older_tokenizer_is_converted_and_its_code_is_not_run(tmp_path, smollm_text):
-    tokenizers.Tokenizer.from_file(str(smollm_folder() / "tokenizer.json")).model.save(str(tmp_path))
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["merges.txt", "vocab.json"]
-    config = smollm_text.tokenizer.config | {"auto_map": {"AutoTokenizer": ["custom.Custom", None]}}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    text = "<|im_start|>Grüße, world"
-    assert load_tokenizer(tmp_path).encode(text) == smollm_text.tokenizer.encode(text)
-    assert not (tmp_path / "ran").exists()
-
-
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
 def test_a_truncated_file_is_named(tmp_path, name):
     file = checkpoint(tmp_path) / name

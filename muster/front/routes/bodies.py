@@ -126,7 +126,7 @@ def _count_values(body: bytes, with_ids: bool) -> int:
     count, in_string, escape = 0, False, b""
     for start in range(0, len(body), _SLICE_BYTES):
         text = (escape + body[start : start + _SLICE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
-        escape = b"\\" * text.endswith(b"\\")
+        escape = b"\\" if text.endswith(b"\\") else b""
         runs = text.split(b'"')
         outside = b'"'.join(runs[in_string::2])
         in_string ^= len(runs) % 2 == 0

@@ -1,6 +1,6 @@
 """A request to go on with a conversation. It has the shape of OpenAI's chat, into which other routes translate."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, Literal
@@ -13,8 +13,10 @@ from muster.front.generation import Generation, Prompt, Served, too_long
 from muster.front.http.exchange import Json
 from muster.front.http.turns import aside
 from muster.front.images.request_images import RequestImages
+from muster.front.params import Params
 from muster.front.replies.reader import ReplyReader
 from muster.front.routes.bodies import (
+    ANY_VALUE,
     Neutral,
     check_values,
     count_marks,
@@ -31,7 +33,8 @@ _NEUTRAL: Neutral = {
     **NEUTRAL_OPENAI,
     "echo": (False,),
     "modalities": (["text"],),
-    "verbosity": ("medium",),
+    "verbosity": ANY_VALUE,  # no template has a setting for it
+    "prediction": ANY_VALUE,  # only makes a reply come sooner
     "functions": ([],),
     "function_call": ("none",),
     "separate_reasoning": (True,),
@@ -82,7 +85,10 @@ class ChatBody(OpenAIBody, kw_only=True):
 
 
 class Chat:
-    def __init__(self, served: Served, given: Json) -> None:
+    """`unlisted` is as for Conversation. With `fit_reply`, a `max_tokens` that does not fit means all that fit."""
+
+    def __init__(self, served: Served, given: Json, *, unlisted: Collection[str] = (), fit_reply: bool = False) -> None:
+        self._fit_reply = fit_reply
         self._generator = generator = served.generator
         self.body = body = read_fields(given, ChatBody, _NEUTRAL, generator.text.defaults)
         check_model(body.model, served.names)
@@ -92,6 +98,7 @@ class Chat:
             body.messages,
             # As sent, since the order of their keys is part of the prompt.
             tools=given["tools"] if body.tools and body.tool_choice != "none" else [],
+            unlisted=unlisted,
             variables=body.template_variables(),
             reasoning_effort=body.reasoning_effort,
             add_generation_prompt=body.add_generation_prompt,
@@ -112,23 +119,36 @@ class Chat:
             shown_markers=conversation.markers,
             constraint=await aside(partial(self._constraint, prompt), unless=small),
         )
-        given, images = await self._with_images(prompt)
-        starting = self._generator.start([given], params, param="messages", kept=not body.stream, images=images)
-        with await starting as generation:
-            reader = await aside(partial(conversation.reader, prompt), unless=small)
-            yield generation, [reader.copy() for _ in range(body.n)]
+        async with self._with_images(prompt) as (given, images):
+            with await self._generation(given, params, images) as generation:
+                reader = await aside(partial(conversation.reader, prompt), unless=small)
+                yield generation, [reader.copy() for _ in range(body.n)]
 
     async def ids(self) -> list[int]:
         """Of its prompt, which need not fit the context."""
-        given, _ = await self._with_images(await aside(self.conversation.render, unless=False))
-        if not isinstance(given, str):
-            return list(given)
+        async with self._with_images(await aside(self.conversation.render, unless=False)) as (given, _):
+            if not isinstance(given, str):
+                return list(given)
         return await aside(partial(self._generator.count_out, given, self.body.add_special_tokens), unless=False)
 
-    async def _with_images(self, prompt: str) -> tuple[Prompt, tuple[Image, ...]]:
+    async def _generation(self, prompt: Prompt, params: Params, images: tuple[Image, ...]) -> Generation:
+        start = partial(self._generator.start, [prompt], param="messages", kept=not self.body.stream, images=images)
+        try:
+            return await start(params)
+        except RequestError as error:
+            if not self._fit_reply or error.code != "context_length_exceeded":
+                raise
+        return await start(msgspec.structs.replace(params, max_tokens=None))
+
+    @asynccontextmanager
+    async def _with_images(self, prompt: str) -> AsyncIterator[tuple[Prompt, tuple[Image, ...]]]:
         if not isinstance(request_images := self.conversation.request_images, RequestImages) or not request_images:
-            return prompt, ()
-        return await request_images.encode(prompt, self.body.n, self._generator.count_out)
+            yield prompt, ()
+            return
+        try:
+            yield await request_images.encode(prompt, self.body.n, self._generator.count_out)
+        finally:
+            request_images.release()
 
     def _constraint(self, prompt: str) -> Constraint | None:
         body, form, wanted, calls = self.body, self._generator.text.tool_form, self.body.format(), None

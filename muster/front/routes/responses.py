@@ -13,6 +13,7 @@ from muster.front.routes.blocks import Block, Blocks, Change, new_id
 from muster.front.routes.bodies import read_body
 from muster.front.routes.chat_request import Chat
 from muster.front.routes.responses_request import read_chat
+from muster.front.routes.responses_tools import Offered, Tool, custom_input
 
 # What a response repeats of its request, with the value for a request that leaves it out.
 _REPEATED: Json = {
@@ -22,12 +23,14 @@ _REPEATED: Json = {
 _PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _STREAMED_AS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
+_Tools = dict[str, Offered]
+
 
 async def respond(served: Served, exchange: Exchange) -> None:
-    def read(given: Json) -> tuple[Chat, Json]:
-        return read_chat(served, given), {name: given.get(name) or absent for name, absent in _REPEATED.items()}
+    def read(given: Json) -> tuple[Chat, _Tools, Json]:
+        return *read_chat(served, given), {name: given.get(name) or absent for name, absent in _REPEATED.items()}
 
-    asked, repeated = await read_body(exchange.body, read, with_ids=False)
+    asked, tools, repeated = await read_body(exchange.body, read, with_ids=False)
     body = asked.body
     head = {"id": new_id("resp"), "object": "response", "created_at": int(time.time()), "model": served.names[0]}
     head |= {name: getattr(body, name) for name in ("temperature", "top_p", "parallel_tool_calls")} | repeated
@@ -35,13 +38,13 @@ async def respond(served: Served, exchange: Exchange) -> None:
     async with asked.start(len(exchange.body)) as (generation, (reader,)):
         blocks = Blocks(generation, reader, body)
         if body.stream:
-            await exchange.stream(_events(head, blocks), named=True)
+            await exchange.stream(_events(head, blocks, tools), named=True)
         else:
             await blocks.finish()
-            await exchange.answer(head | _outcome(blocks))
+            await exchange.answer(head | _outcome(blocks, tools))
 
 
-async def _events(head: Json, blocks: Blocks) -> AsyncGenerator[Json]:
+async def _events(head: Json, blocks: Blocks, tools: _Tools) -> AsyncGenerator[Json]:
     numbers = itertools.count()
 
     def event(name: str, fields: Json) -> Json:
@@ -52,31 +55,41 @@ async def _events(head: Json, blocks: Blocks) -> AsyncGenerator[Json]:
     async with aclosing(blocks.changes()) as deltas:
         async for changes in deltas:
             for change in changes:
-                for name, fields in _told(change, blocks):
+                for name, fields in _told(change, blocks, tools):
                     yield event(name, fields)
-    outcome = _outcome(blocks)
+    outcome = _outcome(blocks, tools)
     yield event(outcome["status"], {"response": head | outcome})
 
 
-def _told(change: Change, blocks: Blocks) -> Iterator[tuple[str, Json]]:
+def _told(change: Change, blocks: Blocks, tools: _Tools) -> Iterator[tuple[str, Json]]:
     what, block, added = change
     name, is_call = _STREAMED_AS[block.kind], block.kind == "call"
+    is_custom = is_call and _called(block, tools).tool.type == "custom"  # its input is known only at its end
     place = {"item_id": _id(block), "output_index": block.index} | ({} if is_call else {"content_index": 0})
     logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
     if what == "added":
-        yield f"{name}.delta", {**place, "delta": added, **logprobs}
+        if not is_custom:
+            yield f"{name}.delta", {**place, "delta": added, **logprobs}
     elif what == "opened":
-        yield "output_item.added", {"output_index": block.index, "item": _item(block, "in_progress")}
+        yield "output_item.added", {"output_index": block.index, "item": _item(block, "in_progress", tools)}
         if not is_call:
             yield "content_part.added", {**place, "part": _part(block, "")}
     else:
-        text = block.written.getvalue()
-        if is_call:
-            yield f"{name}.done", {**place, "name": block.name, "arguments": text}
+        text, item = block.written.getvalue(), _item(block, _status(block, blocks), tools)
+        if is_custom:
+            yield "custom_tool_call_input.delta", {**place, "delta": item["input"]}
+            yield "custom_tool_call_input.done", {**place, "input": item["input"]}
+        elif is_call:
+            yield f"{name}.done", {**place, "name": item["name"], "arguments": text}
         else:
             yield f"{name}.done", {**place, "text": text, **logprobs}
             yield "content_part.done", {**place, "part": _part(block, text)}
-        yield "output_item.done", {"output_index": block.index, "item": _item(block, _status(block, blocks))}
+        yield "output_item.done", {"output_index": block.index, "item": item}
+
+
+def _called(block: Block, tools: _Tools) -> Offered:
+    """A model may call a tool that was not offered."""
+    return tools.get(block.name) or Offered(Tool("function", block.name))
 
 
 def _id(block: Block) -> str:
@@ -87,11 +100,15 @@ def _part(block: Block, text: str) -> Json:
     return {"type": _STREAMED_AS[block.kind], "text": text} | ({"annotations": []} if block.kind == "text" else {})
 
 
-def _item(block: Block, status: str) -> Json:
+def _item(block: Block, status: str, tools: _Tools) -> Json:
     begun = status == "in_progress"
     head, text = {"id": _id(block), "status": status}, "" if begun else block.written.getvalue()
     if block.kind == "call":
-        return {**head, "type": "function_call", "call_id": f"call_{block.id}", "name": block.name, "arguments": text}
+        tool, namespace = _called(block, tools)
+        head |= {"call_id": f"call_{block.id}", "name": tool.name} | ({"namespace": namespace} if namespace else {})
+        if tool.type == "custom":
+            return {**head, "type": "custom_tool_call", "input": custom_input(text)}
+        return {**head, "type": "function_call", "arguments": text}
     own = {"type": "message", "role": "assistant"} if block.kind == "text" else {"type": "reasoning", "summary": []}
     return {**head, **own, "content": [] if begun else [_part(block, text)]}
 
@@ -107,7 +124,7 @@ def _status(block: Block, blocks: Blocks) -> str:
     return "completed"
 
 
-def _outcome(blocks: Blocks) -> Json:
+def _outcome(blocks: Blocks, tools: _Tools) -> Json:
     generation, cut_off = blocks.generation, blocks.last and blocks.last.finish == "length"
     usage = {
         "input_tokens": generation.prompt_tokens,
@@ -119,6 +136,6 @@ def _outcome(blocks: Blocks) -> Json:
     return {
         "status": "incomplete" if cut_off else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
-        "output": [_item(block, _status(block, blocks)) for block in blocks.all],
+        "output": [_item(block, _status(block, blocks), tools) for block in blocks.all],
         "usage": usage,
     }

@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, Literal
@@ -13,9 +13,11 @@ from muster.errors import RequestError
 from muster.front.images.request_images import RequestImages
 from muster.front.replies.calls import Call
 from muster.front.replies.reader import THINK_TAGS, ReplyReader, open_reasoning
+from muster.front.text import typescript
 from muster.front.text.chat_template import ChatTemplate
-from muster.front.text.history import Message, Plain, plain_messages
+from muster.front.text.history import Message, plain_messages
 from muster.front.text.language import Text
+from muster.front.text.roles import Plain, ready_for_a_reply
 from muster.front.text.thinking import with_thinking
 
 _RESERVED = ("messages", "tools", "add_generation_prompt")
@@ -38,6 +40,7 @@ class Conversation:
     text: Text
     messages: Sequence[Message]
     tools: Sequence[dict[str, Any]] = ()  # in OpenAI's shape
+    unlisted: Collection[str] = ()  # the tools that a message describes when they are needed, or none does
     variables: dict[str, Any] = field(default_factory=dict)  # more of them for the template
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
@@ -88,6 +91,14 @@ class Conversation:
         return self._render(messages).rpartition(mark)[2]
 
     @property
+    def _listed_tools(self) -> list[dict[str, Any]]:
+        return [tool for tool in self.tools if tool["function"]["name"] not in self.unlisted]
+
+    @property
+    def _opens_reply(self) -> bool:
+        return self.add_generation_prompt and not self.continue_final_message
+
+    @property
     def _template(self) -> ChatTemplate:
         template = self.text.tool_template if self.tools else self.text.template
         if template is None:
@@ -101,7 +112,7 @@ class Conversation:
             raise RequestError("messages is empty", param="messages")
         if self.tools and "tools" not in self._template.variables:
             self._describe_tools(messages)
-        return messages
+        return ready_for_a_reply(messages, self._template) if self._opens_reply else messages
 
     def _render(self, messages: list[Plain]) -> str:
         if reserved := [name for name in _RESERVED if name in self.variables]:
@@ -111,9 +122,11 @@ class Conversation:
             messages[-1]["content"] = (messages[-1]["content"] or "") + end
         variables = with_thinking(self.variables, self.reasoning_effort, self._template, self.text.reasons) | {
             "messages": messages,
-            "tools": list(self.tools) or None,
-            "add_generation_prompt": self.add_generation_prompt and not self.continue_final_message,
+            "tools": self._listed_tools or None,
+            "add_generation_prompt": self._opens_reply,
         }
+        if variables["tools"] and typescript.VARIABLE in self._template.variables:
+            variables |= typescript.tool_variables(self._listed_tools)
         try:
             prompt = self._template.render(variables)
         except Exception as error:  # a template is a program, and may fail in any way on messages it does not expect
@@ -124,7 +137,7 @@ class Conversation:
 
     def _describe_tools(self, messages: list[Plain]) -> None:
         """For a template that would leave the tools out, the system message names them and the form of a call."""
-        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in self.tools)
+        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in self._listed_tools)
         example = self.text.tool_form.write([Call.of("tool_name", {"parameter_name": "value"})])
         description = f"## Tools\nYou can call these tools:\n{listing}\n\nTo call one, reply in this form:\n{example}"
         if messages[0]["role"] == "system":

@@ -2,7 +2,8 @@
 
 import json
 import re
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any, Literal
 
 from muster.front.replies.reader import open_reasoning
@@ -32,6 +33,10 @@ class Arguments(dict[str, Any]):
 @cache
 def content_beside_calls(template: ChatTemplate, *, text: bool, several: bool) -> Literal["string", "none"] | None:
     """The type of content with which a message's text and calls are all shown, if there is one."""
+    first_round = _calling("sample0", 1)
+    second_round = [{"role": "tool", "tool_call_id": "call00000", "content": "!"}, _calling("sample9", 1)[1]]
+    if _shows(template, first_round) and not _shows(template, first_round + second_round):
+        return None  # DeepSeek-V3-0324's opens a turn of calls only once
     with_string = _shows(template, _calling("sample0" if text else "", 1 + several))
     # DeepSeek's templates open the turn only where the content is none.
     if not text and (not with_string or "['content'] is none" in template.source):
@@ -52,11 +57,24 @@ def shows_results(template: ChatTemplate) -> bool:
 
 
 @cache
-def drops_system_messages(template: ChatTemplate) -> bool:
-    """Whether it keeps only one of several, or refuses any but the first."""
-    first, second, later = ({"role": "system", "content": f"sample{number}"} for number in range(3))
-    prompt = _render(template, [first, second, _USER, {"role": "assistant", "content": "!"}, later, _USER])
-    return len(set(_TEXT.findall(prompt or ""))) < 3
+def shows_two(template: ChatTemplate, role: str) -> bool:
+    """Whether it takes two first messages with this role, and writes both."""
+    return {"sample0", "sample1"} <= set(_TEXT.findall(_prompt(template, (role, role, "user"))))
+
+
+@cache
+def keeps_in_place(template: ChatTemplate, role: str) -> bool:
+    """Whether a later system or developer message stays where it is, and the assistant's turn opens after it."""
+    roles = ("system", "user", role, "assistant", role, "user", role)
+    prompt = _prompt(template, roles)
+    in_order = _TEXT.findall(prompt) == [f"sample{number}" for number in range(len(roles))]
+    return in_order and prompt.endswith(_opener(template))
+
+
+@cache
+def replies_after(template: ChatTemplate, role: str) -> bool:
+    """Whether the assistant's turn opens after one of its own, or after a lone system or developer message."""
+    return _prompt(template, ("user", role) if role == "assistant" else (role,)).endswith(_opener(template))
 
 
 def round_an_image(template: ChatTemplate, token: str) -> tuple[str, str] | None:
@@ -106,6 +124,18 @@ def _calling(content: str | None, count: int) -> list[dict[str, Any]]:
 
 def _shows(template: ChatTemplate, messages: list[dict[str, Any]]) -> bool:
     return set(_TEXT.findall(str(messages))) <= set(_TEXT.findall(_render(template, messages) or ""))
+
+
+def _prompt(template: ChatTemplate, roles: Sequence[str], *, opened: bool = True) -> str:
+    messages = [{"role": role, "content": f"sample{number}"} for number, role in enumerate(roles)]
+    render = partial(_render, template, messages, add_generation_prompt=opened)
+    return render(tools=None) or render() or ""  # a template that is only for tools may need some
+
+
+def _opener(template: ChatTemplate) -> str:
+    """What it writes to open the assistant's turn. Some write that with each user message, asked or not."""
+    closed, opened = (_prompt(template, ["user"], opened=flag).partition("sample0")[2] for flag in (False, True))
+    return opened.removeprefix(closed) or opened
 
 
 def _opening(template: ChatTemplate, **variables: Any) -> str | None:

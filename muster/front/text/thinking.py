@@ -30,8 +30,8 @@ def with_thinking(given: dict[str, Any], effort: str | None, template: ChatTempl
         variables.pop("reasoning_effort", None)
         if level is not None:
             variables["reasoning_effort"] = level
-        elif template.variables.isdisjoint(SWITCHES) and (reasons or has_levels or effort != "none"):
-            message = f"reasoning_effort {effort} is not supported: this model's chat template has no setting for it"
+        elif effort == "none" and template.variables.isdisjoint(SWITCHES) and (reasons or has_levels):
+            message = "reasoning_effort none is not supported: this model's chat template has no setting for it"
             raise RequestError(message, param="reasoning_effort", code="unsupported_parameter")
         wishes.append(effort != "none")
     if not wishes:

@@ -11,8 +11,7 @@ import tokenizers
 from muster.errors import ModelError
 from muster.front.text.encoders import Encoder, KimiTiktoken, Tokenizers
 
-_OLDER_FORMS = ("tokenizer.model", "vocab.json")
-_UNSUPPORTED_FORMS = ("tiktoken.model", "*.tiktoken", "tekken.json", "tokenizer.model.v*")
+_UNSUPPORTED_FORMS = ("tiktoken.model", "*.tiktoken", "tekken.json", "tokenizer.model*", "vocab.json")
 _KIMI_CLASS = "TikTokenTokenizer"
 _SLICE_CHARS = 1 << 15
 _TOKENS_ADDED_BY_A_CUT = 64  # far more than cutting a text in the middle of a word really adds
@@ -86,12 +85,12 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
     """None if the folder has no tokenizer. Code in the folder is never run."""
     file, ranks = folder / "tokenizer.json", folder / "tiktoken.model"
     is_kimi = ranks.exists() and read_object(folder / "tokenizer_config.json").get("tokenizer_class") == _KIMI_CLASS
-    if not (file.exists() or is_kimi or any((folder / name).exists() for name in _OLDER_FORMS)):
+    if not (file.exists() or is_kimi):
         return None
     config = read_object(folder / "special_tokens_map.json") | read_object(folder / "tokenizer_config.json")
     try:
         if not file.exists():
-            return Tokenizer(KimiTiktoken(ranks, config), config) if is_kimi else _convert(folder, config)
+            return Tokenizer(KimiTiktoken(ranks, config), config)
         return Tokenizer(
             Tokenizers(tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig")), config), config
         )
@@ -104,13 +103,6 @@ def unsupported_tokenizer(folder: Path) -> str | None:
     files = (file.name for pattern in _UNSUPPORTED_FORMS for file in folder.glob(pattern))
     config = read_object(folder / "tokenizer_config.json")  # of a hub model, only this is fetched
     return next(files, config.get("tokenizer_class") if "auto_map" in config else None)
-
-
-def _convert(folder: Path, config: dict[str, Any]) -> Tokenizer:
-    from transformers import AutoTokenizer  # takes seconds, so only the older forms pay for it
-
-    loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    return Tokenizer(Tokenizers(loaded.backend_tokenizer, {}), config | loaded.special_tokens_map)
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
