@@ -24,6 +24,7 @@ class ServerSettings(Section, frozen=True):
         Literal["prefix", "least-loaded"], about("prefix prefers a replica that has the start of the prompt cached.")
     ] = "prefix"
     api_key: Annotated[str | None, about("Every route but /health and /live then needs this key.", secret=True)] = None
+    enable_trainer_routes: Annotated[bool, about("Let any client that may generate also change the weights.")] = False
     allowed_origins: Annotated[tuple[str, ...], about("Origins whose pages may call the API; * is any.")] = ()
     ssl_certfile: Annotated[str | None, about("A certificate chain in PEM; the API is then served over HTTPS.")] = None
     ssl_keyfile: Annotated[str | None, about("Its private key, unless that is in the same file.")] = None

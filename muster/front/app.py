@@ -82,7 +82,6 @@ def build_app(catalog: Catalog, settings: ServerSettings, token: str) -> Starlet
         post(f"{prefix}/tokenize", tokenize)
         post(f"{prefix}/detokenize", detokenize)
     get("/tokenizer_info", about.tokenizer_info)
-    get("/get_model_info", about.model_info)
     get("/health_generate", about.health_generate)
     post(CALL_PATH, call, sys.maxsize)
     created = int(time.time())

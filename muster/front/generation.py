@@ -19,6 +19,7 @@ from muster.front.scores import not_finite, scored_tokens
 from muster.front.text.language import Text
 from muster.front.text.markers import Markers
 from muster.front.text.tokenizer import Detokenizer, Tokenizer
+from muster.protocol.directives import FIRST_LABEL
 from muster.protocol.requests import NOT_FINITE, Image, Token, Vocabulary
 
 Prompt = str | Sequence[int]
@@ -240,8 +241,11 @@ class Generation:
 
 
 class Generator:
-    def __init__(self, engine: Engine, text: Text, geometry: Geometry) -> None:
+    def __init__(
+        self, engine: Engine, text: Text, geometry: Geometry, weight_version: Callable[[], str] = lambda: FIRST_LABEL
+    ) -> None:
         self.engine = engine
+        self.weight_version = weight_version
         self.text = text
         self.vocab = geometry.vocab
         eos_ids = (*geometry.eos_ids, text.tokenizer.eos_id if text.tokenizer else None)

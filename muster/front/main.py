@@ -17,6 +17,7 @@ from muster.front.http.server import HttpServer
 from muster.front.http.shared_port import SharedPort
 from muster.front.routes.health import health_routes
 from muster.front.routes.maintenance import upkeep_routes
+from muster.front.routes.trainers import trainer_routes
 from muster.protocol.agent_link import LISTENER_VARIABLE, read_spec
 from muster.protocol.fronts import FrontSpec
 
@@ -39,6 +40,7 @@ async def _serve(spec: FrontSpec, listener: socket.socket) -> None:
     app = build_app(front.models, spec.server, spec.token)
     app.routes.extend(health_routes(front))
     app.routes.extend(upkeep_routes(front, spec.server, app.router.default))
+    app.routes.extend(trainer_routes(front, app.router.default))
     logged = front.requests.around(app)
     front.shared_port = SharedPort(logged, listener, spec.server) if spec.shares_port else None
     server = front.shared_port or HttpServer(logged, listener, spec.server)

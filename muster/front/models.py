@@ -85,6 +85,9 @@ class Models:
         assert isinstance(served, Served) and served.generator.vocabulary
         return served.generator.vocabulary
 
+    def weight_version(self) -> str:
+        return self._table.weight_version
+
     async def listed(self) -> Served | Relayed:
         await self._settle()
         for model in reversed(self._table.models):
@@ -172,7 +175,7 @@ class Models:
             source = find_model(replace(model.settings, model=named, revision=source.commit))
         name = model.settings.model or source.name
         text = load_text(text_folder(source), source.geometry, model.server, name)
-        generator = Generator(_Engine(self._router, model.number), text, source.geometry)
+        generator = Generator(_Engine(self._router, model.number), text, source.geometry, self.weight_version)
         return Served(model.names, generator)
 
     def _wake(self) -> None:

@@ -8,6 +8,7 @@ from muster.protocol.requests import Message
 
 Place = Literal["device", "host", "none"]
 Dtype = Literal["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "int32"]
+FIRST_LABEL = "default"  # as in SGLang
 
 
 class Mode(msgspec.Struct, frozen=True):
@@ -23,6 +24,7 @@ class Mode(msgspec.Struct, frozen=True):
 class WeightSet(msgspec.Struct, frozen=True):
     version: int = 0  # counts the updates in place; 0 is the model's own
     folder: str | None = None  # of the latest, unless that came from a trainer
+    label: str = FIRST_LABEL  # the latest `weight_version` that an update came with
 
     @property
     def is_only_in_memory(self) -> bool:
@@ -37,6 +39,7 @@ class SentTensor(msgspec.Struct, frozen=True, array_like=True):
 
 class CheckFolder(Message, frozen=True):
     folder: str
+    label: str | None = None
 
 
 class JoinTrainer(Message, frozen=True):
@@ -51,6 +54,7 @@ class JoinTrainer(Message, frozen=True):
 class ReceiveTensors(Message, frozen=True):
     group: str
     tensors: tuple[SentTensor, ...]  # in the order of their broadcasts
+    label: str | None = None
 
 
 class LeaveTrainer(Message, frozen=True):

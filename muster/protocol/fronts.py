@@ -87,6 +87,7 @@ class RoutingTable(Message, frozen=True, kw_only=True):
     pause: str | None = None  # new requests wait: at a chore's stage, or "paused". At "cutting", open ones fail.
     asleep: bool = False  # or soon will be
     steerable: bool = False  # whether the routes for sleep and new weights are on
+    weight_version: str = ""  # the label of the weights that serve
     outcomes: dict[str, StoredError | None] = {}  # of the fronts' edits, by their ids
     refusal: str | None = None  # why new requests are not taken
     ending: bool = False  # open requests fail too

@@ -7,7 +7,7 @@ import pytest
 from muster.configs.server import ServerSettings
 from muster.errors import ModelError, RequestError
 from muster.front.text.language import load_text
-from tests.front.harness import HELLO, MODEL, Front, error_of, geometry, smollm_folder
+from tests.front.harness import HELLO, Front, error_of, geometry, smollm_folder
 
 
 def sampling_of(front, path, body):
@@ -86,7 +86,6 @@ def test_tokenize_gives_what_a_request_would_run_and_detokenize_undoes_it(front)
 
 
 def test_sglangs_routes(front):
-    assert front.http.get("/get_model_info").json()["model_path"] == MODEL
     assert front.http.get("/health_generate").status_code == 200
     assert front.engine.requests[-1][1].max_tokens == 1
     front.engine.refusal = RequestError("it has failed", status=503)

@@ -11,12 +11,14 @@ from tests.front.harness import ScriptedStream
 # As slime sends them.
 ROLLOUT = {"temperature": 0.8, "top_p": 1.0, "top_k": -1, "max_new_tokens": 8, "stop": None, "stop_token_ids": None}
 ROLLOUT |= {"skip_special_tokens": False, "no_stop_trim": True, "spaces_between_special_tokens": False}
+FROM_THE_ROUTER = dict.fromkeys(("background", "no_logs", "return_bytes", "return_entropy", "stream"), False)
+FROM_THE_ROUTER |= {"log_metrics": True, "return_hidden_states": False}
 NUCLEUS = {"custom_params": {"return_top_p_token_ids": True}}
 
 
 def roll_out(front, **sampling):
     body = {"input_ids": [50], "sampling_params": ROLLOUT | sampling, "return_logprob": True}
-    return front.http.post("/generate", json=body)
+    return front.http.post("/generate", json=body | FROM_THE_ROUTER)
 
 
 def plays(monkeypatch, *tokens):

@@ -28,14 +28,16 @@ class Trainer:
             distributed_c10d._world.pg_group_ranks[self._group] = {rank: rank for rank in range(1 + ranks)}
             assert joined.result().json()["success"]
 
-    def send(self, tensors, *, dies_after=None):
+    def send(self, tensors, *, dies_after=None, **more):
         described = {
             "names": list(tensors),
             "dtypes": [str(tensor.dtype) for tensor in tensors.values()],
             "shapes": [list(tensor.shape) for tensor in tensors.values()],
         }
         with ThreadPoolExecutor(1) as pool:
-            reply = pool.submit(self._post, "/update_weights_from_distributed", group_name=self._name, **described)
+            reply = pool.submit(
+                self._post, "/update_weights_from_distributed", group_name=self._name, **described, **more
+            )
             for tensor in list(tensors.values())[:dies_after]:
                 self._group.broadcast(
                     tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor, 0

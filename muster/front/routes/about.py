@@ -5,11 +5,6 @@ from muster.front.http.exchange import Exchange
 from muster.front.params import Params
 
 
-async def model_info(served: Served, exchange: Exchange) -> None:
-    name = served.names[0]
-    await exchange.answer({"model_path": name, "tokenizer_path": name, "is_generation": True})
-
-
 async def tokenizer_info(served: Served, exchange: Exchange) -> None:
     text = served.generator.text
     named = text.tokenizer.named_tokens if text.tokenizer else {}

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import msgspec
 
 from muster.errors import RequestError
-from muster.front.generation import Delta, Generation, Served
+from muster.front.generation import Delta, Generation, Generator, Served
 from muster.front.http.encoding import GrowingList
 from muster.front.http.exchange import Exchange, Json
 from muster.front.params import Params
@@ -27,10 +27,14 @@ from muster.front.routes.bodies import (
     read_fields,
     read_prompts,
 )
-from muster.front.text.tokenizer import Tokenizer
 from muster.protocol.requests import Distribution
 
-_NEUTRAL: Neutral = {"return_hidden_states": (False,), "return_routed_experts": (False,), "log_metrics": ANY_VALUE}
+# SGLang's router, through which slime sends its requests, writes most of these into each one.
+_NEUTRAL: Neutral = {
+    **dict.fromkeys(("return_hidden_states", "return_routed_experts", "return_bytes", "return_entropy"), (False,)),
+    **dict.fromkeys(("background", "no_logs", "return_indexer_topk", "return_prompt_token_ids"), (False,)),
+    **dict.fromkeys(("model", "log_metrics", "routed_experts_start_len"), ANY_VALUE),
+}
 
 
 class _CustomParams(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -89,13 +93,14 @@ class GenerateBody(msgspec.Struct, kw_only=True):
 class _Result:
     """One choice so far. In this shape every event of a stream repeats all that came before."""
 
-    def __init__(self, body: GenerateBody, tokenizer: Tokenizer | None, name: str, prompt_tokens: int) -> None:
+    def __init__(self, body: GenerateBody, generator: Generator, name: str, prompt_tokens: int) -> None:
         self._body = body
         self._nuclei, self._offsets = array("i"), array("i", [0])
-        self._speller = tokenizer if body.return_text_in_logprobs else None
+        self._speller = generator.text.tokenizer if body.return_text_in_logprobs else None
         self._started = time.monotonic()
         self._text, self._ids, self._count = io.StringIO(newline=""), GrowingList(), 0
         self._meta: Json = {"id": name, "finish_reason": None, "prompt_tokens": prompt_tokens}
+        self._meta["weight_version"] = generator.weight_version()  # weights never change under a request
         for side in ("input", "output") if body.return_logprob else ():
             self._meta[f"{side}_token_logprobs"] = GrowingList()
             if body.top_logprobs_num:
@@ -150,7 +155,7 @@ async def generate(served: Served, exchange: Exchange) -> None:
         batch = prompts is given or len(generation.prompt_of) > 1
         name = body.rid or uuid.uuid4().hex
         results = [
-            _Result(body, generator.text.tokenizer, f"{name}_{i}" if batch else name, len(generation.prompts[prompt]))
+            _Result(body, generator, f"{name}_{i}" if batch else name, len(generation.prompts[prompt]))
             for i, prompt in enumerate(generation.prompt_of)
         ]
         if body.stream:

@@ -26,9 +26,10 @@ _ANSWER_GET = ("/flush_cache", "/is_sleeping")
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
 _Rank = Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
 _NEUTRAL: Neutral = {
-    **dict.fromkeys(("model", "flush_cache", "weight_version", "torch_empty_cache", "mode"), ANY_VALUE),
+    **dict.fromkeys(("model", "flush_cache", "control_id", "torch_empty_cache", "mode"), ANY_VALUE),
     **dict.fromkeys(("abort_all_requests", "is_async", "keep_pause", "recapture_cuda_graph"), (False,)),
     "load_format": ("auto", "safetensors"),
+    "selector": ("all",),
 }
 
 
@@ -38,16 +39,18 @@ class _Body(msgspec.Struct):
 
 
 class _Tagged(_Body):
-    tags: tuple[Literal["weights", "kv_cache", "cuda_graph"], ...] = ()  # graphs keep their memory
+    tags: tuple[Literal["weights", "kv_cache", "cuda_graph", "scheduling"], ...] = ()  # graphs keep their memory
 
     def has(self, tag: str) -> bool:
         return not self.tags or tag in self.tags
 
 
 class _Sleep(_Tagged):
-    level: Literal[1, 2, "1", "2"] = 1
+    level: Literal[0, 1, 2, "0", "1", "2"] = 1
 
     def asked(self) -> InPlace:
+        if int(self.level) == 0:
+            return InPlace(paused=True)
         place: Literal["host", "none"] = "host" if int(self.level) == 1 else "none"
         return InPlace(weights=place if self.has("weights") else None, cache=False if self.has("kv_cache") else None)
 
@@ -55,6 +58,13 @@ class _Sleep(_Tagged):
 class _Wake(_Tagged):
     def asked(self) -> InPlace:
         return InPlace(weights="device" if self.has("weights") else None, cache=self.has("kv_cache") or None)
+
+
+class _WakeUp(_Wake):
+    """vLLM's, which also ends a pause."""
+
+    def asked(self) -> InPlace:
+        return msgspec.structs.replace(super().asked(), paused=False if self.has("scheduling") else None)
 
 
 class _Pause(_Body):
@@ -69,11 +79,12 @@ class _Continue(_Body):
 
 class _FromDisk(_Body):
     model_path: _Name
+    weight_version: _Name | None = None
 
     def asked(self) -> InPlace:
         if not PurePosixPath(self.model_path).is_absolute():
             raise RequestError("model_path must be the absolute path of a folder on every node", param="model_path")
-        return InPlace(weight_op=CheckFolder(self.model_path))
+        return InPlace(weight_op=CheckFolder(self.model_path, self.weight_version))
 
 
 class _Join(_Body):
@@ -100,14 +111,14 @@ class _FromTrainer(_Body):
     names: Annotated[list[_Name], msgspec.Meta(min_length=1)]
     dtypes: list[str]
     shapes: list[list[int]]
+    weight_version: _Name | None = None
     group_name: _Name = _GROUP
 
     def asked(self) -> InPlace:
         if not len(set(self.names)) == len(self.names) == len(self.dtypes) == len(self.shapes):
             raise RequestError("names, dtypes and shapes must be equally long, with no name twice", param="names")
-        return InPlace(
-            weight_op=ReceiveTensors(self.group_name, tuple(map(_tensor, self.names, self.dtypes, self.shapes)))
-        )
+        tensors = tuple(map(_tensor, self.names, self.dtypes, self.shapes))
+        return InPlace(weight_op=ReceiveTensors(self.group_name, tensors, self.weight_version))
 
 
 def _tensor(name: str, dtype: str, shape: list[int]) -> SentTensor:
@@ -124,7 +135,7 @@ _BODIES: dict[str, type[_Body]] = {
     "/release_memory_occupation": _Sleep,
     "/sleep": _Sleep,
     "/resume_memory_occupation": _Wake,
-    "/wake_up": _Wake,
+    "/wake_up": _WakeUp,
     "/pause_generation": _Pause,
     "/continue_generation": _Continue,
     "/flush_cache": _Body,
@@ -168,11 +179,13 @@ def _reader(kind: type[_Body], request: Request) -> Callable[[Json], InPlace]:
 
 def _check_allowed(front: Front, settings: ServerSettings, request: Request) -> None:
     path = request.scope["path"]
-    if not front.is_steerable:
-        raise RequestError(f"{path} is served only with --enable-memory-saver", status=404)
+    if not (front.is_steerable or settings.enable_trainer_routes):
+        raise RequestError(f"{path} is served only with --enable-memory-saver or --enable-trainer-routes", status=404)
     if request.method != "POST" and path not in _ANSWER_GET:
         raise RequestError(f"{path} takes POST", status=405)
     is_from_a_page = not {"origin", "sec-fetch-site"}.isdisjoint(request.headers)  # which any site can send to loopback
-    if settings.api_key is None and (is_from_a_page or not is_loopback(settings.host)):
-        whom = "to a browser" if is_from_a_page else f"on {settings.host}"
-        raise RequestError(f"{path} is served {whom} only with --api-key", status=403, code="admin_route")
+    if settings.api_key is None and is_from_a_page:
+        raise RequestError(f"{path} is served to a browser only with --api-key", status=403, code="admin_route")
+    if settings.api_key is None and not (settings.enable_trainer_routes or is_loopback(settings.host)):
+        message = f"{path} is served on {settings.host} only with --api-key, or with --enable-trainer-routes to anyone"
+        raise RequestError(message, status=403, code="admin_route")

@@ -43,6 +43,7 @@ class LaunchKeywords(TypedDict, total=False):
     front_nodes: Sequence[str]
     routing: Literal["prefix", "least-loaded"]
     api_key: str | None
+    enable_trainer_routes: bool
     allowed_origins: Sequence[str]
     ssl_certfile: StrPath | None
     ssl_keyfile: StrPath | None

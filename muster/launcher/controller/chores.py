@@ -39,7 +39,8 @@ def advanced(spec: Spec, *, is_drained: bool, refusal: StoredError | None) -> Sp
     if chore.stage != "trying":
         return replace(spec, chore=replace(chore, stage="trying"))
     if isinstance(weight_op := chore.weight_op, CheckFolder | ReceiveTensors):
-        new = WeightSet(spec.weights_of(spec.wanted).version + 1, getattr(weight_op, "folder", None))
+        old = spec.weights_of(spec.wanted)
+        new = WeightSet(old.version + 1, getattr(weight_op, "folder", None), weight_op.label or old.label)
         spec = replace(spec, weights=spec.weights | {spec.wanted.origin: new})
     return replace(spec, chore=replace(chore, stage="finishing", weight_op=None), mode=chore.mode)
 

@@ -196,6 +196,7 @@ class StatusBuilder:
             pause=spec.chore.stage if spec.chore else "paused" if spec.mode.paused else None,
             asleep=spec.next_mode.is_asleep or (spec.mode.paused and spec.stop_by is not None),
             steerable=wanted.settings.engine.enable_memory_saver,
+            weight_version=self.spec.weights_of(wanted).label,
             outcomes=outcomes | self.fronts.refused,
             refusal=refusal,
             ending=self.ending,

@@ -14,7 +14,7 @@ from muster.protocol.spec import Revision
 # Fronts and agents were started with these.
 _FIXED = (
     *("host", "port", "api_key", "fronts", "front_nodes", "max_body_bytes", "heartbeat_timeout"),
-    *("nic", "node_rank", "dist_init_addr", "allowed_origins", "ssl_certfile", "ssl_keyfile"),
+    *("nic", "node_rank", "dist_init_addr", "allowed_origins", "ssl_certfile", "ssl_keyfile", "enable_trainer_routes"),
 )
 _IDENTITY = ("name", "address", "detach")  # they say which deployment is meant
 # These take effect without a new replica.

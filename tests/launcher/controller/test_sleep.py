@@ -1,5 +1,7 @@
 """Sleep, waking and new weights, by command and by SGLang's and vLLM's routes, on real ranks."""
 
+import base64
+import contextlib
 import functools
 import json
 import os
@@ -7,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -202,6 +205,43 @@ def test_a_trainer_sends_its_weights_in_buckets_to_every_replica(tmp_path):
         assert [answer(deployment) for _ in range(2)] == [new] * 2
         with pytest.raises(DeploymentError, match="its weights came from a trainer"):
             deployment.scale(3)
+
+
+def test_slime_finds_an_engine_on_a_public_address_rolls_out_and_sends_new_weights(tmp_path):
+    """Its calls, in its order. It has no key to send."""
+    new = by_transformers(folder := retrained("llama", tmp_path / "new"), PROMPT)
+    with llama(dp=2, host="0.0.0.0", enable_trainer_routes=True) as deployment:
+
+        def asked(path):
+            return get(f"{deployment.url}{path}").json()
+
+        def roll_out():
+            sampling = {"temperature": 0.5, "top_p": 1e-3, "max_new_tokens": NEW_TOKENS, "no_stop_trim": True}
+            sampling["custom_params"] = {"return_top_p_token_ids": True}
+            reply = post(deployment, "/generate", input_ids=PROMPT, sampling_params=sampling, return_logprob=True)
+            meta = reply.json()["meta_info"]
+            assert {logprob for logprob, *_ in meta["output_token_logprobs"]} == {0}
+            return array("i", base64.b64decode(meta["top_p_token_ids"])).tolist(), meta["weight_version"]
+
+        found = asked("/server_info")
+        assert found.items() >= {"tp_size": 1, "pp_size": 1, "num_gpus": 2, "enable_memory_saver": False}.items()
+        assert roll_out() == (EXPECTED, "default")
+        with contextlib.closing(Trainer(functools.partial(post, deployment), found["num_gpus"])) as trainer:
+            done(deployment, "/pause_generation")
+            assert asked("/flush_cache")["success"]
+            done(deployment, "/post_process_weights", restore_weights_before_load=True, post_process_quantization=False)
+            assert trainer.send(tensors_in(folder), flush_cache=False, weight_version="7").json()["success"]
+            assert asked("/get_weight_version")["weight_version"] == asked("/model_info")["weight_version"] == "7"
+            done(deployment, "/continue_generation")
+        assert roll_out() == (new, "7")
+
+        done(deployment, "/sleep?level=0")
+        held = Stream(deployment.url, PROMPT, NEW_TOKENS)
+        wait_for(lambda: asked("/v1/loads?include=core")["loads"][0]["num_waiting_reqs"] == 1)
+        done(deployment, "/update_weights_from_disk", model_path=str(MODEL), weight_version="8")
+        done(deployment, "/wake_up?tags=scheduling")
+        assert held.result() == EXPECTED and roll_out() == (EXPECTED, "8")
+        assert post(deployment, "/sleep", headers={"Origin": "https://example.com"}).status_code == 403
 
 
 def test_later_replicas_and_revisions_have_the_new_weights_and_another_model_has_its_own(tmp_path):

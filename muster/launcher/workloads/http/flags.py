@@ -68,7 +68,13 @@ def own_flags(settings: Settings) -> list[str]:
         "model": settings.model.__struct_fields__[1:],
         "layout": ("attn_dp_size", "ep"),
         "engine": settings.engine.__struct_fields__,
-        "server": ("chat_template", "tool_call_parser", "reasoning_parser", "sampling_defaults"),
+        "server": (
+            "chat_template",
+            "tool_call_parser",
+            "reasoning_parser",
+            "sampling_defaults",
+            "enable_trainer_routes",
+        ),
     }
     for section, fields in names.items():
         for name in fields:
