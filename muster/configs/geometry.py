@@ -101,6 +101,14 @@ class Vision(msgspec.Struct, frozen=True, kw_only=True):
     token: int  # stands in a prompt for each of an image's tokens
 
 
+class ForeignWeights(msgspec.Struct, frozen=True, kw_only=True):
+    """A quantisation that only another engine loads."""
+
+    name: str
+    bits: float  # of a weight, with its share of the scales
+    excluded: tuple[str, ...]  # patterns, as for a shell, of the modules that are left unquantised
+
+
 class Geometry(msgspec.Struct, frozen=True, kw_only=True):
     model_type: str
     vocab: int
@@ -124,6 +132,7 @@ class Geometry(msgspec.Struct, frozen=True, kw_only=True):
     fp8_block: int | None = None  # the side of a quantised weight block, if the checkpoint is FP8 in blocks
     int4_group: int | None = None  # the channels that share a scale, if it is INT4
     compressed_tensors: bool = False  # that library has quantised it. With neither of the above, it is FP8 by channel.
+    foreign: ForeignWeights | None = None
     weight_prefix: str = ""  # before every tensor name, such as "language_model." in a multimodal checkpoint
 
     @property

@@ -13,10 +13,12 @@ from muster.configs.families.base import Family
 from muster.configs.families.keys import TokenIds, convert, ids, require
 from muster.configs.families.towers import tower_of
 from muster.configs.geometry import Geometry
-from muster.configs.quantization import with_quantization
+from muster.configs.quantization import foreign_weights, with_quantization
 from muster.errors import ModelError
 
 MAX_CONFIG_BYTES = 16 * 2**20  # the skip lists of quantised checkpoints run to megabytes
+_MODELOPT_FILE, _GPTQ_FILE = "hf_quant_config.json", "quantize_config.json"
+OPTIONAL_FILES = ("generation_config.json", _MODELOPT_FILE, _GPTQ_FILE)  # that `read_geometry` reads
 
 _UNNAMED_TEXT_MODELS = {"kimi_vl": "deepseek_v3", "kimi_k25": "kimi_k2"}  # if their text_config has no model_type
 
@@ -38,6 +40,8 @@ def read_geometry(folder: Path) -> Geometry:
     path, generation_path = folder / "config.json", folder / "generation_config.json"
     config = _read_json(path)
     geometry = parse_geometry(config, str(path))
+    if geometry.scale_block is None:
+        _refuse_quantizers_files(folder, geometry)
     if not generation_path.exists():
         return geometry
     generation = _read_json(generation_path)
@@ -62,10 +66,24 @@ def parse_geometry(config: Mapping[str, Any], source: str) -> Geometry:
         geometry = replace(convert(text, family).geometry(), weight_prefix=prefix, vision=tower_of(config))
     except ModelError as error:
         raise ModelError(f"{source}: {error}") from None
+    return _quantized(geometry, text.get("quantization_config") or text.get("compression_config"), source)
+
+
+def _quantized(geometry: Geometry, keys: object, source: str) -> Geometry:
     try:
-        return with_quantization(geometry, text.get("quantization_config"))
+        return with_quantization(geometry, keys)
     except ModelError as error:
-        raise UnsupportedWeights(f"{source}: {error}", geometry) from None
+        raise UnsupportedWeights(f"{source}: {error}", replace(geometry, foreign=foreign_weights(keys))) from None
+
+
+def _refuse_quantizers_files(folder: Path, geometry: Geometry) -> None:
+    """Some quantisers leave config.json as it was."""
+    if (path := folder / _MODELOPT_FILE).exists():
+        keys = (given := _read_json(path)).get("quantization", given)
+        if isinstance(keys, Mapping) and keys.get("quant_algo"):  # which is null if only the cache is quantised
+            _quantized(geometry, keys, str(path))
+    if (path := folder / _GPTQ_FILE).exists():
+        _quantized(geometry, {"quant_method": "gptq"} | _read_json(path), str(path))
 
 
 def _family(name: object) -> type[Family]:

@@ -36,3 +36,4 @@ class Precision(msgspec.Struct, frozen=True, omit_defaults=True):
     fp8_cache: bool
     fp8_weights: bool  # FP8 weights stay so in memory
     int4_experts: bool = False  # likewise
+    foreign_weights: str | None = None  # the name of a format that only another engine loads

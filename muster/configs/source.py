@@ -2,13 +2,14 @@
 
 import contextlib
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
 from muster.configs.geometry import Geometry
-from muster.configs.hf_config import UnsupportedWeights, read_geometry
+from muster.configs.hf_config import OPTIONAL_FILES, UnsupportedWeights, read_geometry
 from muster.configs.model import ModelSettings
 from muster.configs.presets import PRESETS
 from muster.configs.wording import all_of, did_you_mean, quoted
@@ -26,10 +27,13 @@ class ModelSource(msgspec.Struct, frozen=True, kw_only=True):
     commit: str | None = None  # of a hub model, so that every node fetches the same files
 
 
-def find_model(settings: ModelSettings) -> ModelSource:
-    """A checkpoint folder comes before a preset of the same name, and both before the hub. No weights are fetched."""
+def find_model(settings: ModelSettings, *, any_engine: bool = False) -> ModelSource:
+    """A checkpoint folder comes before a preset of the same name, and both before the hub. No weights are fetched.
+
+    With `any_engine`, its weights may be in a format that muster can size and not load.
+    """
     try:
-        return _find(settings)
+        return _find(settings, _read_sizes if any_engine else read_geometry)
     except UnsupportedWeights:
         raise ModelError(all_of(model_refusals(settings))) from None
 
@@ -37,14 +41,23 @@ def find_model(settings: ModelSettings) -> ModelSource:
 def model_refusals(settings: ModelSettings) -> list[str]:
     """Every reason why the model cannot be served as these settings ask."""
     try:
-        return settings.refusals(_find(settings).geometry)
+        return settings.refusals(_find(settings, read_geometry).geometry)
     except UnsupportedWeights as error:
         return [str(error), *settings.refusals(error.geometry)]
     except ModelError as error:
         return [str(error)]
 
 
-def _find(settings: ModelSettings) -> ModelSource:
+def _read_sizes(folder: Path) -> Geometry:
+    try:
+        return read_geometry(folder)
+    except UnsupportedWeights as error:
+        if error.geometry.foreign is None:
+            raise
+        return error.geometry
+
+
+def _find(settings: ModelSettings, read: Callable[[Path], Geometry]) -> ModelSource:
     name = settings.model
     if name is None:
         raise ModelError(f"no model is given; name a hub model, a folder or a preset ({', '.join(PRESETS)})")
@@ -57,7 +70,7 @@ def _find(settings: ModelSettings) -> ModelSource:
     if name.lower() in PRESETS and not is_checkpoint:
         return ModelSource(name=name.lower(), kind="preset", geometry=PRESETS[name.lower()])
     if is_folder:
-        return ModelSource(name=name, kind="folder", geometry=read_geometry(path), folder=str(path.absolute()))
+        return ModelSource(name=name, kind="folder", geometry=read(path), folder=str(path.absolute()))
     if is_file:
         raise ModelError(f"{name} is a file; give the folder that holds config.json and the weights")
     if not _HUB_NAME.fullmatch(name):
@@ -68,13 +81,11 @@ def _find(settings: ModelSettings) -> ModelSource:
             f"{did_you_mean(name.lower(), PRESETS) or _similar_folder(path)}"
         )
     snapshot = _hub_snapshot(name, settings.revision)
-    return ModelSource(
-        name=name, kind="hub", geometry=read_geometry(snapshot), folder=str(snapshot), commit=snapshot.name
-    )
+    return ModelSource(name=name, kind="hub", geometry=read(snapshot), folder=str(snapshot), commit=snapshot.name)
 
 
 def _hub_snapshot(repo: str, revision: str | None) -> Path:
-    """The cache folder, named after its commit, that holds the repository's two config files."""
+    """The cache folder, named after its commit, that holds the repository's config files."""
     import huggingface_hub as hub  # slow to import, and most plans do not need it
     from huggingface_hub import constants, errors
 
@@ -83,8 +94,9 @@ def _hub_snapshot(repo: str, revision: str | None) -> Path:
         url = hub.hf_hub_url(repo, "config.json", revision=revision)
         hub.get_hf_file_metadata(url, timeout=min(constants.HF_HUB_ETAG_TIMEOUT, HUB_TIMEOUT_S))
         snapshot = Path(hub.hf_hub_download(repo, "config.json", revision=revision)).parent
-        with contextlib.suppress(errors.RemoteEntryNotFoundError):
-            hub.hf_hub_download(repo, "generation_config.json", revision=snapshot.name)
+        for name in OPTIONAL_FILES:
+            with contextlib.suppress(errors.RemoteEntryNotFoundError):
+                hub.hf_hub_download(repo, name, revision=snapshot.name)
         return snapshot
     except errors.HFValidationError:
         raise ModelError(f"{quoted(repo)} is neither a folder nor a valid hub name") from None

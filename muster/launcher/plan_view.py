@@ -80,7 +80,7 @@ def _heading(plan: Plan, nodes: int) -> Text:
 
 def _formats(plan: Plan) -> Text:
     assert plan.precision is not None
-    weights: str = "FP8" if plan.precision.fp8_weights else plan.precision.dtype
+    weights: str = "FP8" if plan.precision.fp8_weights else plan.precision.foreign_weights or plan.precision.dtype
     weights += " with INT4 experts" * plan.precision.int4_experts
     cache = "FP8" if plan.precision.fp8_cache else plan.precision.dtype
     return Text(f"Weights in {weights}, cache in {cache}, context of {plan.context_length:,} tokens.")

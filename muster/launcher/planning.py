@@ -40,7 +40,7 @@ def find_source(settings: Settings) -> ModelSource | None:
     if settings.model.model is None:
         return None
     try:
-        source = find_model(settings.model)
+        source = find_model(settings.model, any_engine=True)
     except ModelError:
         name = settings.model.model
         if settings.workload.engine != "command" and name.startswith((".", "/")) and not os.path.lexists(name):

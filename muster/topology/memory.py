@@ -1,9 +1,13 @@
 """The bytes that a rank's weights and cache take, from the model's geometry alone."""
 
+import fnmatch
+import operator
+import re
+from functools import cache
 from itertools import accumulate
 
 from muster.configs.engine import fp8_grouped_bytes
-from muster.configs.geometry import Geometry
+from muster.configs.geometry import ForeignWeights, Geometry
 from muster.configs.model import Precision
 from muster.topology.layers import (
     DeltaWeights,
@@ -39,7 +43,10 @@ class Footprint:
         self._table = len(shard.vocab) * geometry.hidden * self._item
         layers = layers_of(geometry, shard)
         weights = {key: self._weights(layer) for key, layer in {id(each): each for each in layers}.items()}
-        self._weights_before = [0, *accumulate(weights[id(layer)] for layer in layers)]
+        sizes = [weights[id(layer)] for layer in layers]
+        if geometry.foreign:  # a quantiser may leave out any module of any layer
+            sizes = [self._weights(layer, number) for number, layer in enumerate(layers)]
+        self._weights_before = [0, *accumulate(sizes)]
         self._cache_before = [0, *accumulate(map(self._cache, layers))]
         self._state_before = [0, *accumulate(requests * self._state(layer) for layer in layers)]
         if geometry.vision and shard.sees:
@@ -73,22 +80,26 @@ class Footprint:
         """All that does not grow with the cached tokens."""
         return self.weight_bytes(start, stop) + self.state_bytes(start, stop)
 
-    def _weights(self, declared: object) -> int:
-        return sum(map(self._bytes, tensors_in(declared)))
+    def _weights(self, declared: object, layer: int | None = None) -> int:
+        return sum(self._bytes(tensors, layer) for tensors in tensors_in(declared))
 
-    def _bytes(self, tensors: Tensors) -> int:
+    def _bytes(self, tensors: Tensors, layer: int | None) -> int:
         if isinstance(tensors, Vector):
             return len(tensors.held) * FLOAT32
         count, matrix = (tensors.size, Matrix(tensors.parts(0))) if isinstance(tensors, Stack) else (1, tensors)
         heights, columns = [len(part.rows) for part in matrix.parts], len(matrix.parts[0].columns)
         rows, block, group = sum(heights), None if matrix.plain else self._fp8_block, self._int4_group
-        if group and isinstance(tensors, Stack) and columns % group == 0:
+        if (foreign := self._geometry.foreign) and layer is not None and not matrix.plain:
+            prefix = f"{self._geometry.weight_prefix}model.layers.{layer}."
+            bits = (_foreign_bits(foreign, prefix + part.module) or 8 * self._item for part in matrix.parts)
+            size = int(columns * sum(map(operator.mul, heights, bits)) / 8)
+        elif group and isinstance(tensors, Stack) and columns % group == 0:
             size = rows * (columns // 2 + columns // group * self._item)
         elif block and not any(height % block[0] for height in heights[:-1]):  # FP8 parts must meet on blocks' edges
             size = rows * columns + FLOAT32 * -(-rows // block[0]) * -(-columns // block[1])
         else:
             size = rows * columns * self._item
-        return count * size + rows * self._item * matrix.bias
+        return count * size + (rows * self._item if matrix.bias else 0)
 
     def _state(self, layer: Layer) -> int:
         if not isinstance(layer.attention, DeltaWeights):
@@ -108,6 +119,17 @@ class Footprint:
         if not self._fp8_cache:
             return (sizes.kv_lora_rank + sizes.rope_dim + index_dim) * self._item
         return _fp8_entry(sizes.kv_lora_rank) + 2 * sizes.rope_dim + _fp8_entry(index_dim)
+
+
+@cache
+def _foreign_bits(foreign: ForeignWeights, module: str) -> float | None:
+    return None if _any_of(foreign.excluded).match(module) else foreign.bits
+
+
+@cache
+def _any_of(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    """Each stands for a module and for those within it."""
+    return re.compile("|".join(fnmatch.translate(each + end) for each in patterns for end in ("", ".*")) or "(?!)")
 
 
 def _fp8_entry(channels: int) -> int:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from muster.configs.engine import PAGE_TOKENS, EngineSettings
 from muster.configs.geometry import Geometry
 from muster.configs.layout import Device, Layout
-from muster.configs.model import ModelSettings, Precision
+from muster.configs.model import Precision
 from muster.configs.settings import Settings
 from muster.configs.wording import all_of, counted, listed
 from muster.errors import ModelError, PlanError
@@ -57,7 +57,7 @@ def make_plan(settings: Settings, inventory: Inventory, geometry: Geometry | Non
         wanted_tokens = asked or context
         workload = Workload(
             geometry=geometry,
-            precision=_precision(settings.model, geometry, device),
+            precision=_precision(settings, geometry, device, nodes),
             kv_tokens=-(-(asked or min(context, LEAST_KV_TOKENS)) // PAGE_TOKENS) * PAGE_TOKENS,
             gpu_share=settings.engine.gpu_memory_utilization,
             pp_layers=layout.pp_layers,
@@ -86,8 +86,9 @@ def make_plan(settings: Settings, inventory: Inventory, geometry: Geometry | Non
     elif is_pinned(layout) or layout.ranks_per_gpu > 1:
         warnings.append("--base-gpu-id, --gpu-id-step and --ranks-per-gpu have no effect on CPU ranks")
     if kv_tokens is not None and kv_tokens < wanted_tokens:
+        where = " of an attention group" if groups > 1 else ""
         warnings.append(
-            f"only about {kv_tokens:,} tokens fit in the cache{' of an attention group' * (groups > 1)}, fewer than "
+            f"only about {kv_tokens:,} tokens fit in the cache{where}, fewer than "
             f"the model's context of {context:,}; longer requests will be refused"
         )
     plan = Plan(
@@ -150,18 +151,23 @@ def _device(layout: Layout, inventory: Inventory) -> Device:
     return "cuda" if any(node.gpus or node.taken_gpus for node in inventory) else "cpu"
 
 
-def _precision(model: ModelSettings, geometry: Geometry, device: Device) -> Precision:
+def _precision(settings: Settings, geometry: Geometry, device: Device, nodes: Inventory) -> Precision:
+    model, engine = settings.model, settings.workload.engine
     default: Literal["float32", "bfloat16"] = "bfloat16" if device == "cuda" else "float32"
     dtype = default if model.dtype == "auto" else model.dtype
     if model.kv_cache_dtype == "bfloat16" and dtype != "bfloat16":
         raise PlanError("--kv-cache-dtype bfloat16 needs --dtype bfloat16")
     fast = device == "cuda" and dtype == "bfloat16"
     fp8_by_default = model.kv_cache_dtype == "auto" and fast and geometry.indexer is not None
+    if engine != "muster":  # vLLM never chooses FP8 by itself, and SGLang only from Blackwell on
+        capabilities = (gpu.capability or (0, 0) for node in nodes for gpu in node.gpus)
+        fp8_by_default &= engine == "sglang" and min(capabilities, default=(0, 0)) >= (10, 0)
     return Precision(
         dtype=dtype,
         fp8_cache=model.kv_cache_dtype == "fp8_e4m3" or fp8_by_default,
         fp8_weights=fast and geometry.is_fp8,
         int4_experts=fast and bool(geometry.int4_group and geometry.experts),
+        foreign_weights=geometry.foreign and geometry.foreign.name,
     )
 
 

@@ -17,6 +17,7 @@ REPOS = {
     "org/full": {"config.json": b'{"model_type": "qwen3"}', "generation_config.json": b'{"eos_token_id": 7}'},
     "org/bare": {"config.json": b'{"model_type": "llama"}'},
     "org/gguf": {},
+    "org/fp4": {"config.json": b'{"model_type": "llama"}', "hf_quant_config.json": b'{"quant_algo": "NVFP4"}'},
 }
 
 
@@ -82,7 +83,8 @@ def test_a_preset_gives_way_only_to_a_checkpoint_folder(tmp_path):
 def test_a_hub_model_costs_only_its_config_files(hub):
     source = find("org/full")
     assert (source.kind, source.commit, source.geometry.eos_ids) == ("hub", COMMIT, (7,))
-    assert {path.rpartition("/")[2] for path in hub.asked if "/resolve/" in path} == set(REPOS["org/full"])
+    asked = {path.rpartition("/")[2] for path in hub.asked if "/resolve/" in path}
+    assert asked == {*REPOS["org/full"], "hf_quant_config.json", "quantize_config.json"}
     assert find("org/bare").geometry.model_type == "llama"
 
 
@@ -126,6 +128,11 @@ def test_one_clear_error(tmp_path, name, message):
     (tmp_path / "models/notes.txt").touch()
     with pytest.raises(ModelError, match=message):
         find(name)
+
+
+def test_a_quantisers_own_file_is_fetched_with_the_config():
+    with pytest.raises(ModelError, match="'NVFP4' is not supported"):
+        find("org/fp4")
 
 
 def test_an_unknown_revision():

@@ -26,7 +26,7 @@ SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embe
 OURS = ["--port", 0, "--max-total-tokens", 4096, "--max-running-requests", 4, "--disable-cuda-graph"]
 OURS += ["--disable-prefix-cache", "--max-restarts", 1]
 ITS_OWN = "--attention-backend triton --sampling-backend pytorch --grammar-backend none --skip-tokenizer-init"
-ITS_OWN += " --disable-overlap-schedule --disable-piecewise-cuda-graph --mem-fraction-static 0.9"
+ITS_OWN += " --disable-overlap-schedule --mem-fraction-static 0.9"
 # SGLang's own PyTorch versions of the kernels that it would take minutes to build with nvcc.
 PLUGIN = """
 import sys

@@ -65,7 +65,7 @@ class Handler(BaseHTTPRequestHandler):
         elif self.path == "/v1/models":
             self.answer({"object": "list", "data": [{"id": flags.served_model_name[0], "owned_by": "fake"}]})
         elif self.path == "/tokenize":
-            self.answer({"tokens": list(json.loads(raw)["prompt"].encode())})
+            self.answer({"tokens": list(json.loads(raw)["prompt"].encode()), "max_model_len": 4096})
         elif self.path in ("/v1/completions", "/v1/chat/completions", "/generate"):
             note("request", body=(body := json.loads(raw)))
             if body.get("prompt") == "crash":
@@ -89,9 +89,9 @@ class Handler(BaseHTTPRequestHandler):
     def complete(self, body):
         is_chat, count = "messages" in body, body.get("max_tokens", 16)
         prompt = body["messages"][-1]["content"] if is_chat else body["prompt"]
-        prompt = body.get("kv_transfer_params", {}).get("prompt_token_ids", prompt)
         prompt = list(prompt.encode()) if isinstance(prompt, str) else prompt
         head = {"id": f"cmpl-{os.getpid()}", "created": 1, "model": body.get("model"), "unknown": {"kept": True}}
+        head["object"] = "chat.completion.chunk" if is_chat else "text_completion"
         usage = {"prompt_tokens": len(prompt), "completion_tokens": count, "total_tokens": len(prompt) + count}
         usage |= {"prompt_tokens_details": {"cached_tokens": body["cached"]}} if "cached" in body else {}
         if not body.get("stream"):

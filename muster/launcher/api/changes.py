@@ -75,7 +75,10 @@ def update(client: Client, given: Mapping[str, Any], reset: Collection[str] = ()
             settings = with_absolute_paths(settings)
             is_here = source is not None and source.kind == "folder" and Path(source.folder or "").is_dir()
             if source is not None and is_here:
-                source = replace(find_model(replace(settings.model, model=source.folder)), name=source.name)
+                found = find_model(
+                    replace(settings.model, model=source.folder), any_engine=settings.workload.is_relayed
+                )
+                source = replace(found, name=source.name)
             files = files_of(settings, source) if is_here or "chat_template" in changed else spec.wanted.files
             edit = Edit(id=_new_id(), settings=settings, source=source, files=files, replicas=replicas)
         return replace(edit, base=spec.generation, keeps_key="api_key" not in {*given, *reset})

@@ -57,7 +57,39 @@ def test_a_known_model_must_fit_unless_the_engine_s_flags_change_its_size():
     line = "deepseek-v3.2 --gpu h100 --nnodes 1 --tp 8 --engine sglang"
     with pytest.raises(PlanError):
         shown(line)
-    assert "its fit is not checked" in " ".join(shown(f"{line} -- --quantization awq").split())
+    for words in ("--quantization awq", "--attn-dp-size 8", "--dp-size 8 --enable-dp-attention", "--dcp-size 2"):
+        assert "its fit is not checked" in " ".join(shown(f"{line} -- {words}").split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "written"),
+    [
+        ("sglang --disable-cuda-graph", "--disable-decode-cuda-graph --disable-prefill-cuda-graph"),
+        ("sglang --sampling-defaults openai", "--sampling-defaults openai"),
+        ("vllm --sampling-defaults openai", "--generation-config vllm"),
+        ("vllm --sampling-defaults model", "--port PORT"),
+    ],
+)
+def test_a_setting_is_written_in_the_engines_words(flags, written):
+    assert " ".join(commands(f"{UNKNOWN} --engine {flags}")[0]["arguments"]).endswith(written)
+
+
+def test_vllm_has_its_routes_for_sleep_only_when_they_are_asked_for():
+    plain, saving = (commands(f"{UNKNOWN} --engine vllm {flag}")[0] for flag in ("", "--enable-memory-saver"))
+    assert saving["environment"] == plain["environment"] | {"VLLM_SERVER_DEV_MODE": "1"} != plain["environment"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_fp8"),
+    [
+        ("--gpu h200 --engine sglang", False),
+        ("--gpu b200 --engine sglang", True),
+        ("--gpu b200 --engine vllm", False),
+        ("--gpu h200 --engine vllm --kv-cache-dtype fp8", True),
+    ],
+)
+def test_the_plan_has_the_cache_that_the_engine_will_choose(flags, is_fp8):
+    assert ("cache in FP8" in shown(f"deepseek-v3.2 --tp 8 {flags}")) == is_fp8
 
 
 def test_flags_that_agree_with_the_plan_pass():
@@ -81,6 +113,8 @@ def test_flags_that_agree_with_the_plan_pass():
         ("--engine sglang -- --api-key hush", "--api-key after -- would be stored"),
         ("--engine sglang -- --ssl-keyfile-password hush", "would be stored"),
         ("--engine command -- serve {port} --hf_token=hush", "--hf-token after -- would be stored"),
+        ("--engine sglang --disable-cuda-graph -- --disable-prefill-cuda-graph", "repeats --disable-cuda-graph"),
+        ("--engine sglang --mem-fraction-static 0.88", "0.88, which is muster's default, would not reach"),
         ("--engine vllm --max-total-tokens 4096", "is for muster's own engine"),
         ("--engine command -- serve --port 8000", "takes {port}"),
         ("--engine command --python python -- serve {port}", "--python is for"),

@@ -85,6 +85,7 @@ def test_admin_routes_are_relayed_only_when_asked_for(http, tmp_path):
 
 def test_what_counts_as_an_admin_route():
     admin = "/flush_cache /get_server_info /sleep /v1/load_lora_adapter /start_profile /abort_request /collective_rpc"
+    admin += " /dumper/configure /inference/v1/abort_requests /begin_weight_update /checkpoint/restore /weight_info"
     spellings = "//sleep /x/../sleep /SLEEP /v1/models/../../sleep"
     public = "/v1/embeddings /v1/rerank /tokenize /v1/responses/resp_1/cancel /v1/models/org/flora-7b /get_model_info"
     assert all(map(is_admin, f"{admin} {spellings}".split())) and not any(map(is_admin, public.split()))

@@ -22,7 +22,7 @@ def chunk(text, ids, **more):
 
 def rest(stream):
     assert stream.can_go_on
-    return asyncio.run(stream.rest(None))
+    return asyncio.run(stream.rest(None))[1]
 
 
 @pytest.mark.parametrize(
@@ -60,6 +60,32 @@ def test_half_a_character_is_generated_again():
     shown = stream.follow(events(chunk("a", [5], prompt_token_ids=[1, 2]), chunk("", [6])))
     assert b"token_ids" not in shown
     assert rest(stream).items() >= {"prompt": [1, 2, 5], "max_tokens": 15}.items()
+
+
+def test_a_completion_whose_limit_is_null_ends_where_it_would_have():
+    stream = opened(max_tokens=None)
+    stream.follow(events(chunk("a", [5], prompt_token_ids=[1, 2])))
+    assert rest(stream)["max_tokens"] == 15
+
+
+@pytest.mark.parametrize(("limit", "left"), [({}, 97), ({"max_completion_tokens": 9}, 8)])
+def test_a_chat_goes_on_as_a_completion_once_it_has_text_and_still_reads_as_a_chat(limit, left):
+    async def tokenize(_):
+        return {"max_model_len": 100}
+
+    def said(delta, **more):
+        return {"id": "a", "object": "chat.completion.chunk", "choices": [{"delta": delta} | more]}
+
+    stream = opened("/v1/chat/completions", prompt=None, messages=[{}], tools=[], top_p=0.5, **limit)
+    stream.follow(opening := events(said({"role": "assistant"}) | {"prompt_token_ids": [1, 2]}))
+    assert asyncio.run(stream.rest(tokenize)) == ("/v1/chat/completions", stream.body)
+    again = stream.follow(opening + events(said({"content": "a"}, token_ids=[5])))
+    assert json.loads(again[6:]) == said({"content": "a"})
+
+    body = {"prompt": [1, 2, 5], "stream": True, "top_p": 0.5, "return_token_ids": True, "max_tokens": left}
+    assert asyncio.run(stream.rest(tokenize)) == ("/v1/completions", body)
+    going_on = chunk("b", [6], prompt_token_ids=[1, 2, 5]) | {"id": "other", "object": "text_completion"}
+    assert json.loads(stream.follow(events(going_on))[6:]) == said({"content": "b"})
 
 
 def test_an_engine_that_withholds_ids_or_ignores_them_is_noticed():

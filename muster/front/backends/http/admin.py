@@ -6,7 +6,7 @@ import re
 _ADMIN = re.compile(
     r"weight|lora|profil|_cache|[a-z]cache|-cache|cache[/-]|checkpoint|elastic_ep|expert_distribution|external_corp"
     r"|memory_occupation|server_info|internal_state|transfer_engine|fault_tolerance|collective_rpc|kv_event"
-    r"|^/(abort_|pause|resume|continue_generation|sleep|wake_up|slow_down|freeze_gc|configure_logging|set_|pd_role"
+    r"|/abort_|^/(dumper|debug|pause|resume|continue_generation|sleep|wake_up|slow_down|freeze_gc|configure_logging|set_|pd_role"
     r"|admin|shutdown|slots|props|load_model|reset)"
 )
 

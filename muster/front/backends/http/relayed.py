@@ -125,7 +125,8 @@ class _Relay:
         if self._begun is not None:
             assert self._resumable is not None
             await self._flush()
-            message = self._with_body(await self._resumable.rest(lambda body: self._tokenize(url, body)))
+            path, body = await self._resumable.rest(lambda body: self._tokenize(url, body))
+            message = self._with_body(body)._replace(target=path)
         async with self._client.ask(url, message) as reply:
             if reply.status >= 500:
                 await self._check_health(link)
@@ -203,11 +204,11 @@ class _Relay:
     def _advance(self, link: Link) -> None:
         self._engines.advances[link.route.start.replica] += self._is_work
 
-    async def _tokenize(self, url: str, body: Json) -> list[int] | None:
+    async def _tokenize(self, url: str, body: Json) -> Json:
         async with self._client.ask(url, self._with_body(body)._replace(target="/tokenize")) as reply:
-            with contextlib.suppress(msgspec.DecodeError, LookupError, TypeError):
-                return msgspec.json.decode(await reply.whole())["tokens"]
-        return None
+            with contextlib.suppress(msgspec.DecodeError):
+                return msgspec.json.decode(await reply.whole(), type=Json)
+        return {}
 
     def _with_body(self, body: Json) -> Message:
         return self._message._replace(body=msgspec.json.encode(body))

@@ -9,7 +9,7 @@ import msgspec
 from muster.configs.workload import EngineName
 from muster.front.http.exchange import Json
 
-Tokenize = Callable[[Json], Awaitable[list[int] | None]]
+Tokenize = Callable[[Json], Awaitable[Json]]  # the engine's /tokenize; its answer is empty if it has none
 
 _EVENT = re.compile(rb"^data: ?(\{.*\})\r?\n\r?\n", re.MULTILINE)
 # Any other field may have state in the engine, as a grammar, a penalty, a stop string or a tool parser has.
@@ -22,8 +22,10 @@ _MOST_BYTES = 4 << 20  # of a request, which is read while other streams wait
 _ONE_IS_NEUTRAL = ("n", "best_of", "repetition_penalty")
 _SEEDS = ("seed", "sampling_seed")
 _ZERO_COUNTS = (*_SEEDS, "logprobs", "prompt_logprobs")
-_WITH_IDS = {"/v1/completions": ("sglang", "vllm"), "/v1/chat/completions": ("vllm",)}
-_DEFAULT_LIMITS = {"/v1/completions": 16, "/generate": 128}
+_OF_A_COMPLETION = _STATELESS - {"messages", "chat_template_kwargs", "max_completion_tokens"}
+_COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
+_WITH_IDS = {_COMPLETIONS: ("sglang", "vllm"), _CHAT: ("vllm",)}
+_DEFAULT_LIMITS = {_COMPLETIONS: 16, "/generate": 128}
 
 
 class Diverged(Exception):
@@ -62,29 +64,34 @@ class Resumable(ABC):
     def can_go_on(self) -> bool: ...
 
     @abstractmethod
-    async def rest(self, tokenize: Tokenize) -> Json:
-        """The request for what is left. Raises Diverged."""
+    async def rest(self, tokenize: Tokenize) -> tuple[str, Json]:
+        """The path and the body of the request for what is left. Raises Diverged."""
 
 
 class _Choices(Resumable):
-    """OpenAI's two routes, with SGLang's and vLLM's `return_token_ids`."""
+    """OpenAI's two routes, with SGLang's and vLLM's `return_token_ids`.
+
+    A chat goes on as a completion, since vLLM takes a chat's prompt as ids only under a flag.
+    """
 
     def __init__(self, body: Json, default_limit: int | None) -> None:
         super().__init__(body | {"return_token_ids": True})
         self.is_changed = not body.get("return_token_ids")
-        self._limit_name = "max_completion_tokens" if body.get("max_completion_tokens") else "max_tokens"
-        self._limit = body.get(self._limit_name, default_limit)
+        limit = body.get("max_completion_tokens") or body.get("max_tokens")
+        self._limit = default_limit if limit is None else limit
         self._head: Json | None = None
         self._prompt: list[int] | None = None
         self._output: list[int] = []
         self._shown = 0  # of the output; the text of later ids is still held back, as half a character is
         self._resumed_at: int | None = None
-        self._awaits_echo = self._is_lost = False
+        self._awaits_echo = self._is_lost = self._as_completion = False
 
     def _take(self, event: Json) -> bool:
         resumed, changed = self._resumed_at is not None, False
-        self._head = self._head or {name: event[name] for name in ("id", "created") if name in event}
+        self._head = self._head or {name: event[name] for name in ("id", "object", "created") if name in event}
         for choice in event["choices"]:
+            if self._as_completion:
+                choice["delta"] = {"content": choice.pop("text")}
             delta = choice.get("delta") or {}
             text, ids = choice.get("text") or delta.get("content"), choice.get("token_ids")
             self._take_prompt(choice.get("prompt_token_ids") or event.get("prompt_token_ids"))
@@ -115,12 +122,22 @@ class _Choices(Resumable):
     def can_go_on(self) -> bool:
         return self._prompt is not None and not self._is_lost and (self._limit is None or self._shown < self._limit)
 
-    async def rest(self, tokenize: Tokenize) -> Json:
+    async def rest(self, tokenize: Tokenize) -> tuple[str, Json]:
         del self._output[self._shown :]
         self._resumed_at, self._awaits_echo = self._shown, True
         ids = [*(self._prompt or ()), *self._output]
-        prompt: Json = {"kv_transfer_params": {"prompt_token_ids": ids}} if "messages" in self.body else {"prompt": ids}
-        return self.body | prompt | ({} if self._limit is None else {self._limit_name: self._limit - self._shown})
+        is_chat = "messages" in self.body
+        if is_chat and not self._output:  # the engine may yet find reasoning in it
+            return _CHAT, self.body
+        self._as_completion = is_chat
+        body = {name: value for name, value in self.body.items() if name in _OF_A_COMPLETION}
+        if self._limit is not None:
+            return _COMPLETIONS, body | {"prompt": ids, "max_tokens": self._limit - self._shown}
+        # A chat may fill the context, where a completion without a limit ends after 16 tokens.
+        context = (await tokenize({"model": body.get("model"), "prompt": "a"})).get("max_model_len")
+        if not isinstance(context, int):
+            raise Diverged
+        return _COMPLETIONS, body | {"prompt": ids, "max_tokens": context - len(ids)}
 
 
 class _Generate(Resumable):
@@ -171,14 +188,14 @@ class _Generate(Resumable):
         room = self._limit is None or len(self._output) < self._limit
         return self._is_cumulative is not None and not self._is_lost and room
 
-    async def rest(self, tokenize: Tokenize) -> Json:
-        prompt = self.body.get("input_ids") or await tokenize({"prompt": self.body.get("text")})
+    async def rest(self, tokenize: Tokenize) -> tuple[str, Json]:
+        prompt = self.body.get("input_ids") or (await tokenize({"prompt": self.body.get("text")})).get("tokens")
         if prompt is None or len(prompt) != self._prompt_tokens:
             raise Diverged
         self._before = self._text, self._output
         limit = {"max_new_tokens": None if self._limit is None else self._limit - len(self._output)}
         body = {name: value for name, value in self.body.items() if name != "text"}
-        return body | {"input_ids": prompt + self._output, "sampling_params": self._sampling | limit}
+        return "/generate", body | {"input_ids": prompt + self._output, "sampling_params": self._sampling | limit}
 
 
 def resumable(engine: EngineName, path: str, raw: bytes) -> Resumable | None:

@@ -19,6 +19,7 @@ _SGLANG = (
     "-m sglang.launch_server --model-path {model} --tp-size {tp} --pp-size {pp} --nnodes {nnodes} "
     "--node-rank {node_rank} --dist-init-addr {dist_init_addr}"
 )
+_VLLM_MODULE = "-m vllm.entrypoints.cli.main"
 _VLLM = "serve {model} --tensor-parallel-size {tp} --pipeline-parallel-size {pp}"
 _VLLM_NODES = "--nnodes {nnodes} --node-rank {node_rank} --master-addr {master_addr} --master-port {master_port}"
 _SHOWN = ("CUDA_VISIBLE_DEVICES", "SGLANG_", "VLLM_")
@@ -100,8 +101,12 @@ def node_commands(
         return commands_of(Program(own.engine_args, per_node=True), plan, meeting, site, more)
     template = _SGLANG
     if is_vllm:
-        template = f"{'-m vllm.entrypoints.cli.main' * bool(own.python)} {_VLLM} {_VLLM_NODES * (len(listens_at) > 1)}"
+        template = f"{_VLLM_MODULE} {_VLLM}" if own.python else _VLLM
+        if len(listens_at) > 1:
+            template += f" {_VLLM_NODES}"
     variables = dict(_VARIABLES[own.engine])
+    if is_vllm and settings.engine.enable_memory_saver:
+        variables["VLLM_SERVER_DEV_MODE"] = "1"  # it has /sleep and /wake_up only then
     if len(stages := dict.fromkeys(place.layers for place in plan.ranks if place.layers)) > 1:
         variables[f"{own.engine.upper()}_PP_LAYER_PARTITION"] = ",".join(str(end - first) for first, end in stages)
     program = Program((executable(settings), *template.split()), variables, per_node=True)

@@ -21,12 +21,13 @@ _SPELLINGS: dict[str, tuple[str | None, str | None]] = {
     "gpu_memory_utilization": ("--mem-fraction-static", "--gpu-memory-utilization"),
     "max_running_requests": ("--max-running-requests", "--max-num-seqs"),
     "chunked_prefill_size": ("--chunked-prefill-size", "--max-num-batched-tokens"),
-    "disable_cuda_graph": ("--disable-cuda-graph", "--enforce-eager"),
+    "disable_cuda_graph": ("--disable-decode-cuda-graph --disable-prefill-cuda-graph", "--enforce-eager"),
     "disable_prefix_cache": ("--disable-radix-cache", "--no-enable-prefix-caching"),
     "enable_memory_saver": ("--enable-memory-saver", "--enable-sleep-mode"),
     "chat_template": ("--chat-template", "--chat-template"),
-    "sampling_defaults": ("--sampling-defaults", None),
+    "sampling_defaults": ("--sampling-defaults", "--generation-config"),
 }
+_VALUES = {("--generation-config", "openai"): "vllm"}  # where the engine has another word for one
 # With --engine command, these still shape the plan or the queue.
 _FOR_THE_PLAN = {"revision", "dtype", "kv_cache_dtype", "context_length", "max_total_tokens", "gpu_memory_utilization"}
 _FOR_THE_QUEUE = {"max_running_requests"}
@@ -51,6 +52,8 @@ _ASSIGNMENT = re.compile(r"""\b([A-Z][A-Z0-9_]*)=["']?[^\s"'$]{8}""")  # as for 
 _NOT_PLAIN_HTTP = ("ssl-keyfile", "ssl-certfile", "grpc", "grpc-mode")
 _CHANGE_THE_FIT = {"q", "quantization", "cpu-offload-gb", "enable-dp-attention", "json-model-override-args"}
 _CHANGE_THE_FIT |= {"hf-overrides", "kv-cache-dtype", "mem-fraction-static", "gpu-memory-utilization"}
+_CHANGE_THE_FIT |= {"attn-dp-size", "attention-data-parallel-size", "attn-cp-size", "attention-context-parallel-size"}
+_CHANGE_THE_FIT |= {"dcp", "dcp-size", "decode-context-parallel-size", "dtype", "kv-cache-memory-bytes"}
 
 
 def given_flags(words: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -81,9 +84,12 @@ def own_flags(settings: Settings) -> list[str]:
             if (value := getattr(getattr(settings, section), name)) == getattr(getattr(Settings(), section), name):
                 continue
             if engine != "command" and (flag := _SPELLINGS.get(name, (None, None))[engine == "vllm"]):
-                flags += [flag] if value is True else [flag, str(value)]
-                if dashed(flag) in dict(given_flags(settings.workload.engine_args)):
-                    problems.append(f"{flag} after -- repeats --{dashed(name)}; give it only before --")
+                words = flag.split() if value is True else [flag, _VALUES.get((flag, value), str(value))]
+                flags += words
+                for repeated in sorted(
+                    dict(given_flags(words)).keys() & dict(given_flags(settings.workload.engine_args))
+                ):
+                    problems.append(f"--{repeated} after -- repeats --{dashed(name)}; give it only before --")
             elif engine != "command" or name not in _FOR_THE_PLAN | _FOR_THE_QUEUE:
                 problems.append(f"--{dashed(name)} is for muster's own engine; give the other engine's flag after --")
     if problems:
@@ -105,7 +111,7 @@ def check_against_plan(words: Sequence[str], mesh: Mesh, nnodes: int) -> None:
     """`mesh` is one replica's. Both engines take any unambiguous beginning of a flag's name."""
     given, problems = list(given_flags(words)), []
     planned = {"tp": mesh.tp, "pp": mesh.pp, "dp": 1, "nnodes": nnodes}
-    if "enable-dp-attention" in dict(given):  # SGLang's --dp-size then divides the TP group
+    if "enable-dp-attention" in dict(given):  # before SGLang 1.0, its --dp-size then divides the TP group
         del planned["dp"]
     for name, value in given:
         if size := next((size for size in planned if any(each.startswith(name) for each in _SIZES[size])), None):
