@@ -5,17 +5,16 @@ import json
 import random
 
 import jsonschema
-import numpy as np
 import pytest
 
 from muster.front.constraints.build import build
-from muster.front.constraints.constraint import Calls, Constraint, Format, Offer
+from muster.front.constraints.constraint import Constraint, Format, Offer
 from muster.front.replies.calls import Call
 from muster.front.replies.forms import FORMS
 from muster.front.replies.reader import ReplyReader
-from muster.workers.sampling.grammars import Grammars
+from tests.front.grammars import allows, calls_in, walk
 from tests.front.harness import HELLO, Front, error_of
-from tests.support.schemas import END, byte_vocabulary, random_schema
+from tests.support.schemas import random_schema
 
 WEATHER = {
     "type": "object",
@@ -24,41 +23,10 @@ WEATHER = {
 }
 OFFERS = [Offer("get", {}, True), Offer("get.weather", WEATHER, True), Offer("loose", {"not": {}}, False)]
 GOOD, BAD = Call.of("get.weather", {"city": 'Köln "1"', "days": [1, 2]}), Call.of("get.weather", {"days": [1]})
-GRAMMARS = Grammars(samples=True)
-GRAMMARS.take(byte_vocabulary(256))
-
-
-def calls_in(form, offers=OFFERS, *, forced=False, several=True):
-    own = FORMS[form]
-    return Calls(offers=offers, forced=forced, several=several, opener=own.opener, closer=own.closer, syntax=own.syntax)
-
-
-def allows(grammar, text):
-    matcher = GRAMMARS.build(grammar).start.deep_copy()
-    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
 
 def written(form, *calls):
     return FORMS[form].write(calls).replace("""'Köln "1"'""", r'"Köln \"1\""')  # Python's quotes, as JSON's
-
-
-def walk(grammar, rng, ends):
-    """A text that the grammar allows, or None if it takes too long. It leans to what closes things, such as `ends`."""
-    matcher, text = GRAMMARS.build(grammar).start.deep_copy(), bytearray()
-    while len(text) < 1500:
-        end = list(rng.choice(ends).encode())
-        fitting = matcher.validate_tokens([*end, *b"zz"])  # a tag that text can follow is inside a JSON string
-        if end and rng.random() < 0.3 and (fitting == len(end) or (fitting > len(end) and ord("<") not in end)):
-            chosen = end
-        else:
-            allowed = np.flatnonzero(np.unpackbits(np.frombuffer(matcher.compute_bitmask(), "u1"), bitorder="little"))
-            chosen = [int(rng.choice(allowed))]
-        if chosen == [END]:
-            assert matcher.is_accepting(), (text, matcher.get_error())
-            return text.decode()
-        assert matcher.consume_tokens(chosen), (text, matcher.get_error())
-        text += bytes(chosen)
-    return None
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -78,7 +46,7 @@ def test_whatever_a_forced_call_may_be_is_read_as_valid_arguments(form):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_model_may_write_prose_and_calls_as_it_was_trained_to_but_no_invalid_call(form):
-    auto, forced = (build(Constraint(calls=calls_in(form, forced=forced))) for forced in (False, True))
+    auto, forced = (build(Constraint(calls=calls_in(form, OFFERS, forced=forced))) for forced in (False, True))
     several = written(form, GOOD, Call.of("get", {}), Call.of("loose", {"any": 1, "other": [2]}))
     for text in (written(form, GOOD), several):
         assert allows(auto, text) and allows(auto, f"Let me look.\n\n{text}") and allows(forced, text)
@@ -87,21 +55,35 @@ def test_a_model_may_write_prose_and_calls_as_it_was_trained_to_but_no_invalid_c
         assert allows(auto, text) and not allows(forced, text)
     for text in (written(form, BAD), "So: " + written(form, GOOD, BAD), written(form, Call.of("get", {"a": 1}))):
         assert not allows(auto, text)
-    assert not allows(build(Constraint(calls=calls_in(form, several=False))), several)
+    assert not allows(build(Constraint(calls=calls_in(form, OFFERS, several=False))), several)
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_with_tools_and_a_format_the_reply_is_either(form):
-    grammar = build(Constraint(Format("json", WEATHER, "format"), calls_in(form)))
+    grammar = build(Constraint(Format("json", WEATHER, "format"), calls_in(form, OFFERS)))
     assert allows(grammar, written(form, GOOD)) and allows(grammar, '{\n  "city": "Bonn"\n}')
     assert not allows(grammar, "Bonn")
 
 
-def test_a_string_without_quotes_cannot_have_a_format_if_its_tool_is_strict():
-    schema = {"properties": {"day": {"type": "string", "format": "date"}}}
-    build(Constraint(calls=calls_in("glm", [Offer("f", schema, False)], forced=True)))
-    with pytest.raises(ValueError, match="in the tool f, format cannot be enforced"):
-        build(Constraint(calls=calls_in("glm", [Offer("f", schema, True)], forced=True)))
+GLM_46 = "\n<tool_call>get.weather\n<arg_key>city</arg_key>\n<arg_value>Bonn</arg_value>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        ("glm", GLM_46 + "\n<tool_call>get\n</tool_call>"),
+        ("deepseekv32", written("deepseekv32", Call.of("get", {})).replace('">\n', '">\n\n')),
+        ("qwen3_coder", written("qwen3_coder", Call.of("loose", {"on": True})).replace("true", "True")),
+        ("pythonic", "[loose(on=True, off=[False, None])]"),
+    ],
+)
+def test_a_call_may_be_spelled_as_the_models_own_template_spells_it(form, text):
+    assert allows(build(Constraint(calls=calls_in(form, OFFERS, forced=True))), text)
+
+
+def test_a_call_with_line_ends_is_streamed_before_it_closes():
+    parts = ReplyReader(FORMS["glm"], {"get.weather": WEATHER}).read(GLM_46[:-24], streamed=True)
+    assert parts.calls == [Call("get.weather", '{"city": "Bonn')]
 
 
 def grammar_for(front, path="/v1/chat/completions", **body):
@@ -147,7 +129,7 @@ def test_a_grammar_begins_after_the_reasoning(smollm_text):
     [
         ({"minimum": -(2**63), "maximum": 2**63 - 1}, -1234567890123456789, 2**63),
         ({"minimum": 0, "maximum": 2**64 - 1}, 1234567890123456789, 2**64),
-        ({"minimum": -1.7e308, "maximum": 1.7e308}, 15, 2**63),
+        ({"minimum": -1.7e308, "maximum": 1.7e308}, 2**63, 2 * 10**308),
         ({"minimum": 2**53 + 1}, 2**53 + 9, 2**53),
         ({"exclusiveMinimum": 2**53}, 2**53 + 9, 2**53),
         ({"minimum": 0, "maximum": 2**60 - 1}, 2**59 + 1, 2**60),
@@ -168,14 +150,14 @@ def chain(length, link):
 def test_what_cannot_be_enforced_gets_a_400_that_says_why_and_the_server_goes_on(front):
     cases = [
         ("json_schema", {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
-        ("json_schema", {"type": "string", "format": "colour"}, "colour"),
-        ("json_schema", {"oneOf": [{"type": "integer"}, {"minimum": 1}]}, "oneOf"),
+        ("json_schema", {"type": "integer", "not": {"multipleOf": 3}}, "negation of multipleOf"),
+        ("json_schema", {"type": "object", "unevaluatedProperties": False}, "unevaluatedProperties"),
+        ("json_schema", {"type": "text"}, 'type cannot be "text"'),
+        ("json_schema", {"properties": ["a"]}, "properties cannot be"),
+        ("json_schema", {"pattern": "(a$)+"}, "a$"),
         ("json_schema", {"$ref": "#/$defs/absent"}, "absent"),
-        ("json_schema", {"type": "integer", "minimum": 3, "maximum": 2}, "Unsatisfiable"),
-        ("json_schema", {"properties": {"id": {"enum": [1, 1234567890123456789]}}}, "1234567890123456789 in enum"),
-        ("json_schema", {"const": {"ids": [-(2**53) - 1]}}, "would be rounded"),
-        ("json_schema", {"type": "integer", "minimum": 2**53 + 1, "maximum": 2**53 + 1}, "Unsatisfiable"),
-        ("json_schema", {"type": "integer", "minimum": 2**64}, "beyond 10^18"),
+        ("json_schema", {"type": "integer", "minimum": 3, "maximum": 2}, "no value fits"),
+        ("json_schema", {"multipleOf": 3, "minimum": 2**64}, "beyond 2^53"),
         ("json_schema", "{", "line 1"),
         ("json_schema", {"description": "x" * 600_000}, "over the limit"),
         ("json_schema", chain(4000, lambda inner: {"allOf": [inner, {"type": "object"}]}), "nested too deeply"),

@@ -237,7 +237,7 @@ def argument(schema, **beside):
         (argument(VERSIONS), "3.20", "3.20"),
         (argument({"pattern": r"^\d+$"}), "10115", "10115"),
         ({"$ref": "#/$defs/P", "$defs": {"P": argument(STRING)}}, "3.10", "3.10"),
-        ({"oneOf": [{"properties": {}}, argument(STRING)]}, "3.10", "3.10"),
+        ({"allOf": [{"properties": {}}, argument(STRING)]}, "3.10", "3.10"),
         ({"additionalProperties": STRING}, "3.10", "3.10"),
         ({"patternProperties": {"^v": STRING}}, "3.10", "3.10"),
         (argument({"type": "number"}, additionalProperties=STRING), "3.10", 3.1),
@@ -254,6 +254,13 @@ def test_an_unquoted_value_takes_the_type_that_the_schema_states_however_indirec
     text = FORMS[form].write([Call.of("f", {"v": 4711})]).replace("4711", written)
     (call,) = ReplyReader(FORMS[form], {"f": schema}).read(text, final=True).calls
     assert call.arguments == json.dumps({"v": value})
+
+
+@pytest.mark.parametrize(("form", "value"), [("glm", "3.1"), ("qwen3_coder", "3.1"), ("deepseekv32", 3.1)])
+def test_a_string_in_only_one_alternative_gives_way_to_the_models_own_mark(form, value):
+    schema, text = {"anyOf": [{"properties": {}}, argument(STRING)]}, FORMS[form].write([Call.of("f", {"v": 3.1})])
+    (call,) = ReplyReader(FORMS[form], {"f": schema}).read(text, final=True).calls
+    assert call.values == {"v": value}
 
 
 @pytest.mark.parametrize("form", FORMS)

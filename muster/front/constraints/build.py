@@ -12,13 +12,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
 from muster.front.constraints.calls import call_block, prose
 from muster.front.constraints.compiler import COMPILE_S, MAX_GRAMMAR_BYTES, Answer
 from muster.front.constraints.constraint import Constraint, Format
-from muster.front.constraints.lark import ANY_TEXT, Lark, either, literal, regex
+from muster.front.constraints.lark import ANY_TEXT, Lark, byte_matcher, either, literal, regex
+from muster.front.constraints.values import INDENTED, Values
 from muster.front.replies.reader import THINK_TAGS
 
 _STACK_BYTES = 1 << 20  # less than any thread of a rank has, so that what passes here passes there
@@ -60,7 +60,8 @@ def _formatted(lark: Lark, wanted: Format) -> str:
     value = wanted.value
     match wanted.kind:
         case "json":
-            return lark.json(json.loads(value) if isinstance(value, str) else value, indented=True)
+            values = Values(lark, json.loads(value) if isinstance(value, str) else value, INDENTED)
+            return values.rule(values.whole())
         case "regex":
             return lark.grammar(f"start: {regex(value)}")
         case "choice":
@@ -72,7 +73,7 @@ def _formatted(lark: Lark, wanted: Format) -> str:
 def _tried(grammar: str) -> str:
     if len(grammar.encode()) > MAX_GRAMMAR_BYTES:
         raise ValueError(f"its grammar is over the limit of {MAX_GRAMMAR_BYTES} bytes")
-    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher = byte_matcher(grammar)
     matcher.compute_bitmask()
     if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
         raise ValueError(problem)

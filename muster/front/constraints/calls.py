@@ -2,23 +2,25 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
-from urllib.parse import quote
 
 from muster.front.constraints.constraint import Calls, Offer
-from muster.front.constraints.lark import ANY_TEXT, Lark, either, literal, regex, text_without
-from muster.front.replies.schemas import JSON_TYPES, ONLY_FOR_STRINGS, as_list, target
-from muster.front.replies.syntax import Parameters
+from muster.front.constraints.lark import ANY_CHARACTER, ANY_TEXT, Lark, either, literal, regex, repeated, text_without
+from muster.front.constraints.numbers import INTEGER
+from muster.front.constraints.patterns import is_empty, search
+from muster.front.constraints.shapes import Demand, Shape, texts_of
+from muster.front.constraints.values import ONE_LINE, PYTHON_WORDS, Values
+from muster.front.replies.forms import typed
+from muster.front.replies.syntax import Parameters, Syntax
 
-Schema = dict[str, Any]
+Read = Callable[[str], Any]  # what the reader makes of an argument's text
 
-_KEY = r"[\w.:-]{1,128}"
-_COMPOSING = {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "enum", "const", "$dynamicRef", "$recursiveRef"}
-_ACROSS_KEYS = {"patternProperties", "propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"}
-_ACROSS_KEYS |= {"dependencies", "dependentRequired", "dependentSchemas"}
-_NOTES = {"title", "description", "default", "examples", "deprecated", "$comment"}
-_NOT_STRINGS = {"null", "boolean", "integer", "number", "array", "object"}
+_BARE_KEY = r"[A-Za-z0-9_.:-]+"
+_ANY_NUMBER = rf"{INTEGER}(\.[0-9]+)?([eE][+-]?[0-9]+)?"
+# A value of each kind, and how all such values begin. The lexer must know a text from them by its second character.
+_OPENINGS = {"array": ("[]", r'\[[\s"\[\]{0-9tfn-]'), "object": ("{}", r'\{[\s"}]'), "string": ('""', '"')}
 
 
 def prose(lark: Lark, calls: Calls) -> str:
@@ -31,10 +33,10 @@ def prose(lark: Lark, calls: Calls) -> str:
 def call_block(lark: Lark, calls: Calls, lead: str, *, all_strict: bool) -> str:
     """The terminal `lead`, and then calls."""
     syntax = calls.syntax
-    number = regex(r":\d{1,6}") * syntax.numbered
+    number = regex(r":\d{1,6}") if syntax.numbered else ""
     rests = {
         f"{literal(syntax.name[0] + offer.name)} {number} {literal(syntax.name[1])}": lark.rule(
-            f"{_arguments(lark, calls, offer, offer.strict or all_strict)} {literal(syntax.end)}"
+            f"{_arguments(lark, syntax, offer, offer.strict or all_strict)} {_markup(lark, syntax, syntax.end)}"
         )
         for offer in calls.offers
     }
@@ -44,128 +46,139 @@ def call_block(lark: Lark, calls: Calls, lead: str, *, all_strict: bool) -> str:
         first = either(*map(" ".join, heads.items()))
     else:
         first = f"{lark.terminal(f'{lead} {literal(calls.opener)}')} {call}"
-    more = f"({literal(syntax.between)} {call})*" if calls.several else ""
-    return f"{first} {more} {literal(syntax.last + calls.closer)}"
+    more = f"({_markup(lark, syntax, syntax.between)} {call})*" if calls.several else ""
+    return f"{first} {more} {_markup(lark, syntax, syntax.last + calls.closer)}"
 
 
-def _arguments(lark: Lark, calls: Calls, offer: Offer, strict: bool) -> str:
-    form, schema = calls.syntax.parameters, offer.schema or {"additionalProperties": False}
-    if form is None:
-        return lark.json({**(schema if strict else {}), "type": "object"})
-    writer = _Writer(lark, form, schema, (form.end, calls.syntax.end, calls.closer))
+def _markup(lark: Lark, syntax: Syntax, text: str) -> str:
+    """A terminal for a form's fixed text, if there is any."""
+    if not text:
+        return ""
+    pieces = re.split(f"({'|'.join(map(re.escape, syntax.on_new_lines))})", text) if syntax.on_new_lines else [text]
+    return lark.terminal(" ".join(('"\\n"? ' if one in syntax.on_new_lines else "") + literal(one) for one in pieces))
+
+
+def _arguments(lark: Lark, syntax: Syntax, offer: Offer, strict: bool) -> str:
+    form, schema = syntax.parameters, (offer.schema or {"additionalProperties": False}) if strict else {}
     try:
-        return writer.stated() if strict else writer.free()
+        values = Values(lark, schema, ONE_LINE._replace(is_python=bool(form and not form.text_key)))
+        if form is None:
+            return values.rule(values.whole("object"))
+        member = _Writer(lark, syntax, form, values, schema).parameter
+        between = _markup(lark, syntax, form.between)
+        return either(*(values.members(shape, member, between) or '""' for shape in values.whole("object")))
     except ValueError as error:
         raise ValueError(f"in the tool {offer.name}, {error}") from None
 
 
 class _Writer:
-    """For forms that have an element for each argument. `ends` are what a string without quotes must not hold."""
+    """For forms that have an element for each argument."""
 
-    def __init__(self, lark: Lark, form: Parameters, root: Schema, ends: tuple[str, ...]) -> None:
-        self._lark, self._form, self._root, self._ends = lark, form, root, ends
+    def __init__(self, lark: Lark, syntax: Syntax, form: Parameters, values: Values, schema: dict[str, Any]) -> None:
+        self._lark, self._syntax, self._form, self._values, self._schema = lark, syntax, form, values, schema
+        self._end = form.end.rstrip()  # of a value; white space may follow it
+        self._any_end = regex(f"\\n?{re.escape(self._end[1:])}") if self._end[:1] == "\n" else literal(self._end)
+        self._after = literal(form.end.removeprefix(self._end))
 
-    def free(self) -> str:
-        one = self._parameter(regex(_KEY), {}, {})
-        return f"({one} ({literal(self._form.between)} {one})*)?"
-
-    def stated(self) -> str:
-        """The schema's properties in its order, and no others."""
-        root, rule = self._root, self._lark.rule
-        if unfit := sorted(root.keys() & (_COMPOSING | _ACROSS_KEYS)):
-            raise ValueError(
-                f"{unfit[0]} cannot be enforced at the top of the parameters in this model's form of a call"
-            )
-        required, properties = root.get("required", []), root.get("properties", {})
-        if unstated := [key for key in required if key not in properties]:
-            raise ValueError(f"{unstated[0]} is required, but is not among the properties")
-        first = later = '""'  # what may follow if no argument has been written yet, and if one has
-        for key, schema in reversed(properties.items()):
-            if not (self._form.text_key or re.fullmatch(_KEY, key)):
-                raise ValueError(f"this model's form of a call has no way to write the parameter {key!r}")
-            own = f"{self._parameter(literal(key), schema, self._standing_alone(key))} {later}"
-            after = f"{literal(self._form.between)} {own}"
-            first, later = (own, after) if key in required else (f"{own} | {first}", f"{after} | {later}")
-            first, later = rule(first), rule(later)
-        return first
-
-    def _standing_alone(self, key: str) -> Schema:
-        schema = self._root["properties"][key]
-        if "$ref" not in json.dumps(schema):
-            return {"allOf": [schema]}
-        pointer = quote(key.replace("~", "~0").replace("/", "~1"))
-        root = json.loads(json.dumps(self._root).replace('"$ref": "#', '"$ref": "#/$defs/root'))
-        return {"$defs": {"root": root}, "$ref": f"#/$defs/root/properties/{pointer}"}
-
-    def _parameter(self, key: str, schema: Any, alone: Schema) -> str:
-        lark, form = self._lark, self._form
+    def parameter(self, key: str | list[Shape], value: Demand) -> str:
+        lark, form, shapes = self._lark, self._form, self._values.shapes.of(value)
 
         def named(around: tuple[str, str]) -> str:
-            return lark.terminal(f"{literal(around[0])} {key} {literal(around[1])}")
+            before, after = (_markup(lark, self._syntax, text) for text in around)
+            return lark.terminal(f"{before} {self._key(key)} {after}")
 
         if form.text_key is None:
-            return lark.rule(f"{named(form.key)} {lark.json(alone)} {literal(form.end)}")
-        branches = list(self._branches(schema))
-        strings = [branch for branch in branches if "string" in _types(branch)]
-        others = set().union(*map(_types, branches)) & _NOT_STRINGS
-        texts = either(*map(_strings, strings)) + " & " + text_without(*(literal(e.strip()) for e in self._ends if e))
-        if form.text_key == form.key and any(_options(branch) is None for branch in strings):
-            others &= {"null", "array", "object"}  # the reader would take a number for a string, and these never
-            if others - {"null"}:
-                texts += " & ~" + regex(r"\s*[\[{](?s:.*)")
-        ways = [f"{named(form.text_key)} {lark.terminal(f'({texts}) {literal(form.end)}')}"] if strings else []
+            return lark.rule(f"{named(form.key)} {self._values.rule(shapes)} {literal(form.end)}")
+        is_marked = form.text_key != form.key
+        read = partial(typed, schema=self._schema, key=key if isinstance(key, str) else None, no_string=is_marked)
+        if is_marked:
+            texts = [self._text(shape) for shape in shapes if shape.kind == "string"]
+            others = _read_back([shape for shape in shapes if shape.kind != "string"], read)
+        else:
+            texts, others = self._told_apart(shapes, read)
+        ways = []
+        if texts:
+            ways.append(f"{named(form.text_key)} {lark.rule(either(*texts), '[lazy]')} {self._after}")
         if others:
-            ways.append(f"{named(form.key)} {lark.json(alone | {'type': sorted(others)})} {literal(form.end)}")
+            ways.append(f"{named(form.key)} {self._values.rule(others)} {literal(self._end)} {self._after}")
         if not ways:
-            raise ValueError(f"no value fits the parameter {key}")
+            raise ValueError(f"this model's form of a call has no way to write a value for {key!r}")
         return lark.rule(either(*ways))
 
-    def _branches(self, schema: Any) -> Iterator[Schema]:
-        """Schemas with no `$ref` or `anyOf` at their top, of which a value must match one."""
-        if not isinstance(schema, dict):
-            yield from [{}] if schema is True else []
-            return
-        rest = {name: value for name, value in schema.items() if name not in _NOTES}
-        if "$ref" in rest:
-            inner = [target(rest.pop("$ref"), self._root)]
-        elif "anyOf" in rest:
-            inner = rest.pop("anyOf")
-        elif len(rest.get("allOf", ())) == 1:
-            inner = rest.pop("allOf")
-        else:
-            yield rest
-            return
-        for branch in (branch for one in inner for branch in self._branches(one)):
-            if any(rest.get(name, value) != value for name, value in branch.items()):
-                raise ValueError("a keyword cannot be given twice for one parameter in this model's form of a call")
-            yield from self._branches(branch | rest)
+    def _text(self, shape: Shape) -> str:
+        """A terminal's expression for strings without quotes, with their end. The first end tag is the end.
+
+        The terminal is lazy, so it stops at an end tag after a valid text. One after any other text must be ruled out.
+        Ruling it out everywhere makes the lexer count up to `maxLength` at each byte, so that is the last resort.
+        """
+        tag, end = literal(self._end.strip()), self._any_end
+        if shape.options is None and not shape.all("pattern") and not shape.all("not pattern"):
+            invalid = [texts_of(options) for options in shape.all("not enum")]
+            if shape.least:
+                invalid.append(repeated(ANY_CHARACTER, 0, shape.least - 1))
+            parts = [
+                f"({repeated(ANY_CHARACTER, 0, shape.most)} {end})",
+                *(f"~({one} {end} {ANY_TEXT})" for one in invalid),
+            ]
+            return f"({' & '.join(parts)})"
+        text = f"({shape.text()} {literal(self._end)})"
+        if any(is_empty(f"{search(pattern)} & ({ANY_TEXT} {tag} {ANY_TEXT})") for pattern in shape.all("pattern")):
+            return text
+        return f"({text} & ~({ANY_TEXT} {tag} {ANY_CHARACTER}+))"
+
+    def _key(self, key: str | list[Shape]) -> str:
+        """A terminal's expression. Python's form has quotes for a key that is no name."""
+        is_python, stop = self._form.text_key is None, self._form.key[1][0]
+        writable = _BARE_KEY if is_python else rf"[^\s{stop}]([^\n{stop}]*[^\s{stop}])?"
+        if not isinstance(key, str):
+            keys = either(*(shape.text() for shape in key))
+            bare = f"({keys} & {regex(writable)})"
+            quoted = '"\\"" (' + keys + " & " + regex(r'[^"\\\x00-\x1F]*') + ') "\\""'
+            return either(bare, quoted) if is_python else bare
+        if re.fullmatch(writable, key):
+            return literal(key)
+        if is_python:
+            return literal(json.dumps(key, ensure_ascii=False))
+        raise ValueError(f"this model's form of a call has no way to write the parameter {key!r}")
+
+    def _told_apart(self, shapes: list[Shape], read: Read) -> tuple[list[str], list[Shape]]:
+        """Where nothing marks a string: the texts with their end, and the shapes to write as JSON."""
+        others = _read_back([shape for shape in shapes if shape.options is None], read)
+        texts = [
+            literal(spelling + self._end)
+            for shape in shapes
+            for option in shape.options or ()
+            for spelling in _spellings(option, read)
+        ]
+        taken = [word for pair in PYTHON_WORDS.items() for word in pair if read(word) != word]
+        taken += [re.escape(one) for shape in shapes if shape.kind == "number" for one in shape.options or ()]
+        starts = [rf"\s*{opening}" for sample, opening in _OPENINGS.values() if read(sample) != sample]
+        if read("0") != "0":
+            taken.append(number := INTEGER if read("0.5") == "0.5" else _ANY_NUMBER)
+            starts.append(number + re.escape(self._end[0]))  # or the lexer would take a number's end for more text
+        if taken:
+            starts.append(rf"\s*({'|'.join(taken)})\s*{re.escape(self._end.strip())}")
+        excluded = "".join(f" & ~({regex(start)} {ANY_TEXT})" for start in starts)
+        free = [shape for shape in shapes if shape.kind == "string" and shape.options is None]
+        return texts + [f"({self._text(shape)}{excluded})" for shape in free], others
 
 
-def _options(schema: Schema) -> list[Any] | None:
-    return [schema["const"]] if "const" in schema else schema.get("enum")
+def _read_back(shapes: list[Shape], read: Read) -> list[Shape]:
+    """The values that, written as JSON, the reader does not take for text."""
+    kept = []
+    for shape in shapes:
+        if shape.options is None:
+            sample = _OPENINGS[shape.kind][0] if shape.kind in _OPENINGS else "0"
+            if read(sample) != sample:
+                kept.append(shape)
+        elif options := tuple(option for option in shape.options if read(option) != option):
+            kept.append(shape._replace(options=options))
+    return kept
 
 
-def _types(schema: Schema) -> set[str]:
-    """Those that are written for it. A schema that names none gets strings only if it speaks of nothing else."""
-    if (options := _options(schema)) is not None:
-        types = {name for option in options for name in JSON_TYPES.get(type(option), {"string"})}
-        return types & set(as_list(schema.get("type", list(types))))
-    if "type" in schema:
-        return set(as_list(schema["type"]))
-    return {"string"} if schema.keys() & ONLY_FOR_STRINGS else _NOT_STRINGS | (set() if schema else {"string"})
-
-
-def _strings(schema: Schema) -> str:
-    """A terminal's expression for its strings, without quotes or escapes."""
-    if unfit := sorted(schema.keys() & ({"format"} | _COMPOSING - {"enum", "const"})):
-        raise ValueError(f"{unfit[0]} cannot be enforced on a string that this model writes without quotes")
-    demands = [ANY_TEXT]
-    if (options := _options(schema)) is not None:
-        demands.append(either(*(literal(option) or '""' for option in options if isinstance(option, str))))
-    if schema.keys() & {"minLength", "maxLength"}:
-        demands.append(regex(f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})"))
-    if pattern := schema.get("pattern"):
-        parts = re.fullmatch(r"(\^?)((?:\\.|[^\\])*?)(\$?)", pattern, re.DOTALL)
-        start, middle, end = parts.groups() if parts else ("", pattern, "")
-        demands.append(f"({'' if start else ANY_TEXT} {regex(middle)} {'' if end else ANY_TEXT})")
-    return f"({' & '.join(demands)})"
+def _spellings(option: str, read: Read) -> list[str]:
+    """Those that the reader takes for this value: a string without quotes, if it can."""
+    value = json.loads(option)
+    if isinstance(value, str) and read(value) == value:
+        return [value]
+    return [one for one in dict.fromkeys([option, PYTHON_WORDS.get(option, option)]) if read(one) == value]

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 from muster.front.replies import pythonic
@@ -17,6 +18,7 @@ _CALLS_BEGIN, _CALLS_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁e
 _CALL_BEGIN, _SEPARATOR, _CALL_END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
 _DSML = "｜DSML｜"
 _CODER_KEY, _GLM_KEY = ("<parameter=", ">\n"), ("<arg_key>", "</arg_key><arg_value>")
+_CODER_VALUE, _DSML_VALUE = ("<parameter=", "</parameter>"), (f"<{_DSML}parameter", f"</{_DSML}parameter>")
 _KIMI_BEGIN, _KIMI_END = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
 _KIMI_CALL, _KIMI_ARGUMENTS, _KIMI_CALL_END = "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"
 _KIMI = Syntax(name=(f"{_KIMI_CALL}functions.", _KIMI_ARGUMENTS), numbered=True, end=_KIMI_CALL_END)
@@ -48,9 +50,21 @@ def _loads(text: str) -> Any:
     return json.loads(text, strict=False)  # models write line breaks into strings as they are
 
 
-def _elements(text: str, opener: str, closer: str) -> Iterator[str]:
+def _split(text: str, closer: str, value: tuple[str, str]) -> list[str]:
+    """At each `closer` that is not between the start and the end of a `value`."""
+    pieces, start, in_value = [], 0, False
+    for found in re.finditer("|".join(map(re.escape, (closer, *value))), text):
+        if found[0] != closer:
+            in_value = found[0] == value[0]
+        elif not in_value:
+            pieces.append(text[start : found.start()])
+            start = found.end()
+    return [*pieces, text[start:]]
+
+
+def _elements(text: str, opener: str, closer: str, value: tuple[str, str] | None = None) -> Iterator[str]:
     """What is inside each of a row of elements, which only white space may part."""
-    *elements, rest = text.split(closer)
+    *elements, rest = _split(text, closer, value) if value else text.split(closer)
     for element in elements:
         before, found, inside = element.partition(opener)
         if before.strip() or not found:
@@ -69,21 +83,27 @@ def _spell(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def typed(text: str, schema: dict[str, Any] | None, key: str, *, no_string: bool = False) -> Any:
-    """Where strings go unquoted, only the schema tells the postcode "10115" from a number."""
-    types, options = allowed_for(key, schema or {})
+def typed(text: str, schema: dict[str, Any] | None, key: str | None, *, no_string: bool = False) -> Any:
+    """Where strings go unquoted, only the schema tells the postcode "10115" from a number.
+
+    A `key` of None stands for any that the schema does not list.
+    """
+    types, options, takes_any_text, is_conditional = allowed_for(key, schema or {})
     try:
         value = _loads({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))
         json.dumps(value, allow_nan=False)
     except ValueError:
         return text
     is_allowed = value in options or not types.isdisjoint(JSON_TYPES.get(type(value), ()))
+    is_allowed |= is_conditional and (no_string or "string" not in types)
     if no_string and is_allowed:
         return value
     if text in options:
         return text
-    if "string" in types:  # any text would do, so it gives way only to what no one means as text
+    if takes_any_text:  # so it gives way only to what no one means as text
         return value if is_allowed and (text == "null" or isinstance(value, list | dict)) else text
+    if "string" in types:
+        return value if is_allowed and not isinstance(value, str) else text
     return value if is_allowed or not any(isinstance(option, str) for option in options) else text
 
 
@@ -152,7 +172,7 @@ def _write_kimi(calls: Sequence[Call]) -> str:
 
 def _read_dsml(text: str, schemas: Schemas) -> list[Call]:
     calls = []
-    for invoke in _elements(text, f'<{_DSML}invoke name="', f"</{_DSML}invoke>"):
+    for invoke in _elements(text, f'<{_DSML}invoke name="', f"</{_DSML}invoke>", _DSML_VALUE):
         name, inside = _cut(invoke, '">')
         if inside.lstrip().startswith("{"):  # the model sometimes writes JSON in place of parameters
             calls.append(Call.of(name, _loads(inside)))
@@ -193,7 +213,7 @@ def _write_glm(call: Call) -> str:
 
 def _read_qwen_coder(text: str, schemas: Schemas) -> list[Call]:
     calls = []
-    for function in _elements(text, "<function=", "</function>"):
+    for function in _elements(text, "<function=", "</function>", _CODER_VALUE):
         name, inside = map(str.strip, _cut(function, ">"))
         pairs = (_cut(parameter, ">") for parameter in _elements(inside, "<parameter=", "</parameter>"))
         values = {key: value.removeprefix("\n").removesuffix("\n") for key, value in pairs}
@@ -207,7 +227,7 @@ def _write_qwen_coder(call: Call) -> str:
 
 
 def _write_pythonic(calls: Sequence[Call]) -> str:
-    written = (f"{call.name}({', '.join(f'{k}={v!r}' for k, v in call.values.items())})" for call in calls)
+    written = (f"{call.name}({', '.join(starmap(pythonic.write_argument, call.values.items()))})" for call in calls)
     return f"[{', '.join(written)}]"
 
 
@@ -255,7 +275,7 @@ FORMS = {
     "qwen3_coder": ToolForm(
         opener="<tool_call>",
         closer="</tool_call>",
-        quotes={"<parameter=": "</parameter>"},
+        quotes=dict([_CODER_VALUE]),
         read=_read_qwen_coder,
         write=_in_tags(_write_qwen_coder, "\n"),
         syntax=Syntax(
@@ -276,6 +296,7 @@ FORMS = {
             name=("", ""),
             parameters=Parameters(key=_GLM_KEY, text_key=_GLM_KEY, end="</arg_value>"),
             between="</tool_call><tool_call>",
+            on_new_lines=("<arg_key>", "<arg_value>", "<tool_call>", "</tool_call>"),  # GLM-4.5 and GLM-4.6
         ),
     ),
     "kimi_k2": ToolForm(
@@ -294,7 +315,7 @@ FORMS = {
     "deepseekv32": ToolForm(
         opener=f"<{_DSML}function_calls>",
         closer=f"</{_DSML}function_calls>",
-        quotes={f"<{_DSML}parameter": f"</{_DSML}parameter>"},
+        quotes=dict([_DSML_VALUE]),
         read=_read_dsml,
         write=_write_dsml,
         syntax=Syntax(
@@ -306,6 +327,7 @@ FORMS = {
             ),
             end=f"\n</{_DSML}invoke>",
             last="\n",
+            on_new_lines=(f"\n</{_DSML}invoke>",),  # an empty line stands for no arguments
         ),
     ),
 }

@@ -27,7 +27,7 @@ _ESCAPE = r"""\\[\\"bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4}"""
 @cache
 def _loosely(*texts: str) -> str:
     """A pattern for markup, with any white space before each of its words."""
-    return "".join(rf"\s*{re.escape(word)}" for text in texts for word in text.split())
+    return "".join(rf"\s*{re.escape(word)}" for text in texts for word in text.replace("><", "> <").split())
 
 
 def _json(value: object) -> str:
@@ -104,7 +104,7 @@ class PartialCalls:
                 yield from self._value()
                 continue
             schema, marked = self._schemas[tool], form.text_key != form.key
-            if text_key or (not marked and allowed_for(key, schema) == ({"string"}, [])):
+            if text_key or (not marked and allowed_for(key, schema)[:2] == ({"string"}, [])):
                 self._send('"')
                 yield from self._unquoted(form, None)
                 self._held += '"'

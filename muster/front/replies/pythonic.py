@@ -32,6 +32,10 @@ def read_calls(text: str) -> list[Call]:
     return calls
 
 
+def write_argument(name: str, value: Any) -> str:
+    return f"{name if _NAME.fullmatch(name) else repr(name)}={value!r}"
+
+
 class _Parser:
     def __init__(self, text: str) -> None:
         self._text = text
@@ -59,7 +63,8 @@ class _Parser:
         return Call.of(name, dict(pairs))
 
     def _argument(self) -> tuple[str, Any]:
-        name = self._name()
+        quoted = self._take(_STRING)
+        name = _unescape(quoted[3]) if quoted else self._name()
         self.expect("=")
         return name, self._value(0)
 

@@ -23,6 +23,7 @@ class Syntax(msgspec.Struct, frozen=True, kw_only=True):
     end: str = ""  # after the arguments
     between: str = ""  # two calls
     last: str = ""  # after the last call
+    on_new_lines: tuple[str, ...] = ()  # markup before which some of the form's models write a line end
     sign: str = ""  # where the opener is a mere bracket: a regex for the sign of a call, with NAME for the tool's
 
     def tool_named(self, written: str) -> str:

@@ -114,7 +114,8 @@ class Grammars:
         from llguidance import LLMatcher, LLParserLimits
 
         assert self._tokenizer, "the vocabulary comes first"
-        matcher = LLMatcher(self._tokenizer.result(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        limits = LLParserLimits(initial_lexer_fuel=10**9, verbose_errors=False)  # a front has timed the compilation
+        matcher = LLMatcher(self._tokenizer.result(), grammar, log_level=0, limits=limits)
         first_mask = np.frombuffer(matcher.compute_bitmask(), np.int32)
         if matcher.is_error():
             raise RequestError(matcher.get_error())
