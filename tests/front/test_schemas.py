@@ -170,6 +170,7 @@ CASES = [
     (STRING | {"pattern": "^a$|^b|c$"}, ["a", "bx", "xc"], ["ax", "xb"]),
     (STRING | {"pattern": ZOD_EMAIL}, ["a.b@c.de"], [".a@c.de", "a..b@c.de"]),
     (STRING | {"not": {"enum": ["a"]}}, ["ab", "", 'a"\n'], ["a"]),
+    ({"enum": ["a", "1", [1], 2]}, ["a", "1", [1], 2], [[2], "b"]),
     (STRING | {"format": "colour"}, ["red"], []),
     (STRING | {"format": "date"}, ["2028-02-29"], ["2027-02-29", "today"]),
     (STRING | {"format": "date-time"}, ["2000-02-29T23:59:59.5+01:00"], ["2100-02-29T00:00:00Z"]),

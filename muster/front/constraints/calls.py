@@ -10,9 +10,11 @@ from muster.front.constraints.constraint import Calls, Offer
 from muster.front.constraints.lark import ANY_CHARACTER, ANY_TEXT, Lark, either, literal, regex, repeated, text_without
 from muster.front.constraints.numbers import INTEGER
 from muster.front.constraints.patterns import is_empty, search
+from muster.front.constraints.schema import spelled
 from muster.front.constraints.shapes import Demand, Shape, texts_of
 from muster.front.constraints.values import ONE_LINE, PYTHON_WORDS, Values
 from muster.front.replies.forms import typed
+from muster.front.replies.schemas import allowed_for
 from muster.front.replies.syntax import Parameters, Syntax
 
 Read = Callable[[str], Any]  # what the reader makes of an argument's text
@@ -66,7 +68,10 @@ def _arguments(lark: Lark, syntax: Syntax, offer: Offer, strict: bool) -> str:
             return values.rule(values.whole("object"))
         member = _Writer(lark, syntax, form, values, schema).parameter
         between = _markup(lark, syntax, form.between)
-        return either(*(values.members(shape, member, between) or '""' for shape in values.whole("object")))
+        ways = [values.members(shape, member, between) for shape in values.whole("object")]
+        if set(ways) == {None}:
+            raise ValueError("this model's form of a call has no way to write valid arguments")
+        return either(*(way or '""' for way in ways if way is not None))
     except ValueError as error:
         raise ValueError(f"in the tool {offer.name}, {error}") from None
 
@@ -80,7 +85,7 @@ class _Writer:
         self._any_end = regex(f"\\n?{re.escape(self._end[1:])}") if self._end[:1] == "\n" else literal(self._end)
         self._after = literal(form.end.removeprefix(self._end))
 
-    def parameter(self, key: str | list[Shape], value: Demand) -> str:
+    def parameter(self, key: str | list[Shape], value: Demand) -> str | None:
         lark, form, shapes = self._lark, self._form, self._values.shapes.of(value)
 
         def named(around: tuple[str, str]) -> str:
@@ -90,20 +95,19 @@ class _Writer:
         if form.text_key is None:
             return lark.rule(f"{named(form.key)} {self._values.rule(shapes)} {literal(form.end)}")
         is_marked = form.text_key != form.key
-        read = partial(typed, schema=self._schema, key=key if isinstance(key, str) else None, no_string=is_marked)
+        listed = key if isinstance(key, str) else None
+        read = partial(typed, schema=self._schema, key=listed, no_string=is_marked)
         if is_marked:
             texts = [self._text(shape) for shape in shapes if shape.kind == "string"]
             others = _read_back([shape for shape in shapes if shape.kind != "string"], read)
         else:
-            texts, others = self._told_apart(shapes, read)
+            texts, others = self._told_apart(shapes, read, allowed_for(listed, self._schema).options)
         ways = []
         if texts:
             ways.append(f"{named(form.text_key)} {lark.rule(either(*texts), '[lazy]')} {self._after}")
         if others:
             ways.append(f"{named(form.key)} {self._values.rule(others)} {literal(self._end)} {self._after}")
-        if not ways:
-            raise ValueError(f"this model's form of a call has no way to write a value for {key!r}")
-        return lark.rule(either(*ways))
+        return lark.rule(either(*ways)) if ways else None
 
     def _text(self, shape: Shape) -> str:
         """A terminal's expression for strings without quotes, with their end. The first end tag is the end.
@@ -141,8 +145,11 @@ class _Writer:
             return literal(json.dumps(key, ensure_ascii=False))
         raise ValueError(f"this model's form of a call has no way to write the parameter {key!r}")
 
-    def _told_apart(self, shapes: list[Shape], read: Read) -> tuple[list[str], list[Shape]]:
-        """Where nothing marks a string: the texts with their end, and the shapes to write as JSON."""
+    def _told_apart(self, shapes: list[Shape], read: Read, options: list[Any]) -> tuple[list[str], list[Shape]]:
+        """Where nothing marks a string: the texts with their end, and the shapes to write as JSON.
+
+        A text that the reader would take for another kind of value, such as one of its `options`, is ruled out.
+        """
         others = _read_back([shape for shape in shapes if shape.options is None], read)
         texts = [
             literal(spelling + self._end)
@@ -151,7 +158,8 @@ class _Writer:
             for spelling in _spellings(option, read)
         ]
         taken = [word for pair in PYTHON_WORDS.items() for word in pair if read(word) != word]
-        taken += [re.escape(one) for shape in shapes if shape.kind == "number" for one in shape.options or ()]
+        numbers = [spelled(one) for one in options if type(one) in (int, float)]
+        taken += [re.escape(one) + ("0*" if "." in one else r"(\.0+)?") for one in numbers if read(one) != one]
         starts = [rf"\s*{opening}" for sample, opening in _OPENINGS.values() if read(sample) != sample]
         if read("0") != "0":
             taken.append(number := INTEGER if read("0.5") == "0.5" else _ANY_NUMBER)

@@ -1,6 +1,5 @@
 """The grammar of a shape's numbers. Bounds are compared digit by digit, so they are exact at any size."""
 
-import math
 from decimal import Decimal
 from typing import Any
 
@@ -70,5 +69,5 @@ def _multiples(lark: Lark, shape: Shape) -> str:
         if (edge := shape.outermost(keyword)) is not None:
             if edge * inwards >= _EXACT:
                 raise ValueError(f"multipleOf cannot be enforced with a {keyword} beyond 2^53")
-            schema[keyword] = math.copysign(min(abs(edge), _EXACT), edge)
+            schema[keyword] = max(-_EXACT, min(float(edge), _EXACT))
     return lark.json(schema)

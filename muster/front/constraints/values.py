@@ -31,7 +31,8 @@ class Style(NamedTuple):
 INDENTED, ONE_LINE = Style(r"( |\n[ \t]{0,40})?", r"( |\n[ \t]{0,40})?"), Style("", " ?")
 
 # Given a member's key, or else the shapes of the keys that it may have; and what its value must match.
-Member = Callable[[str | list[Shape], Demand], str]
+# It returns None for one that cannot be written.
+Member = Callable[[str | list[Shape], Demand], str | None]
 
 
 class Values:
@@ -65,14 +66,16 @@ class Values:
             self._is_writing = False
         return self._names[key]
 
-    def members(self, shape: Shape, member: Member, between: str) -> str:
-        """An object's listed members in their order, and then any others."""
+    def members(self, shape: Shape, member: Member, between: str) -> str | None:
+        """An object's listed members in their order, and then any others. None if no such object can be written."""
         _refuse_unenforced(shape)
         lark, shapes, required = self._lark, self.shapes, set(shape.required)
         least, most = shape.least if shape.least > len(required) else 0, shape.most
         demands = shapes.members(shape, shape.listed).items()
-        listed = [(key, member(key, own)) for key, own in demands if key in required or shapes.allows(own)]
-        others = [member(shapes.of(key), value) for key, value in shapes.unlisted(shape)]
+        listed = {key: own for key, value in demands if shapes.allows(value) and (own := member(key, value))}
+        others = [own for key, value in shapes.unlisted(shape) if (own := member(shapes.of(key), value))]
+        if not required <= listed.keys():
+            return None
         other = lark.rule(either(*others)) if others else None
         top = min(len(listed), max(least, 1) if most is None else most)  # beyond it, the count does not matter
 
@@ -85,7 +88,7 @@ class Values:
                 rests[count] = lark.rule(_row(other, between, lacking, room, is_first=not count))
             elif not lacking:
                 rests[count] = ""
-        for before, (key, own) in reversed(list(enumerate(listed))):
+        for before, (key, own) in reversed(list(enumerate(listed.items()))):
             later, rests = rests, {}
             for count in range(min(before, top) + 1):
                 ways = []
@@ -95,9 +98,7 @@ class Values:
                     ways.append(later[count] or '""')
                 if ways:
                     rests[count] = lark.rule(" | ".join(ways))
-        if 0 not in rests:
-            raise ValueError("no object fits minProperties and maxProperties")
-        return rests[0]
+        return rests.get(0)
 
     def _shape(self, shape: Shape) -> str:
         if shape.options is not None:
@@ -109,7 +110,9 @@ class Values:
                 return self._string(shape)
             case "array":
                 return self._bracketed("[", self._items(shape), "]")
-        return self._bracketed("{", self.members(shape, self._member, self._comma), "}")
+        if (members := self.members(shape, self._member, self._comma)) is None:
+            raise ValueError("no object fits a part of the schema")
+        return self._bracketed("{", members, "}")
 
     def _options(self, options: Iterable[str]) -> str:
         spellings = list(options)

@@ -43,6 +43,7 @@ def allowed_for(key: str | None, parameters: dict[str, Any]) -> Allowed:
             types.update(name for name, keywords in _IMPLIED.items() if not keywords.isdisjoint(part))
         if part.get("nullable") is True:  # OpenAPI's spelling
             types.add("null")
+    types.update(*(JSON_TYPES[type(one)] for one in options if isinstance(one, list | dict)))
     takes_any_text = "string" in types and all(map(_ONLY_FOR_STRINGS.isdisjoint, parts))
     always = _stated(key, _parts([parameters], parameters, with_alternatives=False))
     return Allowed(types, options, takes_any_text, not _mappings(always))
