@@ -11,6 +11,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from muster.configs.geometry import Geometry
+from muster.configs.tensor_names import Publisher
 from muster.errors import ModelError
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -21,8 +22,8 @@ ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "I32": 4}  
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _LFS_POINTER = b"version https://git-lfs"
-_LAYER = re.compile(r"model\.layers\.(\d+)\.")
-_TOWER = re.compile(r"(vision_tower|(multi_modal|mm)_projector)\.")
+_LAYER = re.compile(r"model\.(?:layers|blocks)\.(\d+)\.")
+_TOWER = re.compile(r"(model\.)?(vision_tower|(multi_modal|mm)_projector)\.")
 # What the config defines, and scales of activations, which are found as it runs.
 _NEEDLESS = re.compile(r"(rotary_emb\.(inv_freq|(cos|sin)_cached)|\.(input|k|v)_scale|\.weight_shape)$")
 
@@ -120,6 +121,16 @@ def locate_tensors(folder: Path, stages: Stages | None = None) -> dict[str, Stor
     if problems:
         raise ModelError(problems[0] + (f" (and {len(problems) - 1} more problems)" if problems[1:] else ""))
     return tensors
+
+
+def as_published(geometry: Geometry, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    publisher, published = Publisher(geometry), {}
+    for name, stored in tensors.items():
+        names, shape = publisher.pieces(name, stored.shape)
+        size = math.prod(shape) * ITEM_BYTES.get(stored.dtype, 0)  # one of another dtype is never read
+        for place, piece in enumerate(names):
+            published[piece] = StoredTensor(stored.path, stored.offset + place * size, stored.dtype, shape)
+    return published
 
 
 def read_index(index: Path, stages: Stages | None) -> dict[str, list[str]]:

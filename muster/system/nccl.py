@@ -14,12 +14,12 @@ from pathlib import Path
 FIRST_ALL_REDUCE = "its first all-reduce"
 NVLS_ADVICE = "on a machine with NVSwitches, check nvidia-fabricmanager, and try NCCL_NVLS_ENABLE=0"
 SYSTEM_FILE = Path("/etc/nccl.conf")
+IMEX_CHANNELS = Path("/dev/nvidia-caps-imex-channels")  # of NVLink between nodes, which NCCL uses only with cuMem
 
 _CHANNEL = re.compile(r" via (P2P|SHM|NET/[^/\n]+)(\S*GDRDMA)?")
 _NETWORK = re.compile(r"NCCL INFO (?:Using network (.+)|Assigned NET plugin (.+) to comm)")
 _WARNING = re.compile(r"NCCL WARN (.+)")
 _RELAY_S = 0.2
-_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 def with_files(environ: Mapping[str, str]) -> dict[str, str]:
@@ -36,10 +36,13 @@ def with_files(environ: Mapping[str, str]) -> dict[str, str]:
 
 def implied(environ: Mapping[str, str]) -> dict[str, str]:
     """What muster's own ranks set before they import torch, where the user has set nothing."""
-    defaults = {"TORCH_DIST_USE_NCCL2": "0"}  # torch 2.15 rewrote its NCCL backend, and muster has not run on that
-    if any("expandable_segments:True" in environ.get(name, "").replace(" ", "") for name in _ALLOCATOR_VARIABLES):
-        # NCCL registers a captured collective's buffer as one allocation, which such a segment is not. Replays hang.
-        defaults["NCCL_GRAPH_REGISTER"] = "0"
+    defaults = {
+        "TORCH_DIST_USE_NCCL2": "0",  # torch 2.15 rewrote its NCCL backend, and muster has not run on that
+        # Replays hang if their buffers are registered: between nodes (NCCL's issue 2389), and with expandable segments.
+        "NCCL_GRAPH_REGISTER": "0",
+    }
+    if not IMEX_CHANNELS.exists():
+        defaults["NCCL_CUMEM_ENABLE"] = "0"  # a trainer on the same node must agree, and those for SGLang set this
     given = with_files(environ)
     return {name: value for name, value in defaults.items() if name not in given}
 

@@ -167,7 +167,7 @@ def _precision(settings: Settings, geometry: Geometry, device: Device, nodes: In
         fp8_cache=model.kv_cache_dtype == "fp8_e4m3" or fp8_by_default,
         fp8_weights=fast and geometry.is_fp8,
         int4_experts=fast and bool(geometry.int4_group and geometry.experts),
-        foreign_weights=geometry.foreign and geometry.foreign.name,
+        foreign_weights=geometry.foreign.name if geometry.foreign else None,
     )
 
 

@@ -1,5 +1,6 @@
 """This machine's hardware, from NVML and psutil. No CUDA context is made."""
 
+import contextlib
 import os
 import socket
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from muster.configs.gpus import Capability
 from muster.topology.inventory import Gpu, Node
 from muster.topology.numa import numa_node_of
 
-CGROUP = Path("/sys/fs/cgroup")
+CGROUP, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 SWITCH = "switch"  # stands for all of a node's NVSwitches, which form one fabric
 T = TypeVar("T")
 
@@ -41,21 +42,34 @@ def local_node(visible: str | None = None) -> Node:
     )
 
 
-def available_memory(cgroup: Path = CGROUP) -> int:
-    """Host memory that is free for the taking, within the container's limit if there is one."""
+def available_memory(cgroup: Path = CGROUP, own: Path = OWN_CGROUPS) -> int:
+    """Host memory that is free for the taking, within the limits of a container or a Slurm job."""
     available: int = psutil.virtual_memory().available
-    for limit_file, stat_file, in_use in (
-        ("memory.max", "memory.stat", ("anon", "shmem")),
-        ("memory/memory.limit_in_bytes", "memory/memory.stat", ("total_rss", "total_shmem")),
+    for controller, limit_file, in_use in (
+        ("", "memory.max", ("anon", "shmem")),
+        ("memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
     ):
-        try:
-            limit = int((cgroup / limit_file).read_text())
-            stat = dict(line.split() for line in (cgroup / stat_file).read_text().splitlines())
-        except (OSError, ValueError):  # the other version of cgroups, or a limit of "max"
-            continue
-        # Cached files are charged to the container too, but give way when memory is wanted.
-        available = min(available, max(0, limit - sum(int(stat.get(key, 0)) for key in in_use)))
+        for group in _enclosing(own, controller):
+            try:
+                limit = int((cgroup / controller / group / limit_file).read_text())
+                lines = (cgroup / controller / group / "memory.stat").read_text().splitlines()
+            except (OSError, ValueError):  # the other version of cgroups, or a limit of "max"
+                continue
+            # Cached files are charged to the group too, but give way when memory is wanted.
+            used = sum(int(size) for key, size in map(str.split, lines) if key in in_use)
+            available = min(available, max(0, limit - used))
     return available
+
+
+def _enclosing(own: Path, controller: str) -> list[Path]:
+    """This process's cgroup, and those around it up to the root."""
+    with contextlib.suppress(OSError):
+        for line in own.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                group = Path(path.lstrip("/"))
+                return [group, *group.parents]
+    return [Path()]
 
 
 def _gpus(visible: str | None) -> tuple[Gpu, ...]:

@@ -165,6 +165,14 @@ def offload_as_from_a_gpu(spec):
 
 
 @hook
+def short_of_host_memory_while(spec, file):
+    from muster.workers.weights import memory
+
+    real = memory.available_memory
+    memory.available_memory = lambda: 1000 if file.exists() else real()
+
+
+@hook
 def dies_while_filling(spec, *, starts, version):
     """Having written one wrong tensor."""
 

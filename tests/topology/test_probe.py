@@ -97,6 +97,20 @@ def test_a_containers_memory_limit_counts(tmp_path):
     assert available_memory(tmp_path) > 1000
 
 
+@pytest.mark.parametrize(
+    ("line", "job", "limit", "stat"),
+    [
+        ("0::/slurm/job/step", "slurm/job", "memory.max", "anon 300\nfile 500\nshmem 100\n"),
+        ("4:memory:/slurm/job/step", "memory/slurm/job", "memory.limit_in_bytes", "total_rss 400\ntotal_cache 9\n"),
+    ],
+)
+def test_so_does_the_limit_of_a_job_around_this_process(tmp_path, line, job, limit, stat):
+    write(tmp_path / "own", f"5:cpu,cpuacct:/other\n{line}\n")
+    write(tmp_path / job / "memory.stat", stat)
+    write(tmp_path / job / limit, "1000\n")
+    assert available_memory(tmp_path, tmp_path / "own") == 600
+
+
 def test_numa_node_of_a_gpu(tmp_path):
     write(tmp_path / "bus/pci/devices/0000:1a:00.0/numa_node", "1\n")
     write(tmp_path / "bus/pci/devices/0000:1b:00.0/numa_node", "-1\n")

@@ -1,5 +1,6 @@
 """What a rank settles with NCCL, as far as that shows without a GPU. tests/gpu has the rest."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -11,10 +12,13 @@ import torch
 import torch.distributed as dist
 
 from muster.errors import DeploymentError
+from muster.protocol.directives import JoinTrainer, ReceiveTensors, SentTensor
 from muster.protocol.vitals import Vitals
 from muster.system import nccl
 from muster.topology.mesh import Mesh
-from muster.workers.distributed.collectives import Communicator, join_world
+from muster.workers.distributed.collectives import Communicator, host_store, join_world
+from muster.workers.weights import trainer
+from muster.workers.weights.trainer import Trainers
 
 OLD_BACKEND = {"TORCH_DIST_USE_NCCL2": "0"}
 LOG = "h:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[0] [send] via NET/IB/0/GDRDMA\nh:1:1 [0] NCCL WARN Port down\n"
@@ -23,18 +27,65 @@ LOG = "h:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[0] [send] via NET/IB/0/GDRDM
 @pytest.fixture(autouse=True)
 def own_settings(tmp_path, monkeypatch):
     monkeypatch.setattr(nccl, "SYSTEM_FILE", tmp_path / "nccl.conf")
+    monkeypatch.setattr(nccl, "IMEX_CHANNELS", tmp_path / "imex")
     with mock.patch.dict(os.environ):
         yield
 
 
-@pytest.mark.parametrize("variable", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
-def test_expandable_segments_turn_graph_registration_off_unless_the_user_chose(variable):
-    expandable = {variable: "max_split_size_mb:512, expandable_segments: True"}
-    assert nccl.implied(expandable) == OLD_BACKEND | {"NCCL_GRAPH_REGISTER": "0"}
-    assert nccl.implied({variable: "expandable_segments:False"}) == OLD_BACKEND
-    assert nccl.implied(expandable | {"NCCL_GRAPH_REGISTER": "1", "TORCH_DIST_USE_NCCL2": "1"}) == {}
+def test_graphs_register_no_buffers_and_the_allocator_is_a_trainers_unless_the_user_chose():
+    assert nccl.implied({}) == OLD_BACKEND | {"NCCL_GRAPH_REGISTER": "0", "NCCL_CUMEM_ENABLE": "0"}
+    assert nccl.implied(dict.fromkeys(nccl.implied({}), "1")) == {}
     nccl.SYSTEM_FILE.write_text("NCCL_GRAPH_REGISTER=1\n")
-    assert nccl.implied(expandable) == OLD_BACKEND
+    assert nccl.implied({}) == OLD_BACKEND | {"NCCL_CUMEM_ENABLE": "0"}
+    nccl.IMEX_CHANNELS.mkdir()
+    assert nccl.implied({}) == OLD_BACKEND
+
+
+class Meeting:
+    """A trainer's store, and a rank that joins it with a stand-in for torch's NCCL backend."""
+
+    def __init__(self, monkeypatch):
+        self.store, self.backend = host_store("127.0.0.1"), mock.Mock()
+        self.trainers = Trainers(torch.device("cuda", 0), 0, 60, Vitals())
+        monkeypatch.setattr(trainer, "_EAGER_S", 0)
+        monkeypatch.setattr(dist, "ProcessGroupNCCL", self._make, raising=False)
+        monkeypatch.setattr(torch, "empty", lambda shape, **_: torch.zeros(shape))
+
+    def _make(self, *_):
+        self.waits_raise = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") == "1"
+        return self.backend
+
+    def join(self):
+        self.trainers.join(JoinTrainer("g", "127.0.0.1", self.store.port, 1, 2, "nccl"))
+
+    def receive(self):
+        self.trainers.receive(ReceiveTensors("g", (SentTensor("a", "float32", (2,)),)), lambda *_: None)
+
+
+def test_a_trainers_group_has_no_watchdog_and_is_left_if_no_broadcast_begins(monkeypatch):
+    (meeting := Meeting(monkeypatch)).join()
+    assert meeting.waits_raise and "TORCH_NCCL_BLOCKING_WAIT" not in os.environ
+    monkeypatch.setattr(trainer, "time", mock.Mock(monotonic=itertools.count().__next__))
+    with pytest.raises(DeploymentError, match="a did not arrive, so the group is left: the trainer began no broadcast"):
+        meeting.receive()
+    assert [name for name, *_ in meeting.backend.method_calls] == ["abort"]
+
+
+@pytest.mark.parametrize(
+    ("key", "is_eager", "connects"),
+    [("0", False, 0), ("g/nccl_storekey_0", True, 1), ("nccl2/nccl_storekey_0", False, 1)],
+)
+def test_the_id_of_either_of_torchs_backends_is_found(monkeypatch, key, is_eager, connects):
+    meeting, prefix = Meeting(monkeypatch), "g/g//cuda//"
+    if is_eager:
+        meeting.store.set(prefix + key, b"\0id")
+    meeting.join()
+    assert meeting.backend.eager_connect_single_device.called == is_eager
+    meeting.store.set(prefix + key, b"\0id")
+    meeting.receive()
+    meeting.receive()
+    assert meeting.store.get(prefix + "0") == b"\0id"
+    assert meeting.backend.eager_connect_single_device.call_count == connects
 
 
 @pytest.mark.parametrize("inherited", [{}, {"LOCAL_RANK": "0"}])

@@ -6,7 +6,8 @@ from muster.protocol.heartbeat import Heart
 from muster.protocol.rank import WorkerSpec
 from muster.protocol.vitals import Vitals
 from muster.workers.weights.resident import Resident, Update
-from muster.workers.weights.trainer import Sent, Trainers
+from muster.workers.weights.sent import Sent
+from muster.workers.weights.trainer import Trainers
 
 _TRAINER_S = 60
 

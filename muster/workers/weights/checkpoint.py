@@ -18,6 +18,7 @@ from muster.configs.checkpoint_files import (
     PACKED,
     Stages,
     StoredTensor,
+    as_published,
     folds_into,
     is_needless,
     is_of_tower,
@@ -28,6 +29,7 @@ from muster.configs.checkpoint_files import (
     stored_name,
 )
 from muster.configs.geometry import Geometry
+from muster.configs.tensor_names import thirds_of
 from muster.configs.wording import counted, listed
 from muster.errors import ModelError
 
@@ -43,6 +45,17 @@ _COMPARED_ROWS = 1024
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
 
 
+def third_of(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[0] // 3, *shape[1:]
+
+
+def joined_qkv(geometry: Geometry, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Of a tower's block. transformers has the channels that rope pairs half a head apart; they were neighbours."""
+    assert geometry.vision is not None
+    halves = (geometry.vision.heads, 2, -1)
+    return torch.cat([*(each.unflatten(0, halves).transpose(1, 2).flatten(0, 2) for each in (queries, keys)), values])
+
+
 class Checkpoint:
     """Each file stays open until `finish`. No mapping outlives a read, so host memory holds only the parts in hand."""
 
@@ -55,7 +68,7 @@ class Checkpoint:
         self._pinned = pinned
         self._folder, self._geometry = folder, geometry
         self._stages = Stages.of(geometry, layers)
-        self._tensors = locate_tensors(folder, self._stages)
+        self._tensors = as_published(geometry, locate_tensors(folder, self._stages))
         self._wanted: set[str] = set()
         self._warnings: list[str] = []
         self._files = {path: path.open("rb", buffering=0) for path in {each.path for each in self._tensors.values()}}
@@ -67,7 +80,12 @@ class Checkpoint:
     def is_quantized(self, name: str) -> bool:
         return is_quantized(self._geometry, stored_name(self._geometry, name), self._dtype_of, "F8_E4M3")
 
-    def check(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        thirds = thirds_of(name, self._tensors.__contains__)
+        for each in thirds or [name]:
+            self._find(each, third_of(shape) if thirds else shape)
+
+    def _find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         name = stored_name(self._geometry, name)
         stored = self._tensors.get(name)
         if stored is None:
@@ -82,7 +100,11 @@ class Checkpoint:
         return stored._replace(shape=shape)
 
     def read(self, name: str, shape: tuple[int, ...], rows: range, columns: range) -> Tensor:
-        stored, name = self.check(name, shape), stored_name(self._geometry, name)
+        if thirds := thirds_of(name, self._tensors.__contains__):
+            third = third_of(shape)
+            parts = [self.read(each, third, range(third[0]), columns) for each in thirds]
+            return joined_qkv(self._geometry, *parts)[rows.start : rows.stop]
+        stored, name = self._find(name, shape), stored_name(self._geometry, name)
         size = len(rows), len(columns) * ITEM_BYTES[stored.dtype]
         if self._pinned:
             part = torch.empty(size, dtype=torch.uint8, pin_memory=True)

@@ -4,6 +4,7 @@ Shared memory is known by a file descriptor. It lives for as long as any process
 """
 
 import ctypes
+import errno
 import math
 import mmap
 import os
@@ -15,13 +16,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from muster.configs.wording import in_units
 from muster.kernels.cuda.compiler import checked
+from muster.topology.probe import available_memory
 
 _ALIGNMENT = 512  # as torch's own allocator has on a GPU
 _PIECE_BYTES, _COPIERS = 32 << 20, 8  # one thread copies at a fraction of what a GPU's link carries
+_SHARERS, _SPARED_BYTES = 8, 4 << 30  # a node's ranks, and more than all of their copiers have in hand
 _MAP_FIXED, _PROT_NONE = 0x10, 0
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+
+
+def check_host_memory(size: int) -> None:
+    """Pages are charged as they are written, so a process that lacks them is killed, and no call fails."""
+    if (available := available_memory()) < size + min(_SHARERS * size, _SPARED_BYTES):
+        raise OSError(errno.ENOMEM, f"{in_units(size)} more is needed, and only {in_units(available)} is available")
 
 
 class Region:
@@ -68,13 +78,16 @@ class Region:
     def copy_to(self, target: "Region") -> Iterator[int]:
         """Yields the bytes of each piece that has arrived."""
 
-        def copy(piece: Tensor, place: Tensor) -> int:
+        def copy(piece: Tensor, place: Tensor, left: int) -> int:
+            if not place.is_cuda:
+                check_host_memory(left)  # for each piece, since the node's other ranks are copying too
             if piece.is_cuda or place.is_cuda:
                 piece = torch.empty_like(piece, device="cpu", pin_memory=True).copy_(piece)
             return len(place.copy_(piece))
 
         with ThreadPoolExecutor(_COPIERS, "copier") as copiers:
-            yield from copiers.map(copy, *(each.as_bytes().split(_PIECE_BYTES) for each in (self, target)))
+            pieces = (each.as_bytes().split(_PIECE_BYTES) for each in (self, target))
+            yield from copiers.map(copy, *pieces, range(self._used, 0, -_PIECE_BYTES))
 
     def unmap(self, *, wait: bool = True) -> None:
         """The host takes longer to free its pages than a GPU takes to read them."""

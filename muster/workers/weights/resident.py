@@ -203,13 +203,18 @@ class Resident:
         elif place == "host" and region.is_mapped and self._offloads:
             with self._needing_memory("its weights on the host"):
                 (copy := copy or self._host_region()).create(shared=True)
-            self._copy(region, copy)
+                try:
+                    self._copy(region, copy)
+                except OSError:
+                    copy.unmap()
+                    raise
         elif place == "device" and not region.is_mapped:
             with self._needing_memory("its weights"):
                 region.create(shared=True)
             try:
                 if copy is not None and copy.is_mapped:
-                    self._copy(copy, region)
+                    with self._needing_memory("its weights"):
+                        self._copy(copy, region)
                 else:
                     self._check(source := self._open())
                     self._fill(source)

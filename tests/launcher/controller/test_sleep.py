@@ -23,7 +23,7 @@ from muster.launcher.cli.main import cli
 from tests.front.test_text import checkpoint
 from tests.launcher.controller.test_resident import answer, mapped, restart
 from tests.support import sabotage
-from tests.support.checkpoints import NEW_TOKENS, golden, tiny_checkpoint
+from tests.support.checkpoints import NEW_TOKENS, golden, oracle, tiny_checkpoint
 from tests.support.deployments import deploy, held_shards, post, wait_for
 from tests.support.llama import EXPECTED, MODEL, PROMPT, llama
 from tests.support.retrained import by_transformers, retrained, tensors_in
@@ -120,6 +120,13 @@ def test_new_weights_come_between_replies_and_stay_through_a_restart(sparse, tmp
     shutil.rmtree(folder)
     restart(sparse, 2)
     assert answer(sparse, LONG) == new
+
+
+def test_a_plain_state_dict_with_packed_experts_is_taken(sparse, tmp_path):
+    new = by_transformers(folder := retrained(SPARSE, tmp_path / "new"), LONG)
+    with contextlib.closing(Trainer(functools.partial(post, sparse), 4)) as trainer:
+        assert trainer.send(oracle(SPARSE, folder).state_dict()).json()["success"]
+    assert answer(sparse, LONG) == new != LONG_ANSWER
 
 
 LAST = "model.layers.3.self_attn.o_proj.weight"
@@ -279,6 +286,19 @@ def test_open_requests_finish_first_or_are_cut_and_a_failed_waking_sleeps_on(tmp
         stream = Stream(deployment.url, PROMPT, 900).under_way()
         deployment.update_weights(MODEL)
         assert "--drain-timeout" in stream.ended().error["message"]
+        assert answer(deployment) == EXPECTED and deployment.status().restarts == 0
+
+
+def test_a_sleep_that_the_hosts_memory_cannot_hold_is_refused(tmp_path):
+    before = sabotage.together(sabotage.offload_as_from_a_gpu(), sabotage.short_of_host_memory_while(tmp_path / "full"))
+    with llama(before=before) as deployment:
+        (tmp_path / "full").touch()
+        with pytest.raises(DeploymentError, match=r"no memory for its weights on the host .*only 1000 B"):
+            deployment.sleep()
+        assert answer(deployment) == EXPECTED
+        (tmp_path / "full").unlink()
+        deployment.sleep()
+        deployment.wake()
         assert answer(deployment) == EXPECTED and deployment.status().restarts == 0
 
 

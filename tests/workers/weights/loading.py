@@ -28,6 +28,7 @@ def load_stage(geometry, source, precision, device, *, tp=1, tp_rank=0, layers=N
     options = {"limits": Limits(1, 1, 64), "engine": EngineSettings(attention_backend="torch"), "fp8_cache": False}
     Stage(geometry, layers or range(geometry.layers), load, reference, peers, **options)
     load.fill(source)
+    return load
 
 
 def loaded(source, precision, geometry, device, lay_out, **filling):
