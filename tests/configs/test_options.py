@@ -207,3 +207,10 @@ def test_no_error_shows_the_api_key(config, text):
     with pytest.raises(ConfigError) as refusal:
         load_settings({}, config(text))
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [("auto", "model"), ("vllm", "openai")])
+def test_vllms_generation_config_and_sglangs_two_switches_for_graphs(theirs, ours):
+    graphs = {"disable-decode-cuda-graph": True, "disable-prefill-cuda-graph": True}
+    settings = load_settings({"generation-config": theirs} | graphs)
+    assert settings.server.sampling_defaults == ours and settings.engine.disable_cuda_graph

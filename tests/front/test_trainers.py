@@ -38,6 +38,11 @@ def test_generate_asks_for_sglangs_log_probabilities_and_completions_for_the_mod
     assert [asked.logprobs_of for _, asked in front.engine.requests] == [distribution, "model"]
 
 
+def test_a_limit_of_null_lets_a_reply_fill_the_context(front):
+    roll_out(front, max_new_tokens=None)
+    assert front.engine.requests[-1][1].max_tokens == front.engine.max_request_tokens - 1
+
+
 def test_each_tokens_nucleus_comes_as_slime_reads_it(front, monkeypatch):
     first, second = array("i", [7, 900]).tobytes(), array("i", [8]).tobytes()
     plays(monkeypatch, Token(0, 7, None, -0.5, nucleus=first), Token(0, 8, "length", 0.0, nucleus=second))

@@ -166,8 +166,6 @@ def offload_as_from_a_gpu(spec):
 
 @hook
 def short_of_host_memory_while(spec, file):
-    from muster.workers.weights import memory
-
     real = memory.available_memory
     memory.available_memory = lambda: 1000 if file.exists() else real()
 

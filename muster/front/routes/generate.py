@@ -77,9 +77,10 @@ class GenerateBody(msgspec.Struct, kw_only=True):
             raise RequestError("max_new_tokens must be at least 0", param="max_new_tokens")
         if sampling.sampling_seed is not None:
             sampling.seed = sampling.sampling_seed
+        is_unlimited = given.get("max_new_tokens", 0) is None  # here a null is not the same as leaving it out
         return Params(
             **sampling.sampling_fields(),
-            max_tokens=sampling.max_new_tokens,
+            max_tokens=None if is_unlimited else sampling.max_new_tokens,
             include_stop_str_in_output=sampling.no_stop_trim,
             logprobs=self.top_logprobs_num if self.return_logprob else None,
             logprobs_of=sampling.distribution if self.return_logprob else "model",
