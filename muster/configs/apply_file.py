@@ -12,7 +12,6 @@ from muster.configs.options import Options, build_settings
 from muster.configs.settings import Settings
 from muster.configs.wording import all_of, did_you_mean, quoted
 from muster.errors import ConfigError
-from muster.system.printable import printable
 
 MAX_DEPLOYMENTS = 256
 _KEY = "deployments"
@@ -47,7 +46,8 @@ def read_apply_file(path: Path, defaults: Mapping[str, Any], overrides: Mapping[
         if "apply_set" in options.values and options is not common:
             options.refuse("apply-set: a file is one set, so name that at its top")
     # The file itself may be a link whose target changes with each edit, as in a mounted ConfigMap.
-    apply_set = common.values.setdefault("apply_set", printable(str(path.parent.resolve() / path.name)))
+    own_path = bytes(path.parent.resolve() / path.name).decode(errors="backslashreplace")
+    apply_set = common.values.setdefault("apply_set", own_path)
     problems, deployments = [problem for each in (common, *own.values()) for problem in each.problems], {}
     for name, options in own.items():
         try:
