@@ -54,7 +54,8 @@ class Publisher:
     def pieces(self, name: str, shape: Shape) -> tuple[list[str], Shape]:
         """The published tensors that follow each other in this one's memory, and the shape of each."""
         for pattern, meant in self._rules:
-            name = pattern.sub(meant, name)
+            if pattern.search(name):  # which most names fail, far sooner than `sub` returns
+                name = pattern.sub(meant, name)
         if len(shape) != 3:
             return [name], shape
         if name.endswith(_JOINED_TAPS) and shape[0] % 3 == 0:

@@ -13,6 +13,8 @@ from muster.protocol.requests import Sampling
 from muster.workers.engine.inputs import download, uploaded
 from muster.workers.scheduling.steps import Logprobs
 
+_SORTED_ROWS = 32  # at once, since finding a nucleus takes ten times the memory of its logits
+
 
 def score(logits: Tensor, tokens: Tensor, alternatives: int) -> Tensor:
     """Rows of `Token.scores` for tokens of a prompt, on their way to the host."""
@@ -34,9 +36,12 @@ class StepLogprobs:
             if adjusted is not None:
                 logits = adjusted.where(is_adjusted > 0, logits)
             logits = logits / temperature
-            if any(one.logprobs_of == "nucleus" for one in wanted):
+            if places := [place for place, one in enumerate(wanted) if one.logprobs_of == "nucleus"]:
+                inside = torch.ones(logits.shape, dtype=torch.bool, device=logits.device)
+                for some in uploaded(np.array(places, np.int64), logits.device).split(_SORTED_ROWS):
+                    inside[some] = _nucleus(logits[some], *(limit[some] for limit in limits))
                 # The kernel adds up in another order, and may have drawn a token that is just outside.
-                inside = _nucleus(logits, *limits).scatter_(2, tokens[..., None].long(), True)
+                inside.scatter_(2, tokens[..., None].long(), True)
                 logits, self._nuclei = logits.where(inside, -torch.inf), download(_packed(inside))
         most = max(one.logprobs or 0 for one in wanted)
         self._scores = list(map(download, _logprobs(logits.flatten(0, 1), tokens.flatten(), most)))
@@ -66,11 +71,9 @@ def _logprobs(logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor
 
 
 def _shaping(wanted: Sampling) -> tuple[bool, float, float, float, float]:
-    """Whether its adjusted logits count; then a temperature, top-k, top-p and min-p, each neutral unless it counts."""
+    """Whether its adjusted logits count; the temperature that divides them; then its top-k, top-p and min-p."""
     is_adjusted, is_greedy = wanted.logprobs_of != "model", wanted.temperature < GREEDY_BELOW
     temperature = wanted.temperature if is_adjusted and not is_greedy else 1.0
-    if wanted.logprobs_of != "nucleus":
-        return is_adjusted, temperature, math.inf, math.inf, 0.0
     top_k = 1 if is_greedy else wanted.top_k or math.inf
     return is_adjusted, temperature, top_k, wanted.top_p if wanted.top_p < 1 else math.inf, wanted.min_p
 
