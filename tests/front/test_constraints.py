@@ -74,6 +74,7 @@ GLM_46 = "\n<tool_call>get.weather\n<arg_key>city</arg_key>\n<arg_value>Bonn</ar
         ("glm", GLM_46 + "\n<tool_call>get\n</tool_call>"),
         ("deepseekv32", written("deepseekv32", Call.of("get", {})).replace('">\n', '">\n\n')),
         ("qwen3_coder", written("qwen3_coder", Call.of("loose", {"on": True})).replace("true", "True")),
+        ("glm", written("glm", Call.of("loose", {"code": '"""A."""', "file": '{\n  "a": 1,\n'}))),
         ("pythonic", "[loose(on=True, off=[False, None])]"),
     ],
 )
@@ -175,4 +176,5 @@ def test_what_cannot_be_enforced_gets_a_400_that_says_why_and_the_server_goes_on
             == name
         )
     assert not front.engine.requests
-    assert allows(grammar_for(front, regex="new"), "new")
+    wide = {"properties": {f"k{n}": {"type": "null"} for n in range(1500)}}
+    assert allows(grammar_for(front, json_schema=wide), '{"k7": null, "k1400": null}')

@@ -61,7 +61,9 @@ def _markup(lark: Lark, syntax: Syntax, text: str) -> str:
 
 
 def _arguments(lark: Lark, syntax: Syntax, offer: Offer, strict: bool) -> str:
-    form, schema = syntax.parameters, (offer.schema or {"additionalProperties": False}) if strict else {}
+    form, schema = syntax.parameters, offer.schema or {"additionalProperties": False}
+    if not strict:  # where nothing marks a string, every value is some text
+        schema = {"additionalProperties": {"type": "string"}} if form and form.text_key == form.key else {}
     try:
         values = Values(lark, schema, ONE_LINE._replace(is_python=bool(form and not form.text_key)))
         if form is None:
@@ -69,9 +71,9 @@ def _arguments(lark: Lark, syntax: Syntax, offer: Offer, strict: bool) -> str:
         member = _Writer(lark, syntax, form, values, schema).parameter
         between = _markup(lark, syntax, form.between)
         ways = [values.members(shape, member, between) for shape in values.whole("object")]
-        if set(ways) == {None}:
+        if not any(ways):
             raise ValueError("this model's form of a call has no way to write valid arguments")
-        return either(*(way or '""' for way in ways if way is not None))
+        return either(*filter(None, ways))
     except ValueError as error:
         raise ValueError(f"in the tool {offer.name}, {error}") from None
 
@@ -82,7 +84,6 @@ class _Writer:
     def __init__(self, lark: Lark, syntax: Syntax, form: Parameters, values: Values, schema: dict[str, Any]) -> None:
         self._lark, self._syntax, self._form, self._values, self._schema = lark, syntax, form, values, schema
         self._end = form.end.rstrip()  # of a value; white space may follow it
-        self._any_end = regex(f"\\n?{re.escape(self._end[1:])}") if self._end[:1] == "\n" else literal(self._end)
         self._after = literal(form.end.removeprefix(self._end))
 
     def parameter(self, key: str | list[Shape], value: Demand) -> str | None:
@@ -115,7 +116,8 @@ class _Writer:
         The terminal is lazy, so it stops at an end tag after a valid text. One after any other text must be ruled out.
         Ruling it out everywhere makes the lexer count up to `maxLength` at each byte, so that is the last resort.
         """
-        tag, end = literal(self._end.strip()), self._any_end
+        tag = literal(self._end.strip())
+        end = f'"\\n"? {tag}' if self._end.startswith("\n") else tag
         if shape.options is None and not shape.all("pattern") and not shape.all("not pattern"):
             invalid = [texts_of(options) for options in shape.all("not enum")]
             if shape.least:

@@ -4,7 +4,9 @@ llguidance compiles schemas too, but has no negation, and knows only JSON's punc
 that take division or escapes: multiples, and strings with patterns.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import product
 from typing import Any, NamedTuple
 
 from muster.front.constraints.lark import Lark, either, literal, regex, repeated
@@ -77,28 +79,28 @@ class Values:
         if not required <= listed.keys():
             return None
         other = lark.rule(either(*others)) if others else None
-        top = min(len(listed), max(least, 1) if most is None else most)  # beyond it, the count does not matter
+        enough = max(least, 1) if most is None else most + 1  # members, beyond which their count does not matter
 
-        # From the end: what may follow, by the number of members that have been written.
-        rests: dict[int, str] = {}
-        for count in range(top + 1):
+        def by_count(keys: list[str]) -> dict[int, str]:
+            """The ways to write some of `keys`. It halves them, as llguidance's stack grows with a chain of rules."""
+            if len(keys) < 2:
+                ways = {1: listed[keys[0]]} if keys else {}
+                return ways | ({0: ""} if required.isdisjoint(keys) else {})
+            joined = defaultdict(list)
+            half = len(keys) // 2
+            for (before, left), (after, right) in product(by_count(keys[:half]).items(), by_count(keys[half:]).items()):
+                joined[min(before + after, enough)].append(f"{left} {between if before and after else ''} {right}")
+            return {count: lark.rule(" | ".join(own)) if count else "" for count, own in joined.items()}
+
+        ways = []
+        for count, start in by_count(list(listed)).items():
             lacking = max(least - count, 1 if shape.all("beyond") else 0)
             room = None if most is None else most - count
             if other and (room is None or room >= max(lacking, 1)):
-                rests[count] = lark.rule(_row(other, between, lacking, room, is_first=not count))
-            elif not lacking:
-                rests[count] = ""
-        for before, (key, own) in reversed(list(enumerate(listed.items()))):
-            later, rests = rests, {}
-            for count in range(min(before, top) + 1):
-                ways = []
-                if count != most and (rest := later.get(min(count + 1, top))) is not None:
-                    ways.append(f"{between if count else ''} {own} {rest}")
-                if key not in required and count in later:
-                    ways.append(later[count] or '""')
-                if ways:
-                    rests[count] = lark.rule(" | ".join(ways))
-        return rests.get(0)
+                ways.append(f"{start} {_row(other, between, lacking, room, is_first=not count)}")
+            elif not lacking and (room is None or room >= 0):
+                ways.append(start or '""')
+        return either(*ways) if ways else None
 
     def _shape(self, shape: Shape) -> str:
         if shape.options is not None:

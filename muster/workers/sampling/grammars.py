@@ -114,7 +114,8 @@ class Grammars:
         from llguidance import LLMatcher, LLParserLimits
 
         assert self._tokenizer, "the vocabulary comes first"
-        limits = LLParserLimits(initial_lexer_fuel=10**9, verbose_errors=False)  # a front has timed the compilation
+        # A front has timed the compilation. A row has about four items for each optional property that may come next.
+        limits = LLParserLimits(initial_lexer_fuel=10**9, max_items_in_row=8000, verbose_errors=False)
         matcher = LLMatcher(self._tokenizer.result(), grammar, log_level=0, limits=limits)
         first_mask = np.frombuffer(matcher.compute_bitmask(), np.int32)
         if matcher.is_error():
