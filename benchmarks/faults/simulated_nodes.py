@@ -75,8 +75,8 @@ class SimulatedNodes:
     def look(self) -> View:
         return View({node.name: node.name for node in self._nodes})
 
-    def reserve(self, workload: Workload, wish: PlacementRequest) -> Placement:
-        plan = make_plan(wish.settings, self._nodes, workload.geometry)
+    def reserve(self, workload: Workload, request: PlacementRequest) -> Placement:
+        plan = make_plan(request.settings, self._nodes, workload.geometry)
         return Placement(plan, {place.node: Site(address=LOOPBACK) for place in plan.ranks})
 
     def prepare(self, workload: Workload, placement: Placement, *_: object, check: bool) -> Placement:
@@ -100,8 +100,8 @@ class SimulatedNodes:
     def await_gpus(self, *_: object) -> bool:
         return False
 
-    def mark(self, node: str, *, drained: bool) -> set[str]:
-        return set()
+    def mark(self, node: str, *, drained: bool) -> None:
+        """No node is drained."""
 
     def _nothing(self, *_: object) -> None:
         """There is no Ray."""

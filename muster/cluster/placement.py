@@ -61,12 +61,14 @@ def only(inventory: Inventory, keys: Collection[GpuKey]) -> Inventory:
 
 
 def numbered(replicas: Sequence[Sequence[RankPlan]]) -> tuple[RankPlan, ...]:
-    """The ranks of these replicas, counted through."""
+    """The ranks of these replicas, counted through. One that is a gang has several values of `dp_rank`."""
     places: list[RankPlan] = []
     node_ranks: dict[str, int] = {}
     seen: Counter[str] = Counter()
-    for dp_rank, replica in enumerate(replicas):
+    for replica in replicas:
+        shift = (places[-1].dp_rank + 1 if places else 0) - replica[0].dp_rank
         for place in replica:
+            dp_rank = place.dp_rank + shift
             node_rank = node_ranks.setdefault(place.node, len(node_ranks))
             places.append(
                 replace(place, rank=len(places), dp_rank=dp_rank, node_rank=node_rank, local_rank=seen[place.node])

@@ -18,49 +18,79 @@ def pages_for(tokens: int) -> int:
 
 class EngineSettings(Section, frozen=True):
     max_total_tokens: Annotated[
-        Count | None, about("Usable KV tokens of a replica, or of each attention group; by default, what fits.")
+        Count | None,
+        about("Usable KV tokens of a replica, or of each attention group; by default, what fits.", cost="model"),
     ] = None
     gpu_memory_utilization: Annotated[
         Annotated[float, msgspec.Meta(gt=0, le=1)],
-        about("The share of a GPU's memory for weights and cache.", "mem-fraction-static"),
+        about("The share of a GPU's memory for weights and cache.", "mem-fraction-static", cost="model"),
     ] = 0.88
-    max_running_requests: Annotated[Count, about("Requests that a replica runs at once.", "max-num-seqs")] = 128
-    chunked_prefill_size: Annotated[Count, about("The most tokens in one step.", "max-num-batched-tokens")] = 4096
-    max_decode_stall: Annotated[Seconds, about("The seconds that prefill may hold up a decoding request.")] = 0.1
-    disable_cuda_graph: Annotated[bool, about("Run every step without CUDA graphs.", "enforce-eager")] = False
+    max_running_requests: Annotated[
+        Count, about("Requests that a replica runs at once.", "max-num-seqs", cost="rollout")
+    ] = 128
+    chunked_prefill_size: Annotated[
+        Count, about("The most tokens in one step.", "max-num-batched-tokens", cost="rollout")
+    ] = 4096
+    max_decode_stall: Annotated[
+        Seconds, about("The seconds that prefill may hold up a decoding request.", cost="rollout")
+    ] = 0.1
+    disable_cuda_graph: Annotated[
+        bool, about("Run every step without CUDA graphs.", "enforce-eager", cost="rollout")
+    ] = False
     disable_prefix_cache: Annotated[
         bool,
-        about("Never reuse the KV pages of an earlier request.", "disable-radix-cache", "no-enable-prefix-caching"),
+        about(
+            "Never reuse the KV pages of an earlier request.",
+            "disable-radix-cache",
+            "no-enable-prefix-caching",
+            cost="rollout",
+        ),
     ] = False
-    enable_memory_saver: Annotated[bool, about("Serve the routes for sleep and new weights.", "enable-sleep-mode")] = (
-        False
-    )
+    enable_memory_saver: Annotated[
+        bool, about("Serve the routes for sleep and new weights.", "enable-sleep-mode", cost="rollout")
+    ] = False
     all_reduce: Annotated[
         Literal["auto", "nccl", "symmetric"],
-        about("How tp ranks sum; auto times symmetric memory beside NCCL at the start, and takes the faster."),
+        about(
+            "How tp ranks sum; auto times symmetric memory beside NCCL at the start, and takes the faster.",
+            cost="rollout",
+        ),
     ] = "auto"
     disable_sliced_sends: Annotated[
-        bool, about("Each tp rank sends all hidden states to the next stage, not only its share.")
+        bool, about("Each tp rank sends all hidden states to the next stage, not only its share.", cost="rollout")
     ] = False
     disable_shared_indexer: Annotated[
-        bool, about("Each tp rank runs the indexer for all of a long prompt's tokens, not only its share.")
+        bool,
+        about("Each tp rank runs the indexer for all of a long prompt's tokens, not only its share.", cost="rollout"),
     ] = False
-    attention_backend: Annotated[str, about("The attention kernels to use.")] = "auto"
-    prefill_attention_backend: Annotated[str | None, about("Overrides --attention-backend for prefill.")] = None
-    decode_attention_backend: Annotated[str | None, about("Overrides --attention-backend for decode.")] = None
+    attention_backend: Annotated[str, about("The attention kernels to use.", cost="rollout")] = "auto"
+    prefill_attention_backend: Annotated[
+        str | None, about("Overrides --attention-backend for prefill.", cost="rollout")
+    ] = None
+    decode_attention_backend: Annotated[
+        str | None, about("Overrides --attention-backend for decode.", cost="rollout")
+    ] = None
     speculative_algorithm: Annotated[
         Literal["nextn", "ngram"] | None,
-        about("Draft tokens with the checkpoint's NextN layer, or from each request's own text.", "speculative-algo"),
+        about(
+            "Draft tokens with the checkpoint's NextN layer, or from each request's own text.",
+            "speculative-algo",
+            cost="rollout",
+        ),
     ] = None
     speculative_num_steps: Annotated[
-        UpTo16, about("The most drafts for a request in one step.", "num-speculative-tokens")
+        UpTo16, about("The most drafts for a request in one step.", "num-speculative-tokens", cost="rollout")
     ] = 3
     speculative_ngram_min: Annotated[
         UpTo16,
-        about("The fewest tokens that must match for an ngram draft.", "speculative-ngram-min-match-window-size"),
+        about(
+            "The fewest tokens that must match for an ngram draft.",
+            "speculative-ngram-min-match-window-size",
+            cost="rollout",
+        ),
     ] = 2
     speculative_ngram_max: Annotated[
-        UpTo16, about("The most tokens that ngram compares.", "speculative-ngram-max-match-window-size")
+        UpTo16, about("The most tokens that ngram compares.", "speculative-ngram-max-match-window-size", cost="rollout")
     ] = 8
 
     def __post_init__(self) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
+from muster.configs.section import Cost
 from muster.configs.wording import all_of, nearest_setting, quoted
 from muster.errors import ConfigError
 
@@ -37,6 +38,7 @@ class Field:
     default: object
     description: str
     aliases: tuple[str, ...]
+    cost: Cost | None  # of a setting
     secret: bool
     verbatim: bool
 
@@ -74,6 +76,7 @@ def fields_of(owner: type[msgspec.Struct]) -> list[Field]:
                 default=field.default,
                 description=(meta.extra_json_schema or {}).get("description", ""),
                 aliases=tuple(extra.get("aliases", ())),
+                cost=extra.get("cost"),
                 secret=extra.get("secret", False),
                 verbatim=extra.get("verbatim", False),
             )

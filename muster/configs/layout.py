@@ -10,25 +10,36 @@ MAX_RANKS = 131_072  # also the most GPUs that a described cluster may have
 
 
 class Layout(Section, frozen=True):
-    tp: Annotated[Count | Literal["auto"], about("Ranks that share each layer.", "tp-size", "tensor-parallel-size")] = 1
-    pp: Annotated[Count | Literal["auto"], about("Pipeline stages.", "pp-size", "pipeline-parallel-size")] = 1
+    tp: Annotated[
+        Count | Literal["auto"],
+        about("Ranks that share each layer.", "tp-size", "tensor-parallel-size", cost="rollout"),
+    ] = 1
+    pp: Annotated[
+        Count | Literal["auto"], about("Pipeline stages.", "pp-size", "pipeline-parallel-size", cost="rollout")
+    ] = 1
     dp: Annotated[
         Count | Literal["auto"],
-        about("Replicas of the whole model; auto fills the cluster.", "dp-size", "data-parallel-size"),
+        about("Replicas of the whole model; auto fills the cluster.", "dp-size", "data-parallel-size", cost="nothing"),
     ] = 1
     attn_dp_size: Annotated[
         Count | Literal["auto"],
-        about("Attention groups among a stage's tp ranks, each with its own requests and cache."),
+        about("Attention groups among a stage's tp ranks, each with its own requests and cache.", cost="rollout"),
     ] = 1
     ep: Annotated[
-        Count, about("Deal the experts out in this many sets, among the tp ranks.", "ep-size", "expert-parallel-size")
+        Count,
+        about(
+            "Deal the experts out in this many sets, among the tp ranks.",
+            "ep-size",
+            "expert-parallel-size",
+            cost="rollout",
+        ),
     ] = 1
-    pp_layers: Annotated[tuple[Count, ...], about("Layers in each stage, such as 20,21,20.")] = ()
-    nnodes: Annotated[Count | None, about("Use exactly this many nodes.")] = None
-    base_gpu_id: Annotated[Index, about("The first GPU to use on each node.")] = 0
-    gpu_id_step: Annotated[Count, about("The distance between the GPUs used on a node.")] = 1
-    ranks_per_gpu: Annotated[Count, about("Ranks that share one GPU; above 1 this is for testing.")] = 1
-    exclude: Annotated[tuple[str, ...], about("Keep NODE or NODE:GPU out of the plan.")] = ()
-    device: Annotated[Device | Literal["auto"], about("Where ranks compute; auto takes GPUs if there are any.")] = (
-        "auto"
-    )
+    pp_layers: Annotated[tuple[Count, ...], about("Layers in each stage, such as 20,21,20.", cost="rollout")] = ()
+    nnodes: Annotated[Count | None, about("Use exactly this many nodes.", cost="rollout")] = None
+    base_gpu_id: Annotated[Index, about("The first GPU to use on each node.", cost="rollout")] = 0
+    gpu_id_step: Annotated[Count, about("The distance between the GPUs used on a node.", cost="rollout")] = 1
+    ranks_per_gpu: Annotated[Count, about("Ranks that share one GPU; above 1 this is for testing.", cost="rollout")] = 1
+    exclude: Annotated[tuple[str, ...], about("Keep NODE or NODE:GPU out of the plan.", cost="rollout")] = ()
+    device: Annotated[
+        Device | Literal["auto"], about("Where ranks compute; auto takes GPUs if there are any.", cost="rollout")
+    ] = "auto"

@@ -9,17 +9,19 @@ from muster.configs.section import Count, Section, about
 
 
 class ModelSettings(Section, frozen=True):
-    model: Annotated[str | None, about("A hub name, a folder or a preset.", "model-path")] = None
-    revision: Annotated[str | None, about("The branch, tag or commit of a hub model.")] = None
-    load_format: Annotated[Literal["auto", "dummy"], about("dummy makes seeded random weights.")] = "auto"
+    model: Annotated[str | None, about("A hub name, a folder or a preset.", "model-path", cost="model")] = None
+    revision: Annotated[str | None, about("The branch, tag or commit of a hub model.", cost="model")] = None
+    load_format: Annotated[Literal["auto", "dummy"], about("dummy makes seeded random weights.", cost="model")] = "auto"
     dtype: Annotated[
-        Literal["auto", "float32", "bfloat16"], about("auto is bfloat16 on a GPU and float32 on a CPU.")
+        Literal["auto", "float32", "bfloat16"], about("auto is bfloat16 on a GPU and float32 on a CPU.", cost="model")
     ] = "auto"
     kv_cache_dtype: Annotated[
-        Literal["auto", "fp8_e4m3", "bfloat16"], about("auto is FP8 for sparse attention on a GPU, else --dtype.")
+        Literal["auto", "fp8_e4m3", "bfloat16"],
+        about("auto is FP8 for sparse attention on a GPU, else --dtype.", cost="model"),
     ] = "auto"
     context_length: Annotated[
-        Count | None, about("The most tokens in one request; the model's own limit by default.", "max-model-len")
+        Count | None,
+        about("The most tokens in one request; the model's own limit by default.", "max-model-len", cost="model"),
     ] = None
 
     def refusals(self, geometry: Geometry) -> list[str]:

@@ -6,4 +6,6 @@ from muster.configs.section import Section, about
 
 
 class PreflightSettings(Section, frozen=True):
-    skip_preflight: Annotated[bool, about("Start without checking the planned nodes and their links first.")] = False
+    skip_preflight: Annotated[
+        bool, about("Start without checking the planned nodes and their links first.", cost="nothing")
+    ] = False

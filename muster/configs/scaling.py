@@ -8,10 +8,15 @@ from muster.errors import ConfigError
 
 class ScalingSettings(Section, frozen=True):
     min_replicas: Annotated[
-        Index | None, about("With --max-replicas: the fewest, 1 by default. At 0, a request waits for a start.")
+        Index | None,
+        about("With --max-replicas: the fewest, 1 by default. At 0, a request waits for a start.", cost="nothing"),
     ] = None
-    max_replicas: Annotated[Count | None, about("Add and remove replicas with the load, up to this many.")] = None
-    scale_down_delay: Annotated[Seconds, about("Seconds that a replica must be spare before it is removed.")] = 300.0
+    max_replicas: Annotated[
+        Count | None, about("Add and remove replicas with the load, up to this many.", cost="nothing")
+    ] = None
+    scale_down_delay: Annotated[
+        Seconds, about("Seconds that a replica must be spare before it is removed.", cost="nothing")
+    ] = 300.0
 
     def __post_init__(self) -> None:
         if self.min_replicas is not None and self.max_replicas is None:

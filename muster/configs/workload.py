@@ -9,14 +9,24 @@ EngineName = Literal["muster", "sglang", "vllm", "command"]
 
 
 class WorkloadSettings(Section, frozen=True):
-    engine: Annotated[EngineName, about("What a replica runs; command is any HTTP server, named after --.")] = "muster"
-    python: Annotated[str | None, about("The Python that has SGLang or vLLM; the nodes' PATH by default.")] = None
-    health_path: Annotated[str, about("The route at which another engine answers 200 once it serves.")] = "/health"
-    working_dir: Annotated[str | None, about("The folder in which another engine runs; this one by default.")] = None
-    relay_admin_routes: Annotated[bool, about("Also relay the routes that control another engine.")] = False
+    engine: Annotated[
+        EngineName, about("What a replica runs; command is any HTTP server, named after --.", cost="model")
+    ] = "muster"
+    python: Annotated[
+        str | None, about("The Python that has SGLang or vLLM; the nodes' PATH by default.", cost="model")
+    ] = None
+    health_path: Annotated[
+        str, about("The route at which another engine answers 200 once it serves.", cost="model")
+    ] = "/health"
+    working_dir: Annotated[
+        str | None, about("The folder in which another engine runs; this one by default.", cost="model")
+    ] = None
+    relay_admin_routes: Annotated[bool, about("Also relay the routes that control another engine.", cost="model")] = (
+        False
+    )
     engine_args: Annotated[
         tuple[str, ...],
-        about("The words after --: the engine's own flags, or the command.", verbatim=True),
+        about("The words after --: the engine's own flags, or the command.", cost="model", verbatim=True),
     ] = ()
 
     def __post_init__(self) -> None:

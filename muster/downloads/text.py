@@ -1,5 +1,6 @@
 """The tokenizer's files, which only the front reads."""
 
+import hashlib
 import logging
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,18 @@ def text_folder(source: ModelSource) -> Path | None:
     if source.kind == "hub" and _complete(source, (_TOKENIZER, *_BESIDE_IT)) and not (folder / _TOKENIZER).exists():
         _complete(source, _INSTEAD_OF_IT)
     return folder
+
+
+def text_digests(folder: Path) -> dict[str, str]:
+    """Of the files there that a front reads."""
+    names = ["generation_config.json", _TOKENIZER, *_BESIDE_IT]
+    if not (folder / _TOKENIZER).exists():
+        names += _INSTEAD_OF_IT
+    try:
+        found = [name for name in names if (folder / name).is_file()]
+        return {name: hashlib.sha256((folder / name).read_bytes()).hexdigest()[:16] for name in found}
+    except OSError as error:
+        raise ModelError(f"{error.filename} cannot be read: {error.strerror}") from None
 
 
 def _complete(source: ModelSource, names: tuple[str, ...]) -> bool:

@@ -8,6 +8,8 @@ from muster.protocol.requests import Sampling, Token
 
 class TokenStream(Protocol):
     cached: int  # tokens of its prompt that were not computed, known with its first token
+    rid: str | None  # of one that /abort_request ends with what it has so far
+    is_aborted: bool
 
     def __aiter__(self) -> AsyncIterator[list[Token]]:
         """Yields what has arrived since the last time, until a token has `finish` set.

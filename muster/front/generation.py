@@ -103,7 +103,7 @@ class _Choice:
         if found := stops.first(text):
             at, stop = found
             delta.finish, delta.matched = "stop", stop
-            return text[: at + len(stop) * self._include_stop]
+            return text[: at + len(stop)] if self._include_stop else text[:at]
         settled = len(text) if delta.finish else stops.undecided(text)
         self._held = text[settled:]
         return text[:settled]
@@ -126,6 +126,9 @@ class Generation:
         """What the choices of one prompt take from each other does not count."""
         by_prompt = groupby(range(len(self._choices)), self.prompt_of.__getitem__)
         return sum(min(map(self.cached_for, choices)) for _, choices in by_prompt)
+
+    def stream_of(self, choice: int) -> TokenStream:
+        return self._choices[choice].stream
 
     def cached_for(self, choice: int) -> int:
         return self._choices[choice].stream.cached

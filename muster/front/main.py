@@ -16,12 +16,13 @@ from muster.front.front import Front
 from muster.front.http.server import HttpServer
 from muster.front.http.shared_port import SharedPort
 from muster.front.routes.health import health_routes
-from muster.front.routes.maintenance import upkeep_routes
+from muster.front.routes.maintenance import maintenance_routes
 from muster.front.routes.trainers import trainer_routes
 from muster.protocol.agent_link import LISTENER_VARIABLE, read_spec
 from muster.protocol.fronts import FrontSpec
 
 _FLUSH_S = 1.5  # for clients to read the end of their streams
+_LAST_REQUESTS_S = 3600  # of a front that another has replaced
 
 
 def run_front(spec: FrontSpec) -> None:
@@ -35,22 +36,27 @@ def run_front(spec: FrontSpec) -> None:
 
 async def _serve(spec: FrontSpec, listener: socket.socket) -> None:
     front = Front(spec)
-    logging.getLogger("muster").addHandler(front)
+    logging.getLogger("muster").addHandler(front.log)
     logging.getLogger("muster").setLevel(logging.INFO)
     app = build_app(front.models, spec.server, spec.token)
     app.routes.extend(health_routes(front))
-    app.routes.extend(upkeep_routes(front, spec.server, app.router.default))
+    app.routes.extend(maintenance_routes(front, spec.server, app.router.default))
     app.routes.extend(trainer_routes(front, app.router.default))
     logged = front.requests.around(app)
     front.shared_port = SharedPort(logged, listener, spec.server) if spec.shares_port else None
     server = front.shared_port or HttpServer(logged, listener, spec.server)
     await server.start()
-    running = asyncio.create_task(front.run())
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, running.cancel)
+
+    async def retire() -> None:
+        await front.retired.wait()
+        await server.hand_over(_LAST_REQUESTS_S)
+
+    tasks = [asyncio.create_task(front.run()), asyncio.create_task(retire())]
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, tasks[0].cancel)
     try:
-        await asyncio.wait([running])
-        if not running.cancelled():
-            running.result()
+        for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+            if not task.cancelled():
+                task.result()
     finally:
         front.router.end("The server was stopped.")
         await server.stop(_FLUSH_S)

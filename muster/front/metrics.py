@@ -129,8 +129,8 @@ class _Collector(Collector):
         used = GaugeMetricFamily("muster_kv_tokens_used", "KV cache held by requests.", labels=["replica"])
         capacity = GaugeMetricFamily("muster_kv_tokens", "KV cache capacity.", labels=["replica"])
         for replica in status.replicas:
-            used.add_metric([str(replica.dp_rank)], replica.kv_tokens_used)
-            capacity.add_metric([str(replica.dp_rank)], replica.kv_tokens)
+            used.add_metric([str(replica.id)], replica.kv_tokens_used)
+            capacity.add_metric([str(replica.id)], replica.kv_tokens)
         yield from (state, used, capacity)
 
         labels = ["rank", "node"]

@@ -3,17 +3,22 @@
 import asyncio
 import contextlib
 import logging
+import socket
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from muster.configs.health import HealthSettings
 from muster.configs.source import find_model
 from muster.downloads import text_folder
-from muster.errors import DeploymentError, MusterError, RequestError
+from muster.downloads.text import text_digests
+from muster.errors import DeploymentError, ModelError, MusterError, RequestError
 from muster.front.backends.http.engines import Engines
 from muster.front.backends.http.relayed import Relayed
+from muster.front.backends.lead import open_requests
 from muster.front.engine import TokenStream
 from muster.front.generation import Generator, Served
 from muster.front.router.policy import least_loaded
@@ -27,6 +32,13 @@ log = logging.getLogger(__name__)
 
 _ASLEEP = "The model is asleep; `muster wake` wakes it."
 _LOADING = "The model is still loading."
+_UNREADABLE = "This front cannot read the model's tokenizer; `muster status` says why."
+_AGAIN_S = 1
+
+
+def pending(hold_s: float) -> RequestError:
+    message = f"No replica could run for {hold_s:g} s (--pending-timeout); `muster status` says what is lacking."
+    return RequestError(message, status=503, code="pending")
 
 
 class _Engine:
@@ -42,7 +54,7 @@ class _Engine:
         return limit
 
     def open(self, requests: Sequence[tuple[list[int], Sampling]]) -> Sequence[TokenStream]:
-        return self._router.open(self._model, requests)
+        return open_requests(self._router, self._model, requests)
 
 
 class Models:
@@ -52,12 +64,12 @@ class Models:
         self,
         router: Router,
         engines: Engines,
-        wait_s: float,
+        health: HealthSettings,
         on_change: Callable[[], None],
         on_loaded: Callable[[], None],
     ) -> None:
         self._engines, self._on_loaded = engines, on_loaded
-        self._router, self._wait_s, self._on_change = router, wait_s, on_change
+        self._router, self._health, self._on_change = router, health, on_change
         self._table = RoutingTable(version=0)
         self._loading: dict[int, asyncio.Task[None]] = {}
         self._changed = asyncio.Event()
@@ -116,7 +128,7 @@ class Models:
         """A front that has just been started again has connections waiting, and must not turn them away."""
         if not self.served:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._wait_s):
+                async with asyncio.timeout(self._health.load_timeout):
                     while not (self.served or self.failures):
                         await self._changed.wait()
 
@@ -141,43 +153,67 @@ class Models:
             raise RequestError(_LOADING, status=503, code="unavailable")
         router.held += 1
         self._on_change()
+        began = time.monotonic()
         try:
-            async with asyncio.timeout(self._wait_s):
-                while (number := self._choose(relayed)) is None:
-                    await self._changed.wait()
-                    router.check_room(0, waiting=True)
-        except TimeoutError:
-            message = f"No replica has come to serve in {self._wait_s:g} s (--load-timeout)."
-            raise RequestError(message, status=503, code="unavailable") from None
+            while (number := self._choose(relayed)) is None:
+                self._check_patience(time.monotonic() - began)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._changed.wait(), _AGAIN_S)
+                router.check_room(0, waiting=True)
         finally:
             router.held -= 1
             self._on_change()
         return number
 
+    def _check_patience(self, waited_s: float) -> None:
+        if self.failures and not self.served and waited_s > self._health.pending_timeout:
+            raise RequestError(_UNREADABLE, status=503, code="unavailable")
+        if (hold_s := self._table.hold_s) is not None and waited_s > hold_s:
+            raise pending(hold_s)
+        if waited_s > (limit_s := self._health.load_timeout):
+            message = f"No replica has come to serve in {limit_s:g} s (--load-timeout)."
+            raise RequestError(message, status=503, code="unavailable")
+
     async def _load(self, model: Model) -> None:
-        try:
-            self.served[model.number] = await asyncio.to_thread(self._read, model)
-        except MusterError as error:
-            self.failures[model.number] = StoredError.of(error)
-        except Exception as error:
-            log.exception("The tokenizer or the chat template could not be loaded")
-            self.failures[model.number] = StoredError.of(DeploymentError(f"a front failed: {error!r}"))
-        self._wake()
-        self._on_loaded()
+        """Its files may be back later."""
+        while model.number not in self.served:
+            try:
+                self.served[model.number] = await asyncio.to_thread(self._read, model)
+                self.failures.pop(model.number, None)
+            except MusterError as error:
+                self.failures[model.number] = StoredError.of(error)
+            except Exception as error:
+                if model.number not in self.failures:
+                    log.exception("The tokenizer or the chat template could not be loaded")
+                self.failures[model.number] = StoredError.of(DeploymentError(f"a front failed: {error!r}"))
+            self._wake()
+            self._on_loaded()
+            if model.number in self.failures:
+                await asyncio.sleep(_AGAIN_S)
 
     def _read(self, model: Model) -> Served | Relayed:
         if model.workload.is_relayed:
             return Relayed(model, self._engines)
-        source = model.source
+        source, content = model.content.source, model.content
         assert source is not None
         if source.folder is not None and not Path(source.folder).is_dir():  # it was launched on another node
             named = source.name if source.kind == "hub" else source.folder
             source = find_model(replace(model.settings, model=named, revision=source.commit))
-        name = model.settings.model or source.name
-        text = load_text(text_folder(source), source.geometry, model.server, name)
+        name, folder = model.settings.model or source.name, text_folder(source)
+        text = load_text(folder, source.geometry, model.server, name, content.template)
+        if folder is not None and content.text_files is not None:
+            _check_files(folder, content.text_files)  # afterwards, so that what was read is what is checked
         generator = Generator(_Engine(self._router, model.number), text, source.geometry, self.weight_version)
         return Served(model.names, generator)
 
     def _wake(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
+
+
+def _check_files(folder: Path, digests: dict[str, str]) -> None:
+    if differing := sorted(text_digests(folder).items() ^ digests.items()):
+        raise ModelError(
+            f"{folder / differing[0][0]} on {socket.gethostname()} is not as this revision found it. Put it back, or "
+            "roll the new files out with `muster update`"
+        )

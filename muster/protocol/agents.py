@@ -99,6 +99,7 @@ class Mail(Message, frozen=True):
 class Keep(Message, frozen=True):
     term: Term
     record: bytes
+    is_on_disk: bool = False  # the controller shares its machine, and writes the file itself
 
 
 class End(Message, frozen=True):

@@ -1,6 +1,6 @@
 """What a controller tells a serving replica about its memory and its weights. Loads without torch."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
@@ -25,6 +25,7 @@ class WeightSet(msgspec.Struct, frozen=True):
     version: int = 0  # counts the updates in place; 0 is the model's own
     folder: str | None = None  # of the latest, unless that came from a trainer
     label: str = FIRST_LABEL  # the latest `weight_version` that an update came with
+    files: dict[str, str] = {}  # the fingerprint of each file, as the first rank to read it found it
 
     @property
     def is_only_in_memory(self) -> bool:
@@ -65,18 +66,33 @@ class LeaveTrainer(Message, frozen=True):
 WeightOp = CheckFolder | JoinTrainer | ReceiveTensors | LeaveTrainer
 
 
+class Held(NamedTuple):
+    """Where a rank stands."""
+
+    directive: str = ""  # an id
+    is_prepare: bool = False
+    mode: Mode = Mode()
+    version: int = 0  # of the weights that it holds
+
+
 class Directive(Message, frozen=True):
     """Says all, so a rank that has missed some needs only the latest. Each one empties the prefix cache."""
 
-    number: int = 0
+    id: str = ""  # of its maintenance
     mode: Mode = Mode()
     weights: WeightSet = WeightSet()
     is_prepare: bool = False  # a rank may refuse it, and nothing is served until the next
-    weight_op: WeightOp | None = None  # of a trial
+    weight_op: WeightOp | None = None  # to prepare
+
+    @property
+    def goal(self) -> Held:
+        return Held(self.id, self.is_prepare, self.mode, self.weights.version)
 
 
 class DirectiveAck(msgspec.Struct, frozen=True):
-    number: int = 0
+    held: Held = Held()
     refusal: str | None = None
     bad_input: bool = False
     unread: tuple[str, ...] = ()  # tensors that were sent, and that this rank has no use for
+    files: dict[str, str] = {}  # as in `WeightSet`: those that it has read, and that its own did not name
+    checked: dict[str, str] = {}  # likewise, of the folder that it was to check

@@ -2,22 +2,25 @@
 
 import hashlib
 import itertools
+import operator
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from muster.configs.health import HealthSettings
 from muster.configs.model import ModelSettings
 from muster.configs.server import ServerSettings
-from muster.configs.source import ModelSource
 from muster.configs.workload import WorkloadSettings
-from muster.protocol.commands import Edit
+from muster.protocol.edits import Edit
 from muster.protocol.records import Sibling
 from muster.protocol.requests import Image, Message
+from muster.protocol.spec import Content
 from muster.protocol.status import State, Status, StoredError
 from muster.protocol.wire import Endpoint
+
+BackendKind = Literal["lead", "http"]
 
 NO_MODEL = 0
 LATENCY_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -45,21 +48,18 @@ class Route(msgspec.Struct, frozen=True, kw_only=True):
 
     start: Start
     model: int  # a `Model.number`
-    inbox: Endpoint
+    backend: BackendKind = "lead"
+    inbox: Endpoint  # a lead rank's, or another engine's URL
     max_request_tokens: int
     width: int  # requests that it runs at once
     leaving: bool = False  # it takes only what no other replica can
-
-    @property
-    def is_http(self) -> bool:
-        return self.inbox.url.startswith("http:")
 
 
 class Model(msgspec.Struct, frozen=True, kw_only=True):
     """One set of weights with its tokenizer and template. A request stays with the one that admitted it."""
 
     number: int
-    source: ModelSource | None
+    content: Content
     settings: ModelSettings
     server: ServerSettings
     workload: WorkloadSettings = WorkloadSettings()
@@ -67,7 +67,8 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def names(self) -> tuple[str, ...]:
         """That requests may use. A command that was given no MODEL may have none."""
-        return self.server.names_for(self.settings.model or (self.source.name if self.source else None))
+        source = self.content.source
+        return self.server.names_for(self.settings.model or (source.name if source else None))
 
 
 class RoutingTable(Message, frozen=True, kw_only=True):
@@ -84,8 +85,10 @@ class RoutingTable(Message, frozen=True, kw_only=True):
     by_prefix: bool = False  # how requests are routed
     has_served: bool = False
     urgent: bool = False  # whether a change of load is to be reported at once
-    pause: str | None = None  # new requests wait: at a chore's stage, or "paused". At "cutting", open ones fail.
+    pause: str | None = None  # new requests wait: at a maintenance's stage, or "paused". At "cutting", open ones fail.
     asleep: bool = False  # or soon will be
+    idle: bool = False  # it has scaled to zero, and the next request starts a replica
+    hold_s: float | None = None  # while it is pending: how long a request may wait
     steerable: bool = False  # whether the routes for sleep and new weights are on
     weight_version: str = ""  # the label of the weights that serve
     outcomes: dict[str, StoredError | None] = {}  # of the fronts' edits, by their ids
@@ -103,14 +106,16 @@ class Load(msgspec.Struct, frozen=True):
     tokens: dict[int, int] = {}  # that these hold, by replica
     attended: dict[int, int] = {}  # HTTP requests that have not had their last byte, by model
     advances: dict[int, int] = {}  # a count of the signs that requests get on, by replica of another engine
+    longest: dict[int, int] = {}  # the most tokens that an open request may come to, by model
 
     @staticmethod
     def total(loads: Iterable["Load"]) -> "Load":
         total = Load()
         for load in loads:
             for sums, counts in zip(msgspec.structs.astuple(total), msgspec.structs.astuple(load), strict=True):
+                join = max if sums is total.longest else operator.add
                 for key, count in counts.items():
-                    sums[key] = sums.get(key, 0) + count
+                    sums[key] = join(sums.get(key, 0), count)
         return total
 
 
@@ -170,7 +175,17 @@ class PlacedElsewhere(Message, frozen=True):
     prompts: list[Placed]
 
 
-ToFront = RoutingTable | Pulse | Snapshot | PlacedElsewhere
+class AbortRequests(Message, frozen=True):
+    """From another front's beat, as for `Router.abort`."""
+
+    prefixes: list[str]
+
+
+class Retire(Message, frozen=True):
+    """Another front has taken its place. It accepts no more connections, and ends when its own have closed."""
+
+
+ToFront = RoutingTable | Pulse | Snapshot | PlacedElsewhere | AbortRequests | Retire
 
 
 # Front to controller.
@@ -193,6 +208,7 @@ class FrontBeat(Message, frozen=True, kw_only=True):
     # Since its last beat:
     notes: list[Note] = []
     placed: list[Placed] = []
+    aborts: list[str] = []
     requests: list[str] = []  # lines for the request log
 
 

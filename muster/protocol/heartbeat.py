@@ -80,7 +80,8 @@ class Heart(threading.Thread):
         self._progress: tuple[object, ...] = ()
         self._progressed_at = time.monotonic()
         self._sent_stack: str | None = None
-        self.directive, self.acked = Directive(), DirectiveAck()  # the latest of each
+        self.directive = Directive(weights=spec.weights)  # the latest
+        self.acked = DirectiveAck(self.directive.goal)
         self.directed = os.eventfd(0)
 
     def publish(self, rendezvous: Rendezvous) -> None:
@@ -127,7 +128,7 @@ class Heart(threading.Thread):
                 if isinstance(message, Rendezvous):
                     self._rendezvous = self._rendezvous or message
                     self._arrived.set()
-                elif message.number > self.directive.number:
+                elif message != self.directive:
                     self.directive = message
                     os.eventfd_write(self.directed, 1)
 

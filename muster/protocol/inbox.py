@@ -1,4 +1,4 @@
-"""Where fronts reach a lead rank: it keeps track of whose each request is, and runs a trial alone. Needs no torch."""
+"""Where fronts reach a lead rank: it keeps track of whose each request is, and runs a suspect alone. Needs no torch."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
@@ -18,13 +18,13 @@ class RunIsolated(Message, frozen=True):
 
 
 class Alone(Message, frozen=True):
-    """This request's trial begins."""
+    """This request now runs alone."""
 
     request: int
 
 
 class Returned(Message, frozen=True):
-    """These requests made room for a trial or a directive, and are to be sent again."""
+    """These requests made room for a suspect or a directive, and are to be sent again."""
 
     requests: list[int]
 
@@ -42,8 +42,9 @@ class Inbox:
         self._fronts: dict[int, bytes] = {}  # of the requests that the scheduler has
         self._held: deque[tuple[bytes, Submit | RunIsolated]] = deque()
         self._orders: list[Submit | Abort | Vocabulary] = []  # for the scheduler
-        self._on_trial: int | None = None
+        self._isolated: int | None = None
         self._tokens_to_clear = 0
+        self.weights = 0  # the version that its replica holds
         self.is_open = True  # otherwise requests wait here
 
     def receive(self) -> list[Submit | Abort | Vocabulary]:
@@ -56,12 +57,12 @@ class Inbox:
                 self._abort(message.request)
             else:
                 self._held = deque(held for held in self._held if _submit_of(held[1]).request != message.request)
-        while self._held and self._on_trial is None and self.is_open:
+        while self._held and self._isolated is None and self.is_open:
             front, message = self._held.popleft()
             submit = _submit_of(message)
             if isinstance(message, RunIsolated):
                 self._return_all()
-                self._on_trial, self._tokens_to_clear = submit.request, TOKENS_TO_CLEAR
+                self._isolated, self._tokens_to_clear = submit.request, TOKENS_TO_CLEAR
                 self._listener.send(front, Alone(submit.request))
             self._fronts[submit.request] = front
             self._orders.append(submit)
@@ -81,12 +82,12 @@ class Inbox:
                 by_front[front].append(token)
                 if token.finish:
                     self._forget(token.request)
-        if self._on_trial is not None:
-            self._tokens_to_clear -= sum(token.request == self._on_trial for token in message.tokens)
+        if self._isolated is not None:
+            self._tokens_to_clear -= sum(token.request == self._isolated for token in message.tokens)
             if self._tokens_to_clear <= 0:
-                self._on_trial = None
+                self._isolated = None
         for front, tokens in by_front.items():
-            self._tell(front, Tokens(tokens))
+            self._tell(front, Tokens(tokens, self.weights))
 
     def hold(self) -> None:
         """Has the fronts take back what runs, and keeps what they send until it is opened."""
@@ -123,8 +124,8 @@ class Inbox:
 
     def _forget(self, request: int) -> None:
         del self._fronts[request]
-        if request == self._on_trial:
-            self._on_trial = None
+        if request == self._isolated:
+            self._isolated = None
 
 
 def _submit_of(message: Submit | RunIsolated) -> Submit:

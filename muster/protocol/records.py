@@ -59,7 +59,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     siblings: tuple[Sibling, ...] | None = None  # once it has looked for them
     # Of a detached deployment. The last two are for its next controller, and nothing else needs to understand them.
     detached: bool = False
-    version: int = 0  # of several copies, the highest is the newest
+    term: int = 0  # of the controller that wrote it
+    version: int = 0  # of several copies with one term, the highest is the newest
     agents: tuple[Endpoint, ...] = ()
     latest: Status | None = None  # without its ranks
     spec: msgspec.Raw = _NOTHING

@@ -111,6 +111,7 @@ class Tokens(Message, frozen=True):
     """From a lead: what one step produced."""
 
     tokens: list[Token]
+    weights: int = 0  # their version
 
 
 class Admitted(Message, frozen=True):

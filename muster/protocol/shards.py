@@ -20,7 +20,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """What a whole shard is. It is also the `Index` by which the same tensors are laid out again."""
 
     version: int  # of its `WeightSet`
-    files: str  # tells whether the checkpoint has been rewritten since
+    files: dict[str, str]  # those that it was read from, as in its `WeightSet`
     layout: str  # its loader's, which an upgrade of muster may change
     token_modules: tuple[str, str]
     unquantized: frozenset[str]

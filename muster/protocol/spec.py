@@ -1,27 +1,44 @@
-"""What a deployment is meant to be. Commands only edit this, and the controller closes the distance."""
+"""What a deployment is meant to be. Edits change this, and the controller closes the distance."""
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from muster.configs.settings import Settings
+from muster.configs.source import ModelSource
 from muster.protocol.directives import Directive, Mode, WeightOp, WeightSet
 from muster.protocol.status import StoredError
 
-SCHEMA = 1
+SCHEMA = 2
+MAIN = "main"  # the role of the pool that every deployment has
+
+
+class Content(msgspec.Struct, frozen=True, kw_only=True):
+    """What a revision's settings named when it was made."""
+
+    source: ModelSource | None = None
+    weights: str = ""  # differs if the weights' files have other sizes or times
+    text_files: dict[str, str] | None = None  # of a folder: the digest of each file that a front reads
+    template: str | None = None  # the text of the file that --chat-template names
+
+    def is_same_model(self, other: "Content") -> bool:
+        """Wherever each was found."""
+        geometries = [each.source.geometry if each.source else None for each in (self, other)]
+        return geometries[0] == geometries[1] and replace(self, source=None) == replace(other, source=None)
 
 
 class Revision(msgspec.Struct, frozen=True, kw_only=True):
     number: int = 1
-    model: int = 1  # equal for revisions whose replicas can take up each other's requests
+    compatibility_id: int = 1  # equal for revisions whose replicas can take up each other's requests
     settings: Settings
-    files: str = ""  # a word that differs if the weights' files do, and one for the other files and the template
+    content: Content = Content()
     former_names: tuple[str, ...] = ()  # earlier values of MODEL, which are among its aliases
 
     @property
     def origin(self) -> str:
         """Equal for revisions that begin with the same weights."""
-        return f"{self.files.partition(' ')[0]} {self.settings.model.load_format}"
+        return f"{self.content.weights} {self.settings.model.load_format}"
 
     @property
     def own_names(self) -> tuple[str, ...]:
@@ -31,7 +48,7 @@ class Revision(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Change(msgspec.Struct, frozen=True, kw_only=True):
-    """What one command asked for."""
+    """What has come of one edit."""
 
     id: str
     summary: str  # as in "it is ..."
@@ -42,25 +59,40 @@ class Change(msgspec.Struct, frozen=True, kw_only=True):
     error: StoredError | None = None
 
 
-class Target(NamedTuple):
+class Pool(msgspec.Struct, frozen=True):
+    """Replicas with one role. The ranks of a `gang` are all one replica, and fail together."""
+
+    kind: Literal["replicated", "gang"] = "replicated"
+    size: int | None = None  # in replicas; None until the first plan has been made
+
+
+class Target(msgspec.Struct, frozen=True):
     revision: int = 1
-    replicas: int | None = None  # None until the first plan has been made
+    pools: dict[str, Pool] = msgspec.field(default_factory=lambda: {MAIN: Pool()})  # by role
+
+    @property
+    def replicas(self) -> int:
+        return self.pools[MAIN].size or 0
+
+    def resized(self, size: int | None, role: str = MAIN) -> "Target":
+        return replace(self, pools=self.pools | {role: replace(self.pools[role], size=size)})
 
 
-class Chore(msgspec.Struct, frozen=True, kw_only=True):
+class Maintenance(msgspec.Struct, frozen=True, kw_only=True):
     """A change that the replicas make in place, between requests: sleeping, waking, or taking new weights.
 
-    Open requests end, or at `drain_by` are cut. Then all ranks try it, and are told either to keep it or to undo it.
+    Open requests end, or at `drain_by` are cut. Then all ranks prepare it, and are told to keep it or to undo it.
     """
 
+    id: str  # of its change
     mode: Mode
     weight_op: WeightOp | None = None
     drain_by: float  # since the epoch
-    stage: Literal["draining", "cutting", "trying", "finishing"] = "draining"
+    stage: Literal["draining", "cutting", "preparing", "finishing"] = "draining"
 
 
 class Spec(msgspec.Struct, frozen=True, kw_only=True):
-    """A stored format: fields may be added, with defaults. It holds no secret."""
+    """A stored format: fields may be added, with defaults, and `migrations` reads older ones. It holds no secret."""
 
     schema: int = SCHEMA
     generation: int = 1  # counts the commands' edits, and their undoing
@@ -71,9 +103,9 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     stop_by: float | None = None  # since the epoch: when open requests are no longer waited for
     changes: tuple[Change, ...] = ()  # the latest, oldest first
     mode: Mode = Mode()
-    weights: dict[str, WeightSet] = {}  # by `Revision.origin`, where they have been updated in place
-    chore: Chore | None = None  # under way; the last of the changes is its own
-    directives: int = 0  # counts those that the ranks have had
+    weights: dict[str, WeightSet] = {}  # by `Revision.origin`, once a rank has read them
+    maintenance: Maintenance | None = None  # under way; the last of the changes is its own
+    maintained: str = ""  # the id of the last that the ranks were told to keep or to undo
 
     @property
     def open_changes(self) -> list[Change]:
@@ -89,20 +121,23 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def next_mode(self) -> Mode:
-        return self.mode if self.chore is None else self.chore.mode
+        return self.mode if self.maintenance is None else self.maintenance.mode
+
+    def change(self, id: str) -> Change | None:
+        return next((each for each in self.changes if each.id == id), None)
 
     def weights_of(self, revision: Revision) -> WeightSet:
-        return self.weights.get(revision.origin, WeightSet())
+        return self.weights.get(revision.origin) or WeightSet()
 
     def directive(self, revision: int) -> Directive:
-        weights = self.weights_of(self.revision(revision))
-        if self.chore is not None and self.chore.stage == "trying":
-            return Directive(self.directives, self.chore.mode, weights, is_prepare=True, weight_op=self.chore.weight_op)
-        return Directive(self.directives, self.mode, weights)
+        weights, under_way = self.weights_of(self.revision(revision)), self.maintenance
+        if under_way is not None and under_way.stage == "preparing":
+            return Directive(under_way.id, under_way.mode, weights, is_prepare=True, weight_op=under_way.weight_op)
+        return Directive(self.maintained, self.mode, weights)
 
     def revision(self, number: int) -> Revision:
         return next(each for each in self.revisions if each.number == number)
 
 
 def without_secrets(settings: Settings) -> Settings:
-    return msgspec.structs.replace(settings, server=msgspec.structs.replace(settings.server, api_key=None))
+    return replace(settings, server=replace(settings.server, api_key=None))

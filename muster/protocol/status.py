@@ -11,7 +11,7 @@ from muster.system.gauges import GpuReading
 from muster.system.printable import printable
 
 Kind = Literal["launch", "run"]
-State = Literal["starting", "serving", "degraded", "recovering", "sleeping", "draining", "stopped", "failed"]
+State = Literal["starting", "serving", "degraded", "recovering", "pending", "sleeping", "draining", "stopped", "failed"]
 FaultKind = Literal["dead", "crashed", "frozen", "unreachable", "stuck"]
 RankState = Phase | FaultKind | Literal["slow", "waiting", "stopped"]
 
@@ -104,6 +104,7 @@ class RankStatus(msgspec.Struct, frozen=True, kw_only=True):
     transports: tuple[str, ...] = ()
     mapped: bool = False  # its weights were resident, so it read no checkpoint
     spare_pid: int | None = None  # of the process that waits to take its place
+    replica: int = 0  # its replica's `id`
 
 
 class ReplicaStatus(msgspec.Struct, frozen=True, kw_only=True):

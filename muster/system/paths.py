@@ -1,5 +1,6 @@
 """Where muster keeps what outlives a command."""
 
+import contextlib
 import os
 import re
 import secrets
@@ -24,14 +25,19 @@ def private_folder(folder: Path) -> Path:
 
 
 def write_private(path: Path, data: bytes) -> None:
-    """For this user alone. A reader finds the old file or the new one, never a part."""
+    """For this user alone. A reader finds the old file or the new one, never a part, also after a power cut."""
     descriptor, draft = tempfile.mkstemp(dir=path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(data)
+            file.flush()
+            os.fsync(descriptor)
         Path(draft).replace(path)
     finally:
         Path(draft).unlink(missing_ok=True)
+    with contextlib.suppress(OSError), contextlib.ExitStack() as closers:  # the new file is in place either way
+        closers.callback(os.close, folder := os.open(path.parent, os.O_RDONLY))
+        os.fsync(folder)
 
 
 def deployment_name(given: str | None, model: str) -> str:

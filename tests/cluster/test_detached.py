@@ -71,18 +71,19 @@ def test_gpus_stay_reserved_through_a_controllers_death_and_a_stop_frees_them(ra
         wait_for(lambda: status_at(head, urls["node2"])["controller"] != before["controller"], 120)
         script = f"""
 import muster
-from muster.cluster.ray_internals import Store
+import msgspec
+from muster.launcher.registry.shared import ClusterRegistry
 
 with muster.connect("kept") as deployment:
     print(deployment.generate({PROMPT}, max_tokens={len(EXPECTED)}, temperature=0).token_ids)
     status = deployment.status()
     print([status.state, status.restarts, status.ranks[0].pid, [front.pid for front in status.fronts]])
-print(Store(b"muster.records").get("kept").decode())
+print(msgspec.json.encode(ClusterRegistry().find("kept").record).decode())
 {HELD}"""
         tokens, after, record, still_held = ray_cluster.python(script).splitlines()
         assert (tokens, still_held) == (str(EXPECTED), held)
         assert after == str(["serving", 0, before["ranks"][0]["pid"], [front["pid"] for front in before["fronts"]]])
-        assert json.loads(record)["spec"]["schema"] == 1 and "sesame" not in record and "hf_secret" not in record
+        assert json.loads(record)["spec"]["schema"] == 2 and "sesame" not in record and "hf_secret" not in record
 
         assert muster("stop", "kept", *at, host=head).returncode == 0
         assert ray_cluster.python(HELD) == "[]"

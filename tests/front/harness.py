@@ -42,7 +42,7 @@ def geometry(model_type="llama", vocab=49152):
 
 
 class ScriptedStream:
-    cached = 0
+    cached, is_aborted = 0, False
 
     def __init__(self, script, sampling, batch):
         self._script, self._sampling, self._batch = script, sampling, batch

@@ -4,6 +4,7 @@ import functools
 import random
 import re
 import time
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -154,7 +155,8 @@ def test_requests_crowd_no_other_line_out_of_the_log():
 
 
 def test_the_history_keeps_each_intervals_peak_and_rate_for_five_minutes():
-    history = History()
+    second = 0
+    history = History(SimpleNamespace(monotonic=lambda: second, time=lambda: second))
     for second in range(601):
-        history.observe(second, requests=9 if second == 597 else 1, tokens=20 * second, replicas=2)
+        history.observe(requests=9 if second == 597 else 1, tokens=20 * second, replicas=2)
     assert [(each.requests, each.tokens_per_s) for each in history.samples] == [(1, 20)] * 59 + [(9, 20)]

@@ -11,11 +11,13 @@ import msgspec
 import pytest
 from click.testing import CliRunner
 
+from muster.configs.apply_file import read_apply_file
 from muster.diagnostics.report import Report
 from muster.launcher.cli.main import cli
 from muster.launcher.registry.local import LocalRegistry
-from muster.protocol.commands import Answer, AskLines, AskStatus, AskToStop, Question
-from muster.protocol.records import LogLine, Record
+from muster.protocol.directives import Mode
+from muster.protocol.migrations import spec_of
+from muster.protocol.records import Record
 from muster.protocol.status import Status
 
 V1 = Path(__file__).with_name("stored_v1")
@@ -76,17 +78,6 @@ def test_the_record_of_a_newer_muster_is_named_and_left_alone(folder, caplog, mo
     assert (folder / "log.jsonl").exists()
 
 
-def test_a_deployment_that_outlives_an_upgrade_is_still_understood():
-    def read(kind, *fields):
-        return msgspec.msgpack.decode(msgspec.msgpack.encode(fields), type=kind)
-
-    asked = [read(Question, "AskStatus"), read(Question, "AskLines", 7), read(Question, "AskToStop")]
-    assert asked == [AskStatus(), AskLines(after=7), AskToStop()]
-    status = json.loads((V1 / "failure-report.json").read_text())
-    answer = read(Answer, "Answer", status, [{"number": 1, "time": 2.0, "rank": 0, "text": "x"}], 60.0)
-    assert (answer.status.name, answer.lines, answer.drain_timeout_s) == ("chat", (LogLine(1, 2.0, 0, "x"),), 60)
-
-
 def test_a_program_that_uses_the_whole_api_runs():
     done = subprocess.run([sys.executable, V1 / "program.py"], capture_output=True, text=True, timeout=240)
     assert (done.returncode, done.stdout) == (0, "all as released\n"), done.stderr
@@ -96,3 +87,23 @@ def test_an_ended_deployment_needs_no_stop_and_gives_up_its_name(folder):
     assert CliRunner().invoke(cli, ["stop", "chat"], catch_exceptions=False).stderr == "chat had already ended.\n"
     with LocalRegistry().claim("chat"):
         assert not (folder / "log.jsonl").exists()
+
+
+def test_a_detached_deployments_spec_opens_whole():
+    record = msgspec.json.decode((V1 / "detached" / "record.json").read_bytes(), type=Record)
+    old, spec = json.loads(bytes(record.spec)), spec_of(record)
+    assert (old["schema"], spec.target.revision, spec.target.replicas, spec.previous) == (1, 2, 1, 1)
+    assert spec.mode == Mode(weights="host", cache=False) and spec.wanted.settings.engine.max_running_requests == 16
+    new = json.loads(msgspec.json.encode(spec))
+    assert within(old["changes"], new["changes"])
+    for before, after in zip(old["revisions"], spec.revisions, strict=True):
+        assert within(before["settings"], json.loads(msgspec.json.encode(after.settings)))
+        assert (after.compatibility_id, after.content.source.name) == (before["model"], "demo")
+        assert before["files"].startswith(after.content.weights)
+
+
+def test_an_apply_file_gives_the_settings_that_it_gave():
+    stored = json.loads((V1 / "detached" / "record.json").read_text())["spec"]["revisions"][0]["settings"]
+    (settings,) = read_apply_file(V1 / "detached" / "models.yaml", {}, {})[2].values()
+    assert stored["server"].pop("sampling_defaults") == "openai"  # the default, which is now the model's
+    assert within(stored, json.loads(msgspec.json.encode(settings)))

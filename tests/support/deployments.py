@@ -142,15 +142,13 @@ class ProcessHosting:
         return View({node.name: node.name for node in self._nodes}, self._drained)
 
     def mark(self, node, *, drained):
-        known = {each.name for each in self._nodes}
-        self._drained = (self._drained | {node} if drained else self._drained - {node}) & known
-        return known
+        self._drained = self._drained | {node} if drained else self._drained - {node}
 
-    def reserve(self, workload, wish):
-        nodes = only(self._nodes, all_keys(self._nodes) - set(wish.without_gpus))
-        if not (nodes := tuple(node for node in nodes if node.name not in wish.without_nodes)):
+    def reserve(self, workload, request):
+        nodes = only(self._nodes, all_keys(self._nodes) - set(request.without_gpus))
+        if not (nodes := tuple(node for node in nodes if node.name not in request.without_nodes)):
             raise PlanError("no node is left")
-        plan = make_plan(wish.settings, nodes, workload.geometry)
+        plan = make_plan(request.settings, nodes, workload.geometry)
         site = Site(address=LOOPBACK, variables=network_environment("lo", LOOPBACK))
         return Placement(plan, {place.node: site for place in plan.ranks})
 

@@ -32,7 +32,7 @@ class Canaries:
         for start in self._asked.keys() - routes.keys():
             self._asked.pop(start)()
         for start in routes.keys() - self._asked.keys():
-            if (route := routes[start]).is_http:
+            if (route := routes[start]).backend == "http":
                 model = next(model for model in table.models if model.number == route.model)
                 self._asked[start] = asyncio.create_task(self._ask_engine(route, model)).cancel
             else:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from muster.configs.health import HealthSettings
+from muster.front.backends.lead import Lead
 from muster.front.router.router import Router
 from muster.protocol.fronts import Route, RoutingTable, Start
 from muster.protocol.inbox import FromLead, RunIsolated, ToLead
@@ -26,7 +27,7 @@ class Leads:
 
     def follow(self, table: RoutingTable) -> None:
         router, crashes = self._router, dict(table.crashes)
-        routes = {route.start: route for route in table.routes if not route.is_http}
+        routes = {route.start: route for route in table.routes if route.backend == "lead"}
         for start in self._sessions.keys() - routes.keys():
             self._disconnect(start, crashes.get(start))
         for start, route in routes.items():
@@ -67,7 +68,7 @@ class Leads:
         name, silence_s = f"{self._name}/{self._made}".encode(), 2 * self._health.heartbeat_timeout
         session = Driven(
             Session[FromLead](route.inbox, name, FromLead, silence_s=silence_s),
-            lambda message: self._router.hear(link, message),
+            lambda message: lead.hear(message),
         )
         taught = False
 
@@ -79,11 +80,11 @@ class Leads:
                 taught = True
             session.send(message)
 
-        self._sessions[route.start], link = session, self._router.add(route, send)
+        self._sessions[route.start], lead = session, Lead(self._router, route, send)
 
     def _disconnect(self, start: Start, crash: str | None) -> None:
         session = self._sessions.pop(start)
-        session.drain()  # its last tokens, and the word that a trial had begun
+        session.drain()  # its last tokens, and the word that a suspect ran alone
         session.close()
         self._broken_at.pop(start, None)
         self._router.remove(self._router.links[start], crash)

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from muster.front.router.request import Request, cached_tokens
+from muster.front.router.work import Work, by_prompt
 
 _HEADER = b"x-request-id"
 _SAFE_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
@@ -18,7 +18,7 @@ _MOST_LINES = 5000  # between two beats
 _PATH_CHARS = 100
 _LEFT = 499  # nginx's status for a client that has left
 
-_current: ContextVar[tuple[float, list[Request]]] = ContextVar("current")  # when it arrived, and what it has opened
+_current: ContextVar[tuple[float, list[Work]]] = ContextVar("current")  # when it arrived, and what it has opened
 
 
 class RequestLog:
@@ -27,7 +27,7 @@ class RequestLog:
 
     def around(self, app: ASGIApp) -> ASGIApp:
         async def logged(scope: Scope, receive: Receive, send: Send) -> None:
-            began, status, opened = time.monotonic(), _LEFT, list[Request]()
+            began, status, opened = time.monotonic(), _LEFT, list[Work]()
             given = dict(scope["headers"]).get(_HEADER, b"")
             name = given if _SAFE_ID.fullmatch(given) else secrets.token_hex(16).encode()
             scope["headers"] = _named(scope["headers"], name)  # for whatever it is relayed to
@@ -48,7 +48,7 @@ class RequestLog:
 
         return logged
 
-    def admitted(self, requests: Sequence[Request]) -> None:
+    def admitted(self, requests: Sequence[Work]) -> None:
         """They count for the HTTP request whose task this is called in, and so does its wait for a first replica."""
         if current := _current.get(None):
             current[1].extend(requests)
@@ -65,15 +65,15 @@ def _named(headers: Sequence[tuple[bytes, bytes]], name: bytes) -> list[tuple[by
     return [*(header for header in headers if header[0].lower() != _HEADER), (_HEADER, name)]
 
 
-def _line(name: str, scope: Scope, status: int, opened: Sequence[Request], began: float) -> str:
+def _line(name: str, scope: Scope, status: int, opened: Sequence[Work], began: float) -> str:
     """A stream that has failed, or lost its client, gets the status that it would have had."""
     if status == 200 and (failures := [request.error.status for request in opened if request.error]):
         status = next((each for each in failures if each != _LEFT), _LEFT)
     fields: dict[str, object] = {"id": name, "status": status}
-    if prompt := sum({id(request.prompt): request.prompt_tokens or 0 for request in opened}.values()):
-        fields |= {"prompt": prompt, "cached": cached_tokens(opened)}
+    if prompt := sum(request.prompt_tokens or 0 for request in by_prompt(opened)):
+        fields |= {"prompt": prompt, "cached": sum(request.cached for request in by_prompt(opened))}
     if opened:
-        fields["generated"] = sum(len(request.generated) for request in opened)
+        fields["generated"] = sum(request.made for request in opened)
     if sent := [request for request in opened if request.replica >= 0]:
         fields["replica"] = ",".join(map(str, sorted({request.replica for request in sent})))
         fields["queue_ms"] = round(1000 * min(request.queued_s for request in sent))

@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Generator
+from collections.abc import Awaitable, Generator
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from muster.configs.server import ServerSettings
 from muster.errors import DeploymentError
@@ -18,6 +18,7 @@ MAX_HEAD_BYTES = 256 << 10
 _KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, so that they never reuse one as it closes
 _START_TIMEOUT_S = 30
 _CLOSE_TIMEOUT_S = 2
+_LOOK_S = 0.1
 
 
 class _Uvicorn(uvicorn.Server):
@@ -39,14 +40,14 @@ class HttpServer:
 
     def __init__(self, app: ASGIApp, sock: socket.socket, tls: ServerSettings | None = None) -> None:
         self._app, self._tls = app, tls or ServerSettings()
-        self._socket = sock
+        self._socket, self._is_handing_over = sock, False
         self._running: tuple[_Uvicorn, asyncio.Task[None]] | None = None
         self.url = f"{self._tls.scheme}://{Address(*sock.getsockname()[:2])}"
 
     async def start(self) -> None:
         """Returns once connections are accepted."""
         config = uvicorn.Config(
-            DiscardUnreadBody(self._app),
+            DiscardUnreadBody(self._serve),
             log_config=None,
             http=Connections().protocol(),
             interface="asgi3",
@@ -73,6 +74,27 @@ class HttpServer:
         """Its connections go on."""
         for listening in self._running[0].servers if self._running else ():
             listening.close()
+
+    async def hand_over(self, timeout_s: float) -> None:
+        """To another server on the same socket. Returns once each connection has had its last answer, or gone idle."""
+        self.stop_accepting()
+        self._is_handing_over = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while True:
+                    await asyncio.sleep(_LOOK_S)  # first, since one that was just accepted is not listed yet
+                    if not (self._running and self._running[0].server_state.connections):
+                        return
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A connection that is closed while idle may have a request on its way, so its client is told instead."""
+
+        def closing(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), (b"connection", b"close")]
+            return send(message)
+
+        await self._app(scope, receive, closing if self._is_handing_over else send)
 
     async def stop(self, timeout_s: float) -> None:
         """Gives open requests `timeout_s` to finish, then cuts their connections. Harmless if it is not running."""

@@ -71,6 +71,13 @@ class SharedPort:
         await asyncio.gather(*(server.stop(timeout_s) for server in self._servers))
         await self._client.close()
 
+    async def hand_over(self, timeout_s: float) -> None:
+        """Its private port stays open a little longer, until its siblings have learnt of the next."""
+        if self._accepting is not None:
+            self._accepting.cancel()
+        await asyncio.gather(*(server.hand_over(timeout_s) for server in self._servers[1:]), asyncio.sleep(_ANSWER_S))
+        await self._servers[0].hand_over(timeout_s)
+
     def follow(self, members: tuple[Sibling, ...]) -> None:
         self._members = members
         self._changed.set()

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 
-from muster.front.router.link import Link
-from muster.front.router.prefixes import Prefixes, block_ends, block_keys
+from muster.front.router.prefixes import Prefixes, block_ends
+from muster.front.router.work import Link, Prompt
 from muster.protocol.fronts import Load, Placed, Start
 
 _REQUEST_TOKENS = 128  # what a request weighs beyond the tokens that it holds, since each step works for it
@@ -27,26 +27,23 @@ def least_loaded(links: Sequence[Link], others: Load) -> Link:
 
 
 class PrefixPolicy:
-    """Weighs what a replica need not compute against the work that it has. A prompt is any sequence of numbers."""
+    """Weighs what a replica need not compute against the work that it has."""
 
     def __init__(self, live: Collection[Start]) -> None:
         """`live` is kept up to date by the caller."""
         self._live, self._prefixes = live, Prefixes()
         self._recent: deque[int | None] = deque()  # the keys at which prompts have left what was known
-        self._hashed: tuple[Sequence[int], list[int]] = (), []  # the choices of one call come in a row
         self._news: list[Placed] = []
 
-    def choose(self, prompt: Sequence[int], links: Sequence[Link], others: Load) -> Link:
-        if self._hashed[0] is not prompt:
-            self._hashed = prompt, block_keys(prompt)
-        keys = self._hashed[1]
+    def choose(self, prompt: Prompt, links: Sequence[Link], others: Load) -> Link:
+        keys = prompt.keys
         known = self._prefixes.held(keys)
         blocks = {link: known.get(link.route.start, 0) for link in links}
         works = {link: work(link, others) for link in links}
         most = max(blocks.values())
         # With more than its holders' share of the requests branching from it, a prefix is worth a copy.
         hot = most and self._recent.count(keys[most - 1]) >= _RECENT * sum(count == most for count in blocks.values())
-        worth = 0 if hot else _LEAD_REQUESTS + _LEAD_SHARE * min(works.values()) / max(1, len(prompt))
+        worth = 0 if hot else _LEAD_REQUESTS + _LEAD_SHARE * min(works.values()) / max(1, prompt.size)
         tokens = [0, *islice(block_ends(), most)]
         link = min(links, key=lambda link: (works[link] - worth * tokens[blocks[link]], -blocks[link], link.turn))
         self._remember(placed := Placed(link.route.start, keys), known)

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import msgspec
 
 from muster.errors import RequestError
+from muster.front.engine import TokenStream
 from muster.front.generation import Delta, Generation, Generator, Served
 from muster.front.http.encoding import GrowingList
 from muster.front.http.exchange import Exchange, Json
@@ -94,8 +95,10 @@ class GenerateBody(msgspec.Struct, kw_only=True):
 class _Result:
     """One choice so far. In this shape every event of a stream repeats all that came before."""
 
-    def __init__(self, body: GenerateBody, generator: Generator, name: str, prompt_tokens: int) -> None:
-        self._body = body
+    def __init__(
+        self, body: GenerateBody, generator: Generator, name: str, prompt_tokens: int, stream: TokenStream
+    ) -> None:
+        self._body, self._stream, stream.rid = body, stream, name
         self._nuclei, self._offsets = array("i"), array("i", [0])
         self._speller = generator.text.tokenizer if body.return_text_in_logprobs else None
         self._started = time.monotonic()
@@ -107,9 +110,9 @@ class _Result:
             if body.top_logprobs_num:
                 self._meta[f"{side}_top_logprobs"] = GrowingList()
 
-    def add(self, delta: Delta, cached_tokens: int) -> None:
+    def add(self, delta: Delta) -> None:
         meta = self._meta
-        meta["cached_tokens"] = cached_tokens
+        meta["cached_tokens"] = self._stream.cached
         self._text.write(delta.text)
         self._ids.extend(ids := delta.token_ids)
         meta["completion_tokens"] = self._count = self._count + len(ids)
@@ -130,6 +133,8 @@ class _Result:
         if delta.finish:
             detail = {"matched": delta.matched} if delta.finish == "stop" else {"length": self._count}
             meta["finish_reason"] = {"type": delta.finish, **detail}
+            if self._stream.is_aborted and not delta.tokens:
+                meta["finish_reason"] = {"type": "abort", "message": "Aborted"}
             meta["e2e_latency"] = time.monotonic() - self._started
 
     def so_far(self) -> Json:
@@ -156,7 +161,13 @@ async def generate(served: Served, exchange: Exchange) -> None:
         batch = prompts is given or len(generation.prompt_of) > 1
         name = body.rid or uuid.uuid4().hex
         results = [
-            _Result(body, generator, f"{name}_{i}" if batch else name, len(generation.prompts[prompt]))
+            _Result(
+                body,
+                generator,
+                f"{name}_{i}" if batch else name,
+                len(generation.prompts[prompt]),
+                generation.stream_of(i),
+            )
             for i, prompt in enumerate(generation.prompt_of)
         ]
         if body.stream:
@@ -164,13 +175,13 @@ async def generate(served: Served, exchange: Exchange) -> None:
         else:
             async with aclosing(generation.kept()) as deltas:
                 async for delta in deltas:
-                    results[delta.index].add(delta, generation.cached_for(delta.index))
+                    results[delta.index].add(delta)
             await exchange.answer(map(_Result.so_far, results) if batch else results[0].so_far())
 
 
 async def _events(generation: Generation, results: list[_Result], batch: bool) -> AsyncGenerator[Json]:
     async with aclosing(generation.kept()) as deltas:
         async for delta in deltas:
-            (result := results[delta.index]).add(delta, generation.cached_for(delta.index))
+            (result := results[delta.index]).add(delta)
             if not delta.behind:  # or the next event would repeat this one at once
                 yield result.so_far() | ({"index": delta.index} if batch else {})

@@ -26,8 +26,8 @@ def health_routes(front: Front) -> list[Route]:
         return _json({"live": True})
 
     async def health(_: Request) -> Response:
-        body = front.health()
-        return _json(body, 200 if body["state"] in ("serving", "degraded", "sleeping") else 503)
+        is_healthy, body = front.health()
+        return _json(body, 200 if is_healthy else 503)
 
     async def status(_: Request) -> Response:
         return _json((await front.snapshot())[0])

@@ -15,8 +15,8 @@ from muster.errors import ConfigError, MusterError, RequestError
 from muster.front.front import Front
 from muster.front.http.exchange import Json, json_response, receive_body
 from muster.front.routes.bodies import ANY_VALUE, Neutral, read_body, read_fields
-from muster.protocol.commands import InPlace
 from muster.protocol.directives import CheckFolder, JoinTrainer, LeaveTrainer, ReceiveTensors, SentTensor
+from muster.protocol.edits import Maintain
 from muster.system.network import is_loopback
 
 _MOST_ELEMENTS = 1 << 33  # of one tensor
@@ -33,9 +33,14 @@ _NEUTRAL: Neutral = {
 }
 
 
+class _Abort(msgspec.Struct):
+    rid: Annotated[str, msgspec.Meta(max_length=4096)] = ""
+    abort_all: bool = False
+
+
 class _Body(msgspec.Struct):
-    def asked(self) -> InPlace:
-        return InPlace()
+    def asked(self) -> Maintain:
+        return Maintain()
 
 
 class _Tagged(_Body):
@@ -48,43 +53,43 @@ class _Tagged(_Body):
 class _Sleep(_Tagged):
     level: Literal[0, 1, 2, "0", "1", "2"] = 1
 
-    def asked(self) -> InPlace:
+    def asked(self) -> Maintain:
         if int(self.level) == 0:
-            return InPlace(paused=True)
+            return Maintain(paused=True)
         place: Literal["host", "none"] = "host" if int(self.level) == 1 else "none"
-        return InPlace(weights=place if self.has("weights") else None, cache=False if self.has("kv_cache") else None)
+        return Maintain(weights=place if self.has("weights") else None, cache=False if self.has("kv_cache") else None)
 
 
 class _Wake(_Tagged):
-    def asked(self) -> InPlace:
-        return InPlace(weights="device" if self.has("weights") else None, cache=self.has("kv_cache") or None)
+    def asked(self) -> Maintain:
+        return Maintain(weights="device" if self.has("weights") else None, cache=self.has("kv_cache") or None)
 
 
 class _WakeUp(_Wake):
     """vLLM's, which also ends a pause."""
 
-    def asked(self) -> InPlace:
+    def asked(self) -> Maintain:
         return msgspec.structs.replace(super().asked(), paused=False if self.has("scheduling") else None)
 
 
 class _Pause(_Body):
-    def asked(self) -> InPlace:
-        return InPlace(paused=True)
+    def asked(self) -> Maintain:
+        return Maintain(paused=True)
 
 
 class _Continue(_Body):
-    def asked(self) -> InPlace:
-        return InPlace(paused=False)
+    def asked(self) -> Maintain:
+        return Maintain(paused=False)
 
 
 class _FromDisk(_Body):
     model_path: _Name
     weight_version: _Name | None = None
 
-    def asked(self) -> InPlace:
+    def asked(self) -> Maintain:
         if not PurePosixPath(self.model_path).is_absolute():
             raise RequestError("model_path must be the absolute path of a folder on every node", param="model_path")
-        return InPlace(weight_op=CheckFolder(self.model_path, self.weight_version))
+        return Maintain(weight_op=CheckFolder(self.model_path, self.weight_version))
 
 
 class _Join(_Body):
@@ -95,16 +100,16 @@ class _Join(_Body):
     group_name: _Name = _GROUP
     backend: Literal["nccl", "gloo"] | None = None
 
-    def asked(self) -> InPlace:
+    def asked(self) -> Maintain:
         place = self.master_address, self.master_port, self.rank_offset, self.world_size
-        return InPlace(weight_op=JoinTrainer(self.group_name, *place, self.backend))
+        return Maintain(weight_op=JoinTrainer(self.group_name, *place, self.backend))
 
 
 class _Leave(_Body):
     group_name: _Name = _GROUP
 
-    def asked(self) -> InPlace:
-        return InPlace(weight_op=LeaveTrainer(self.group_name))
+    def asked(self) -> Maintain:
+        return Maintain(weight_op=LeaveTrainer(self.group_name))
 
 
 class _FromTrainer(_Body):
@@ -114,11 +119,11 @@ class _FromTrainer(_Body):
     weight_version: _Name | None = None
     group_name: _Name = _GROUP
 
-    def asked(self) -> InPlace:
+    def asked(self) -> Maintain:
         if not len(set(self.names)) == len(self.names) == len(self.dtypes) == len(self.shapes):
             raise RequestError("names, dtypes and shapes must be equally long, with no name twice", param="names")
         tensors = tuple(map(_tensor, self.names, self.dtypes, self.shapes))
-        return InPlace(weight_op=ReceiveTensors(self.group_name, tensors, self.weight_version))
+        return Maintain(weight_op=ReceiveTensors(self.group_name, tensors, self.weight_version))
 
 
 def _tensor(name: str, dtype: str, shape: list[int]) -> SentTensor:
@@ -146,7 +151,7 @@ _BODIES: dict[str, type[_Body]] = {
 }
 
 
-def upkeep_routes(front: Front, settings: ServerSettings, relay: ASGIApp) -> list[Route]:
+def maintenance_routes(front: Front, settings: ServerSettings, relay: ASGIApp) -> list[Route]:
     """Where another engine serves, these paths are its own."""
 
     async def handle(request: Request) -> ASGIApp:
@@ -155,9 +160,14 @@ def upkeep_routes(front: Front, settings: ServerSettings, relay: ASGIApp) -> lis
         _check_allowed(front, settings, request)
         if (path := request.scope["path"]) == "/is_sleeping":
             return json_response({"is_sleeping": front.is_asleep})
-        if path not in _BODIES:
+        if path == "/update_weights_from_tensor":
             raise RequestError(f"{path} takes pickles, which muster never reads; use /update_weights_from_distributed")
         body = await receive_body(request, settings.max_body_bytes)
+        if path == "/abort_request":
+            which = await read_body(body or b"{}", lambda given: read_fields(given, _Abort, {}))
+            if which.abort_all or which.rid:
+                front.abort("" if which.abort_all else which.rid)
+            return json_response({"success": True, "message": "done"})
         asked = await read_body(body or b"{}", _reader(_BODIES[path], request))
         try:
             await front.change(asked)
@@ -166,11 +176,11 @@ def upkeep_routes(front: Front, settings: ServerSettings, relay: ASGIApp) -> lis
             return json_response({"success": False, "message": str(error)}, status)
         return json_response({"success": True, "message": "done"})
 
-    paths = [*_BODIES, "/is_sleeping", "/update_weights_from_tensor"]
+    paths = [*_BODIES, "/is_sleeping", "/abort_request", "/update_weights_from_tensor"]
     return [Route(path, handle, methods=["GET", "POST"]) for path in paths]
 
 
-def _reader(kind: type[_Body], request: Request) -> Callable[[Json], InPlace]:
+def _reader(kind: type[_Body], request: Request) -> Callable[[Json], Maintain]:
     """vLLM takes its arguments in the query."""
     query: dict[str, Any] = {"level": request.query_params.get("level"), "tags": request.query_params.getlist("tags")}
     defaults = {name: value for name, value in query.items() if value}

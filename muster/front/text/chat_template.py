@@ -72,12 +72,12 @@ class ChatTemplate:
 
 
 def find_templates(
-    folder: Path, tokenizer: Tokenizer, choice: str | None, model_type: str, name: str
+    folder: Path, tokenizer: Tokenizer, choice: str | None, model_type: str, name: str, carried: str | None = None
 ) -> tuple[ChatTemplate, ChatTemplate] | None:
     """The template for plain chat and the one for tools: the user's, else the checkpoint's, else a built-in one."""
     tokens = tokenizer.named_tokens
     if choice is not None:
-        plain = _chosen(choice, tokens)
+        plain = _chosen(choice, carried, tokens)
         return plain, plain
     shipped = _shipped(folder, tokenizer)
     if "default" not in shipped:
@@ -97,12 +97,12 @@ def _built_in(name: str, tokens: dict[str, str], why: str = "") -> ChatTemplate:
     return ChatTemplate(_read(_BUILT_IN / f"{name}.jinja"), f"the built-in {name}{why}", tokens)
 
 
-def _chosen(choice: str, tokens: dict[str, str]) -> ChatTemplate:
+def _chosen(choice: str, carried: str | None, tokens: dict[str, str]) -> ChatTemplate:
     names = sorted(file.stem for file in _BUILT_IN.glob("*.jinja"))
     if choice in names:
         return _built_in(choice, tokens)
     try:
-        source = _read(Path(choice).expanduser())
+        source = _read(Path(choice).expanduser()) if carried is None else carried
     except ConfigError as error:
         raise ConfigError(f"{error}; --chat-template takes a Jinja file or one of {', '.join(names)}") from error
     template = ChatTemplate(source, choice, tokens)

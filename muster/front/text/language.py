@@ -39,9 +39,14 @@ class Text:
         return (*(THINK_TAGS if self.reasons else ()), *self.tool_form.markers)
 
 
-def load_text(folder: Path | None, geometry: Geometry, settings: ServerSettings, name: str) -> Text:
-    """`name` is the model as the user gave it, which tells apart versions that share a model type."""
-    text = _load_language(folder, geometry, settings, name)
+def load_text(
+    folder: Path | None, geometry: Geometry, settings: ServerSettings, name: str, carried: str | None = None
+) -> Text:
+    """`name` is the model as the user gave it, which tells apart versions that share a model type.
+
+    `carried` is the text of the file that --chat-template names, which is then not read.
+    """
+    text = _load_language(folder, geometry, settings, name, carried)
     if geometry.vision:
         text = replace(text, viewing=_viewing(text, geometry.vision, settings))
     return replace(text, defaults=_sampling_defaults(folder, name)) if settings.sampling_defaults == "model" else text
@@ -65,7 +70,9 @@ def _sampling_defaults(folder: Path | None, name: str) -> dict[str, Any]:
     return defaults
 
 
-def _load_language(folder: Path | None, geometry: Geometry, settings: ServerSettings, name: str) -> Text:
+def _load_language(
+    folder: Path | None, geometry: Geometry, settings: ServerSettings, name: str, carried: str | None
+) -> Text:
     tokenizer = load_tokenizer(folder) if folder else None
     if folder is None or tokenizer is None:
         found = unsupported_tokenizer(folder) if folder else None
@@ -75,7 +82,7 @@ def _load_language(folder: Path | None, geometry: Geometry, settings: ServerSett
         level = logging.WARNING if found else logging.INFO
         logger.log(level, "%s %s, so prompts and results are token ids", name, text.why_no_tokenizer)
         return text
-    templates = find_templates(folder, tokenizer, settings.chat_template, geometry.model_type, name)
+    templates = find_templates(folder, tokenizer, settings.chat_template, geometry.model_type, name, carried)
     if templates is None:
         logger.info("%s has no chat template; pass --chat-template to serve chat", name)
         return Text(tokenizer)

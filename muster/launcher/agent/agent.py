@@ -6,6 +6,7 @@ import random
 import signal
 import socket
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
@@ -18,7 +19,7 @@ from muster.launcher.agent.shards import Shards
 from muster.launcher.agent.spares import Spares
 from muster.launcher.agent.standby import Standby
 from muster.launcher.agent.supervised import Supervised
-from muster.protocol.agent_link import Post
+from muster.protocol.agent_link import Post, in_memory, read_file
 from muster.protocol.agents import (
     AGENT,
     ANOTHER_IS_IN_CHARGE,
@@ -63,11 +64,14 @@ class Agent:
             if kind == "port":
                 self._open(key, socket.socket(fileno=kept[0]))
         self._controller: bytes | None = None
-        self._term, self._silence_s = 0, 0.0
+        self._term = read_file(stored[0], int) if (stored := held.get(("term", ""))) else 0
+        self._silence_s = 0.0
+        self._assigned: Collection[str] = ()
         self._batch = self._received = 0
         self._output_at = self._report_at = 0.0
         self._standby = Standby(time.monotonic(), first=orders.first and not self._processes, jitter_s=random.random())
         self._kept = b""  # the record that a controller elsewhere last sent
+        self._latest = b""  # likewise, of any controller
         self._end: tuple[bytes | None, End] | None = None  # with who asked
 
     def run(self) -> None:
@@ -126,20 +130,31 @@ class Agent:
             case Assignment():
                 if peer != self._controller:
                     self._controller, self._batch, self._report_at = peer, message.received, 0
-                self._term, self._received, self._silence_s = message.term, message.received, 0.0
+                if message.term != self._term:
+                    self._keep_term(message.term)
+                self._received, self._silence_s = message.received, 0.0
                 self._standby.hear(time.monotonic())
                 self._assign(message)
-            case Start() if message.process.name not in self._processes:
+            case Start() if message.process.name in self._assigned and message.process.name not in self._processes:
                 self._start(message.process)
             case Mail():
                 self._listener.send(message.process.encode(), msgspec.Raw(message.payload))
             case Keep():
-                self._kept = message.record
-                self._keep(message.record)
+                self._latest = message.record
+                if not message.is_on_disk:
+                    self._kept = message.record
+                    self._keep(message.record)
             case End():
                 self._end = peer, message
 
+    def _keep_term(self, term: int) -> None:
+        """So that the next agent, too, refuses a controller that has been replaced."""
+        self._term, descriptor = term, in_memory(msgspec.msgpack.encode(term))
+        store.ask(self._watchdog, store.Request("keep", "term", "", 1), [descriptor])
+        os.close(descriptor)
+
     def _assign(self, assignment: Assignment) -> None:
+        self._assigned = assignment.signals.keys()
         for name in self._processes.keys() - {*assignment.signals, CONTROLLER}:
             self._processes.pop(name).drop(self._watchdog)
         self._keep_shards(assignment.shards)
@@ -227,6 +242,7 @@ class Agent:
                         os.write(2, output.data)  # for the next one to hear
                 if own:
                     self._processes.pop(CONTROLLER).drop(self._watchdog)
+                self._restore_record()
                 self._start(template)
 
     def _report(self) -> None:
@@ -241,7 +257,8 @@ class Agent:
                 self._report_at = 0
         if output:
             self._batch = time.monotonic_ns()
-            self._output_at = now + _GATHER_S * (sum(len(each.data) for each in output) < _BATCH_BYTES // 64)
+            is_little = sum(len(each.data) for each in output) < _BATCH_BYTES // 64
+            self._output_at = now + _GATHER_S if is_little else now
         elif now < self._report_at:
             return
         self._report_at = now + self._orders.tick_s
@@ -257,7 +274,17 @@ class Agent:
         if self._orders.record is not None:
             path = Path(self._orders.record)
             with contextlib.suppress(OSError):  # a full disk must not end the deployment
-                write_private(path, record) if record else path.unlink()
+                if record:
+                    write_private(path, record)
+                else:
+                    path.unlink()
+
+    def _restore_record(self) -> None:
+        """One that was lost just before its controller."""
+        if self._latest and self._orders.record is not None:
+            path = Path(self._orders.record)
+            if not (path.is_file() and path.stat().st_size):
+                self._keep(self._latest)
 
     def _finish(self, asker: bytes | None, end: End) -> None:
         """A front is given a moment to end its streams with an error."""

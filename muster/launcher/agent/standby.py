@@ -14,7 +14,7 @@ _MOST_BACK_OFF_S = 30
 class Standby:
     def __init__(self, now: float, *, first: bool, jitter_s: float) -> None:
         self._jitter_s = jitter_s  # so that not all nodes try at once
-        self._heard_at = now - (TAKEOVER_S + jitter_s) * first
+        self._heard_at = now - (TAKEOVER_S + jitter_s) if first else now
         self._started_at, self._short_lives = now, 0
 
     def hear(self, now: float) -> None:

@@ -80,7 +80,10 @@ def _await_siblings(registry: Registry, ports: Collection[int]) -> None:
         and record.applied_to == registry.address
         and record.as_sibling
         and record.as_sibling.port in ports
-        and not (record.as_sibling.serves and record.siblings == siblings_of(record, registry))
+        and not (
+            record.as_sibling.serves
+            and record.siblings == siblings_of(record, (each for each, runs in entries(registry) if runs))
+        )
     ]:
         if time.monotonic() > deadline:
             log.warning("%s may not know of all the other deployments on its port yet", behind[0])

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-import msgspec
 from msgspec.structs import replace
 
 from muster.cluster.access import ClusterAccess
@@ -26,8 +25,9 @@ from muster.launcher.planning import find_source
 from muster.launcher.registry.client import Client
 from muster.launcher.registry.local import LocalRegistry
 from muster.protocol.agents import Port
+from muster.protocol.migrations import spec_of
 from muster.protocol.records import Record, Registry, Sibling, entries
-from muster.protocol.spec import Revision, Spec, without_secrets
+from muster.protocol.spec import Revision, without_secrets
 from muster.protocol.status import RankStatus
 from muster.system.network import duplicate
 from muster.topology.plan import Plan, RankPlan
@@ -177,7 +177,7 @@ def _clashes(deployments: Mapping[str, Revision]) -> Iterator[str]:
 
 def _revision_of(record: Record) -> Revision:
     """Of a detached deployment."""
-    return msgspec.json.decode(record.spec, type=Spec).wanted
+    return spec_of(record).wanted
 
 
 def _gpus(ranks: Iterable[RankPlan | RankStatus]) -> frozenset[tuple[str, int]]:

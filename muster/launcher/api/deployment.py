@@ -130,7 +130,10 @@ class Deployment:
     def wait(self) -> None:
         """Blocks until it has been stopped, or raises DeploymentError once it has failed for good."""
         while _check(self._client) is not None:
-            self._attached.join(_WAIT_S) if self._attached else time.sleep(_WAIT_S)
+            if self._attached is None:
+                time.sleep(_WAIT_S)
+            else:
+                self._attached.join(_WAIT_S)
 
     def stop(self) -> None:
         """Lets open requests finish and ends it, as `muster stop` does. Returns when its GPUs are free."""
@@ -148,7 +151,7 @@ class Deployment:
         if self._attached is not None:
             self._attached.stop(drain=False)
             self._attached.join()
-            self._plan = self._attached.controller.plan() or self._plan
+            self._plan = self._attached.controller.replicas.plan() or self._plan
             self._client.still_runs()
         self._client.close()
         self._closers.close()

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 
 from muster.configs.wording import did_you_mean, listed, quoted
 from muster.errors import ConfigError, DeploymentError, MusterError
-from muster.launcher.api.changes import POLL_S, ask
+from muster.launcher.api import changes
+from muster.launcher.api.changes import POLL_S
 from muster.launcher.registry.client import Client
 from muster.launcher.registry.local import LocalRegistry
-from muster.protocol.commands import AskProgress, AskToDrain
 from muster.protocol.records import Registry, entries
 from muster.protocol.status import Status
 
@@ -58,7 +58,9 @@ def _mark(registry: Registry, clients: list[Client], node: str, *, drained: bool
     for client in clients:
         try:
             if client.record.kind == "launch":
-                known.update(ask(client, AskToDrain(node, drained)).nodes)
+                known.update(nodes := changes.progress(client).nodes)
+                if node in nodes or (not drained and node in known):
+                    changes.drain(client, node, drained=drained)
             else:
                 known.update(rank.node for rank in client.status().ranks)
         except MusterError as error:
@@ -72,10 +74,13 @@ def _mark(registry: Registry, clients: list[Client], node: str, *, drained: bool
 
 def _mark_on_cluster(node: str, *, drained: bool) -> set[str]:
     """Later launches go by this mark. Returns the names that can be given."""
-    from muster.cluster.draining import mark  # imports Ray
+    from muster.cluster.draining import mark, marked_nodes  # imports Ray
     from muster.cluster.nodes import Cluster
 
-    return mark(Cluster(None), node, drained=drained)
+    known = {*marked_nodes(), *(member.name for member in Cluster(None).members())}  # one may be away for repair
+    if node in known:
+        mark(node, drained=drained)
+    return known
 
 
 def _has_left(client: Client, node: str, on_progress: Callable[[Status], None]) -> bool:
@@ -84,8 +89,7 @@ def _has_left(client: Client, node: str, on_progress: Callable[[Status], None]) 
         if client.still_runs() and any(rank.node == node for rank in client.status().ranks):
             raise DeploymentError(f"{name} is a run, which cannot be moved; wait for it, or `muster stop {name}`")
         return True
-    answer = ask(client, AskProgress())
-    assert answer.status is not None
+    answer = changes.progress(client)
     if all(rank.node != node for rank in answer.status.ranks):
         return True
     on_progress(answer.status)

@@ -77,6 +77,7 @@ class LaunchKeywords(TypedDict, total=False):
     load_timeout: float
     orphan_timeout: float
     drain_timeout: float
+    pending_timeout: float
     min_replicas: int | None
     max_replicas: int | None
     scale_down_delay: float

@@ -137,10 +137,10 @@ def _change(name: str, address: str | None, no_wait: bool, begin: Callable[[Clie
         if no_wait:
             return err.print(f"{name} is {change.summary}; `muster status {name}` shows how far it is.", soft_wrap=True)
         try:
-            revision, replicas = follow(client, change, progress).target
+            target = follow(client, change, progress).target
         except KeyboardInterrupt:
             err.print(f"The change goes on; `muster status {name}` shows how far it is.")
             raise
     verb = "serves" if change.details else "already serves"
-    done = done or f"{verb} revision {revision} with {counted(replicas or 0, 'replica')}"
+    done = done or f"{verb} revision {target.revision} with {counted(target.replicas, 'replica')}"
     return err.print(f"{name} {done}.")

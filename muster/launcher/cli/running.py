@@ -51,6 +51,9 @@ def _attend(attached: Attached, workload: ProgramWorkload, output: RunOutput) ->
             return 128 + received
         return attempt.error.exit_status if attempt.error else attempt.outcome.exit_status
 
+    def is_told_to_stop() -> bool:
+        return attached.controller.spec.stop_by is not None
+
     def on_signal(number: int, _: object = None) -> None:
         nonlocal received
         received = number
@@ -59,8 +62,8 @@ def _attend(attached: Attached, workload: ProgramWorkload, output: RunOutput) ->
     def outlast_the_terminal() -> None:
         """Output on a pipe that nobody reads must not keep a stopped run from ending."""
         while not attached.join(_TICK_S):
-            output.hurried = attached.controller.is_told_to_stop
-        if attached.controller.is_told_to_stop and not shown.wait(_TERMINAL_S):
+            output.hurried = is_told_to_stop()
+        if is_told_to_stop() and not shown.wait(_TERMINAL_S):
             os._exit(exit_status())
 
     attached.controller.exit_status = exit_status

@@ -4,22 +4,19 @@ import asyncio
 import contextlib
 import functools
 import math
-import secrets
 import signal
-import socket
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 
 from muster.errors import MusterError
-from muster.launcher.agent.start import start_agent
 from muster.launcher.controller.hosting import Hosting
+from muster.launcher.controller.machine import Channel, Machine
 from muster.launcher.controller.ray_connection import RayConnection
 from muster.launcher.controller.state import HOME, AgentState, State
-from muster.launcher.controller.threads import Work
+from muster.launcher.controller.work import Work
 from muster.launcher.registry.journal import Journal
 from muster.launcher.workloads.base import Member, Surroundings
 from muster.protocol.agents import (
@@ -40,13 +37,14 @@ from muster.protocol.agents import (
     ProcessReport,
     Start,
 )
-from muster.protocol.sockets import Driven
-from muster.protocol.wire import Connection, Endpoint, url_of
+from muster.protocol.records import Record
+from muster.protocol.wire import Endpoint, url_of
 
 _RESEND_S = 2
 _SUSPICION_S = 3  # of silence, after which the node is asked through Ray
 _FIRST_WORD_S = 15  # more patience for an agent that has not been heard yet
 _CUT_OFF = 4  # times the usual silence, where Ray reaches a node but its agent is not heard
+_SHARE_S = 1
 _IDLE_S = 5
 _END_S = 40
 _VANISHED = "ended along with muster's watchdog on its node"
@@ -65,25 +63,33 @@ class Owner(Protocol):
     def backlogged(self) -> bool: ...
 
 
+class Declared(NamedTuple):
+    members: dict[str, tuple[Member, Owner, int]]  # each with its signal
+    ports: dict[str, Port]
+    shards: dict[str, bool]  # as in `Assignment`
+
+
 @dataclass(eq=False)
 class Link:
     key: str
-    connection: Driven[Connection[FromAgent]] | None = None
+    connection: Channel | None = None
     report: AgentReport | None = None
     silence_s: float = 0.0
     clock_offset: float = math.inf  # ours less the node's; the quickest report gives the best estimate
     lost: str | None = None
-    weight_op: asyncio.Task[None] | None = None  # starting it, or asking after it
-    errand_at: float = 0.0
+    is_replacement: bool = False  # its node has had an agent, which is gone
+    task: asyncio.Task[None] | None = None  # starting it, or asking after it
+    task_at: float = 0.0
     needed_at: float = 0.0
-    members: dict[str, tuple[Member, Owner, int]] = field(default_factory=dict)  # each with its signal
+    members: dict[str, tuple[Member, Owner, int]] = field(default_factory=dict)  # as last declared
     ports: dict[str, Port] = field(default_factory=dict)
-    shards: dict[str, bool] = field(default_factory=dict)  # as in `Assignment`
+    shards: dict[str, bool] = field(default_factory=dict)
     started: dict[str, float] = field(default_factory=dict)
     assignment: Assignment | None = None
     assigned_at: float = 0.0
     received: int = 0
     kept: int = 0  # the version of the record that it has
+    kept_at: float = -math.inf
     ended: bool = False
 
 
@@ -91,6 +97,7 @@ class Agents:
     def __init__(
         self,
         state: State,
+        machine: Machine,
         hosting: Hosting,
         connection: RayConnection,
         work: Work,
@@ -100,9 +107,9 @@ class Agents:
         wake: Callable[[], None],
     ) -> None:
         self._state, self._hosting, self._work, self._journal = state, hosting, work, journal
-        self._uplink, self._orders, self._detached, self._wake = connection, orders, detached, wake
-        self._name = secrets.token_hex(8).encode()
-        self._declared: dict[str, Link] = {}
+        self._connection, self._orders, self._detached, self._wake = connection, orders, detached, wake
+        self._machine, self._clock = machine, machine.clock
+        self._declared: dict[str, Declared] = {}
         self.links = {key: Link(key) for key in state.agents}
         self.replaced = False  # by a controller with a later term
         for link in self.links.values():
@@ -136,9 +143,10 @@ class Agents:
 
     # Declarations, which hold until the next commit.
 
-    def need(self, node: str | None) -> Link:
-        key = self.key_of(node)
-        return self._declared.setdefault(key, Link(key))
+    def need(self, node: str | None) -> Declared:
+        if (key := self.key_of(node)) not in self._declared:
+            self._declared[key] = Declared({}, {}, {})
+        return self._declared[key]
 
     def run(self, member: Member, owner: Owner, stop_signal: int = 0) -> None:
         self.need(member.node).members[member.name] = member, owner, stop_signal
@@ -152,8 +160,9 @@ class Agents:
 
     def commit(self, now: float, elapsed_s: float, tick_s: float, silence_s: float) -> None:
         declared, self._declared = self._declared, {}
-        for key in declared.keys() - self.links.keys():
-            self.links[key] = Link(key)
+        for key in declared:
+            if key not in self.links:
+                self.links[key] = Link(key)
         ports = {
             key: number
             for link in self.links.values()
@@ -161,14 +170,15 @@ class Agents:
             if isinstance(number, int)
         }
         for key, link in list(self.links.items()):
-            each = declared.get(key, Link(key))
-            link.members, link.ports, link.shards = each.members, each.ports, each.shards
+            link.members, link.ports, link.shards = declared.get(key) or ({}, {}, {})
             link.silence_s += elapsed_s
             if key in declared or key in (HOME, self._state.controller_at):
                 link.needed_at = now
-            waits_for_ray = self._uplink.is_joining and not self._is_local(link)  # which says nothing of the node
-            if link.weight_op is None and now >= link.errand_at and not waits_for_ray:
+            waits_for_ray = self._connection.is_joining and not self._is_local(link)  # which says nothing of the node
+            if link.task is None and now >= link.task_at and not waits_for_ray:
                 self._look_after(link, now, silence_s)
+            if link.is_replacement and link.lost is None and link.silence_s > silence_s:
+                link.lost = f"muster's watchdog there is gone, and no other has started in {silence_s:g} s"
             self._update_members(link, tick_s)
             self._assign(link, now, tick_s, ports)
 
@@ -177,12 +187,15 @@ class Agents:
         if link and link.connection and link.lost is None and link.silence_s < _SUSPICION_S:
             link.connection.send(Mail(self._state.term, member.name, msgspec.msgpack.encode(message)))
 
-    def share(self, version: int, record: bytes) -> None:
-        """Has the agents on other machines keep the record."""
+    def share(self, record: Record, now: float) -> None:
+        """Each agent keeps a copy. Those on other machines get one a second at most."""
+        encoded = b""
         for link in self.links.values():
-            if link.connection and link.kept != version and link.silence_s < 1 and not self._is_here(link):
-                link.kept = version
-                link.connection.send(Keep(self._state.term, record))
+            if link.kept != record.version and link.connection is not None and link.silence_s < _SUSPICION_S:
+                is_here = self._is_here(link)
+                if is_here or now - link.kept_at > _SHARE_S:
+                    link.kept, link.kept_at, encoded = record.version, now, encoded or msgspec.json.encode(record)
+                    link.connection.send(Keep(self._state.term, encoded, is_on_disk=is_here))
 
     def endpoints(self) -> tuple[Endpoint, ...]:
         """All that might reach an agent, from anywhere."""
@@ -195,25 +208,26 @@ class Agents:
         for link in links:
             assert link.connection is not None
             link.connection.send(End(self._state.term, record))
-        deadline = time.monotonic() + _END_S
+        deadline = self._clock.monotonic() + _END_S
         heard = [link for link in links if link.lost is None and link.silence_s < _SUSPICION_S]
-        while time.monotonic() < deadline and any(map(self._is_ending, heard)):
+        while self._clock.monotonic() < deadline and any(map(self._is_ending, heard)):
             await asyncio.sleep(0.01)
         for link in links:
             self._disconnect(link)
 
     def _is_ending(self, link: Link) -> bool:
-        return bool(self._state.agents[link.key].address.watchdog.find()) if self._is_here(link) else not link.ended
+        if self._is_here(link):
+            return self._machine.is_running(self._state.agents[link.key].address.watchdog)
+        return not link.ended
 
     def _is_here(self, link: Link) -> bool:
         agent = self._state.agents.get(link.key)
-        return agent is not None and agent.hostname == socket.gethostname()
+        return agent is not None and agent.hostname == self._machine.hostname
 
     def _connect(self, link: Link) -> None:
         agent = self._state.agents[link.key]
         endpoint = agent.address.endpoint if self._is_local(link) else agent.remote or agent.address.endpoint
-        connection = Connection[FromAgent](endpoint, self._name, FromAgent, silence_s=_FIRST_WORD_S)
-        link.connection, link.silence_s = Driven(connection, functools.partial(self._hear, link)), 0.0
+        link.connection, link.silence_s = self._machine.connect(endpoint, functools.partial(self._hear, link)), 0.0
 
     def _disconnect(self, link: Link, *, flush: bool = False) -> None:
         if link.connection is not None:
@@ -227,9 +241,10 @@ class Agents:
         return link.key == HOME == self._state.controller_at
 
     def _hear(self, link: Link, message: FromAgent) -> None:
-        now, news = time.monotonic(), link.lost is not None
+        now, news = self._clock.monotonic(), link.lost is not None
         if link.lost is not None and link.key != HOME:
             self._journal.note(f"Node {link.key} answers again")
+        news |= link.silence_s >= _SUSPICION_S
         link.silence_s, link.lost = 0.0, None
         match message:
             case Posts():
@@ -256,6 +271,7 @@ class Agents:
             else:
                 self._journal.printed(None, output.data.decode(errors="replace").splitlines())
         if before is not None and before.pid != report.pid:
+            link.kept = 0
             self._journal.note(f"The agent on {self.display_name(link.key)} was started again", "warning")
         if link.key == HOME and isinstance(port := report.ports.get(AGENT), int):
             agent = self._state.agents[HOME]
@@ -264,7 +280,7 @@ class Agents:
         return bool(report.output) or before is None or _outline(before) != _outline(report)
 
     def display_name(self, key: str) -> str:
-        return self.node_of(key) or socket.gethostname()
+        return self.node_of(key) or self._machine.hostname
 
     def _update_members(self, link: Link, tick_s: float) -> None:
         processes = link.report.processes if link.report else None
@@ -274,7 +290,7 @@ class Agents:
             if processes is not None and name in processes:
                 member.report, member.expected = processes[name], True
             elif member.expected and (processes is not None or link.connection is None) and not member.gone:
-                exit = member.exit or Exit(-signal.SIGKILL, time.monotonic(), trouble=_VANISHED)
+                exit = member.exit or Exit(-signal.SIGKILL, self._clock.monotonic(), trouble=_VANISHED)
                 member.report, member.clock_offset = ProcessReport(member.pid, exit, gone=True), 0.0
 
     def _assign(self, link: Link, now: float, tick_s: float, ports: dict[str, int]) -> None:
@@ -289,7 +305,7 @@ class Agents:
             link.assignment, link.assigned_at = assignment, now
             connection.send(assignment)
         link.started = {name: at for name, at in link.started.items() if name in signals}
-        if link.report is None or link.silence_s > _SUSPICION_S:
+        if link.report is None or link.silence_s > _SUSPICION_S or not self._state.agents[link.key].is_recorded:
             return
         around = None
         for name, (member, owner, stop_signal) in link.members.items():
@@ -302,13 +318,15 @@ class Agents:
                     connection.send(Start(self._state.term, process))
 
     def _look_after(self, link: Link, now: float, silence_s: float) -> None:
-        needed = now - link.needed_at < _IDLE_S
+        needed = now - link.needed_at < _IDLE_S or not self._connection.is_up  # it could not be started again
         if link.connection is None and not needed:
             del self.links[link.key]
         elif link.connection is None:
-            link.weight_op = self._work.start(self._start(link))
+            link.task = self._work.start(self._start(link))
         elif link.silence_s > min(_SUSPICION_S, silence_s / 2):
-            link.weight_op = self._work.start(self._ask_after(link, silence_s + _FIRST_WORD_S * (link.report is None)))
+            if link.report is None:
+                silence_s += _FIRST_WORD_S
+            link.task = self._work.start(self._ask_after(link, silence_s))
         elif not needed and not self._is_here(link) and link.report is not None and not link.report.processes:
             link.connection.send(End(self._state.term, b""))
             self._disconnect(link, flush=True)
@@ -318,36 +336,37 @@ class Agents:
         orders, node = self._orders(link.key), self.node_of(link.key)
         try:
             if self._is_local(link) or node is None:
-                address = await self._work.call(start_agent, orders, start=self._hosting.daemonize)
-                agent = AgentState(address=address, hostname=socket.gethostname(), host=self._state.home_host)
+                address = await self._work.call(self._machine.start_agent, orders)
+                agent = AgentState(address=address, hostname=self._machine.hostname, host=self._state.home_host)
             else:
                 agent = await self._work.call(self._hosting.start_agent, node, orders, self._detached)
         except MusterError as error:
             link.lost = f"muster's agent could not be started there: {error}"
+            link.task_at = self._clock.monotonic() + _RESEND_S
         else:
-            self._state.agents[link.key], link.lost = agent, None
+            self._state.agents[link.key], link.lost, link.is_replacement = agent, None, False
             self._connect(link)
-        link.weight_op, link.errand_at = None, time.monotonic() + _RESEND_S * bool(link.lost)
+        link.task = None
 
     async def _ask_after(self, link: Link, silence_s: float) -> None:
         """An agent's silence alone does not make its node lost."""
         watchdog, node = self._state.agents[link.key].address.watchdog, self.node_of(link.key)
         running: bool | None = None
         if self._is_local(link) or node is None:
-            running = watchdog.find() is not None
+            running = self._machine.is_running(watchdog)
         else:
             patience_s = max(_RESEND_S, silence_s - link.silence_s)
             with contextlib.suppress(MusterError, TimeoutError):
                 async with asyncio.timeout(patience_s + 1):
                     running = await self._work.call(self._hosting.is_running, node, watchdog, patience_s)
-        link.weight_op, link.errand_at = None, time.monotonic() + 0.5
+        link.task, link.task_at = None, self._clock.monotonic() + (_RESEND_S if link.lost else 0.5)
         if running is False:
             self._journal.note(
                 f"muster's watchdog on {self.display_name(link.key)} is gone, with all that it ran", "warning"
             )
             self._disconnect(link)
             del self._state.agents[link.key]
-            link.lost = None
+            link.lost, link.is_replacement, link.silence_s, link.task_at = None, True, 0.0, 0.0
         elif link.lost is None and running is None and (link.silence_s >= silence_s or not self._is_member(node)):
             link.lost = f"no heartbeat for {link.silence_s:.1f} s, and its node does not answer"
         elif link.lost is None and not self._is_local(link) and link.silence_s > _CUT_OFF * silence_s:

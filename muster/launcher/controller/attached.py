@@ -1,14 +1,16 @@
 """A controller on a thread of the launching process. All of the deployment ends with that process."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import threading
 from collections.abc import Callable
 
 from muster.errors import ClusterError, DeploymentError
-from muster.launcher.controller.controller import Context, Controller
+from muster.launcher.controller.controller import Context, Controller, tick_s
 from muster.launcher.controller.hosting import Hosting
 from muster.launcher.controller.launch import Launch, agent_orders
+from muster.launcher.controller.machine import ThisMachine
 from muster.launcher.controller.queries import Queries
 from muster.launcher.controller.state import HOME, State
 from muster.launcher.registry.client import Client
@@ -29,9 +31,9 @@ class Attached:
     def __init__(
         self, launch: Launch, hosting: Hosting, workload: Callable[[Revision, State], Workload], journal: Journal
     ) -> None:
-        self._closers, self._begun, self._ended = contextlib.ExitStack(), threading.Event(), threading.Event()
+        self._closers, self._ended = contextlib.ExitStack(), threading.Event()
         self._loop = asyncio.new_event_loop()
-        self.controller: Controller
+        self._made: concurrent.futures.Future[Controller] = concurrent.futures.Future()
         try:
             folder, orders = self._claim(launch.record.name, journal), agent_orders(launch.settings, launch.environment)
             hosting.begin()
@@ -43,10 +45,25 @@ class Attached:
             raise
         finally:
             launch.close()
-        context = Context(hosting, journal, folder, launch.settings, launch.record.url, launch.token, workload, orders)
+        settings, url = launch.settings, launch.record.url
+        context = Context(
+            ThisMachine(hosting.daemonize),
+            hosting,
+            folder,
+            journal,
+            settings,
+            url,
+            launch.token,
+            workload,
+            orders,
+            tick_s(settings),
+            awaits_stop=bool(url),  # so that its fronts can say why it has failed
+        )
         threading.Thread(target=self._run, args=(launch, context), name="muster", daemon=True).start()
-        if not self._begun.wait(_BEGIN_S) or not hasattr(self, "controller"):
-            raise DeploymentError("the controller did not start")
+        try:
+            self.controller = self._made.result(_BEGIN_S)
+        except (TimeoutError, concurrent.futures.CancelledError):
+            raise DeploymentError("the controller did not start") from None
 
     def client(self) -> Client:
         return Client(self, Entry(self.controller.recorder.record, running=True))
@@ -88,13 +105,12 @@ class Attached:
         async def control() -> None:
             controller = Controller(launch.record, launch.spec, launch.state, context)
             with contextlib.closing(Queries(controller)):
-                self.controller = controller
-                self._begun.set()
+                self._made.set_result(controller)
                 await controller.run()
 
         try:
             with self._closers, asyncio.Runner(loop_factory=lambda: self._loop) as runner:
                 runner.run(control())
         finally:
-            self._begun.set()
+            self._made.cancel()
             self._ended.set()

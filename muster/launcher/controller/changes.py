@@ -10,51 +10,43 @@ from msgspec.structs import replace
 from muster.configs.layout import MAX_RANKS
 from muster.configs.wording import counted
 from muster.errors import ConfigError, DeploymentError, MusterError
-from muster.launcher.controller.chores import begun
 from muster.launcher.controller.revisions import differences, restored, successor
-from muster.protocol.commands import Edit
+from muster.protocol.edits import Rollback, Scale, Update
 from muster.protocol.spec import Change, Revision, Spec, Target
 from muster.protocol.status import StoredError
 
 _CONCLUDED_KEPT = 32
 
 
-def edited(spec: Spec, edit: Edit, now: float = 0.0) -> Spec:
+def edited(spec: Spec, edit: Scale | Update | Rollback) -> Spec:
     """Its last change is the edit's. Raises MusterError for an edit that cannot be made."""
-    if spec.stop_by is not None:
-        raise DeploymentError("it is being stopped")
-    if spec.chore is not None or (edit.in_place and spec.open_changes):
-        raise DeploymentError(f"it is {spec.open_changes[-1].summary}; try again when that is over")
-    if edit.in_place is not None:
-        return begun(spec, edit.id, edit.in_place, now)
     current, revision = spec.wanted, _revision(spec, edit)
-    is_new, scaling, before = revision.number != current.number, revision.settings.scaling, spec.target.replicas or 0
-    if edit.replicas is None:
+    is_new, scaling, before = revision.number != current.number, revision.settings.scaling, spec.target.replicas
+    asked = None if isinstance(edit, Rollback) else edit.replicas
+    if asked is None:
         replicas = scaling.bounded(before)
         if is_new or scaling.max_replicas is None:  # a revision is not taken on trust, so one replica must prove it
             replicas = max(1, replicas)
     else:
-        scaling.check(replicas := edit.replicas)
+        scaling.check(replicas := asked)
         if replicas > MAX_RANKS:
             raise ConfigError(f"--dp {replicas} is past the {MAX_RANKS:,} ranks that muster plans for")
     if is_new or replicas != before or scaling != current.settings.scaling:
         _check_free_to_change(spec, revision, starts_replicas=is_new or replicas > before or bool(scaling.max_replicas))
     if is_new:
-        summary = f"{'rolling back to' if edit.rollback else 'rolling out'} revision {revision.number}"
+        summary = f"{'rolling back to' if isinstance(edit, Rollback) else 'rolling out'} revision {revision.number}"
     else:
-        summary = "changing its settings" if edit.replicas is None else f"scaling to {counted(replicas, 'replica')}"
-    change = Change(
-        id=edit.id,
-        summary=summary,
-        details=(*differences(current, revision), *[f"replicas: {before} -> {replicas}"] * (replicas != before)),
-        revision=revision.number if edit.settings or edit.rollback else None,
-        replicas=edit.replicas,
-    )
+        summary = "changing its settings" if asked is None else f"scaling to {counted(replicas, 'replica')}"
+    details = differences(current, revision)
+    if replicas != before:
+        details.append(f"replicas: {before} -> {replicas}")
+    named = None if isinstance(edit, Scale) else revision.number
+    change = Change(id=edit.id, summary=summary, details=tuple(details), revision=named, replicas=asked)
     return replace(
         spec,
         generation=spec.generation + 1,
         revisions=(*(each for each in spec.revisions if each.number != revision.number), revision),
-        target=Target(revision.number, replicas),
+        target=replace(spec.target, revision=revision.number).resized(replicas),
         fallback=spec.fallback or spec.target,
         changes=(*spec.changes, change),
     )
@@ -64,12 +56,12 @@ def reverted(spec: Spec, error: MusterError, *, for_lack_of_room: bool) -> Spec:
     """Gives up the new revision or the new count, whichever is to blame. With neither, it gives up the way back."""
     fallback, target = spec.fallback, spec.target
     assert fallback is not None
-    has_grown = (target.replicas or 0) > (fallback.replicas or 0)
+    has_grown = target.replicas > fallback.replicas
     if fallback.revision != target.revision and not (for_lack_of_room and has_grown):
         with_count = any(each.revision == target.revision and each.replicas for each in spec.open_changes)
-        way_back = fallback if with_count else target._replace(revision=fallback.revision)
+        way_back = fallback if with_count else replace(target, revision=fallback.revision)
     else:
-        way_back = target._replace(replicas=fallback.replicas) if has_grown else target
+        way_back = replace(target, pools=fallback.pools) if has_grown else target
         if any(each.revision == target.revision and each.replicas for each in spec.open_changes):
             way_back = fallback  # one command asked for both
     failed = [each for each in spec.open_changes if _holds(each, target) and not _holds(each, way_back)]
@@ -97,6 +89,8 @@ def pruned(spec: Spec, in_use: Collection[int]) -> Spec:
     """The highest revision stays too, so that no number is given twice."""
     kept = {*in_use, spec.target.revision, spec.previous, spec.fallback and spec.fallback.revision, _highest(spec)}
     revisions = tuple(each for each in spec.revisions if each.number in kept)
+    if len(revisions) == len(spec.revisions):
+        return spec
     weights = {each.origin: spec.weights[each.origin] for each in revisions if each.origin in spec.weights}
     return replace(spec, revisions=revisions, weights=weights)
 
@@ -111,10 +105,10 @@ def _check_free_to_change(spec: Spec, revision: Revision, *, starts_replicas: bo
         )
 
 
-def _revision(spec: Spec, edit: Edit) -> Revision:
-    if edit.settings is not None:
-        return successor(spec.wanted, edit.settings, edit.files, _highest(spec) + 1)
-    if not edit.rollback:
+def _revision(spec: Spec, edit: Scale | Update | Rollback) -> Revision:
+    if isinstance(edit, Update):
+        return successor(spec.wanted, edit.settings, edit.content, _highest(spec) + 1)
+    if isinstance(edit, Scale):
         return spec.wanted
     if spec.is_rolling and spec.fallback is not None:
         return restored(spec.revision(spec.fallback.revision), spec.wanted)

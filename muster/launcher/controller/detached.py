@@ -17,6 +17,7 @@ from muster.launcher.controller.state import HOME, State
 from muster.launcher.registry.client import Client
 from muster.launcher.registry.local import LocalRegistry
 from muster.protocol.agents import CONTROLLER, Orders, Process, as_variables
+from muster.protocol.migrations import spec_of
 from muster.protocol.records import Entry, Record, entries
 from muster.protocol.spec import without_secrets
 
@@ -68,10 +69,11 @@ def detach(launch: Launch, *, forms_cluster: bool, start: Daemonize = daemonize)
             launch.record = replace(former, pid=own.pid, url=own.url, control=own.control, remote_control=None)
             launch.state = msgspec.json.decode(former.state, type=State)
             for front in launch.state.fronts:
-                front.starts += front.at is None  # it went down with this node, and the next needs a name of its own
+                if front.at is None:  # it went down with this node, and the next needs a name of its own
+                    front.starts += 1
         launch.state.launched_as = without_secrets(given)
         name, folder = launch.record.name, registry.folder(launch.record.name)
-        variables = launcher_variables() | hub_variables(launch.state.sources[max(launch.state.sources)])
+        variables = launcher_variables() | hub_variables(spec_of(launch.record).wanted.content.source)
         spec = ControllerSpec(
             name=name,
             id=launch.record.id,

@@ -2,39 +2,46 @@
 
 import asyncio
 import contextlib
+import hashlib
 import logging
+import math
 import signal
-import time
 from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
 
 import msgspec
 
+from muster.configs.options import with_values
 from muster.configs.settings import Settings
 from muster.configs.wording import listed, quoted
 from muster.downloads import hub_variables
 from muster.errors import ConfigError, DeploymentError, MusterError
 from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.history import History
+from muster.launcher.controller.revisions import costing
 from muster.launcher.controller.state import HOME, FrontState, State
 from muster.launcher.registry.journal import Journal, level_of
 from muster.launcher.workloads.base import Member, Surroundings, ending
 from muster.launcher.workloads.output import LastLines
 from muster.protocol.agents import Output, Port, Process, as_variables
-from muster.protocol.commands import Edit
+from muster.protocol.edits import Edit
 from muster.protocol.fronts import (
+    AbortRequests,
     FrontBeat,
     FrontSpec,
     Load,
     PlacedElsewhere,
     PoisonPrompt,
     Pulse,
+    Retire,
     RoutingTable,
     Snapshot,
     Start,
     Totals,
 )
-from muster.protocol.status import FrontStatus, Status, StoredError
+from muster.protocol.spec import Spec
+from muster.protocol.status import FrontStatus, Status
+from muster.system.clock import Clock
 from muster.system.network import Address, is_loopback, is_wildcard
 
 HTTP_PORT = "http"
@@ -49,10 +56,10 @@ _decode = msgspec.msgpack.Decoder(FrontBeat).decode
 class _Front:
     """One start of one."""
 
-    def __init__(self, number: int, state: FrontState, short_lives: int = 0) -> None:
-        self.number, self.state, self.short_lives = number, state, short_lives
-        self.member = Member(f"front {number}.{state.starts}", state.at)
-        self.began = time.monotonic()
+    def __init__(self, number: int, state: FrontState, start: int, now: float, short_lives: int = 0) -> None:
+        self.number, self.state, self.start, self.short_lives = number, state, start, short_lives
+        self.member = Member(f"front {number}.{start}", state.at, expected=start != state.starts)
+        self.began = now
         self.beat: FrontBeat | None = None
         self.output = LastLines()
         self.stop_signal = 0
@@ -71,6 +78,8 @@ class Fronts:
     def __init__(
         self,
         state: State,
+        spec: Callable[[], Spec],
+        clock: Clock,
         agents: Agents,
         journal: Journal,
         settings: Settings,
@@ -84,20 +93,26 @@ class Fronts:
         self._home_port, self._shared_in = urlsplit(url).port or 0, shared_in
         self._state, self._agents, self._journal = state, agents, journal
         self._settings, self._token, self._tick_s, self._on_question = settings, token, tick_s, on_question
-        self._fronts = [_Front(number, each) for number, each in enumerate(state.fronts)]
-        self._adopted = tuple(self._fronts)
-        self._table = RoutingTable(version=time.time_ns())  # so that it differs from any earlier controller's
+        self._spec, self._clock = spec, clock
+        now, numbered = clock.monotonic(), list(enumerate(state.fronts))
+        self._fronts = [_Front(number, each, each.starts, now) for number, each in numbered]
+        self._retiring = [_Front(number, each, start, now) for number, each in numbered for start in each.retiring]
+        self._adopted = (*self._fronts, *self._retiring)
+        self._wanted: tuple[Settings | None, str] = None, ""
+        self._table = RoutingTable(
+            version=round(clock.time() * 1e9)
+        )  # so that it differs from any earlier controller's
         self._question = 0
         self._heard = asyncio.Event()
         self._unbound: dict[str | None, float] = {}  # nodes whose port was refused, and when
-        self.history = History()
+        self.history = History(clock)
         self.convictions: list[PoisonPrompt] = []
-        self.refused: dict[str, StoredError] = {}  # edits, by their ids
+        self.asked_at = -math.inf  # for a status
         self.failure: MusterError | None = None  # of a first start
 
     def add(self, node: str | None) -> None:
-        self._state.fronts.append(state := FrontState(node=node, at=node))
-        self._fronts.append(_Front(len(self._fronts), state))
+        self._state.fronts.append(state := FrontState(node=node, at=node, made_for=self._digest()))
+        self._fronts.append(_Front(len(self._fronts), state, 0, self._clock.monotonic()))
 
     def spread(self, nodes: Sequence[str]) -> None:
         """Starts the fronts after the first. Only a front that listens on every address is of use on another node."""
@@ -117,9 +132,13 @@ class Fronts:
     def process(self, member: Member, around: Surroundings) -> Process | None:
         front = self._front(member)
         pause_s = min(30, 0.25 * (2**front.short_lives - 1))
-        if time.monotonic() < front.began + pause_s or not isinstance(self._agents.port(member.node, HTTP_PORT), int):
+        if self._clock.monotonic() < front.began + pause_s or not isinstance(
+            self._agents.port(member.node, HTTP_PORT), int
+        ):
             return None
-        server, health = self._settings.server, self._settings.health
+        settings = with_values(self._settings, costing(self._spec().wanted.settings, "front"))
+        server, health = settings.server, settings.health
+        sources = filter(None, (each.content.source for each in self._spec().revisions))
         spec = FrontSpec(
             name=member.name,
             agent=around.endpoint,
@@ -132,7 +151,7 @@ class Fronts:
         return Process(
             name=member.name,
             module="muster.front.main",
-            environment=as_variables(hub_variables(*filter(None, self._state.sources.values()))),  # for its tokenizer
+            environment=as_variables(hub_variables(*sources)),  # for its tokenizer
             spec=msgspec.msgpack.encode(spec),
             listener=HTTP_PORT,
             beat_s=self._tick_s,
@@ -145,12 +164,13 @@ class Fronts:
             if level >= logging.WARNING or not (front.number or front.state.starts):
                 self._journal.note(text, level_of(level))
         self._journal.served(beat.requests)
-        for other in self._live() if beat.placed else ():
-            if other is not front:
-                self._agents.mail(other.member, PlacedElsewhere(beat.placed))
+        if beat.placed:
+            self._tell_others(front, PlacedElsewhere(beat.placed))
+        if beat.aborts:
+            self._tell_others(front, AbortRequests(beat.aborts))
         self.convictions += [each for each in beat.convictions if each not in before.convictions]
         if beat.question != front.asked:
-            front.asked = beat.question
+            front.asked, self.asked_at = beat.question, now
             self._on_question(
                 lambda status: self._agents.mail(member, Snapshot(beat.question, status, self.totals(front)))
             )
@@ -170,9 +190,8 @@ class Fronts:
         if self._state.has_served and self._fronts and all(front.is_live for front in self._fronts):
             sums = [self._state.totals, *(beat.totals for beat in self._beats())]
             tokens = sum(totals.counts.get("generated_tokens", 0) for totals in sums)
-            self.history.observe(
-                now, requests=sum(self.load().open.values()), tokens=tokens, replicas=len(self._table.routes)
-            )
+            serving = 0 if self._table.state == "sleeping" else len(self._table.routes)
+            self.history.observe(requests=sum(self.load().open.values()), tokens=tokens, replicas=serving)
         for front in list(self._fronts):
             member, state = front.member, front.state
             activity = member.report.activity if member.report and member.current else None
@@ -194,6 +213,7 @@ class Fronts:
                 self._replace(front, state.node, "its own node is back", now)
             elif isinstance(refusal := self._agents.port(member.node, HTTP_PORT), str):
                 self._on_refusal(member.node, refusal, now)
+        self._renew(now)
 
     def declare(self, now: float) -> None:
         server = self._settings.server
@@ -203,6 +223,7 @@ class Fronts:
             if (host := self._host_on(node)) is not None and now - self._unbound.get(node, -_REBIND_S) >= _REBIND_S:
                 number = self._home_port if node is None else server.port
                 self._agents.hold(node, Port(HTTP_PORT, host, number, listen=True, shared_in=self._shared_in))
+        for front in self._all():
             self._agents.run(front.member, self, front.stop_signal)
 
     def publish(self, table: RoutingTable, now: float) -> None:
@@ -226,7 +247,7 @@ class Fronts:
     async def refresh(self) -> None:
         """Has each front say where it stands, after it has taken in the current table."""
         self._question = question = self._question + 1
-        self.publish(self._table, time.monotonic())
+        self.publish(self._table, self._clock.monotonic())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_ANSWER_S):
                 while any(each.beat and each.beat.answered < question and each.member.current for each in self._live()):
@@ -237,21 +258,30 @@ class Fronts:
     @property
     def are_heard(self) -> bool:
         """Whether the load of those that an earlier controller started is known."""
-        return all(each.beat or each.member.exit or each.member.lost for each in self._fronts if each in self._adopted)
+        return all(each.beat or each.member.exit or each.member.lost for each in self._all() if each in self._adopted)
 
     def all_have(self) -> bool:
         """Whether every front that could take a request knows the table."""
         version = self._table.version
-        unheard = [each for each in self._fronts if each.beat is None and each.member.expected and not each.member.exit]
+        unheard = [each for each in self._all() if each.beat is None and each.member.expected and not each.member.exit]
         return all(beat.table >= version for beat in self._beats()) and not any(each.member.current for each in unheard)
 
     @property
     def table(self) -> RoutingTable:
         return self._table
 
+    @property
+    def are_renewed(self) -> bool:
+        """Whether each has the spec's settings, or has failed to start with them."""
+        outdated = (each for each in self._fronts if each.is_live and each.state.made_for != self._digest())
+        return not any(outdated) and not any(map(self._is_taking_over, self._fronts))
+
     def serve(self, model: int) -> bool:
-        beats = self._beats()
-        return len(beats) == len(self._fronts) and all(model in beat.models for beat in beats)
+        return all(each.beat and each.is_live and model in each.beat.models for each in self._fronts)
+
+    def have_tried(self, model: int) -> bool:
+        """Whether each that runs has loaded it, or cannot for now."""
+        return all(model in (*beat.models, *beat.failures) for beat in self._beats())
 
     def one_serves(self, model: int) -> bool:
         return any(model in beat.models for beat in self._beats())
@@ -263,19 +293,18 @@ class Fronts:
         return bool(beats := self._beats()) and all(start in beat.probed for beat in beats)
 
     def edits(self) -> list[Edit]:
-        """Those that fronts wait for, and that have not been refused."""
-        edits = [edit for beat in self._beats() for edit in beat.edits]
-        self.refused = {edit.id: self.refused[edit.id] for edit in edits if edit.id in self.refused}
-        return [edit for edit in edits if edit.id not in self.refused]
+        """Those that fronts wait for."""
+        return [edit for beat in self._beats() for edit in beat.edits]
 
     def load(self) -> Load:
-        return Load.total(beat.load for beat in self._beats())
+        loads = [beat.load for beat in self._beats()]
+        return loads[0] if len(loads) == 1 else Load.total(loads)
 
     def tokens_per_s(self) -> float:
         return sum(beat.tokens_per_s for beat in self._beats())
 
     def totals(self, but_for: _Front | None = None) -> Totals:
-        return sum((each.beat.totals for each in self._fronts if each.beat and each is not but_for), self._state.totals)
+        return sum((each.beat.totals for each in self._all() if each.beat and each is not but_for), self._state.totals)
 
     def statuses(self) -> tuple[FrontStatus, ...]:
         scheme = self._settings.server.scheme
@@ -291,7 +320,9 @@ class Fronts:
     def private_urls(self, known: Sequence[tuple[str, str]]) -> tuple[tuple[str, str], ...]:
         """Each with its node's hostname. A new controller keeps those `known` until it hears a front."""
         found = []
-        for front in self._live():
+        for front in (
+            each for each in self._live() if each in self._fronts or self._is_taking_over(self._fronts[each.number])
+        ):
             if url := self._url(node := front.member.node, front.beat and front.beat.private_port):
                 found.append((self._state.agents[self._agents.key_of(node)].hostname, url))
         return tuple(found or known)
@@ -299,14 +330,22 @@ class Fronts:
     def are_passing_on(self) -> bool:
         return any(beat.passing_on for beat in self._beats())
 
+    def _tell_others(self, sender: _Front, message: msgspec.Struct) -> None:
+        for front in self._live():
+            if front is not sender:
+                self._agents.mail(front.member, message)
+
+    def _all(self) -> list[_Front]:
+        return [*self._fronts, *self._retiring]
+
     def _live(self) -> list[_Front]:
-        return [front for front in self._fronts if front.is_live]
+        return [front for front in self._all() if front.is_live]
 
     def _beats(self) -> list[FrontBeat]:
         return [front.beat for front in self._live() if front.beat]
 
     def _front(self, member: Member) -> _Front:
-        return next((front for front in self._fronts if front.member is member), None) or _Front(0, FrontState())
+        return next((front for front in self._all() if front.member is member), None) or _Front(0, FrontState(), 0, 0)
 
     def _host_on(self, node: str | None) -> str | None:
         """An address of the launcher's machine stands for each node's own."""
@@ -322,6 +361,34 @@ class Fronts:
         host = agent.host if is_wildcard(host) and agent and agent.host else host.strip("[]")
         return f"{scheme}://{Address(host, port)}"
 
+    def _digest(self) -> str:
+        if self._wanted[0] is not (settings := self._spec().wanted.settings):
+            self._wanted = settings, hashlib.sha256(repr(costing(settings, "front")).encode()).hexdigest()[:16]
+        return self._wanted[1]
+
+    def _is_taking_over(self, front: _Front) -> bool:
+        """Whether it is on its first try to start beside one that it replaces."""
+        has_started = front.beat is not None and (front.beat.models or front.beat.failures)
+        return bool(front.state.retiring) and not has_started and not front.short_lives
+
+    def _renew(self, now: float) -> None:
+        """One at a time. The old one accepts connections until the new one, on the same socket, can serve."""
+        for old in list(self._retiring):
+            if old.member.gone:
+                self._retiring.remove(old)
+                old.state.retiring.remove(old.start)
+                self._state.totals += old.beat.totals if old.beat else Totals()
+            elif (beat := self._fronts[old.number].beat) and beat.models:
+                self._agents.mail(old.member, Retire())
+        outdated = (each for each in self._fronts if each.is_live and each.state.made_for != self._digest())
+        if (old_one := next(outdated, None)) and not any(map(self._is_taking_over, self._fronts)):
+            state = old_one.state
+            state.retiring.append(state.starts)
+            state.starts, state.made_for = state.starts + 1, self._digest()
+            self._retiring.append(old_one)
+            self._fronts[old_one.number] = _Front(old_one.number, state, state.starts, now)
+            self._journal.note(f"Replacing front {old_one.number}", aloud=False)
+
     def _replace(self, front: _Front, node: str | None, cause: str, now: float) -> None:
         if front.member.lost and self._agents.lost(node):
             return
@@ -333,9 +400,9 @@ class Fronts:
         self._journal.note(f"Starting front {front.number} again on {where}: {cause}", "warning")
         if front.beat is not None:
             self._state.totals += front.beat.totals
-        front.state.at, front.state.starts = node, front.state.starts + 1
+        front.state.at, front.state.starts, front.state.made_for = node, front.state.starts + 1, self._digest()
         short_lives = min(front.short_lives + 1, 8) if front.beat is None and now - front.began < _STABLE_S + 30 else 0
-        self._fronts[front.number] = _Front(front.number, front.state, short_lives)
+        self._fronts[front.number] = _Front(front.number, front.state, front.state.starts, now, short_lives)
 
     def _on_refusal(self, node: str | None, refusal: str, now: float) -> None:
         message = f"a front on {self._agents.display_name(self._agents.key_of(node))}: {refusal}"

@@ -1,20 +1,21 @@
 """The search for hardware for new replicas, one at a time, and why the last one failed."""
 
 import asyncio
-import time
 from collections.abc import Callable
 
 from muster.cluster.placement import Placement
 from muster.configs.wording import counted
 from muster.errors import MusterError
+from muster.launcher.controller.phases import ReplicaPhase
 from muster.launcher.controller.placer import NoRoom, Placer
 from muster.launcher.controller.reconcile import Grow
 from muster.launcher.controller.state import Shortfall, State
-from muster.launcher.controller.threads import Work
+from muster.launcher.controller.work import Work
 from muster.launcher.registry.journal import Journal
 from muster.launcher.workloads.base import Workload
 from muster.protocol.spec import Spec
 from muster.protocol.status import StoredError
+from muster.system.clock import Clock
 
 
 class Growth:
@@ -23,10 +24,12 @@ class Growth:
         state: State,
         placer: Placer,
         work: Work,
+        clock: Clock,
         journal: Journal,
         on_placed: Callable[[Grow, list[Placement]], None],
     ) -> None:
         self._state, self._placer, self._work, self._journal, self._on_placed = state, placer, work, journal, on_placed
+        self._clock = clock
         self._search: asyncio.Task[None] | None = None
         self._revision = 0
         self._is_outdated = False  # the search began before something changed, so its failure says nothing
@@ -51,7 +54,7 @@ class Growth:
         is_for_room = False
         try:
             try:
-                placements = await self._placer.grow(workload, grow.revision, grow.count)
+                placements = await self._placer.grow(workload, spec.target.pools[grow.pool], grow.revision, grow.count)
             except NoRoom as lack:
                 if grow.revision not in self._state.layouts and self._state.has_served:
                     await self._placer.rehearse(workload, spec.target.replicas or 1)  # before one is taken down for it
@@ -67,9 +70,11 @@ class Growth:
     def _fall_short(self, error: MusterError, count: int, is_for_room: bool, *, is_watched: bool) -> None:
         stored = StoredError.of(error)
         if self._state.has_served and is_for_room:
-            held = counted(sum(each.phase != "given_up" for each in self._state.replicas), "replica")
+            held = counted(sum(each.phase is not ReplicaPhase.GIVEN_UP for each in self._state.replicas), "replica")
             stored = StoredError(stored.kind, f"no room for {count:,} more beside its {held}: {stored.message}")
         if self._state.has_served and not is_watched and stored.message != self._told:
             self._told = stored.message
             self._journal.note(f"Cannot add a replica now: {stored.message}", "warning", aloud=False)
-        self.shortfall = Shortfall(time.time(), stored, is_for_room)
+        if not is_watched:
+            self._state.waits_for = f"hardware: {stored.message}".partition("\n")[0]
+        self.shortfall = Shortfall(self._clock.time(), stored, is_for_room)

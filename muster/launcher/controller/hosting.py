@@ -7,11 +7,27 @@ from muster.cluster.placement import GpuKey, Placement
 from muster.configs.settings import Settings
 from muster.launcher.agent.start import Daemonize
 from muster.launcher.controller.state import AgentState, State
+from muster.launcher.registry.ledger import Ledger
 from muster.launcher.workloads.base import Workload
 from muster.protocol.agents import Orders
+from muster.protocol.records import LogLine, Record
 from muster.system.processes import ProcessId
 
 Announce = Callable[[str], None]
+
+
+class SharedRecords(Protocol):
+    """The cluster's registry."""
+
+    own_job: str
+
+    def claim(self, record: Record) -> bool: ...
+
+    def ledger(self, record: Record) -> Ledger: ...
+
+    def end(self, final: Record, lines: list[LogLine]) -> None: ...
+
+    def running(self) -> list[Record]: ...
 
 
 class PlacementRequest(NamedTuple):
@@ -21,6 +37,7 @@ class PlacementRequest(NamedTuple):
     without_gpus: Collection[GpuKey] = ()
     crowding: Mapping[str, int] = {}  # the deployment's other ranks on each node
     vacated: Collection[GpuKey] = ()  # hold only shards that its ranks would take over or drop
+    spreads: bool = False  # its replicas are better off apart
     dry_run: bool = False  # it is planned as if all GPUs were free, and nothing is reserved
 
 
@@ -31,11 +48,18 @@ class Joined(NamedTuple):
     own_node: str
     own_host: str
     head_node: str | None  # if someone else started the cluster
+    records: SharedRecords
 
 
 class View(NamedTuple):
     nodes: dict[str, str]  # by Ray's node id
-    drained: frozenset[str] = frozenset()
+    marked: frozenset[str] = frozenset()  # by `muster drain`
+    leaving: frozenset[str] = frozenset()  # Ray drains these itself
+    head_id: str | None = None
+
+    @property
+    def drained(self) -> frozenset[str]:
+        return self.marked | self.leaving
 
 
 class Hosting(Protocol):
@@ -54,10 +78,9 @@ class Hosting(Protocol):
     def await_gpus(self, settings: Settings, announce: Announce) -> bool:
         """Whether the cluster is one that can grow, and now has them."""
 
-    def mark(self, node: str, *, drained: bool) -> set[str]:
-        """Returns the names that can be marked, and does nothing for any other."""
+    def mark(self, node: str, *, drained: bool) -> None: ...
 
-    def reserve(self, workload: Workload, wish: PlacementRequest) -> Placement: ...
+    def reserve(self, workload: Workload, request: PlacementRequest) -> Placement: ...
 
     def prepare(self, workload: Workload, placement: Placement, announce: Announce, *, check: bool) -> Placement: ...
 

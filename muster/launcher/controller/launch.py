@@ -16,6 +16,7 @@ from muster.cluster.forming.roster import with_nnodes
 from muster.configs.server import ServerSettings
 from muster.configs.settings import Settings
 from muster.configs.source import ModelSource
+from muster.downloads.text import text_digests
 from muster.errors import ConfigError
 from muster.launcher.agent.start import Daemonize, new_orders, start_agent, with_environment
 from muster.launcher.controller.controller import tick_s
@@ -29,13 +30,12 @@ from muster.launcher.workloads.native.workload import Native
 from muster.launcher.workloads.program.command import own_folder
 from muster.protocol.agents import Orders
 from muster.protocol.records import Record
-from muster.protocol.spec import Revision, Spec, without_secrets
+from muster.protocol.spec import MAIN, Content, Pool, Revision, Spec, Target, without_secrets
 from muster.protocol.status import Kind
 from muster.protocol.wire import Endpoint
 from muster.system.network import Address, bind
 from muster.system.paths import deployment_name
 
-_MODEL_FILES = (".safetensors", ".json", ".jinja", ".model")
 Listen = Callable[[str, int], socket.socket]
 
 
@@ -46,7 +46,9 @@ class Launch:
         self.listener = listen(settings.server.host, settings.server.port) if kind == "launch" else None
         self.settings, self.token = settings, secrets.token_urlsafe(24)
         self.environment = dict(os.environ)  # taken now: joining a private Ray puts its token among our variables
-        self.spec, self.state = Spec(revisions=(Revision(settings=without_secrets(settings)),)), State()
+        target = Target(pools={MAIN: Pool("replicated" if kind == "launch" else "gang")})
+        self.spec = Spec(revisions=(Revision(settings=without_secrets(settings)),), target=target)
+        self.state = State()
         self.record = Record(
             name=name,
             model=model,
@@ -72,15 +74,14 @@ class Launch:
         launch = cls(absolute, name, served, "launch", listen)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(launch.close)
-            source = launch.state.sources[launch.spec.wanted.model] = find_source(settings)
-            first = replace(launch.spec.wanted, files=files_of(launch.settings, source))
+            first = replace(launch.spec.wanted, content=content_of(launch.settings, find_source(settings)))
             launch.spec = replace(launch.spec, revisions=(first,))
             on_failure.pop_all()
         return launch
 
     @property
     def source(self) -> ModelSource | None:
-        return self.state.sources[self.spec.wanted.model]
+        return self.spec.wanted.content.source
 
     def start_agent(self, orders: Orders, daemonize: Daemonize, held: Sequence[int] = ()) -> None:
         ports = {HTTP_PORT: self.listener} if self.listener else {}
@@ -119,7 +120,7 @@ def _check_certificate(server: ServerSettings) -> None:
 
 
 def serving(revision: Revision, state: State) -> Workload:
-    settings, source = revision.settings, state.sources[revision.model]
+    settings, source = revision.settings, revision.content.source
     if settings.workload.is_relayed:
         return HttpWorkload(
             settings,
@@ -130,18 +131,27 @@ def serving(revision: Revision, state: State) -> Workload:
     return Native(settings, source, revision.origin)
 
 
-def files_of(settings: Settings, source: ModelSource | None) -> str:
-    """Tells one state of a model's files from another, without reading any weights. As in `Revision.files`."""
-    weights: list[object] = [source and (source.commit or source.folder or source.name)]
-    others: list[object] = []
-    with contextlib.suppress(OSError):  # a built-in template's name is no file
-        others.append(settings.server.chat_template and Path(settings.server.chat_template).read_bytes())
+def content_of(settings: Settings, source: ModelSource | None) -> Content:
+    """As this machine has it now. No weights are read."""
+    marks: list[object] = [source and (source.commit or source.folder or source.name)]
+    text_files = None
     if source is not None and source.kind == "folder":
-        for path in sorted(Path(source.folder or "").glob("[!.]*")):
-            if path.suffix in _MODEL_FILES and path.is_file():
-                marks = weights if path.suffix == ".safetensors" else others
-                marks.append((path.name, path.stat().st_size, path.stat().st_mtime_ns))
-    return " ".join(hashlib.sha256(repr(marks).encode()).hexdigest()[:16] for marks in (weights, others))
+        folder = Path(source.folder or "")
+        files = filter(Path.is_file, sorted(folder.glob("[!.]*.safetensors")))
+        marks += [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+        text_files = text_digests(folder)
+    weights = hashlib.sha256(repr(marks).encode()).hexdigest()[:16]
+    return Content(source=source, weights=weights, text_files=text_files, template=template_of(settings))
+
+
+def template_of(settings: Settings) -> str | None:
+    """None for a built-in template's name."""
+    if (named := settings.server.chat_template) is None or not Path(named).is_file():
+        return None
+    try:
+        return Path(named).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"the chat template {named} cannot be read ({getattr(error, 'strerror', error)})") from None
 
 
 def agent_orders(settings: Settings, environment: Mapping[str, str]) -> Callable[[str], Orders]:

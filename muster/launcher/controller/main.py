@@ -4,12 +4,14 @@ none, so it first finds out whether it is needed.
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import socket
 import sys
 import time
 import traceback
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
@@ -17,30 +19,33 @@ from msgspec.structs import replace
 from muster.cluster.access import ClusterAccess
 from muster.cluster.session import ray_session
 from muster.errors import MusterError
-from muster.launcher.controller.controller import Context, Controller, Replaced
+from muster.launcher.agent.start import daemonize
+from muster.launcher.controller.controller import Context, Controller, Replaced, tick_s
 from muster.launcher.controller.detached import ControllerSpec, standby_orders
+from muster.launcher.controller.election import Over, elect
 from muster.launcher.controller.launch import serving
+from muster.launcher.controller.machine import Machine, ThisMachine
 from muster.launcher.controller.queries import Queries
 from muster.launcher.controller.ray_hosting import RayHosting
 from muster.launcher.controller.state import State
 from muster.launcher.registry.client import Client, NoController
 from muster.launcher.registry.journal import Journal, level_of
+from muster.launcher.registry.ledger import Ledger
 from muster.launcher.registry.local import LocalRegistry, remove_socket
 from muster.protocol.agent_link import read_spec
 from muster.protocol.agents import ANOTHER_IS_IN_CHARGE, DEPLOYMENT_IS_OVER
 from muster.protocol.commands import AskLines
+from muster.protocol.migrations import spec_of
 from muster.protocol.records import Entry, Record
-from muster.protocol.spec import Spec
+
+if TYPE_CHECKING:
+    from muster.launcher.registry.shared import RecordsFromOutside
 
 _RECORD_S = 30
 _ANSWER_S = 5
 _REJOIN_S = 15  # of the head's silence, after which only a new process can reach a Ray again
 _LINES_A_TERM = 10**9
 _RESTART = 1
-
-
-class _Over(Exception):
-    pass
 
 
 class _ToJournal(logging.Handler):
@@ -54,14 +59,54 @@ class _ToJournal(logging.Handler):
         self._loop.call_soon_threadsafe(self._journal.note, self.format(record), level_of(record.levelno))
 
 
-def main(spec: ControllerSpec) -> int:
+class _Cluster:
+    """An `Electorate`."""
+
+    def __init__(self, spec: ControllerSpec, own: Record | None) -> None:
+        self._name = spec.name
+        self._head = (own and msgspec.json.decode(own.state, type=State).head) or str(spec.settings.cluster.address)
+
+    def answers(self, record: Record) -> bool:
+        with contextlib.closing(Client(LocalRegistry(), Entry(record, running=True), follow=False)) as client:
+            try:
+                return client.ask(AskLines(sys.maxsize), _ANSWER_S) is not None
+            except NoController:
+                return False
+
+    def read(self) -> Record | None:
+        return self._records.read(self._name)
+
+    def join(self) -> None:
+        _SESSION.enter_context(ray_session(self._head))
+
+    def ledger(self, record: Record) -> Ledger:
+        return self._records.ledger(record)
+
+    @functools.cached_property
+    def _records(self) -> "RecordsFromOutside":
+        from muster.launcher.registry.shared import RecordsFromOutside  # imports Ray
+
+        return RecordsFromOutside(self._head)
+
+
+async def main(spec: ControllerSpec) -> int:
+    own, machine = _await_own_record(spec), ThisMachine(daemonize)
+    has_cluster = spec.settings.cluster.address not in (None, "local")
+    if (own is None and not has_cluster) or (own is not None and (own.final is not None or not own.agents)):
+        return DEPLOYMENT_IS_OVER
     try:
-        record, state = _in_charge(spec)
-        asyncio.new_event_loop().run_until_complete(_control(spec, record, state))
-    except Replaced:
+        record, state = await elect(spec.agent, spec.id, own, machine, _Cluster(spec, own))
+        if record is own:
+            remove_socket(record)
+        await _control(spec, record, state, machine)
+    except Replaced as reason:
+        if reason.args:
+            print(reason, file=sys.stderr)
         return ANOTHER_IS_IN_CHARGE
-    except _Over:
-        pass
+    except Over as over:
+        if own is not None:  # this node was out of reach when the deployment ended
+            (last,) = over.args
+            LocalRegistry().bury(last if last.id == own.id else own.ended(None))
     return DEPLOYMENT_IS_OVER
 
 
@@ -70,75 +115,24 @@ def _own_record(spec: ControllerSpec) -> Record | None:
     return entry.record if entry is not None and entry.record.id == spec.id else None
 
 
-def _in_charge(spec: ControllerSpec) -> tuple[Record, State]:
-    """Raises Replaced or _Over."""
-    record, deadline = _own_record(spec), time.monotonic() + _RECORD_S
-    while record is not None and record.final is None and not record.agents:  # the launcher is about to add this one
-        if time.monotonic() > deadline:
-            raise _Over
+def _await_own_record(spec: ControllerSpec) -> Record | None:
+    """The launcher adds this machine's agent to it, once that has started."""
+    deadline = time.monotonic() + _RECORD_S
+    while (record := _own_record(spec)) and record.final is None and not record.agents and time.monotonic() < deadline:
         time.sleep(0.02)
-        record = _own_record(spec)
-    if (record is not None and record.final is not None) or (
-        record is None and spec.settings.cluster.address in (None, "local")
-    ):
-        raise _Over
-    if record is not None and (state := msgspec.json.decode(record.state, type=State)).controller_at == spec.agent:
-        remove_socket(record)
-        return record, state
-    return _take_over(spec, record)
+    return record
 
 
-def _take_over(spec: ControllerSpec, record: Record | None) -> tuple[Record, State]:
-    """The head's store lets only one do so, and only one that can reach the head."""
-    if record is not None and _answers(record):
-        raise Replaced
-    from muster.launcher.registry.shared import ClusterRegistry, read_from_outside  # imports Ray
-
-    try:
-        asked = record and record.remote_control
-        head = (record and msgspec.json.decode(record.state, type=State).head) or str(spec.settings.cluster.address)
-        if (shared := read_from_outside(head, spec.name)) is not None:
-            if shared.id != spec.id or shared.final is not None:
-                _leave_last_word(spec, shared)
-                raise _Over
-            if record is None or shared.version > record.version:
-                record = shared
-        if record is None or (record.remote_control != asked and _answers(record)):
-            raise Replaced
-        _SESSION.enter_context(ray_session(head))
-        cluster = ClusterRegistry()
-        state = msgspec.json.decode(record.state, type=State)
-        # A term that was taken and never recorded is that of a controller which is starting, or did not get far.
-        if (term := cluster.latest_term(record)) > state.term:
-            time.sleep(_RECORD_S)
-            if (entry := cluster.find(spec.name)) is None or entry.record.version > record.version:
-                raise Replaced
-        if not cluster.take_over(record, term := max(term, state.term) + 1):
-            raise Replaced
-    except MusterError as error:
-        print(f"{socket.gethostname()} cannot take over: {error}", file=sys.stderr)
-        raise Replaced from None
-    state.term, state.controller_at = term, spec.agent
-    return replace(record, version=record.version + 1000), state  # past what the last controller may have written alone
-
-
-def _leave_last_word(spec: ControllerSpec, shared: Record) -> None:
-    """For a node that was out of reach when the deployment ended."""
-    if (own := _own_record(spec)) is not None:
-        LocalRegistry().bury(shared if shared.id == own.id else own.ended(None))
-
-
-def _answers(record: Record) -> bool:
-    with contextlib.closing(Client(LocalRegistry(), Entry(record, running=True), follow=False)) as client:
-        try:
-            return client.ask(AskLines(sys.maxsize), _ANSWER_S) is not None
-        except NoController:
-            return False
-
-
-async def _control(spec: ControllerSpec, record: Record, state: State) -> None:
+def _may_write(spec: ControllerSpec) -> bool:
+    """Not where another deployment has the name on this machine."""
     registry = LocalRegistry()
-    folder = registry.folder(spec.name) if _own_record(spec) else None
+    entry = registry.find(spec.name)
+    return entry.record.id == spec.id if entry else registry.folder(spec.name).record.parent.is_dir()
+
+
+async def _control(spec: ControllerSpec, record: Record, state: State, machine: Machine) -> None:
+    registry = LocalRegistry()
+    folder = registry.folder(spec.name) if _may_write(spec) else None
     lines = registry.kept_lines(record) if folder else []
     journal = Journal(aloud=False, next_line=max(state.term * _LINES_A_TERM, lines[-1].number if lines else 0) + 1)
     journal.restore(lines)
@@ -157,9 +151,11 @@ async def _control(spec: ControllerSpec, record: Record, state: State) -> None:
     access = ClusterAccess(settings, outlived_by=spec.name)
     hosting = RayHosting(access, real_gpus_only=True, owner=record.id)
     orders = standby_orders(spec, environment, everywhere=not hosting.starts_ray)
-    context = Context(hosting, journal, folder, settings, spec.url, spec.token, serving, orders)
+    context = Context(
+        machine, hosting, folder, journal, settings, spec.url, spec.token, serving, orders, tick_s(settings)
+    )
     record = replace(record, host=socket.gethostname(), pid=os.getpid())
-    controller = Controller(record, msgspec.json.decode(record.spec, type=Spec), state, context)
+    controller = Controller(record, spec_of(record), state, context)
 
     def rejoin(error: MusterError | None = None) -> None:
         if error is not None:
@@ -190,7 +186,8 @@ _SESSION = contextlib.ExitStack()  # never closed: the process ends with it
 
 if __name__ == "__main__":
     try:
-        os._exit(main(read_spec(ControllerSpec)))  # Ray's own exit would wait for a head that may be gone
+        status = asyncio.new_event_loop().run_until_complete(main(read_spec(ControllerSpec)))
+        os._exit(status)  # Ray's own exit would wait for a head that may be gone
     except Exception:
         traceback.print_exc()
         os._exit(_RESTART)

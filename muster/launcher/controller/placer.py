@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import time
 from collections import Counter
 from collections.abc import Collection
 
@@ -15,18 +14,20 @@ from muster.configs.wording import listed
 from muster.errors import ClusterError, MusterError, PlanError
 from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.hosting import Hosting, PlacementRequest
+from muster.launcher.controller.phases import ReplicaPhase
 from muster.launcher.controller.ray_connection import RayConnection
 from muster.launcher.controller.replica import Replica
 from muster.launcher.controller.state import ReplicaState, Shortfall, State
-from muster.launcher.controller.threads import Work
+from muster.launcher.controller.work import Work
 from muster.launcher.registry.journal import Journal
 from muster.launcher.workloads.base import Verdict, Workload
-from muster.protocol.spec import Spec
+from muster.protocol.spec import Pool, Spec
 from muster.protocol.status import StoredError
+from muster.system.clock import Clock
 
 _EVIDENCE_TO_RETIRE = 2
 _NOW_S = 5  # for a deployment that serves: requests may be waiting, so it takes what is free now
-_RESERVE_S = 180  # beyond the wish's own time
+_RESERVE_S = 180  # beyond the request's own time
 
 
 class NoRoom(Exception):
@@ -39,10 +40,17 @@ class NoRoom(Exception):
 
 class Placer:
     def __init__(
-        self, state: State, hosting: Hosting, connection: RayConnection, agents: Agents, work: Work, journal: Journal
+        self,
+        state: State,
+        hosting: Hosting,
+        connection: RayConnection,
+        agents: Agents,
+        work: Work,
+        clock: Clock,
+        journal: Journal,
     ) -> None:
-        self._state, self._hosting, self._uplink, self._agents = state, hosting, connection, agents
-        self._work, self._journal = work, journal
+        self._state, self._hosting, self._connection, self._agents = state, hosting, connection, agents
+        self._work, self._clock, self._journal = work, clock, journal
         self._reserving = asyncio.Lock()
         self.pending: list[Placement] = []  # reserved, and being checked and filled
         self.vacated: list[Replica] = []  # whose shards are kept, in case their successors have the same
@@ -58,7 +66,7 @@ class Placer:
 
     @property
     def avoided(self) -> set[str]:
-        return self._agents.lost_nodes | self._uplink.view.drained
+        return self._agents.lost_nodes | self._connection.view.drained
 
     def count(self, replica: ReplicaState, verdict: Verdict) -> None:
         fault = verdict.fault
@@ -88,72 +96,73 @@ class Placer:
             for node, shard in replica.shards:
                 self._agents.keep(node, shard)
 
-    async def grow(self, workload: Workload, revision: int, count: int | None) -> list[Placement]:
+    async def grow(self, workload: Workload, pool: Pool, revision: int, count: int | None) -> list[Placement]:
         """Raises NoRoom if they do not all fit, and MusterError for any other cause."""
         settings = workload.settings
-        await self._uplink.ready()
+        await self._connection.ready()
         if count is None:
             await self._await_gpus(settings, layout := settings.layout)
             self._journal.announce("planning and reserving")
-            placement = await self._place(workload, layout, settings.cluster.cluster_timeout, self.retired, None)
+            placement = await self._place(workload, pool, layout, settings.cluster.cluster_timeout, self.retired, None)
         else:
             layout = self._for_more(self._state.layouts.get(revision, settings.layout), count)
             try:
-                placement = await self._place(workload, layout, _NOW_S, self.retired, None)
+                placement = await self._place(workload, pool, layout, _NOW_S, self.retired, None)
             except NoRoom:
-                if not (self._uplink.may_grow and await self._await_gpus(settings, layout)):
+                if not (self._connection.may_grow and await self._await_gpus(settings, layout)):
                     raise
-                placement = await self._place(workload, layout, _NOW_S, self.retired, None)
+                placement = await self._place(workload, pool, layout, _NOW_S, self.retired, None)
         plan = placement.plan
-        parts = placement.split() if workload.replicated else [placement]
-        one = replace(layout, tp=plan.tp, pp=plan.pp, dp=parts[0].plan.dp, device=plan.device)
-        one = replace(one, attn_dp_size=plan.attn_dp_size)
-        if workload.replicated:
-            one = replace(one, nnodes=len(parts[0].sites) if plan.device == "cpu" else None)
+        parts = [placement]
+        one = replace(layout, tp=plan.tp, pp=plan.pp, dp=plan.dp, device=plan.device, attn_dp_size=plan.attn_dp_size)
+        if pool.kind == "replicated":
+            parts = placement.split()
+            one = replace(one, dp=1, nnodes=len(parts[0].sites) if plan.device == "cpu" else None)
         self._state.layouts.setdefault(revision, one)
         return parts
 
     async def rehearse(self, workload: Workload, count: int) -> None:
         """Raises MusterError unless that many would fit if all GPUs were free. Also fetches their weights."""
         settings = replace(workload.settings, layout=self._for_more(workload.settings.layout, count))
-        wish = PlacementRequest(settings, _NOW_S, self.avoided, self.retired, dry_run=True)
-        await self._prepare(workload, await self._reserve(workload, wish), check=False)
+        request = PlacementRequest(settings, _NOW_S, self.avoided, self.retired, spreads=True, dry_run=True)
+        await self._prepare(workload, await self._reserve(workload, request), check=False)
 
-    async def move(self, replica: ReplicaState, workload: Workload, dp_rank: int) -> None:
+    async def move(self, replica: ReplicaState, workload: Workload, pool: Pool) -> None:
         """Off lost nodes and retired GPUs. Where the rest does not suffice, it gets a `shortfall`."""
-        places, retired = replica.placement.plan.ranks, self.retired
+        places, retired, policy = replica.placement.plan.ranks, self.retired, workload.policy
+        who, layout = workload.called(replica.id), self._state.layouts[replica.revision]
         lost = [f"node {node}" for node in replica.placement.sites if self._agents.lost(node)]
         bad = dict.fromkeys(
             f"GPU {each.gpu_id} of {each.node}" for each in places if (each.node, each.gpu_device) in retired
         )
-        timeout_s = _NOW_S if workload.replicated else workload.settings.cluster.cluster_timeout
-        for names, gpus in [([*lost, *bad], retired), *([(lost, set())] if lost and retired else [])]:
+        tries = [([*lost, *bad], retired)]
+        if lost and retired:  # a doubtful GPU is better than none
+            tries.append((lost, set()))
+        for names, gpus in tries:
             try:
-                replica.placement = await self._place(
-                    workload, self._state.layouts[replica.revision], timeout_s, gpus, replica
-                )
+                replica.placement = await self._place(workload, pool, layout, policy.search_s, gpus, replica)
             except (MusterError, NoRoom) as error:
                 reason = f"The cluster does not suffice without {', '.join(names)}: {error}"
             else:
                 replica.shortfall, replica.avoided = None, self.avoided_by(replica.placement)
-                if workload.replicated:
-                    self._journal.note(f"Replica {dp_rank} is planned again without {', '.join(names)}", "warning")
+                self._journal.note(f"{who} is planned again without {', '.join(names)}", "warning")
                 return
-        if replica.shortfall is None and workload.replicated:
-            patience_s = workload.policy.node_patience_s
-            waiting = f"Waiting up to {patience_s:g} s for {listed(lost)} to answer"
-            self._journal.note(f"{waiting if lost else f'Replica {dp_rank} stays where it is'}. {reason}", "warning")
-        replica.shortfall = Shortfall(time.time(), StoredError.of(ClusterError(reason)))
+        if replica.shortfall is None and not lost:
+            self._journal.note(f"{who} stays where it is. {reason}", "warning")
+        elif replica.shortfall is None and policy.node_patience_s:
+            waiting = f"Waiting up to {policy.node_patience_s:g} s for {listed(lost)} to answer"
+            self._journal.note(f"{waiting}. {reason}", "warning")
+        replica.shortfall = Shortfall(self._clock.time(), StoredError.of(ClusterError(reason)))
 
     def avoided_by(self, placement: Placement) -> list[str]:
         """Replicas on GPUs each have their own, so only those on CPUs can be crowded."""
         return sorted(self.avoided) if placement.plan.device == "cpu" else []
 
-    def tidy(self, *, keep_spare: bool) -> None:
-        """Gives back what is not in use, and reserves again what Ray has forgotten. A roll-out keeps its spare GPUs."""
-        about = self._wanted(), self._uplink.view.nodes
-        if about != self._held and self._holding is None and self._uplink.is_up and not keep_spare:
-            self._holding = self._work.start(self._hold(about))
+    def tidy(self) -> None:
+        """Gives back what is not in use, and reserves again what Ray has forgotten."""
+        about = self._wanted(), self._connection.view.nodes
+        if about != self._held and self._holding is None and self._connection.is_up:
+            self._holding = self._work.start(self._hold(*about))
 
     def _for_more(self, layout: Layout, count: int) -> Layout:
         """--nnodes counts the nodes of all --dp replicas. On GPUs, those that are added go wherever there is room."""
@@ -166,40 +175,49 @@ class Placer:
     async def _await_gpus(self, settings: Settings, layout: Layout) -> bool:
         try:
             return await self._work.call(
-                self._hosting.await_gpus, replace(settings, layout=layout), self._uplink.announcer()
+                self._hosting.await_gpus, replace(settings, layout=layout), self._connection.announcer()
             )
         except MusterError as error:
             raise NoRoom(error) from None
 
     def _in_use(self, but_for: ReplicaState | None = None) -> list[Placement]:
-        replicas = [each for each in self._state.replicas if each is not but_for and each.phase != "given_up"]
+        replicas = [
+            each for each in self._state.replicas if each is not but_for and each.phase is not ReplicaPhase.GIVEN_UP
+        ]
         return [*(each.placement for each in replicas), *self.pending]
 
     def _wanted(self) -> set[GpuKey]:
         """A retired GPU stays reserved, since Ray would hand it to the next that asks."""
         return self.retired.union(*(gpu_keys(each.plan.ranks) for each in self._in_use()))
 
-    async def _hold(self, about: object) -> None:
+    async def _hold(self, recorded: set[GpuKey], nodes: dict[str, str]) -> None:
+        """What the stored record has in use stays reserved, since the next controller would start ranks there."""
         try:
             async with self._reserving:
-                lacking = await self._work.call(self._hosting.hold, self._wanted())
+                lacking = await self._work.call(self._hosting.hold, recorded | self._wanted())
         except MusterError:
             await asyncio.sleep(1)
         else:
-            self._held = about
-            if here := sorted(f"{node}:{gpu}" for node, gpu in lacking if node in self._uplink.view.nodes.values()):
+            self._held = recorded, nodes
+            if here := sorted(f"{node}:{gpu}" for node, gpu in lacking if node in self._connection.view.nodes.values()):
                 self._journal.note(f"Ray has not reserved these GPUs for us again: {listed(here)}", "warning")
         finally:
             self._holding = None
 
     async def _place(
-        self, workload: Workload, layout: Layout, timeout_s: float, bad: Collection[GpuKey], moving: ReplicaState | None
+        self,
+        workload: Workload,
+        pool: Pool,
+        layout: Layout,
+        timeout_s: float,
+        bad: Collection[GpuKey],
+        moving: ReplicaState | None,
     ) -> Placement:
-        await self._uplink.ready()
+        await self._connection.ready()
         async with self._reserving:
             others = [place for each in self._in_use(moving) for place in each.plan.ranks]
             left = (each.state for each in self.vacated)
-            wish = PlacementRequest(
+            request = PlacementRequest(
                 replace(workload.settings, layout=layout),
                 timeout_s,
                 without_nodes=self.avoided,
@@ -208,10 +226,11 @@ class Placer:
                 vacated=gpu_keys(
                     [place for each in filter(None, [*left, moving]) for place in each.placement.plan.ranks]
                 ),
+                spreads=pool.kind == "replicated",
             )
             self._held = None
             try:
-                self.pending.append(placement := await self._reserve(workload, wish))
+                self.pending.append(placement := await self._reserve(workload, request))
             except MusterError as error:
                 raise NoRoom(error) from None
         try:
@@ -219,24 +238,24 @@ class Placer:
                 for warning in placement.plan.warnings:
                     self._journal.note(warning, "warning")
             # The preflight would take a resident shard for somebody else's memory.
-            is_new = moving is None and gpu_keys(placement.plan.ranks).isdisjoint(wish.vacated)
+            is_new = moving is None and gpu_keys(placement.plan.ranks).isdisjoint(request.vacated)
             return await self._prepare(workload, placement, check=is_new)
         finally:
             self.pending.remove(placement)
 
-    async def _reserve(self, workload: Workload, wish: PlacementRequest) -> Placement:
+    async def _reserve(self, workload: Workload, request: PlacementRequest) -> Placement:
         try:
-            async with asyncio.timeout(wish.timeout_s + _RESERVE_S):
-                return await self._work.call(self._hosting.reserve, workload, wish)
+            async with asyncio.timeout(request.timeout_s + _RESERVE_S):
+                return await self._work.call(self._hosting.reserve, workload, request)
         except TimeoutError:
-            raise ClusterError(f"Ray has not answered for {wish.timeout_s + _RESERVE_S:g} s") from None
+            raise ClusterError(f"Ray has not answered for {request.timeout_s + _RESERVE_S:g} s") from None
         except (PlanError, ClusterError) as error:
-            if drained := sorted(self._uplink.view.drained):
+            if drained := sorted(self._connection.view.drained):
                 raise type(error)(f"{error} (drained: {listed(drained)})") from None
             raise
 
     async def _prepare(self, workload: Workload, placement: Placement, *, check: bool) -> Placement:
-        announce, given_up = self._uplink.announcer(), threading.Event()
+        announce, given_up = self._connection.announcer(), threading.Event()
 
         def progress(activity: str) -> None:
             if given_up.is_set():

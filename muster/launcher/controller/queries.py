@@ -6,34 +6,38 @@ deployment's record can finish its handshake.
 
 import contextlib
 import secrets
-import signal
-from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
-from muster.errors import ClusterError, ConfigError, MusterError
+from muster.errors import ClusterError, ConfigError
 from muster.launcher.controller.controller import Controller
 from muster.launcher.controller.hosting import Joined
 from muster.protocol.commands import (
     PAGE_LINES,
+    Access,
     Answer,
     AskAccess,
     AskLines,
     AskProgress,
     AskStatus,
-    AskToChange,
-    AskToDrain,
+    AskToEdit,
     AskToStop,
-    Edit,
+    Condition,
+    Lines,
+    Progress,
     Question,
+    Stopping,
 )
+from muster.protocol.edits import Edit, Outcome
 from muster.protocol.sockets import Driven
 from muster.protocol.status import StoredError
 from muster.protocol.wire import Listener
 from muster.system.paths import private_folder, state_folder
 
 _SOCKET_PATH_BYTES = 100
+
+_decode_edit = msgspec.json.Decoder(Edit).decode
 
 
 class Queries:
@@ -54,7 +58,8 @@ class Queries:
             self._path.unlink(missing_ok=True)
 
     def _on_joined(self, cluster: Joined) -> None:
-        self._controller.recorder.update(remote_control=self._socket.socket.bind(cluster.own_host))
+        if (recorder := self._controller.recorder).record.remote_control is None:
+            recorder.update(remote_control=self._socket.socket.bind(cluster.own_host))
 
     def _answer(self, asked: tuple[bytes, Question]) -> None:
         (peer, question), controller = asked, self._controller
@@ -63,59 +68,43 @@ class Queries:
             if not self._socket.socket.socket.closed:
                 self._socket.send(peer, answer)
 
+        state = controller.state
         match question:
             case AskStatus():
-                controller.with_status(lambda status: reply(Answer(status=status, error=controller.stored_error)))
-            case AskLines():
-                reply(Answer(lines=tuple(controller.journal.lines_after(question.after, PAGE_LINES))))
-            case AskAccess():
-                reply(Answer(plan=controller.plan(), token=controller.context.token))
-            case AskToChange():
-                reply(self._change(question.edit))
+                controller.with_status(lambda status: reply(Condition(status, state.error)))
             case AskProgress():
                 controller.with_status(lambda _: reply(self._progress()))
-            case AskToDrain():
-                controller.work.start(self._drain(question, reply))
+            case AskLines():
+                reply(Lines(tuple(controller.journal.lines_after(question.after, PAGE_LINES))))
+            case AskAccess():
+                reply(Access(controller.replicas.plan(), controller.context.token))
+            case AskToEdit():
+                reply(self._offer(question.edit))
             case AskToStop():
-                is_run = controller.recorder.record.kind == "run"
                 if controller.spec.stop_by is None:
                     controller.journal.note("Stopping, as asked by muster stop")
-                if controller.spec.stop_by is None or not is_run:
-                    controller.stop(drain=question.drain, number=signal.SIGTERM if is_run else None)
-                reply(Answer(drain_timeout_s=controller.spec.wanted.settings.health.drain_timeout))
+                controller.stop(drain=question.drain)
+                reply(Stopping(controller.spec.wanted.settings.health.drain_timeout))
 
-    def _change(self, edit: bytes) -> Answer:
+    def _offer(self, edit: bytes) -> Outcome:
         try:
-            change = self._controller.steering.change(msgspec.json.decode(edit, type=Edit))
+            outcome = self._controller.editor.offer(_decode_edit(edit))
         except msgspec.ValidationError as error:
-            return Answer(error=StoredError.of(ConfigError(f"another version of muster launched it: {error}")))
-        except MusterError as error:
-            return Answer(error=StoredError.of(error))
-        self._controller.remember()  # so that a change that was confirmed outlives this controller
-        return Answer(change=change)
+            return Outcome(refusal=StoredError.of(ConfigError(f"another version of muster launched it: {error}")))
+        self._controller.editor.take_next()
+        return outcome
 
-    def _progress(self) -> Answer:
-        controller, overview = self._controller, self._controller.overview()
-        return Answer(
-            status=overview.status(),
-            error=controller.stored_error,
+    def _progress(self) -> Progress:
+        controller, view, stored = self._controller, self._controller.connection.view, self._controller.recorder.stored
+        return Progress(
+            status=controller.status.status(),
+            error=controller.state.error,
             spec=controller.spec,
-            source=controller.state.sources[controller.spec.wanted.model],
-            obstacle=overview.obstacle(),
+            stored=stored.changes if stored else None,
+            unstored=controller.recorder.trouble or controller.connection.trouble,
+            nodes=tuple(sorted({*view.nodes.values(), *view.marked})),
+            obstacle=controller.status.obstacle(),
         )
-
-    async def _drain(self, question: AskToDrain, reply: Callable[[Answer], None]) -> None:
-        controller = self._controller
-        try:
-            nodes = await controller.connection.mark(question.node, drained=question.drained)
-        except MusterError as error:
-            return reply(Answer(error=StoredError.of(error)))
-        if question.node in nodes and controller.state.has_served:
-            if not question.drained:
-                controller.state.gpu_evidence.pop(question.node, None)
-            controller.steering.retry(lacking_hardware=False)
-            controller.reconsider()
-        return reply(Answer(nodes=tuple(nodes)))
 
 
 def _socket_path() -> Path:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from muster.errors import ClusterError, MusterError
 from muster.launcher.controller.hosting import Announce, Hosting, Joined, View
 from muster.launcher.controller.state import HOME, State
-from muster.launcher.controller.threads import Work
+from muster.launcher.controller.work import Work
 from muster.launcher.registry.journal import Journal
 
 HEAD_SILENCE_S = 8
@@ -52,7 +52,7 @@ class RayConnection:
             return f"{head} does not answer" + (f" ({self._refusal})" if self._refusal else "")
         return None
 
-    async def run(self, on_joined: Callable[[Joined], Awaitable[None]]) -> None:
+    async def run(self, on_joined: Callable[[Joined | None], Awaitable[None]]) -> None:
         """Raises MusterError if a deployment that has never served cannot connect."""
         state = self._state
         while True:
@@ -68,24 +68,36 @@ class RayConnection:
             state.head = self.joined.head
             if state.controller_at == HOME:
                 state.home_node, state.home_host = self.joined.own_node, self.joined.own_host
-            await on_joined(self.joined)
+        while True:
+            with contextlib.suppress(ClusterError):
+                await on_joined(self.joined)
+                break
+            await asyncio.sleep(_RETRY_S)
         while True:
             with contextlib.suppress(ClusterError):
                 await self._look()
             await asyncio.sleep(_LOOK_S)
 
-    async def mark(self, node: str, *, drained: bool) -> set[str]:
-        """As `Hosting.mark`. The view has the mark afterwards."""
-        await self.ready()
-        known = await self._work.call(self._hosting.mark, node, drained=drained)
-        await self._look()
-        return known
+    async def mark(self, node: str, *, drained: bool) -> None:
+        """Tries until the head has answered. The view has the mark afterwards."""
+        while True:
+            with contextlib.suppress(ClusterError):
+                await self.ready()
+                await self._look()
+                await self._work.call(self._hosting.mark, node, drained=drained)
+                return await self._look()
+            await asyncio.sleep(_LOOK_S)
 
     async def _look(self) -> None:
+        state = self._state
         async with self._looking:  # or an older view might come last
             view = await self._work.call(self._hosting.look)
+            if view.head_id != state.head_id and state.drained:
+                for node in state.drained:
+                    await self._work.call(self._hosting.mark, node, drained=True)
+                view = await self._work.call(self._hosting.look)
         if view != self.view:
-            self.view, self._state.names = view, view.nodes
+            self.view, state.names, state.head_id, state.drained = view, view.nodes, view.head_id, sorted(view.marked)
             self._wake()
         self.silence_s = 0.0
         self._connected.set()

@@ -55,6 +55,7 @@ class RayHosting:
             from muster.cluster.reservation import Reservation
             from muster.cluster.scale_up import is_shared
             from muster.cluster.sites import own_host
+            from muster.launcher.registry.shared import ClusterRegistry
 
             cluster.check()
             cluster.names |= state.names
@@ -68,29 +69,33 @@ class RayHosting:
             own = next((each for each in members if each.address == cluster.own_address), members[0])
             head = next((each.name for each in members if each.is_head), None) if is_shared(cluster) else None
             self._closers, self._connected = closers.pop_all(), True
-        return None if self.private else Joined(cluster.address, own.name, own_host(cluster, self._nic), head)
+        if self.private:
+            return None
+        return Joined(cluster.address, own.name, own_host(cluster, self._nic), head, ClusterRegistry())
 
     def look(self) -> View:
-        from muster.cluster.draining import drained_nodes
+        from muster.cluster.draining import leaving_nodes, marked_nodes
 
-        drained = drained_nodes(self._cluster)  # first, since it has a deadline
-        return View({member.id: member.name for member in self._cluster.members()}, drained)
+        marked = marked_nodes()  # first, since it has a deadline
+        members = self._cluster.members()
+        head_id = next((member.id for member in members if member.is_head), None)
+        return View({member.id: member.name for member in members}, marked, leaving_nodes(members), head_id)
 
     def await_gpus(self, settings: Settings, announce: Announce) -> bool:
         from muster.cluster.scale_up import await_gpus
 
         return await_gpus(self._cluster, settings, announce)
 
-    def mark(self, node: str, *, drained: bool) -> set[str]:
+    def mark(self, node: str, *, drained: bool) -> None:
         from muster.cluster.draining import mark
 
-        return mark(self._cluster, node, drained=drained)
+        mark(node, drained=drained)
 
-    def reserve(self, workload: Workload, wish: PlacementRequest) -> Placement:
+    def reserve(self, workload: Workload, request: PlacementRequest) -> Placement:
         from muster.cluster.sites import Sites
 
-        settings, without, survey = wish.settings, set(wish.without_nodes), self._reservation.survey
-        if settings.layout.device == "cpu" and workload.replicated and (without or wish.crowding):
+        settings, without, survey = request.settings, set(request.without_nodes), self._reservation.survey
+        if settings.layout.device == "cpu" and request.spreads and (without or request.crowding):
             # No reservation spreads replicas on CPUs, so the emptiest nodes are picked here.
             names = [
                 each.name for each in self._cluster.members() if each.name not in {*without, *settings.layout.exclude}
@@ -98,17 +103,17 @@ class RayHosting:
             if not names:
                 raise PlanError("no node is left")
             count = min(len(names), (settings.layout.nnodes or 1) * int(settings.layout.dp))
-            without.update(sorted(names, key=lambda name: wish.crowding.get(name, 0))[count:])
+            without.update(sorted(names, key=lambda name: request.crowding.get(name, 0))[count:])
             settings = replace(settings, layout=replace(settings.layout, nnodes=count))
         with self._reserving:
             plan = self._reservation.acquire(
                 settings,
                 workload.geometry,
-                timeout_s=wish.timeout_s,
+                timeout_s=request.timeout_s,
                 without_nodes=without,
-                without_gpus=wish.without_gpus,
-                vacated=wish.vacated,
-                dry_run=wish.dry_run,
+                without_gpus=request.without_gpus,
+                vacated=request.vacated,
+                dry_run=request.dry_run,
             )
         sites = Sites(self._cluster, dict.fromkeys(place.node for place in plan.ranks), survey.facts, self._nic)
         return Placement(plan, {node: sites.describe(node) for node in sites.interfaces})
@@ -173,7 +178,7 @@ def _start_agent_here(member: "Member", nic: str | None, orders: Orders, name: s
                 held.append(closers.enter_context((registry := LocalRegistry()).claim(name)))
                 orders = replace(orders, record=str(registry.folder(name).record))
         address = start_agent(orders, host=host, held=held, detached=name is not None)
-    return AgentState(address=address, hostname=socket.gethostname(), host=host)
+    return AgentState(address=address, hostname=socket.gethostname(), host=host, is_recorded=False)
 
 
 def _is_running_here(process: ProcessId) -> bool:

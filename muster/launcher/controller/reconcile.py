@@ -1,39 +1,43 @@
 """From the spec and what is observed to what must be done. One pure function, which the controller calls in a loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from muster.launcher.controller.phases import RUNNING
+from muster.launcher.controller.phases import ReplicaPhase as Phase
 from muster.launcher.controller.restarts import back_off_s, is_spent
 from muster.launcher.controller.state import ReplicaState, Shortfall
 from muster.launcher.workloads.base import Policy
-from muster.protocol.spec import Chore, Spec
+from muster.protocol.spec import Maintenance, Spec
 
 RETRY_S = 2  # between a replica's searches for hardware
 REGROW_S = 10  # the same, for a replica that is missing
 LAST_REQUESTS_S = 3600  # for requests that no other replica could finish
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ReplicaView:
     state: ReplicaState
     policy: Policy
     busy: bool = False  # a front has, or may yet send, a request that needs it
     needed: bool = False  # it is leaving, and no replica that stays could take those requests up
-    lost: bool = False  # it has a lost node
-    doubtful: bool = False  # or a GPU that has been retired
+    reachable: bool = True  # the agents of its nodes are heard
+    doubtful: bool = False  # it has a GPU that has been retired
     drained: bool = False  # or a node that is to be emptied
     crowded: bool = False  # it would be better off on a node that has come back
-    has_obeyed: bool = True  # its ranks have all answered the latest directive
+    has_obeyed: bool = True  # its ranks all stand where the latest directive says
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Observed:
     replicas: Sequence[ReplicaView]
     has_served: bool = True
+    has_failed: bool = False
     busy: bool = False  # a request is open
     drained: bool = False  # the fronts hold new requests back, and the others have ended
     growing: bool = False
+    fronts_are_renewed: bool = True
     shortfall: Shortfall | None = None  # of the last growth, unless hardware or the spec has changed since
 
 
@@ -41,6 +45,7 @@ class Observed:
 class Grow:
     """Finds hardware for all of these new replicas, or for none. A count of None is the settings' own."""
 
+    pool: str
     revision: int
     count: int | None
 
@@ -55,124 +60,160 @@ class Order:
 class Conclude:
     """`settle`: all is as the spec says. `revert`: the change under way has failed. `fail`: so has the deployment.
 
-    `advance`: a stage of the chore is over.
+    `advance`: a stage of the maintenance is over. `clear`: no request is waited for. `finish`: no process is left.
     """
 
-    verb: Literal["settle", "advance", "revert", "fail", "finish"]
+    verb: Literal["settle", "advance", "revert", "fail", "clear", "finish"]
     culprit: int | None = None  # a replica; without one, the cause is the shortfall
 
 
 Action = Grow | Order | Conclude
 
-_RUNNING = ("starting", "serving")
+_SETTLED = Conclude("settle")
 
 
 def reconcile(spec: Spec, observed: Observed, now: float) -> list[Action]:
     replicas = [seen.state for seen in observed.replicas]
-    stopping = spec.stop_by is not None and (not observed.busy or now >= spec.stop_by)
-    if stopping or (replicas and all(each.phase == "done" for each in replicas)):
-        actions: list[Action] = [Order("clear", each.id) for each in replicas if each.phase in _RUNNING]
-        return actions if actions or any(each.phase == "clearing" for each in replicas) else [Conclude("finish")]
+    is_stopping = spec.stop_by is not None and (not observed.busy or now >= spec.stop_by)
+    if is_stopping or observed.has_failed or (replicas and all(each.phase is Phase.DONE for each in replicas)):
+        return _end(replicas)
     if failure := _failure(spec, observed):
         return [failure]
-    watched = not observed.has_served or spec.fallback is not None
     # While it sleeps, its GPUs' memory is somebody else's. So a replica that fails then waits for the waking.
     is_asleep = spec.directive(spec.target.revision).mode.is_asleep
-    present = [seen for seen in observed.replicas if not (is_asleep and seen.state.phase == "placed")]
-    actions = [order for seen in present if (order := _keep(seen, watched, now))]
-    if spec.chore is not None:
-        return actions or [Conclude("advance")] * _is_over(spec.chore, present, observed.drained, now)
+    present = [seen for seen in observed.replicas if not (is_asleep and seen.state.phase is Phase.PLACED)]
+    is_watched = not observed.has_served or spec.fallback is not None
+    actions: list[Action] = [order for seen in present if (order := _keep(seen, is_watched, now))]
+    if spec.maintenance is not None:
+        if not actions and _is_over(spec.maintenance, present, observed.drained, now):
+            return [Conclude("advance")]
+        return actions
     if is_asleep:
-        return actions or [Conclude("settle")] * bool(spec.fallback)
-    return actions if spec.stop_by is not None else [*actions, *_resize(spec, observed, now)]
+        return [_SETTLED] if spec.fallback is not None and not actions else actions
+    return actions if spec.stop_by is not None else [*actions, *_resize_all(spec, observed, now)]
 
 
-def _is_over(chore: Chore, replicas: Sequence[ReplicaView], drained: bool, now: float) -> bool:
-    """Whether its stage is."""
-    if chore.stage in ("draining", "cutting"):
-        return drained or (chore.stage == "draining" and now >= chore.drain_by)
-    return all(seen.has_obeyed or seen.state.phase == "given_up" for seen in replicas)
+def _end(replicas: Sequence[ReplicaState]) -> list[Action]:
+    orders = [Order("clear", each.id) for each in replicas if each.phase in RUNNING]
+    if orders or any(each.phase is Phase.CLEARING for each in replicas):
+        return [Conclude("clear"), *orders]
+    return [Conclude("clear"), Conclude("finish")]
+
+
+def _is_over(maintenance: Maintenance, replicas: Sequence[ReplicaView], drained: bool, now: float) -> bool:
+    """Whether its stage is. A replica that has lost a node is not waited for: it catches up when it starts."""
+    if maintenance.stage in ("draining", "cutting"):
+        return drained or (maintenance.stage == "draining" and now >= maintenance.drain_by)
+    return all(
+        seen.has_obeyed or seen.state.phase in (Phase.GIVEN_UP, Phase.RESERVED) or seen.state.shortfall is not None
+        for seen in replicas
+        if seen.state.phase in RUNNING or seen.state.lost_since is None
+    )
 
 
 def _failure(spec: Spec, observed: Observed) -> Conclude | None:
     staying = [seen.state for seen in observed.replicas if seen.state.leaving_since is None]
-    given_up = [each for each in staying if each.phase == "given_up"]
+    given_up = [each for each in staying if each.phase is Phase.GIVEN_UP]
     if not observed.has_served:
         return Conclude("fail", given_up[0].id if given_up else None) if given_up or observed.shortfall else None
     if spec.fallback is not None:
         for each in given_up:
             if each.revision == spec.target.revision and (spec.is_rolling or not each.has_served):
                 return Conclude("revert", each.id)
-    elif given_up and len(given_up) == len(observed.replicas) >= (spec.target.replicas or 0):
-        return Conclude("fail", max(given_up, key=lambda each: each.since).id)
+        return None
+    for role, pool in spec.target.pools.items():
+        own = [seen.state for seen in observed.replicas if seen.state.pool == role]
+        for_good = [each for each in given_up if each.pool == role and each.replace_at is None]
+        if for_good and len(for_good) == len(own) >= (pool.size or 0):
+            return Conclude("fail", max(for_good, key=lambda each: each.since).id)
     return None
 
 
-def _keep(seen: ReplicaView, watched: bool, now: float) -> Order | None:
-    """One replica's next step, whatever the others do. It is `watched` while a command waits for the outcome."""
+def _keep(seen: ReplicaView, is_watched: bool, now: float) -> Order | None:
+    """One replica's next step, whatever the others do. It is watched while a command waits for the outcome."""
     state, policy = seen.state, seen.policy
     if state.leaving_since is not None:
-        patience_s = max(policy.drain_s, LAST_REQUESTS_S * seen.needed)
-        is_of_use = state.phase == "serving" or (seen.needed and state.phase != "given_up")
-        if state.phase != "clearing" and not (seen.busy and is_of_use and now < state.leaving_since + patience_s):
-            return Order("clear" if state.phase in _RUNNING else "remove", state.id)
-    if state.phase != "placed":
+        patience_s = max(policy.drain_s, LAST_REQUESTS_S) if seen.needed else policy.drain_s
+        is_of_use = state.phase is Phase.SERVING or (seen.needed and state.phase is not Phase.GIVEN_UP)
+        is_awaited = seen.busy and is_of_use and now < state.leaving_since + patience_s
+        if state.phase is not Phase.CLEARING and not is_awaited:
+            return Order("clear" if state.phase in RUNNING else "remove", state.id)
+    elif state.replace_at is not None and now >= state.replace_at:
+        return Order("retire", state.id)
+    if state.phase is not Phase.PLACED:
         return None
     # What broke a first start would most likely break the next, after as long a wait.
-    is_retried = state.has_served or policy.retries_first_start or not watched
+    is_retried = state.has_served or policy.retries_first_start or not is_watched
     if state.fault and (is_spent(state.lives, policy) or not is_retried):
         return Order("give_up", state.id)
-    if state.shortfall is None and (seen.lost or seen.doubtful):
+    if state.shortfall is None and (state.lost_since is not None or seen.doubtful):
         return Order("move", state.id)
-    if seen.lost and state.shortfall is not None:
-        if now >= (state.fault.time if state.fault else state.since) + policy.node_patience_s:
+    if state.lost_since is not None and state.shortfall is not None:
+        if now >= state.lost_since + policy.node_patience_s:
             return Order("give_up", state.id)
         return Order("move", state.id) if now >= state.shortfall.at + RETRY_S else None
     if state.fault and state.lives and now < state.lives[-1].ended + back_off_s(state.lives, policy):
         return None
+    if state.starts and not seen.reachable:  # a start there would cost a restart, if the node is going down
+        return None
     return Order("start", state.id)  # a doubtful GPU is better than none
 
 
-def _resize(spec: Spec, observed: Observed, now: float) -> Iterator[Action]:
+def _resize_all(spec: Spec, observed: Observed, now: float) -> list[Action]:
+    """The pools take turns, and the deployment has settled when all have."""
+    is_settled = observed.fronts_are_renewed
+    for role in spec.target.pools:
+        actions = _resize(spec, role, observed, now)
+        if actions and actions != [_SETTLED]:
+            return actions
+        is_settled &= bool(actions)
+    return [_SETTLED] if is_settled else []
+
+
+def _resize(spec: Spec, role: str, observed: Observed, now: float) -> list[Action]:
     """Brings count and revision to the target. An old replica goes only when a new one serves, or needs room."""
-    revision, wanted = spec.target
+    revision, wanted = spec.target.revision, spec.target.pools[role].size
     if wanted is None:
-        yield from [Grow(revision, None)] * (not observed.growing)
-        return
-    staying = sorted((seen for seen in observed.replicas if seen.state.leaving_since is None), key=_worth)
+        return [] if observed.growing else [Grow(role, revision, None)]
+    own = [seen for seen in observed.replicas if seen.state.pool == role]
+    leaving = [seen for seen in own if seen.state.leaving_since is not None]
+    staying = sorted((seen for seen in own if seen.state.leaving_since is None), key=_worth)
     fresh = [seen.state for seen in staying if _is_in_place(seen, revision)]
     stale = [seen for seen in staying if not _is_in_place(seen, revision)]
-    serving = sum(each.phase == "serving" for each in fresh)
-    useless = [seen for seen in stale if seen.state.phase == "given_up" or not seen.state.has_served]
-    replaced = useless or stale[: max(0, serving + len(stale) - wanted)]
-    if surplus := [*fresh[: max(0, len(fresh) - wanted)], *(seen.state for seen in replaced)]:
-        yield from (Order("retire", each.id) for each in surplus)
-        return
-    leaving = [seen for seen in observed.replicas if seen.state.leaving_since is not None]
-    regretted = [seen.state for seen in leaving if seen.state.phase == "serving" and _is_in_place(seen, revision)]
+    if surplus := _surplus(fresh, [seen.state for seen in stale], wanted):
+        return [Order("retire", each.id) for each in surplus]
+    regretted = [seen for seen in leaving if seen.state.phase is Phase.SERVING and _is_in_place(seen, revision)]
     if regretted and len(fresh) < wanted:
-        yield Order("keep", regretted[0].id)
-        return
-    started = all(each.has_served or each.phase == "given_up" for each in fresh)
-    shortfall = observed.shortfall
+        return [Order("keep", regretted[0].state.id)]
+    have_started = all(each.has_served or each.phase is Phase.GIVEN_UP for each in fresh)
+    if observed.growing or (stale and not have_started):
+        return []
     # What is leaving will free its GPUs, so until then a shortfall says nothing.
-    if observed.growing or (stale and not started) or (leaving and (stale or shortfall or len(fresh) == wanted)):
-        return
+    shortfall = observed.shortfall
+    if leaving and (stale or shortfall or len(fresh) == wanted):
+        return []
     outdated = [seen for seen in stale if seen.state.revision != revision]
     has_enough = len(fresh) == wanted or (shortfall is not None and len(staying) >= wanted)
-    in_the_way = [seen.state for seen in outdated if not seen.drained and shortfall and shortfall.is_for_room]
     if spec.fallback is not None and has_enough and not outdated:
-        yield from [Conclude("settle")] * started
-    elif len(fresh) == wanted:
-        return
-    elif shortfall is None:
-        yield Grow(revision, 1 if stale or spec.fallback is None else wanted - len(fresh))
-    elif in_the_way and (len(staying) >= wanted or not spec.is_rolling):
-        yield Order("retire", in_the_way[0].id)
-    elif spec.fallback is not None:
-        yield Conclude("revert")
-    elif now >= shortfall.at + REGROW_S:
-        yield Grow(revision, 1)
+        return [_SETTLED] if have_started else []
+    if len(fresh) == wanted:
+        return []
+    if shortfall is None:
+        return [Grow(role, revision, 1 if stale or spec.fallback is None else wanted - len(fresh))]
+    in_the_way = [seen.state for seen in outdated if not seen.drained and shortfall.is_for_room]
+    if in_the_way and (len(staying) >= wanted or not spec.is_rolling):
+        return [Order("retire", in_the_way[0].id)]
+    if spec.fallback is not None:  # a change of settings alone has not failed for the lack of a replica
+        asks_for_replicas = spec.fallback != spec.target or any(each.replicas for each in spec.open_changes)
+        return [Conclude("revert") if asks_for_replicas else _SETTLED]
+    return [Grow(role, revision, 1)] if now >= shortfall.at + REGROW_S else []
+
+
+def _surplus(fresh: Sequence[ReplicaState], stale: Sequence[ReplicaState], wanted: int) -> list[ReplicaState]:
+    """Both begin with those that would be missed least."""
+    serving = sum(each.phase is Phase.SERVING for each in fresh)
+    useless = [each for each in stale if each.phase is Phase.GIVEN_UP or not each.has_served]
+    return [*fresh[: max(0, len(fresh) - wanted)], *(useless or stale[: max(0, serving + len(stale) - wanted)])]
 
 
 def _is_in_place(seen: ReplicaView, revision: int) -> bool:
@@ -181,4 +222,4 @@ def _is_in_place(seen: ReplicaView, revision: int) -> bool:
 
 def _worth(seen: ReplicaView) -> tuple[bool, bool, bool, int]:
     """Those that would be missed least come first."""
-    return seen.state.phase != "given_up", seen.state.phase == "serving", seen.busy, -seen.state.id
+    return seen.state.phase is not Phase.GIVEN_UP, seen.state.phase is Phase.SERVING, seen.busy, -seen.state.id

@@ -1,6 +1,5 @@
 """One replica under supervision: it follows its processes from phase to phase, and leaves decisions to `reconcile`."""
 
-import time
 from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
@@ -8,13 +7,16 @@ from msgspec.structs import replace
 from muster.cluster.placement import Placement
 from muster.errors import DeploymentError, MusterError
 from muster.launcher.controller.agents import Agents
+from muster.launcher.controller.phases import RUNNING, WITH_PROCESSES
+from muster.launcher.controller.phases import ReplicaPhase as Phase
 from muster.launcher.controller.restarts import is_spent, with_life
-from muster.launcher.controller.state import FailedAttempt, Phase, ReplicaState
+from muster.launcher.controller.state import FailedAttempt, ReplicaState
 from muster.launcher.registry.journal import Journal
 from muster.launcher.workloads.base import Attempt, Setup, Verdict, Workload, fault_at, rank_status
 from muster.protocol.directives import Directive, JoinTrainer, ReceiveTensors
 from muster.protocol.fronts import Start
 from muster.protocol.status import Fault, RankStatus, ReplicaStatus, State, StoredError
+from muster.system.clock import Clock
 from muster.topology.plan import Plan, RankPlan
 
 _SLOW_TO_GO_S = 30
@@ -23,8 +25,11 @@ _SPARE_AFTER_S = 5  # of serving, so that the spares' imports do not slow the re
 
 
 class Replica:
-    def __init__(self, state: ReplicaState, workload: Workload, journal: Journal, deployment: str) -> None:
+    def __init__(
+        self, state: ReplicaState, workload: Workload, journal: Journal, clock: Clock, deployment: str
+    ) -> None:
         self.state, self.workload, self._journal, self._deployment = state, workload, journal, deployment
+        self._clock = clock
         self.attempt: Attempt | None = None  # the latest
         self.places = list(state.placement.plan.ranks)  # as the deployment numbers them
         self.stop_signal = 0
@@ -34,10 +39,6 @@ class Replica:
         self._shards: tuple[Placement | None, list[str]] = None, []
         self._error: MusterError | None = None
         self._adopted_fault = self._told_slow = False
-
-    @property
-    def dp_rank(self) -> int:
-        return self.places[0].dp_rank
 
     @property
     def nodes(self) -> list[str]:
@@ -60,7 +61,7 @@ class Replica:
 
     @property
     def has_obeyed(self) -> bool:
-        return self.state.phase in ("starting", "serving") and self.attempt is not None and self.attempt.has_obeyed
+        return self.state.phase in RUNNING and self.attempt is not None and self.attempt.has_obeyed
 
     @property
     def refusal(self) -> MusterError | None:
@@ -68,7 +69,7 @@ class Replica:
         if self.attempt is not None and self.has_obeyed:
             return self.attempt.refusal
         if isinstance(self.directive.weight_op, JoinTrainer | ReceiveTensors):
-            return DeploymentError(f"replica {self.dp_rank} does not run")
+            return DeploymentError(f"replica {self.state.id} does not run")
         return None
 
     def direct(self, directive: Directive) -> None:
@@ -89,65 +90,64 @@ class Replica:
         """The arguments are those of `Setup`."""
         state = self.state
         if state.starts:
-            self._journal.note(self.workload.restarting(self.dp_rank, state.starts))
+            self._journal.note(self.workload.restarting(self.state.id, state.starts))
         state.starts += 1
-        self.enter("starting")
+        self.enter(Phase.STARTING)
         self._begin(plan, places, sharers)
 
     def adopt(self, plan: Plan, places: list[RankPlan], sharers: Mapping[str, int]) -> None:
         """Takes over from an earlier controller. A start that was under way goes on."""
         state = self.state
-        if state.phase == "moving":
-            state.phase = "placed"
-        if state.phase in ("starting", "serving", "clearing"):
+        if state.phase is Phase.MOVING:
+            self.enter(Phase.PLACED)
+        if state.phase in WITH_PROCESSES:
             attempt = self._begin(plan, places, sharers)
             for member in attempt.members:
-                member.expected = state.phase != "starting"
-            if state.phase == "clearing":
-                self.stop_signal, self._adopted_fault = attempt.stop_signal, True
+                member.expected = state.phase is not Phase.STARTING
+            if state.phase is Phase.CLEARING:
+                self.stop_signal, self._adopted_fault = self.workload.policy.stop_signal, True
 
     def clear(self, number: int | None = None) -> None:
-        assert self.attempt is not None
-        self.stop_signal, self.state.service = number or self.attempt.stop_signal, None
-        self.enter("clearing")
+        self.stop_signal, self.state.service = number or self.workload.policy.stop_signal, None
+        self.enter(Phase.CLEARING)
 
     def give_up(self, error: MusterError) -> None:
         self._error, self.state.error = error, StoredError.of(error)
-        self.enter("given_up")
+        self.enter(Phase.GIVEN_UP)
 
     def enter(self, phase: Phase) -> None:
-        self.state.phase, self.state.since = phase, time.time()
+        self.state.phase, self.state.since = self.state.phase.to(phase), self._clock.time()
 
     def observe(self, now: float, *, has_requests: bool, proven: Callable[[], bool | str]) -> Verdict | None:
         """`proven` says whether it may take requests, or why it never will. Returns a verdict once it is final."""
         state, attempt = self.state, self.attempt
-        if attempt is None or state.phase not in ("starting", "serving", "clearing"):
+        if attempt is None or state.phase not in WITH_PROCESSES:
             return None
-        if state.phase == "clearing":
+        if state.phase is Phase.CLEARING:
             return self._finish_clearing(attempt)
         fault = attempt.fault(now, has_requests=has_requests)
-        if fault is None and state.phase == "starting" and attempt.is_up:
+        if fault is None and state.phase is Phase.STARTING and attempt.is_up:
             state.service = attempt.service
             if (proof := proven()) is True:
                 self._serve()
             elif proof:
-                fault = fault_at(self.places[0], "stuck", proof, time.time())
+                fault = fault_at(self.places[0], "stuck", proof, self._clock.time())
         if fault is not None:
             self._take_fault(attempt, fault)
         elif attempt.is_done:
             attempt.conclude(None)
-            self.enter("done")
+            self.enter(Phase.DONE)
         return None
 
     def declare(self, agents: Agents, now: float) -> None:
-        if self.state.phase not in ("done", "given_up"):
+        if self.state.phase not in (Phase.DONE, Phase.GIVEN_UP):
             for node in self.nodes:
                 agents.need(node)
-            stays = self.state.phase == "serving" and self.state.leaving_since is None
-            spare = stays and time.time() > self.state.since + _SPARE_AFTER_S
+            stays = self.state.phase is Phase.SERVING and self.state.leaving_since is None
+            spare = stays and self._clock.time() > self.state.since + _SPARE_AFTER_S
             for node, shard in self.shards:
                 agents.keep(node, shard, spare=spare)
-        if (attempt := self.attempt) is not None and self.state.phase in ("starting", "serving", "clearing"):
+        if (attempt := self.attempt) is not None and self.state.phase in WITH_PROCESSES:
             for node, port in attempt.ports():
                 agents.hold(node, port)
             for member in attempt.members:
@@ -158,37 +158,48 @@ class Replica:
     def status(self, requests: int, *, stopped: bool) -> ReplicaStatus:
         state, attempt = self.state, self.attempt
         shown: State = "recovering" if state.has_served else "starting"
-        if state.phase == "given_up":
+        if state.phase is Phase.GIVEN_UP:
             shown = "failed"
-        elif stopped or state.phase == "done":
+        elif stopped or state.phase is Phase.DONE:
             shown = "stopped"
-        elif state.leaving_since is not None or state.phase == "serving":
+        elif state.leaving_since is not None or state.phase is Phase.SERVING:
             shown = "serving" if state.leaving_since is None else "draining"
         if self.directive.mode.is_asleep and shown == "serving":
             shown = "sleeping"
         service = state.service or (attempt and attempt.service)
         return ReplicaStatus(
-            dp_rank=self.dp_rank,
+            dp_rank=self.places[0].dp_rank,
             state=shown,
             restarts=max(0, state.starts - 1),
             requests=requests,
-            kv_tokens=service.kv_tokens if service else 0,
-            kv_tokens_used=attempt.usage.kv_tokens_used if attempt and state.phase == "serving" else 0,
+            kv_tokens=service.kv_tokens if service and state.phase is not Phase.GIVEN_UP else 0,
+            kv_tokens_used=attempt.usage.kv_tokens_used if attempt and state.phase is Phase.SERVING else 0,
             id=state.id,
             revision=state.revision,
         )
 
-    def ranks(self, now: float) -> list[RankStatus]:
-        if self.attempt is not None:
-            return self.attempt.ranks(now)
-        return [rank_status(place, "stopped" if self.state.starts else "starting") for place in self.places]
+    def ranks(self, now: float, *, stopped: bool) -> list[RankStatus]:
+        state = self.state
+        if self.attempt is None or [each.node for each in self.attempt.places] != [each.node for each in self.places]:
+            is_due = not state.starts or state.phase is Phase.RESERVED
+            ranks = [rank_status(place, "starting" if is_due else "stopped") for place in self.places]
+        elif state.phase is Phase.GIVEN_UP and not stopped:  # nothing is left of them, and they wait for nothing
+            ranks = [
+                rank_status(place, "stopped" if last.state == "waiting" else last.state)
+                for place, last in zip(self.places, self.attempt.ranks(now), strict=True)
+            ]
+        else:
+            ranks = self.attempt.ranks(now)
+        return [replace(rank, replica=state.id) for rank in ranks]
 
     def _begin(self, plan: Plan, places: list[RankPlan], sharers: Mapping[str, int]) -> Attempt:
         state, number = self.state, self.state.starts - 1
         name, sites = f"replica {state.id}.{number}", state.placement.sites
-        served = state.phase == "serving"
+        served = state.phase is Phase.SERVING
         shards = [shard for _, shard in self.shards]
-        setup = Setup(self._deployment, name, number, plan, places, sites, sharers, self._journal, served, shards)
+        setup = Setup(
+            self._deployment, name, number, plan, places, sites, sharers, self._journal, self._clock, served, shards
+        )
         self.attempt, self.stop_signal = self.workload.attempt(setup), 0
         self.attempt.places, self.attempt.directive, self.ready_since = self.places, self.directive, 0.0
         self._adopted_fault = self._told_slow = False
@@ -196,18 +207,14 @@ class Replica:
 
     def _serve(self) -> None:
         state = self.state
-        if self.workload.replicated and state.fault is not None:
-            self._journal.note(
-                f"Replica {self.dp_rank} serves again, {time.time() - state.fault.time:.1f} s after its fault"
-            )
-        elif self.workload.replicated:
-            self._journal.note(f"Replica {self.dp_rank} serves", aloud=False)
+        if words := self.workload.serving(state.id, self._clock.time() - state.fault.time if state.fault else None):
+            self._journal.note(words, aloud=state.fault is not None)
         state.has_served, state.fault, state.error, state.shortfall = True, None, None, None
-        self.enter("serving")
+        self.enter(Phase.SERVING)
 
     def _take_fault(self, attempt: Attempt, fault: Fault) -> None:
-        state, served_s = self.state, fault.time - self.state.since if self.state.phase == "serving" else 0.0
-        if state.phase == "serving" and attempt.suspects_requests(fault):
+        state, served_s = self.state, fault.time - self.state.since if self.state.phase is Phase.SERVING else 0.0
+        if state.phase is Phase.SERVING and attempt.suspects_requests(fault):
             self.crash = self.current_start, fault.headline()
         state.lives = with_life(
             state.lives, FailedAttempt(state.starts - 1, fault.time, served_s), self.workload.policy
@@ -220,27 +227,30 @@ class Replica:
 
     def _finish_clearing(self, attempt: Attempt) -> Verdict | None:
         """A killed process may hold its GPU's memory for a while, and the next start would not find it free."""
-        state, waited_s = self.state, time.time() - self.state.since
+        state, waited_s = self.state, self._clock.time() - self.state.since
         if left := [member for member in attempt.members if not member.gone]:
-            if self.stop_signal != attempt.stop_signal or waited_s < _SLOW_TO_GO_S + self.workload.policy.grace_s:
+            if (
+                self.stop_signal != self.workload.policy.stop_signal
+                or waited_s < _SLOW_TO_GO_S + self.workload.policy.grace_s
+            ):
                 return None
             who = f"process {left[0].pid} on {left[0].node}"
             if not self._told_slow:
                 self._told_slow = True
                 self._journal.note(
-                    f"Replica {self.dp_rank} waits for {who}, which was killed but is still there", "warning"
+                    f"{self.workload.called(state.id)} waits for {who}, which was killed but is still there", "warning"
                 )
             if waited_s < _LEFT_BEHIND_S + self.workload.policy.grace_s:
                 return None
             self._journal.note(f"Going on without waiting for {who}, which may still hold memory", "warning")
         first_sight = state.fault if state.lives and state.lives[-1].attempt == state.starts - 1 else None
         verdict = attempt.conclude(None if self._adopted_fault else first_sight)
-        self.enter("placed")
+        self.enter(Phase.PLACED)
         if verdict is not None:
             if first_sight and first_sight in (faults := self._journal.faults):
                 faults[faults.index(first_sight)] = verdict.fault
             state.fault, self._error, state.error = verdict.fault, verdict.error, StoredError.of(verdict.error)
             policy = self.workload.policy
             if (state.has_served or policy.retries_first_start) and not is_spent(state.lives, policy):
-                self._journal.note(str(verdict.error), "error" if self.workload.replicated else "warning")
+                self._journal.note(str(verdict.error), policy.fault_level)
         return verdict

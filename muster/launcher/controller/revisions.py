@@ -1,43 +1,26 @@
-"""What a change of settings costs: nothing, new replicas, or ones that cannot take up the old ones' requests."""
-
-from collections.abc import Collection
+"""From changed settings to the next revision, by what each setting declares that changing it costs."""
 
 from msgspec.structs import replace
 
 from muster.configs.fields import dashed
 from muster.configs.options import OPTIONS, values_of, with_values
+from muster.configs.section import Cost
 from muster.configs.settings import Settings
 from muster.configs.wording import all_of
 from muster.errors import ConfigError
-from muster.protocol.spec import Revision
+from muster.protocol.spec import Content, Revision
 
-# Fronts and agents were started with these.
-_FIXED = (
-    *("host", "port", "api_key", "fronts", "front_nodes", "max_body_bytes", "heartbeat_timeout"),
-    *("nic", "node_rank", "dist_init_addr", "allowed_origins", "ssl_certfile", "ssl_keyfile", "enable_trainer_routes"),
-)
-_IDENTITY = ("name", "address", "detach")  # they say which deployment is meant
-# These take effect without a new replica.
-_LIVE = (
-    *("dp", "min_replicas", "max_replicas", "scale_down_delay"),
-    *("max_queued_requests", "routing", "cluster_timeout", "skip_preflight", "apply_set"),
-)
-# These decide what a front makes of a request, or which tokens come back.
-_OF_THE_MODEL = (
-    *("model", "revision", "load_format", "dtype", "kv_cache_dtype", "context_length"),
-    *("served_model_name", "served_model_aliases", "chat_template", "tool_call_parser", "reasoning_parser"),
-    *("sampling_defaults", "allowed_media_domains"),
-)
+_COSTS = {field.name: field.cost for field in OPTIONS}
 _SECRET = {field.name for field in OPTIONS if field.secret}
 
 
 def check_fixed(launched: Settings, settings: Settings) -> None:
-    if names := _differing(launched, settings) & set(_FIXED):
+    if names := [name for name in _differing(launched, settings) if _COSTS[name] == "relaunch"]:
         advice = "cannot change while it runs; stop it and launch it again"
         raise ConfigError(all_of([f"--{dashed(name)} {advice}" for name in sorted(names)]))
 
 
-def successor(current: Revision, settings: Settings, files: str, number: int) -> Revision:
+def successor(current: Revision, settings: Settings, content: Content, number: int) -> Revision:
     """`current` with these settings if its replicas can stay, or else a revision with that number."""
     former = list(current.former_names)
     if (before := current.settings).server.served_model_name is None and before.model.model != settings.model.model:
@@ -45,24 +28,27 @@ def successor(current: Revision, settings: Settings, files: str, number: int) ->
     if settings.server.served_model_name is None and settings.model.model in former:
         former.remove(settings.model.model)
     aliases = tuple(dict.fromkeys([*settings.server.served_model_aliases, *former]))
-    settings = with_values(settings, _taken(before, (*_IDENTITY, "api_key")) | {"served_model_aliases": aliases})
-    changed = _differing(before, settings) - set(_LIVE)
-    if not changed and files == current.files:
-        return replace(current, settings=settings)
-    is_relayed = before.workload.is_relayed or settings.workload.is_relayed  # what its flags mean is not known
-    is_same_model = files == current.files and changed.isdisjoint(_OF_THE_MODEL) and not is_relayed
-    return Revision(
-        number=number,
-        model=current.model if is_same_model else number,
-        settings=settings,
-        files=files,
-        former_names=tuple(former),
-    )
+    kept = costing(before, "identity") | {"api_key": before.server.api_key, "served_model_aliases": aliases}
+    settings = with_values(settings, kept)
+    costs = {_COSTS[name] for name in _differing(before, settings)}
+    if not content.is_same_model(current.content):
+        costs.add("model")
+    if "rollout" in costs and before.workload.is_relayed:  # what a setting means to another engine is not known
+        costs.add("model")
+    if "model" in costs:
+        return Revision(
+            number=number, compatibility_id=number, settings=settings, content=content, former_names=tuple(former)
+        )
+    return replace(current, number=number if "rollout" in costs else current.number, settings=settings)
 
 
 def restored(revision: Revision, current: Revision) -> Revision:
     """An earlier revision, with what was set since and needed no new replica."""
-    return replace(revision, settings=with_values(revision.settings, _taken(current.settings, _LIVE)))
+    return replace(revision, settings=with_values(revision.settings, costing(current.settings, "nothing", "front")))
+
+
+def costing(settings: Settings, *costs: Cost) -> dict[str, object]:
+    return {name: value for name, value in values_of(settings).items() if _COSTS[name] in costs}
 
 
 def differences(current: Revision, new: Revision) -> list[str]:
@@ -72,15 +58,13 @@ def differences(current: Revision, new: Revision) -> list[str]:
         f"{dashed(name)}: {'changed' if name in _SECRET else f'{_shown(before[name])} -> {_shown(after[name])}'}"
         for name in names
     ]
-    return found + ["the model's files: changed"] * (current.files != new.files and "model" not in names)
+    if "model" not in names and not new.content.is_same_model(current.content):
+        found.append("the model's files: changed")
+    return found
 
 
 def _shown(value: object) -> str:
     return " ".join(map(str, value if isinstance(value, tuple) else [value])) if value not in (None, ()) else "unset"
-
-
-def _taken(settings: Settings, names: Collection[str]) -> dict[str, object]:
-    return {name: value for name, value in values_of(settings).items() if name in names}
 
 
 def _differing(one: Settings, other: Settings) -> set[str]:

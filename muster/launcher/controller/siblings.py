@@ -2,18 +2,19 @@
 
 import asyncio
 import contextlib
-import time
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from muster.errors import ClusterError
 from muster.launcher.controller.fronts import Fronts
 from muster.launcher.controller.recorder import Recorder
-from muster.launcher.controller.threads import Work
+from muster.launcher.controller.work import Work
 from muster.launcher.registry.local import LocalRegistry
 from muster.protocol.fronts import RoutingTable
-from muster.protocol.records import Record, Registry, Sibling, entries
+from muster.protocol.records import Record, Sibling
 from muster.protocol.spec import Revision
+from muster.system.clock import Clock
 
 _LOOK_S = 1
 
@@ -21,8 +22,9 @@ _LOOK_S = 1
 class Siblings:
     """It does nothing for a deployment that has its port to itself."""
 
-    def __init__(self, recorder: Recorder, fronts: Fronts, work: Work, *, on_a_cluster: bool) -> None:
+    def __init__(self, recorder: Recorder, fronts: Fronts, work: Work, clock: Clock, *, on_a_cluster: bool) -> None:
         self._recorder, self._fronts, self._work, self._on_a_cluster = recorder, fronts, work, on_a_cluster
+        self._clock = clock
         self._leaving_since: float | None = None
 
     async def follow(self) -> None:
@@ -31,7 +33,7 @@ class Siblings:
         while recorder.record.as_sibling is not None:
             if registry := recorder.cluster if self._on_a_cluster else LocalRegistry():
                 with contextlib.suppress(ClusterError):
-                    found = await self._work.call(siblings_of, recorder.record, registry)
+                    found = siblings_of(recorder.record, await self._work.call(registry.running))
                     if found != recorder.record.siblings:
                         recorder.update(siblings=found)
             await asyncio.sleep(_LOOK_S)
@@ -41,10 +43,11 @@ class Siblings:
         if record.as_sibling is None:
             return table
         if table.refusal is not None:
-            self._leaving_since = self._leaving_since or time.monotonic()
+            self._leaving_since = self._leaving_since or self._clock.monotonic()
         models = tuple(dict.fromkeys(name for model in table.models for name in model.names))
         own = replace(
             record.as_sibling,
+            max_body_bytes=wanted.settings.server.max_body_bytes,
             models=models,
             former=tuple(name for name in models if name not in wanted.own_names),
             serves=table.has_served and table.refusal is None,
@@ -56,14 +59,14 @@ class Siblings:
 
     def need_the_fronts(self, patience_s: float) -> bool:
         """Whether a deployment that is ending must stay for requests of theirs that its fronts carry."""
-        if self._leaving_since is None or time.monotonic() > self._leaving_since + patience_s:
+        if self._leaving_since is None or self._clock.monotonic() > self._leaving_since + patience_s:
             return False
         return bool(self._recorder.record.siblings) and (self._fronts.are_passing_on() or not self._fronts.all_have())
 
 
-def siblings_of(record: Record, registry: Registry) -> tuple[Sibling, ...]:
+def siblings_of(record: Record, running: Iterable[Record]) -> tuple[Sibling, ...]:
     assert record.as_sibling is not None
-    others = [each.record for each in entries(registry) if each.running and each.record.name != record.name]
+    others = [each for each in running if each.name != record.name]
     return tuple(
         each.as_sibling
         for each in others

@@ -1,23 +1,21 @@
 """What a controller must remember for the next one: what runs where. Whatever else it knows, it can hear again."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from muster.cluster.placement import Placement
 from muster.configs.layout import Layout
 from muster.configs.settings import Settings
-from muster.configs.source import ModelSource
+from muster.launcher.controller.phases import DeploymentPhase, ReplicaPhase
 from muster.launcher.workloads.base import Service
 from muster.protocol.agents import AgentAddress, Term
 from muster.protocol.fronts import Totals
+from muster.protocol.spec import MAIN
 from muster.protocol.status import Fault, Speculation, StoredError
 from muster.protocol.wire import Endpoint
 
 HOME = ""  # the key of the agent that the launcher started itself; the others go by their node's name
-
-# A replica goes round placed, starting, serving and clearing. It is moving while it looks for other hardware.
-Phase = Literal["placed", "moving", "starting", "serving", "clearing", "done", "given_up"]
 
 
 class FailedAttempt(NamedTuple):
@@ -42,7 +40,8 @@ class ReplicaState(msgspec.Struct, kw_only=True):
     id: int
     revision: int
     placement: Placement
-    phase: Phase = "placed"
+    pool: str = MAIN
+    phase: ReplicaPhase = ReplicaPhase.RESERVED
     since: float = 0.0  # when it entered that phase
     starts: int = 0
     has_served: bool = False
@@ -51,7 +50,9 @@ class ReplicaState(msgspec.Struct, kw_only=True):
     fault: Fault | None = None  # what keeps it from serving now
     error: StoredError | None = None  # the same, as it would end the deployment
     shortfall: Shortfall | None = None  # since that fault
+    lost_since: float | None = None  # when one of its nodes went
     leaving_since: float | None = None
+    replace_at: float | None = None  # once it has been given up, unless it waits for a command
     avoided: list[str] = []  # on CPUs: nodes that were lost or drained when it was placed
 
 
@@ -60,24 +61,31 @@ class AgentState(msgspec.Struct, kw_only=True):
     hostname: str
     host: str | None = None  # its node's address
     remote: Endpoint | None = None  # for other machines, where `address` is for its own
+    is_recorded: bool = True  # until then it runs nothing, since the next controller might not know of it
 
 
 class FrontState(msgspec.Struct, kw_only=True):
     node: str | None = None  # where it belongs; None is where the deployment was launched
     at: str | None = None  # where it is
     starts: int = 0
+    made_for: str = ""  # a digest of the settings that cost a new front
+    retiring: list[int] = []  # earlier starts, which still serve their own connections
 
 
 class State(msgspec.Struct, kw_only=True):
     term: Term = 0
     controller_at: str = HOME  # the agent that runs the controller
+    phase: DeploymentPhase = DeploymentPhase.STARTING
+    has_served: bool = False
+    error: StoredError | None = None  # why it has failed
+    waits_for: str | None = None  # what kept its last replica from running, until another has hardware
+    given_up_at: list[float] = []  # lately, and for crashes
+    in_doubt: list[str] = []  # edits that the cluster's store may hold, though they were not made
     agents: dict[str, AgentState] = {}
     replicas: list[ReplicaState] = []
     fronts: list[FrontState] = []
     next_replica: int = 0
     restarts: int = 0
-    has_served: bool = False
-    sources: dict[int, ModelSource | None] = {}  # by `Revision.model`
     layouts: dict[int, Layout] = {}  # by revision: one replica's, with every `auto` as it was first resolved
     gpu_evidence: dict[str, dict[str, int]] = {}  # by node and device
     quarantine: list[tuple[bytes, float]] = []  # fingerprints, each with the time that it was added
@@ -89,3 +97,5 @@ class State(msgspec.Struct, kw_only=True):
     home_node: str | None = None
     home_host: str | None = None
     names: dict[str, str] = {}  # by Ray's node id
+    head_id: str | None = None  # a new head has an empty store
+    drained: list[str] = []  # a copy of the marks there

@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import msgspec
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ from muster.configs.wording import did_you_mean, listed, quoted
 from muster.errors import ConfigError, DeploymentError
 from muster.launcher.registry.local import LocalRegistry
 from muster.protocol.agents import End, Ended
-from muster.protocol.commands import PAGE_LINES, Answer, AskLines, AskStatus, AskToStop, Question
+from muster.protocol.commands import PAGE_LINES, A, Answer, Ask, AskLines, AskStatus, AskToStop
 from muster.protocol.records import Entry, LogLine, Record, Registry, entries
 from muster.protocol.status import Status
 from muster.protocol.wire import Connection, Endpoint, Session
@@ -122,7 +123,7 @@ class Client:
                 raise DeploymentError(f"{self._who} took the request to stop, but runs {allowed_s:g} s later")
             time.sleep(_POLL_S / 5)
 
-    def ask(self, question: Question, timeout_s: float | None = None) -> Answer | None:
+    def ask(self, question: Ask[A], timeout_s: float | None = None) -> A | None:
         """None if it has ended. A new controller is asked again, so a question must do no harm twice."""
         timeout_s = timeout_s or _ANSWER_S
         with self._lock:
@@ -138,7 +139,7 @@ class Client:
                             link.send(question)
                             asked = link
                         if answers := link.receive(_POLL_S):
-                            return answers[0]
+                            return cast(A, answers[0])
                     self.still_runs()
             finally:
                 if not answers:  # or a late answer would be taken for that to the next question

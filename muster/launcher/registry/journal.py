@@ -12,6 +12,7 @@ from typing import Literal
 
 from muster.protocol.records import LogLine
 from muster.protocol.status import Event, Fault
+from muster.system.clock import Clock
 from muster.system.masking import Masker
 from muster.system.printable import printable
 
@@ -26,7 +27,7 @@ Level = Literal["info", "warning", "error"]
 class Journal:
     """Keeps the recent past, in bounded memory and without secrets."""
 
-    def __init__(self, *, aloud: bool = True, next_line: int = 1) -> None:
+    def __init__(self, *, aloud: bool = True, next_line: int = 1, clock: Clock = time) -> None:
         """If it is `aloud`, it also logs its events."""
         self.events: deque[Event] = deque(maxlen=50)
         self.faults: deque[Fault] = deque(maxlen=10)
@@ -35,13 +36,13 @@ class Journal:
         self.activity = "starting"  # what the deployment is doing apart from its ranks
         self.on_lines: Callable[[list[LogLine]], None] = lambda lines: None
         self.on_activity: Callable[[str], None] = lambda activity: None
-        self._aloud, self._numbers = aloud, itertools.count(next_line)
+        self._aloud, self._numbers, self._clock = aloud, itertools.count(next_line), clock
         self.mask = Masker().log
 
     def note(self, message: str, level: Level = "info", *, aloud: bool = True) -> None:
         """It is not to be `aloud` if the launcher's user is told in another way."""
         message = printable(self.mask(message))
-        self.events.append(Event(time=time.time(), level=level, message=message.partition("\n")[0]))
+        self.events.append(Event(time=self._clock.time(), level=level, message=message.partition("\n")[0]))
         self.printed(None, message.split("\n"))
         if aloud and self._aloud:
             log.log(logging.getLevelNamesMapping()[level.upper()], "%s", message)
@@ -52,14 +53,14 @@ class Journal:
         self.on_activity(activity)
 
     def printed(self, rank: int | None, texts: Iterable[str]) -> None:
-        now = time.time()
+        now = self._clock.time()
         if lines := [LogLine(next(self._numbers), now, rank, self.mask(text)[:LINE_CHARS]) for text in texts]:
             self.lines.extend(lines)
             self.on_lines(lines)
 
     def served(self, texts: Iterable[str]) -> None:
         """Takes lines of the request log."""
-        now = time.time()
+        now = self._clock.time()
         if lines := [LogLine(next(self._numbers), now, None, text, request=True) for text in texts]:
             self.requests.extend(lines)
             self.on_lines(lines)

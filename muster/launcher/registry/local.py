@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 
 from muster.errors import ConfigError
-from muster.protocol.records import Entry, LogLine, Record, decode_lines, decode_record, encode_lines, outdated
+from muster.protocol.records import Entry, LogLine, Record, decode_lines, decode_record, encode_lines, entries, outdated
 from muster.system.paths import private_folder, state_folder, write_private
 
 _LOG_BYTES = 8 << 20  # of each file
@@ -43,6 +43,9 @@ class LocalRegistry:
             return None
         return None if record is None else Entry(record, running=not free)
 
+    def running(self) -> list[Record]:
+        return [entry.record for entry in entries(self) if entry.running]
+
     def kept_lines(self, record: Record) -> list[LogLine]:
         lines = []
         for file in _LOGS:
@@ -51,9 +54,7 @@ class LocalRegistry:
         return sorted(lines, key=lambda line: line.number)
 
     def bury(self, final: Record) -> None:
-        remove_socket(final)
-        with contextlib.suppress(OSError):
-            self.folder(final.name).write(final)
+        self.folder(final.name).write_last(final)
 
     def folder(self, name: str) -> "Folder":
         return Folder(self.root / name)
@@ -91,9 +92,25 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self._path, self.record = path, path / "record.json"
+        self._written: tuple[int, int] | None = None
 
     def write(self, record: Record) -> None:
         write_private(self.record, msgspec.json.encode(record))
+        self._written = self._stamp()
+
+    def has_lost_record(self) -> bool:
+        return self._stamp() != self._written
+
+    def write_last(self, final: Record) -> None:
+        """On a full disk a detached deployment's old record goes, since it says that the deployment is wanted."""
+        remove_socket(final)  # a detached controller is killed before it could
+        with contextlib.suppress(OSError):
+            try:
+                self.write(final)
+            except OSError:
+                if final.detached:
+                    self.record.unlink()
+                    self.write(final)
 
     def append(self, lines: list[LogLine]) -> None:
         """All are of the request log, or none."""
@@ -104,6 +121,13 @@ class Folder:
                 full = log.tell() > _LOG_BYTES
             if full:
                 path.replace(path.with_suffix(".old.jsonl"))
+
+    def _stamp(self) -> tuple[int, int] | None:
+        try:
+            found = self.record.stat()
+        except OSError:
+            return None
+        return found.st_size, found.st_mtime_ns
 
 
 def remove_socket(record: Record) -> None:

@@ -10,11 +10,13 @@ from muster.cluster.holdings import release_all
 from muster.cluster.ray_internals import Store, job_is_alive
 from muster.cluster.session import check_head
 from muster.errors import ClusterError, ConfigError
+from muster.launcher.registry.ledger import Ledger
 from muster.launcher.registry.local import LocalRegistry
-from muster.protocol.records import Entry, LogLine, Record, decode_lines, decode_record, encode_lines, outdated
+from muster.protocol.records import Entry, LogLine, Record, decode_lines, decode_record, encode_lines, entries, outdated
 from muster.system.network import parse_address
 
-_RECORDS = b"muster.records"
+_RECORDS = b"muster.records"  # by name: a deployment's first record, and then its last
+_CLAIMS = b"muster.claims"  # each one's ledger, and who has taken the name of one that ended
 _LOG_BYTES = 1 << 20  # of an ended deployment; the head keeps it in memory
 
 
@@ -25,7 +27,7 @@ class ClusterRegistry:
         self.where = f"on the cluster at {self.address}"
         self.own_job: str = context.get_job_id()
         self._records, self._logs = Store(_RECORDS), Store(b"muster.logs")
-        self._claims = Store(b"muster.claims")  # the store can create a key if it is absent, but not compare and swap
+        self._claims = Store(_CLAIMS)
 
     def names(self) -> list[str]:
         return self._records.starting_with()
@@ -49,8 +51,11 @@ class ClusterRegistry:
             )
         return decode_lines(self._logs.get(record.name) or b"")
 
-    def claim(self, record: Record) -> None:
-        """Raises ConfigError if another deployment that runs has the name."""
+    def running(self) -> list[Record]:
+        return [entry.record for entry in entries(self) if entry.running]
+
+    def claim(self, record: Record) -> bool:
+        """False if this very deployment has ended. Raises ConfigError if another that runs has the name."""
         name = record.name
         for old in outdated(self):
             if old.name != name:
@@ -58,45 +63,65 @@ class ClusterRegistry:
                 self._logs.delete(old.name)
                 self._claims.delete(f"muster/{old.name}/", as_prefix=True)
         if self._records.create(name, msgspec.json.encode(record)):
-            return None
-        entry = self.find(name)
-        if entry is None or entry.record.id == record.id:
-            return self.write(record)
+            return True
+        if (entry := self.find(name)) is None:
+            self._write(record)
+            return True
+        if entry.record.id == record.id:
+            return entry.record.final is None
         if not entry.running and self._claims.create(succession := f"{entry.record.id}/next"):
-            self.write(record)
+            self._write(record)
             self._logs.delete(name)
             for key in set(self._claims.starting_with(f"muster/{name}/")) - {succession}:
                 self._claims.delete(key)
-            return None
+            return True
         raise ConfigError(
             f"--name {name} is taken by a deployment {self.where}, launched on {entry.record.host}; "
             f"choose another, or end that one with `muster stop {name} --address ...`"
         )
 
-    def take_over(self, record: Record, term: int) -> bool:
-        """Of the controllers that ask for one term, one gets it."""
-        return self._claims.create(f"{record.id}/{term}")
+    def ledger(self, record: Record) -> Ledger:
+        return Ledger(self._claims, record.id)
 
-    def latest_term(self, record: Record) -> int:
-        terms = (key.rpartition("/")[2] for key in self._claims.starting_with(f"{record.id}/"))
-        return max((int(term) for term in terms if term.isdecimal()), default=0)
-
-    def write(self, record: Record, lines: list[LogLine] | None = None) -> None:
-        if lines is not None:
-            self._logs.put(record.name, encode_lines(lines)[-_LOG_BYTES:])
-        self._records.put(record.name, msgspec.json.encode(record))
+    def end(self, final: Record, lines: list[LogLine] | None = None) -> None:
+        if (named := self._read(final.name)) is None or named.id == final.id:
+            if lines is not None:
+                self._logs.put(final.name, encode_lines(lines)[-_LOG_BYTES:])
+            self._write(final)
+        ledger = self.ledger(final)
+        ledger.drop(ledger.slots())
 
     def bury(self, final: Record) -> None:
+        ledger = self.ledger(final)
+        ledger.claim(max(final.term, ledger.latest_term()) + 1)  # its controller may only be cut off
         release_all(final.id)
-        self.write(final)
+        self.end(final)
+
+    def _write(self, record: Record) -> None:
+        self._records.put(record.name, msgspec.json.encode(record))
 
     def _read(self, name: str) -> Record | None:
-        data = self._records.get(name)
-        return decode_record(data, f"of {name} {self.where}") if data else None
+        return _newest(self._records, self._claims, name, self.where)
 
 
-def read_from_outside(head: str, name: str) -> Record | None:
+class RecordsFromOutside:
     """Needs no connection to Ray, and so works on a node that Ray has written off."""
-    check_head(parse_address(head, "Ray's address"), "the deployment's head")
-    data = Store(_RECORDS, head).get(name)
-    return decode_record(data, f"of {name} on the cluster at {head}") if data else None
+
+    def __init__(self, head: str) -> None:
+        check_head(parse_address(head, "Ray's address"), "the deployment's head")
+        self._head, self._records, self._claims = head, Store(_RECORDS, head), Store(_CLAIMS, head)
+
+    def read(self, name: str) -> Record | None:
+        return _newest(self._records, self._claims, name, f"on the cluster at {self._head}")
+
+    def ledger(self, record: Record) -> Ledger:
+        return Ledger(self._claims, record.id)
+
+
+def _newest(records: Store, claims: Store, name: str, where: str) -> Record | None:
+    def named() -> Record | None:
+        return decode_record(data, f"of {name} {where}") if (data := records.get(name)) else None
+
+    if (record := named()) is None or record.final is not None:
+        return record
+    return Ledger(claims, record.id).newest() or named()  # it may have ended between the two reads

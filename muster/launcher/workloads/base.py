@@ -12,12 +12,14 @@ import msgspec
 from muster.cluster.placement import Placement, Site, rank_environment
 from muster.configs.geometry import Geometry
 from muster.configs.settings import Settings
-from muster.errors import DeploymentError, MusterError
-from muster.launcher.registry.journal import Journal
+from muster.errors import DeploymentError, ModelError, MusterError
+from muster.launcher.registry.journal import Journal, Level
 from muster.protocol.agents import Exit, Output, Port, Process, ProcessReport
 from muster.protocol.directives import Directive
+from muster.protocol.fronts import BackendKind
 from muster.protocol.status import Fault, FaultKind, RankState, RankStatus, Speculation
 from muster.protocol.wire import Endpoint
+from muster.system.clock import Clock
 from muster.topology.plan import Plan, RankPlan
 
 if TYPE_CHECKING:
@@ -76,8 +78,12 @@ class Policy(NamedTuple):
     backs_off: bool = True
     silence_s: float = 5.0  # after which a node that does not answer is lost
     node_patience_s: float = 0.0  # for a lost node that nothing can replace
+    search_s: float = 5.0  # for other hardware, when it has to move
     drain_s: float = 0.0  # for its requests, when it is retired
     grace_s: float = 0.0  # for its processes, when they are told to stop
+    stop_signal: int = signal.SIGKILL
+    can_be_replaced: bool = True  # by a new replica beside it, as when its node is drained
+    fault_level: Level = "error"  # of a fault that a restart follows
 
 
 class Setup(NamedTuple):
@@ -91,6 +97,7 @@ class Setup(NamedTuple):
     sites: Mapping[str, Site]
     sharers: Mapping[str, int]  # of each node's cores: its ranks, of any revision
     journal: Journal
+    clock: Clock
     served: bool  # under an earlier controller
     shards: Sequence[str] = ()  # one for each place, if the workload has any
 
@@ -101,9 +108,10 @@ class Setup(NamedTuple):
 class Service(msgspec.Struct, frozen=True):
     """How fronts use a replica that serves."""
 
-    inbox: Endpoint  # a lead rank's, or with an http URL another engine's
+    inbox: Endpoint
     kv_tokens: int
     max_request_tokens: int
+    backend: BackendKind = "lead"
 
 
 class Usage(NamedTuple):
@@ -120,8 +128,6 @@ class Verdict(NamedTuple):
 
 class Attempt(ABC):
     """One start of a replica, from its processes' launch to their end. `places` follow the deployment's numbering."""
-
-    stop_signal: int = signal.SIGKILL
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.places = setup, list(setup.places)
@@ -174,6 +180,16 @@ class Attempt(ABC):
         return None
 
     @property
+    def files(self) -> list[dict[str, str]]:
+        """Each rank's `DirectiveAck.files`."""
+        return []
+
+    @property
+    def checked(self) -> list[dict[str, str]]:
+        """Each rank's `DirectiveAck.checked`."""
+        return []
+
+    @property
     def is_done(self) -> bool:
         return False
 
@@ -197,7 +213,6 @@ class Attempt(ABC):
 
 
 class Workload(ABC):
-    replicated = True  # otherwise all of a plan's ranks are one replica, and fail together
     geometry: Geometry | None = None
 
     def __init__(self, settings: Settings, policy: Policy) -> None:
@@ -214,12 +229,24 @@ class Workload(ABC):
     @abstractmethod
     def attempt(self, setup: Setup) -> Attempt: ...
 
+    def check_weights(self, folder: str) -> dict[str, str]:
+        """In place of the ranks, when none runs. Blocks. Returns its files' fingerprints, or raises ModelError."""
+        raise ModelError("it has no weights of its own")
+
     @abstractmethod
-    def restarting(self, dp_rank: int, restarts: int) -> str:
+    def called(self, id: int) -> str:
+        """A replica, at the start of a sentence."""
+
+    def serving(self, id: int, after_fault_s: float | None) -> str | None:
+        """The words for it, if there are any."""
+        return None
+
+    @abstractmethod
+    def restarting(self, id: int, restarts: int) -> str:
         """The words for it."""
 
     @abstractmethod
-    def no_restart_left(self, error: MusterError, dp_rank: int, restarts: int) -> MusterError: ...
+    def no_restart_left(self, error: MusterError, id: int, restarts: int) -> MusterError: ...
 
 
 class Serving(Workload):
@@ -236,12 +263,19 @@ class Serving(Workload):
         )
         super().__init__(settings, policy)
 
-    def restarting(self, dp_rank: int, restarts: int) -> str:
-        return f"Starting replica {dp_rank} again"
+    def called(self, id: int) -> str:
+        return f"Replica {id}"
 
-    def no_restart_left(self, error: MusterError, dp_rank: int, restarts: int) -> MusterError:
+    def serving(self, id: int, after_fault_s: float | None) -> str:
+        again = "" if after_fault_s is None else f" again, {after_fault_s:.1f} s after its fault"
+        return f"Replica {id} serves{again}"
+
+    def restarting(self, id: int, restarts: int) -> str:
+        return f"Starting replica {id} again"
+
+    def no_restart_left(self, error: MusterError, id: int, restarts: int) -> MusterError:
         return DeploymentError(
-            f"{error}\nReplica {dp_rank} has no restart left: --max-restarts allows {self.policy.restarts} in "
+            f"{error}\nReplica {id} has no restart left: --max-restarts allows {self.policy.restarts} in "
             f"{_RESTART_WINDOW_S // 60} minutes, or in a row if none of them lasts."
         )
 

@@ -133,6 +133,7 @@ def lead(
         if directives.news in dict(poller.poll(round(seconds * 1000))):
             os.eventfd_read(directives.news)
 
+    inbox.weights = directives.weights_version
     gate = Gate(1 + len(followers), tell_all)
     while True:
         heard = [message for _, message in steps.receive()]
@@ -172,6 +173,7 @@ def lead(
             tell_followers(directive)
             scheduler.flush()
             directives.obey(directive)
+            inbox.weights = directives.weights_version
             inbox.is_open = not (directive.is_prepare or directive.mode.is_asleep)
         else:
             wait(flight.idle_s)

@@ -87,9 +87,10 @@ def _start(
     runner, capacity, ready = start(spec, resident, peers, vitals)
     gc.freeze()  # or a full collection would walk all of torch's objects between two steps
     vitals.enter("serving")
+    directives = DirectiveHandler(spec, resident, vitals, heart)
     heart.report_ready(ready)
     flight = loops.InFlightSteps(runner, vitals, alone=mesh.replica_size == 1, timeout_s=timeout_s)
-    return flight, capacity, DirectiveHandler(spec, resident, vitals, heart)
+    return flight, capacity, directives
 
 
 def _peer_name(rank: int) -> bytes:

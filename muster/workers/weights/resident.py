@@ -4,7 +4,6 @@ The agent only ever holds a shard that is whole. So it is told to drop it before
 """
 
 import contextlib
-import hashlib
 import logging
 import os
 from collections.abc import Callable, Collection, Iterator
@@ -15,7 +14,8 @@ from typing import NamedTuple
 import torch
 from msgspec.structs import replace
 
-from muster.configs.checkpoint_files import layer_of
+from muster.configs.checkpoint_files import Stages, layer_of
+from muster.configs.fingerprints import conflict, fingerprints
 from muster.configs.wording import listed
 from muster.errors import ConfigError, DeploymentError, ModelError
 from muster.kernels.attention.interface import Allocate
@@ -57,6 +57,7 @@ class Resident:
         self._on_host: Region | None = None
         self._unshared = "no agent holds its memory"  # why it has no regions
         self._offloads = device.type != "cpu"
+        self._files: dict[str, str] = {}  # that its weights were read from
         self.warnings: list[str] = []
         self.was_mapped = self.all_were_mapped = False  # the second is about its whole replica
 
@@ -64,6 +65,15 @@ class Resident:
     def mapped_bytes(self) -> int:
         """Of its weights, which torch's allocator does not count."""
         return self._weights.size if self._weights else 0
+
+    @property
+    def version(self) -> int:
+        """Of the weights that it holds, or will read on waking."""
+        return self._set.version
+
+    @property
+    def unnamed_files(self) -> dict[str, str]:
+        return {file: digest for file, digest in self._files.items() if file not in self._set.files}
 
     def load(self, build: Callable[[Loader], Stage], peers: Communicator) -> Stage:
         """Every rank of the replica calls this."""
@@ -95,8 +105,9 @@ class Resident:
             stage.allocate_cache(pages, self._cache.take)
             return self._cache.create(shared=False)
 
-    def check_folder(self, folder: str) -> None:
-        """Raises ModelError unless it could replace the weights."""
+    def check_folder(self, folder: str) -> dict[str, str]:
+        """Returns the fingerprints of its files. Raises ModelError unless it could replace the weights."""
+        files = self._fingerprints(folder)
         source = Checkpoint(Path(folder), self._spec.geometry, self._place.loaded_layers, pinned=self._offloads)
         try:
             self._check(source)
@@ -108,12 +119,14 @@ class Resident:
                 self._vitals.done = min(size // _MIB, total)
         finally:
             source.finish()
+        return files
 
     def change(self, weights: WeightSet, staged: Update | None) -> None:
         """Weights that are asleep are dropped instead, and the new ones are read on waking."""
-        if weights == self._set:
+        before, self._set = self._set, weights
+        if weights.version == before.version:
             return None
-        self._set = weights
+        self._files = {}
         if self._weights is not None and not self._weights.is_mapped:
             return self._move("none")
         source, names = staged or (self._open(), None)
@@ -142,13 +155,11 @@ class Resident:
     def _held(self, peers: Communicator) -> tuple[Manifest, int] | None:
         held = self._shard_client.take() if self._spec.shard is not None else None
         reason = None
-        if held is not None and held[0].version != self._set.version:
+        if held is not None and (held[0].version != self._set.version or conflict(self._set.files, held[0].files)):
             reason = "it has other weights"
         elif held is not None and not held[0].on_host and self._has_ecc_errors():
             reason = "its GPU reports ECC errors"
         self.all_were_mapped = bool(peers.least("resident shards", int(held is not None and reason is None)))
-        if held is not None and not self.all_were_mapped and self._files() not in ("", held[0].files):
-            reason = reason or "another rank has to load, and the checkpoint has changed"
         if held is None or reason is None:
             return held
         os.close(held[1])
@@ -174,7 +185,7 @@ class Resident:
                 raise OSError("another version of muster has laid it out")
             (self._host_region() if manifest.on_host else region).attach(os.dup(memory))
         self._move("device")
-        self.was_mapped = True
+        self.was_mapped, self._files = True, manifest.files
         log.info("Mapped its resident shard")
         return stage
 
@@ -231,7 +242,7 @@ class Resident:
 
     def _fill(self, source: Source, names: Collection[str] | None = None) -> list[str]:
         """Returns the source's warnings."""
-        loader, vitals, files, copied = self.loader, self._vitals, self._files(), 0
+        loader, vitals, copied = self.loader, self._vitals, 0
         vitals.enter("loading", loader.total_bytes // _MIB + 1)
 
         def on_copy(size: int) -> None:
@@ -239,11 +250,13 @@ class Resident:
             vitals.done = (copied := copied + size) // _MIB
 
         loader.fill(source, names, on_copy)
+        if names is None:
+            self._check_files()  # which may have been written to meanwhile
         vitals.done = vitals.total
         if self._weights is not None:
             manifest = Manifest(
                 version=self._set.version,
-                files=files,
+                files=self._files,
                 layout=loader.layout,
                 token_modules=loader.token_modules,
                 unquantized=frozenset(loader.unquantized),
@@ -265,19 +278,26 @@ class Resident:
     def _open(self) -> Source:
         if self._set.is_only_in_memory:
             raise ConfigError("its weights came from a trainer and are not resident here, so they cannot be loaded")
+        self._check_files()
         return open_source(self._folder, self._spec.geometry, self._place.loaded_layers, self.device)
 
     @property
     def _folder(self) -> str | None:
         return self._set.folder if self._set.version else self._spec.checkpoint
 
-    def _files(self) -> str:
-        """Empty if there are none."""
-        with contextlib.suppress(OSError):
-            paths = sorted(Path(self._folder).glob("*.safetensors")) if self._folder else []
-            marks = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-            return hashlib.sha256(repr(marks).encode()).hexdigest() if marks else ""
-        return ""
+    def _check_files(self) -> None:
+        if self._folder is None:
+            return
+        found = self._fingerprints(self._folder)
+        if file := conflict(self._files | self._set.files, found):
+            raise ModelError(
+                f"{Path(self._folder, file)} has other weights than this deployment serves. Put the old file back, or "
+                "take the new ones with `muster update` or `update_weights`"
+            )
+        self._files = found
+
+    def _fingerprints(self, folder: str) -> dict[str, str]:
+        return fingerprints(Path(folder), Stages.of(self._spec.geometry, self._place.loaded_layers))
 
     @contextlib.contextmanager
     def _needing_memory(self, what: str) -> Iterator[None]:

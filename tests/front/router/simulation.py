@@ -5,6 +5,7 @@ from unittest import mock
 
 import msgspec
 
+from muster.front.backends import lead as backend
 from muster.front.metrics import Metrics
 from muster.front.router.router import Router
 from muster.protocol import inbox
@@ -23,7 +24,7 @@ def token_at(model, seed, position):
 
 
 def expected(request):
-    start, sampling = len(request.prompt), request.sampling
+    start, sampling = len(request.ids), request.sampling
     return [token_at(request.model, sampling.seed, start + index) for index in range(sampling.max_tokens)]
 
 
@@ -37,10 +38,11 @@ class Wire:
 
     def __init__(self, router, route):
         self.router, self.up, self.down = router, deque(), deque()
-        self.link = router.add(route, lambda message: self.up.append(msgspec.msgpack.encode(message)))
+        self.backend = backend.Lead(router, route, lambda message: self.up.append(msgspec.msgpack.encode(message)))
+        self.link = self.backend.link
 
     def deliver(self):
-        self.router.hear(self.link, self.down.popleft())
+        self.backend.hear(self.down.popleft())
 
 
 class Lead:
@@ -109,7 +111,7 @@ class World:
     def open(self, prompt=(1, 2, 3), max_tokens=4, *, front=0, model=1, seed=0, choices=1):
         prompt = list(prompt)
         asked = [(prompt, Sampling(max_tokens=max_tokens, seed=seed + choice)) for choice in range(choices)]
-        opened = self.routers[front].open(model, asked)
+        opened = backend.open_requests(self.routers[front], model, asked)
         return opened[0] if choices == 1 else opened
 
     def start(self, start, model, **sizes):

@@ -32,7 +32,7 @@ def converse(world, conversations=32, turns=8, at_once=16):
         world.advance()
         for request in [request for request in talking if request.link is None]:
             if left := talking.pop(request):
-                waiting.append((request.prompt + request.generated, left))
+                waiting.append((request.ids + request.generated, left))
     return sum(lead.computed for lead in world.leads.values()), requests
 
 
@@ -41,7 +41,7 @@ def test_conversations_compute_at_most_half_the_prompt_tokens_of_least_loaded_ro
     world = four_replicas(fronts=fronts)
     computed, requests = converse(world)
     baseline, _ = converse(four_replicas(fronts=fronts, by_prefix=False))
-    asked = sum(len(request.prompt) for request in requests)
+    asked = sum(len(request.ids) for request in requests)
     print(f"{fronts} fronts: {computed:,} of {asked:,} prompt tokens by prefix, {baseline:,} by load")
     assert computed <= baseline / 2
     assert sum(request.cached for request in requests) == asked - computed

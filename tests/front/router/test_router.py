@@ -22,7 +22,7 @@ def check_books(world, requests):
     assert len(placed) == len(set(placed)) and set(placed) == set(requests) - ended
     for link in (link for router in world.routers for link in router.links.values()):
         held = link.requests.values()
-        assert len(held) <= link.route.width and link.tokens == sum(request.length for request in held)
+        assert len(held) <= link.route.width and link.tokens == sum(request.cost for request in held)
         assert all(request.model == link.route.model and request.link is link for request in held)
 
 
@@ -163,7 +163,7 @@ def test_a_request_resumed_with_less_room_ends_for_its_length(context, tokens):
     world.restart(0, context=context)
     world.settle()
     assert request.error is None and received(request) == expected(request)[:tokens]
-    assert request._cut_short or request._unread[-1].finish == "length"
+    assert request.is_cut_short or request._unread[-1].finish == "length"
     assert world.routers[0].max_request_tokens(1) == context
 
 
@@ -202,3 +202,26 @@ def test_queue_time_counts_the_wait_inside_a_replica_too():
     assert second.link is not None
     world.settle()
     assert (first.queued_s, second.queued_s) == (1, 11)
+
+
+def test_a_request_that_only_a_leaving_replica_has_room_for_waits_for_it_and_holds_no_other_up():
+    world = World(width=1)
+    router, (running, queued) = world.routers[0], [world.open(max_tokens=100, seed=seed) for seed in range(2)]
+    world.start(Start(1, 0), 1, context=16)
+    old = router.links[Start(0, 0)]
+    old.route = msgspec.structs.replace(old.route, leaving=True)
+    short = world.open()
+    assert (queued.link, short.replica, router.load().longest) == (None, 1, {1: 103})
+    world.settle()
+    assert all(received(request) == expected(request) for request in (running, queued, short))
+
+
+def test_a_reply_never_goes_on_with_other_weights():
+    world = World()
+    begun = world.open(max_tokens=100)
+    world.advance()
+    world.restart(0)
+    world.leads[0].inbox.weights = 1
+    new = world.open()
+    world.settle()
+    assert (len(begun.generated), begun.error.status) == (1, 503) and received(new) == expected(new)

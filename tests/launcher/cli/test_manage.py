@@ -189,6 +189,16 @@ def test_a_suspended_launcher_is_reported_and_recovers_and_a_killed_one_is_known
             assert f"pid {launcher.pid} on" in complaint and "may be suspended" in complaint
             assert json.loads(run("status", "--all", "--json"))["deployments"][0]["state"] == "unknown"
             wait_for(lambda: not any(rank.find() for rank in ranks), what="the ranks to exit by themselves")
+            url = LocalRegistry().find("victim").record.url
+            health = wait_for(lambda: "controller" in (now := get(f"{url}/health")).json().get("detail", "") and now)
+            wait_for(lambda: get(f"{url}/health").status_code == 503)
+            assert "has not been heard" in health.json()["detail"]
+            status = get(f"{url}/status").json()
+            assert status["detail"].endswith("no replica serves, and none is started")
+            assert {each["state"] for each in (status, *status["replicas"], *status["ranks"])} == {
+                "recovering",
+                "unreachable",
+            }
             monkeypatch.setattr(client, "_ANSWER_S", 60)
             launcher.send_signal(signal.SIGCONT)
             wait_for(lambda: "serves again" in run("logs"))

@@ -17,9 +17,9 @@ import pytest
 from muster.errors import ConfigError
 from muster.launcher.controller import replica
 from muster.launcher.registry.local import LocalRegistry
-from tests.support.commands import Background, muster, suspended
+from tests.support.commands import Background, Detached, muster, suspended
 from tests.support.deployments import wait_for
-from tests.support.llama import EXPECTED, MODEL, PROMPT, llama
+from tests.support.llama import EXPECTED, MODEL, OTHER, PROMPT, llama, others_answer
 from tests.support.namespaces import Network
 from tests.support.streams import Stream
 
@@ -100,6 +100,22 @@ def test_a_full_disk_is_named_at_a_start_and_does_not_end_what_serves(small_disk
         assert muster("stop", "full", host=host, env=env).returncode == 0 == launch.process.wait(60)
     left = host.run("find", folder, "-type", "f", "-printf", "%f\n").stdout.split()
     assert "record.json" in left and set(left) <= {"filler", "lock", "record.json", "log.jsonl", "requests.jsonl"}
+
+
+@pytest.mark.thorough
+def test_an_update_on_a_full_disk_is_refused_and_one_that_is_taken_outlives_its_controller(small_disk):
+    host, folder = small_disk
+    flags = ["--device", "cpu", "--port", 0]
+    with Detached("full", MODEL, *flags, host=host, env={"XDG_STATE_HOME": str(folder)}).serving() as launch:
+        host.run("sh", "-c", f"cat /dev/zero > {folder}/filler", check=False)
+        refused = launch.muster("update", OTHER)
+        assert refused.returncode == 1 and "the record cannot be written: No space left on device" in refused.stderr
+        assert launch.greedy(PROMPT, len(EXPECTED)) == EXPECTED
+        host.run("rm", folder / "filler")
+        assert launch.muster("update", OTHER, "--no-wait").returncode == 0
+        os.kill(launch.status()["controller"]["pid"], signal.SIGKILL)
+        wait_for(lambda: launch.status()["revision"] == 2, 180)
+        assert tuple(launch.greedy(PROMPT, len(EXPECTED))) == others_answer()
 
 
 def test_a_record_is_read_from_a_folder_that_cannot_be_written(small_disk, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ import pytest
 
 import muster
 from muster.launcher.registry import client
+from muster.launcher.registry.local import LocalRegistry
 from muster.system.processes import ProcessId
 from tests.support.commands import Detached, suspended
 from tests.support.deployments import wait_for
@@ -48,7 +49,7 @@ def test_it_serves_without_a_controller_and_each_new_one_adopts_what_runs(tmp_pa
     ):
         first = deployment.status()
         (record,) = tmp_path.rglob("record.json")
-        assert json.loads(record.read_text())["spec"]["schema"] == 1
+        assert json.loads(record.read_text())["spec"]["schema"] == 2
 
         stream = Stream(launch.url, PROMPT, 400, headers=KEY)
         wait_for(lambda: stream.tokens, 120)
@@ -112,3 +113,16 @@ def test_a_start_that_fails_says_why_and_leaves_nothing(temporary):
         assert "error: --front-nodes: the cluster has no node 'nowhere'" in launch.output
         wait_for(lambda: not launch.processes(), what="all of its processes to end")
     assert not list(temporary.iterdir())
+
+
+def test_a_record_that_is_lost_comes_back_also_with_its_controller():
+    with Detached("lost", MODEL, "--device", "cpu", "--port", 0).serving(), muster.connect("lost") as deployment:
+        record, first = LocalRegistry().folder("lost").record, deployment.status()
+        for lose in (record.unlink, lambda: record.write_bytes(b"")):
+            lose()
+            wait_for(lambda: LocalRegistry().find("lost"))
+        with suspended(psutil.Process(first.agents[0].pid).parent()):  # so that no controller starts in between
+            psutil.Process(first.controller.pid).kill()
+            record.unlink()
+        wait_for(lambda: LocalRegistry().find("lost"), 120)
+        assert pids(serving_under_another(deployment, first.controller).ranks) == pids(first.ranks)

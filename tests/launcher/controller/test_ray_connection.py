@@ -3,10 +3,11 @@
 import asyncio
 import threading
 
-from muster.launcher.controller import ray_connection as uplink
+from muster.launcher.controller import ray_connection
 from muster.launcher.controller.hosting import Joined, View
+from muster.launcher.controller.machine import ThisMachine
 from muster.launcher.controller.state import State
-from muster.launcher.controller.threads import Work
+from muster.launcher.controller.work import Work
 from muster.launcher.registry.journal import Journal
 
 TICK_S = 0.5
@@ -22,7 +23,7 @@ class Head:
         self.is_up.set()
 
     def connect(self, state, announce):
-        return Joined("head:6379", "node1", "10.0.0.2", "node0")
+        return Joined("head:6379", "node1", "10.0.0.2", "node0", None)
 
     def look(self):
         if not self.is_up.is_set():
@@ -32,12 +33,12 @@ class Head:
 
 
 def test_a_head_that_has_died_is_named_once_within_10_s_and_so_is_its_return(monkeypatch):
-    monkeypatch.setattr(uplink, "_LOOK_S", 0.001)
+    monkeypatch.setattr(ray_connection, "_LOOK_S", 0.001)
     head, journal = Head(), Journal(aloud=False)
 
     async def watch():
-        work = Work(lambda task: None)
-        link = uplink.RayConnection(State(has_served=True), head, work, journal, lambda: None)
+        work = Work(ThisMachine(None), lambda task: None)
+        link = ray_connection.RayConnection(State(has_served=True), head, work, journal, lambda: None)
         work.start(link.run(lambda joined: asyncio.sleep(0)))
         await link.ready()
         head.is_up.clear()

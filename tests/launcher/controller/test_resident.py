@@ -109,7 +109,7 @@ def test_fp8_weights_are_mapped_and_updated_as_they_are_kept(tmp_path):
         assert restart(deployment, 0).ranks[0].mapped and Stream(deployment.url, prompt, 4).result() == tokens[:4]
 
 
-def test_after_ecc_errors_all_ranks_load_if_the_checkpoint_has_changed(tmp_path):
+def test_after_ecc_errors_a_rank_loads_and_refuses_a_checkpoint_that_has_changed(tmp_path):
     folder, errors = shutil.copytree(MODEL, tmp_path / "model"), sabotage.gpus_with_ecc_errors(tmp_path)
     with deploy(folder, tp=2, logical_gpus=2, max_total_tokens=1024, before=errors) as served:
         (tmp_path / "1").write_bytes(b".")
@@ -117,8 +117,9 @@ def test_after_ecc_errors_all_ranks_load_if_the_checkpoint_has_changed(tmp_path)
         assert mapped(served) == [True, False] and answer(served) == EXPECTED
 
         shutil.copy(retrained("llama", tmp_path / "new") / "model.safetensors", folder)
-        restart(served, 0)
-        assert mapped(served) == [False, False] and answer(served) == by_transformers(folder, PROMPT)
+        os.kill(served.status().ranks[0].pid, signal.SIGKILL)
+        with pytest.raises(DeploymentError, match=f"{folder}/model.safetensors has other weights"):
+            served.wait()
 
 
 @pytest.mark.parametrize("gpus", [0, 2])

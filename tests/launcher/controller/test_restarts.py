@@ -5,6 +5,7 @@ import random
 import pytest
 
 from muster.configs.settings import Settings
+from muster.launcher.controller.phases import ReplicaPhase
 from muster.launcher.controller.reconcile import Observed, Order, ReplicaView, reconcile
 from muster.launcher.controller.restarts import LASTING_S, back_off_s, is_spent, refunded, with_life
 from muster.launcher.controller.state import FailedAttempt, ReplicaState
@@ -12,14 +13,18 @@ from muster.launcher.workloads.base import Policy
 from muster.protocol.spec import Revision, Spec, Target
 from muster.protocol.status import Fault
 
-SPEC = Spec(revisions=(Revision(settings=Settings()),), target=Target(1, 1))
+SPEC = Spec(revisions=(Revision(settings=Settings()),), target=Target().resized(1))
 WINDOW_S, TICK_S = 600, 0.5
 SEEDS = range(200)
 
 
 def live_through(lives, policy):
     """`lives` are pairs of the seconds that a start takes and that it serves. Returns the pause before each restart."""
-    state, now, pauses = ReplicaState(id=0, revision=1, placement=None, has_served=True), 0.0, []
+    state, now, pauses = (
+        ReplicaState(id=0, revision=1, placement=None, has_served=True, phase=ReplicaPhase.PLACED),
+        0.0,
+        [],
+    )
     for attempt, (start_s, served_s) in enumerate(lives):
         now += start_s + served_s
         state.lives = with_life(state.lives, FailedAttempt(attempt, now, served_s), policy)
@@ -73,7 +78,8 @@ def test_the_lives_that_are_kept_decide_as_all_would_and_refunded_ones_count_for
             for number in range(attempt, attempt + (3 if poisoned else 1)):
                 now += rng.expovariate(0.02) + (served_s := rng.choice([0, 0, 5, 100, 1000]))
                 kept = with_life(kept, life := FailedAttempt(number, now, served_s), policy)
-                own += [life] * (not poisoned)
+                if not poisoned:
+                    own.append(life)
             kept = refunded(kept, range(attempt, attempt + 3 * poisoned))
             assert len(kept) <= policy.restarts + 8
             verdicts.add(spent := is_spent(own, policy))

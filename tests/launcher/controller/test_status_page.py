@@ -48,7 +48,7 @@ def test_it_follows_a_deployment_behind_a_key_keeps_text_as_text_and_says_when_t
         os.kill(deployment.status().ranks[0].pid, signal.SIGKILL)
         browser.shows("Replica 0 is given up")
         assert browser.texts("#state") == ["degraded"]
-        assert [browser.texts(f".cell.{tone}")[0].split("\n")[1] for tone in ("bad", "warn")] == ["dead", "waiting"]
+        assert [browser.texts(f".cell.{tone}")[0].split("\n")[1] for tone in ("bad", "idle")] == ["dead", "stopped"]
         browser.value("document.querySelector('.cell.bad').click(); document.querySelector('summary').click()")
         browser.shows(": dead · replica 0, stage 0")
         browser.shows(f"{MARKUP} [red]markup")

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import re
-import time
 from dataclasses import dataclass
 
 import msgspec
@@ -11,18 +10,16 @@ import msgspec
 from muster.errors import RequestError
 from muster.front.backends.http.admin import is_admin
 from muster.front.backends.http.client import Broken, Message, Reply, Unreachable
-from muster.front.backends.http.engines import SHUN_S, Engines
+from muster.front.backends.http.engines import FAILED, SHUN_S, Engines
 from muster.front.backends.http.request import RelayedRequest
 from muster.front.backends.http.resume import Diverged, resumable
 from muster.front.http.connections import WRITE_CHUNK
 from muster.front.http.exchange import Exchange, Json, error_body
 from muster.front.params import CALL_PATH
-from muster.front.router.link import Link
+from muster.front.router.router import unfinished
+from muster.front.router.work import Link
 from muster.protocol.fronts import Model
-from muster.protocol.inbox import TOKENS_TO_CLEAR
-from muster.protocol.requests import Token, Tokens
 
-_MOST_LOSSES = 3  # in a row; a request that crashes its replica must not go round them all
 _UNREACHABLE_S = 60
 _HEALTH_S = 2
 _DONE = re.compile(rb"^data: ?\[DONE\]", re.MULTILINE)
@@ -67,7 +64,7 @@ class _Relay:
         self._resumable = resumable(model.workload.engine, self._path, exchange.body)
         if self._resumable is not None and self._resumable.is_changed:
             self._message = self._with_body(self._resumable.body)
-        self._request = RelayedRequest(model.number, exchange.body, time.monotonic(), self._router.close)
+        self._request = RelayedRequest(model.number, exchange.body, self._router.clock())
         self._begun: Reply | None = None  # the reply whose head the client has
         self._unsent = b""  # counted as the client's, but still waiting for it to read on
         self._last = b""  # the latest events
@@ -79,46 +76,44 @@ class _Relay:
             last = await self._see_through()
             if isinstance(last, tuple) and last[0].status >= 400:
                 self._router.fail(self._request, RequestError("The engine refused it.", status=last[0].status))
-            self._request.close(finished=True)
+            self._router.close(self._request, finished=True)
         except RequestError as error:
             self._router.fail(self._request, error)
             if self._begun is None:
                 raise
             last = self._failure(error)
         finally:
-            self._request.close()
+            self._router.close(self._request)
         if isinstance(last, tuple):
             await last[0].begin(self._send)
         await self._send({"type": "http.response.body", "body": last[1] if isinstance(last, tuple) else last})
 
     async def _see_through(self) -> tuple[Reply, bytes] | bytes:
         """Returns what is left to send: a whole reply, or the end of one that has begun."""
-        request, losses, refusals = self._request, 0, 0
+        request, refusals = self._request, 0
         while True:
-            tokens, cause = len(request.generated), "its replica has failed"
+            cause = FAILED
             try:
                 async with request.on_a_replica() as link:
                     return await self._try(link)
             except TimeoutError:
-                losses += 1
+                pass
             except Broken as error:
-                self._engines.shun(request, link)
-                refused, cause = isinstance(error, Unreachable), f"the connection to its replica broke ({error})"
-                losses, refusals = losses + (not refused), refusals + refused
+                is_refused, cause = isinstance(error, Unreachable), f"the connection to its replica broke ({error})"
+                self._engines.shun(request, link, None if is_refused else cause)
+                refusals += is_refused
             except Diverged:
-                raise _lost("its replica has failed, and the next did not take up its tokens") from None
+                raise unfinished("its replica has failed, and the next did not take up its tokens") from None
             if _DONE.search(self._last):
                 return self._unsent
             if self._resumable and _REASON.search(self._last):  # of its only choice
                 return self._unsent + b"data: [DONE]\n\n"
-            if len(request.generated) >= tokens + TOKENS_TO_CLEAR:
-                losses = 1
             if request.error is not None:
                 raise request.error
             if self._begun is not None and not (self._resumable and self._resumable.can_go_on):
-                raise _lost(f"{cause}, and this stream cannot be continued on another")
-            if losses >= _MOST_LOSSES or refusals > _UNREACHABLE_S / SHUN_S:
-                raise _lost(f"{cause}, on the last of {losses + refusals} tries")
+                raise unfinished(f"{cause}, and this stream cannot be continued on another")
+            if refusals > _UNREACHABLE_S / SHUN_S:
+                raise unfinished(f"{cause}, on the last of {refusals} tries")
 
     async def _try(self, link: Link) -> tuple[Reply, bytes] | bytes:
         url, message = link.route.inbox.url, self._message
@@ -152,7 +147,7 @@ class _Relay:
 
     async def _pass_events(self, link: Link, reply: Reply) -> tuple[Reply, bytes] | bytes:
         """Whole events only, so that another replica's, or an error, can follow them."""
-        partial, usage, token, is_first = b"", b"", Token(self._request.ticket, 0), True
+        partial, usage, is_first = b"", b"", True
         while data := await reply.read():
             data, partial = _whole_events(partial + data)
             if not data:
@@ -160,7 +155,7 @@ class _Relay:
             if b'{"error"' in data:
                 await self._check_health(link)
             if count := data.count(b"data:") - data.count(b"[DONE]"):
-                self._router.hear(link, Tokens([token] * count))
+                self._engines.count_events(self._request, link, count)
                 if not is_first:  # some servers open a stream before they work on it
                     self._advance(link)
                 is_first = False
@@ -202,7 +197,8 @@ class _Relay:
                 raise kind(f"{self._health_path} gives status {reply.status}")
 
     def _advance(self, link: Link) -> None:
-        self._engines.advances[link.route.start.replica] += self._is_work
+        if self._is_work:
+            self._engines.advances[link.route.start.replica] += 1
 
     async def _tokenize(self, url: str, body: Json) -> Json:
         async with self._client.ask(url, self._with_body(body)._replace(target="/tokenize")) as reply:
@@ -219,10 +215,6 @@ class _Relay:
         named = b"" if self._path.endswith(_ENDS_WITH_A_REASON) else b"event: error\n"
         body = msgspec.json.encode(error_body(error, self._path))
         return b"%b%bdata: %b\n\ndata: [DONE]\n\n" % (self._unsent, named, body)
-
-
-def _lost(cause: str) -> RequestError:
-    return RequestError(f"The request could not be finished: {cause}.", status=502, code="replica_failed")
 
 
 def _whole_events(data: bytes) -> tuple[bytes, bytes]:

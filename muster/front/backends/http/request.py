@@ -3,13 +3,11 @@
 import asyncio
 import contextlib
 from array import array
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 
 import msgspec
 
-from muster.front.router.link import Link
-from muster.front.router.request import Request
-from muster.protocol.requests import Sampling, Token
+from muster.front.router.work import Link, Prompt, Work
 
 _TOKEN_BYTES = 4  # about, in English
 _MOST_BYTES = 1 << 20
@@ -31,21 +29,18 @@ class _Prompts(msgspec.Struct):
 _read_prompts = msgspec.json.Decoder(_Prompts).decode
 
 
-def stand_in_prompt(body: bytes) -> list[int]:
-    """A front has no tokenizer for another engine. These numbers have about a prompt's length, and its prefixes."""
+def _prompt_of(body: bytes) -> Prompt:
+    """A front has no tokenizer for another engine, so it goes by the prompt's bytes."""
     try:
         text = b"".join(msgspec.structs.astuple(_read_prompts(body)))[:_MOST_BYTES]
     except (ValueError, RecursionError):
-        return []
-    return array("I", text[: len(text) - len(text) % _TOKEN_BYTES]).tolist()
+        text = b""
+    return Prompt(array("I", text[: len(text) - len(text) % _TOKEN_BYTES]))
 
 
-class RelayedRequest(Request):
-    """Its tokens are only counted."""
-
-    def __init__(self, model: int, body: bytes, now: float, on_close: Callable[[Request, bool], None]) -> None:
-        super().__init__(model, stand_in_prompt(body), Sampling(max_tokens=1), now, on_close)
-        self.prompt_tokens = None
+class RelayedRequest(Work):
+    def __init__(self, model: int, body: bytes, now: float) -> None:
+        super().__init__(model, _prompt_of(body), now)
         self._stay: asyncio.Timeout | None = None
 
     @contextlib.asynccontextmanager
@@ -54,20 +49,14 @@ class RelayedRequest(Request):
         while self.link is None:
             if self.error is not None:
                 raise self.error
-            self._waiter = asyncio.get_running_loop().create_future()
-            await self._waiter
+            await self.news()
         try:
             async with asyncio.timeout(None) as self._stay:
                 yield self.link
         finally:
             self._stay = None
 
-    def moved(self) -> None:
-        """On to a replica, or off it."""
+    def interrupt(self) -> None:
         if self._stay is not None:
             self._stay.reschedule(0)
             self._stay = None
-        self._wake()
-
-    def deliver(self, token: Token) -> None:
-        self.generated.append(token.id)

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from collections.abc import Collection
 
 import msgspec
@@ -35,7 +34,7 @@ class HttpAttempt(Attempt):
         self._first, self._lead = next(iter(self._nodes.items()))
         self.members = [member for node in self._nodes.values() for member in (node.engine, node.monitor)]
         path = settings.workload.health_path
-        self._diagnosis = Diagnosis(list(self._nodes.values()), settings.health, path, time.monotonic())
+        self._diagnosis = Diagnosis(list(self._nodes.values()), settings.health, path, setup.clock.monotonic())
         self._serves, self._front_nodes = setup.served, front_nodes
         self._finding: Finding | None = None
         self._ended = False
@@ -91,7 +90,7 @@ class HttpAttempt(Attempt):
         node, looks = self._nodes[str(member.node)], f"GET {self._settings.workload.health_path} "
         lines = node.output.add(output.data, without=looks)
         if lines or b"\r" in output.data:  # as a progress bar writes
-            self._diagnosis.progressed_at = time.monotonic()
+            self._diagnosis.progressed_at = self.setup.clock.monotonic()
         self.setup.journal.printed(self._place(node).rank, lines)
 
     @property
@@ -102,13 +101,13 @@ class HttpAttempt(Attempt):
     def service(self) -> Service | None:
         if not self._serves or self._lead.sight is None:
             return None
-        return Service(Endpoint(f"http://{self._lead.sight.address}", b""), 0, sys.maxsize)
+        return Service(Endpoint(f"http://{self._lead.sight.address}", b""), 0, sys.maxsize, "http")
 
     def fault(self, now: float, *, has_requests: bool) -> Fault | None:
         self._finding = self._diagnosis.find(
             now, serves=self._serves, has_requests=has_requests, advances=self.advances
         )
-        return self._finding and self._fault(self._finding, time.time())
+        return self._finding and self._fault(self._finding, self.setup.clock.time())
 
     def conclude(self, fault: Fault | None) -> Verdict | None:
         self._ended = True
@@ -136,7 +135,11 @@ class HttpAttempt(Attempt):
     def _state(self, node: Node) -> RankState:
         if self._finding is not None and self._finding.node is node:
             return self._finding.kind
-        return "stopped" if self._ended else "waiting" if self._finding else "serving" if self._serves else "starting"
+        if self._ended or self._finding:
+            return "stopped" if self._ended else "waiting"
+        if not self._serves:
+            return "starting"
+        return "serving" if node.engine.current else "unreachable"
 
     def _place(self, node: Node) -> RankPlan:
         """The rank that stands for a node's process."""

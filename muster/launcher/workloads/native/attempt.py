@@ -3,7 +3,6 @@
 import functools
 import re
 import signal
-import time
 
 import msgspec
 
@@ -34,12 +33,12 @@ _decode = msgspec.msgpack.Decoder(Heartbeat).decode
 class NativeAttempt(Attempt):
     def __init__(self, setup: Setup, settings: Settings, geometry: Geometry) -> None:
         super().__init__(setup)
-        self._settings, self._geometry, now = settings, geometry, time.monotonic()
+        self._settings, self._geometry, now = settings, geometry, setup.clock.monotonic()
         self._ranks: dict[Member, RankWatch] = {}
         for index, place in enumerate(setup.places):
             self.members.append(member := Member(f"{setup.name}/{index}", place.node))
             place_now = functools.partial(self._place, index)
-            self._ranks[member] = RankWatch(member, place_now, settings.health, setup.journal.mask, now)
+            self._ranks[member] = RankWatch(member, place_now, settings.health, setup.journal.mask, setup.clock)
             self._ranks[member].serves = setup.served
         self._all = list(self._ranks.values())
         self._diagnosis = Diagnosis(self._all, settings.health, now)
@@ -92,7 +91,7 @@ class NativeAttempt(Attempt):
         lead, *others = self._all
         if lead.beat is None or lead.beat.rendezvous is None:
             return []
-        if lead.ready and lead.beat.acked.number < self.directive.number:
+        if lead.ready and lead.acked.held != self.directive.goal:
             return [(lead.member, self.directive)]
         return [(rank.member, lead.beat.rendezvous) for rank in others if rank.beat and rank.beat.rendezvous is None]
 
@@ -106,7 +105,16 @@ class NativeAttempt(Attempt):
 
     @property
     def has_obeyed(self) -> bool:
-        return all(rank.ready and rank.acked.number == self.directive.number for rank in self._all)
+        goal = self.directive.goal
+        return all(rank.ready and rank.acked.held == goal for rank in self._all)
+
+    @property
+    def files(self) -> list[dict[str, str]]:
+        return [rank.acked.files for rank in self._all]
+
+    @property
+    def checked(self) -> list[dict[str, str]]:
+        return [rank.acked.checked for rank in self._all]
 
     @property
     def refusal(self) -> MusterError | None:

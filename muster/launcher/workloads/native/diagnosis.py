@@ -37,7 +37,8 @@ class Diagnosis:
             self._lead_sound_at = self._blind_at = now
             return None
         victim = self._victim()
-        late = [rank for rank in self._ranks if rank.acked.number != directive.number]
+        goal = directive.goal
+        late = [rank for rank in self._ranks if rank.ready and rank.acked.held != goal]
         has_requests &= not (late or directive.is_prepare or directive.mode.is_asleep)  # or else they are held back
         stuck = self._stuck_in_step() or self._stuck_between_steps(now, has_requests) or self._stuck_in_start(now)
         stuck = stuck or self._stuck_in_directive(now, late)
@@ -144,8 +145,10 @@ class Diagnosis:
             detail = (
                 f"{first.vitals.collective} has not ended in {connect_s:g} s, with ranks waiting on {listed(nodes)}"
             )
-            nvls = f"; {NVLS_ADVICE}" * (first.place.gpu_id is not None and first.vitals.collective == FIRST_ALL_REDUCE)
-            return first.blame("stuck", f"{detail}; `muster check-env --network` narrows it down{nvls}")
+            detail += "; `muster check-env --network` narrows it down"
+            if first.place.gpu_id is not None and first.vitals.collective == FIRST_ALL_REDUCE:
+                detail += f"; {NVLS_ADVICE}"
+            return first.blame("stuck", detail)
         return None
 
 

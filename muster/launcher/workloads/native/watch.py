@@ -1,6 +1,5 @@
 """What is known of one start of one rank."""
 
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +13,11 @@ from muster.protocol.heartbeat import Failure, Heartbeat
 from muster.protocol.requests import Ready
 from muster.protocol.status import Fault, FaultKind, RankState, RankStatus
 from muster.protocol.vitals import Vitals
+from muster.system.clock import Clock
 from muster.topology.plan import RankPlan
 
 _SLOW_STEP_S = 30
-_NO_VITALS = Vitals()
+_NO_VITALS, _NO_ACK = Vitals(), DirectiveAck()
 
 
 class RankWatch:
@@ -27,13 +27,14 @@ class RankWatch:
         place: Callable[[], RankPlan],
         health: HealthSettings,
         mask: Callable[[str], str],
-        now: float,
+        clock: Clock,
     ) -> None:
         self.member, self._place, self._health, self._mask = member, place, health, mask
         self.beat: Heartbeat | None = None
         self.serves = False
         self.verdict: RankState | None = None  # overrides what it says of itself
-        self.heard_at = self.progressed_at = now
+        self._clock = clock
+        self.heard_at = self.progressed_at = clock.monotonic()
         self.failed_at: float | None = None
         self.output = LastLines()
         self.stack: str | None = None  # of its compute thread, when that last stood still
@@ -57,7 +58,7 @@ class RankWatch:
 
     @property
     def acked(self) -> DirectiveAck:
-        return self.beat.acked if self.beat else DirectiveAck()
+        return self.beat.acked if self.beat else _NO_ACK
 
     @property
     def step_age_s(self) -> float | None:
@@ -90,7 +91,7 @@ class RankWatch:
 
     def blame(self, kind: FaultKind, detail: str) -> Fault:
         phase = "serving" if self.serves else self.vitals.phase
-        return self.with_evidence(fault_at(self.place, kind, self._mask(detail), time.time(), phase=phase))
+        return self.with_evidence(fault_at(self.place, kind, self._mask(detail), self._clock.time(), phase=phase))
 
     def with_evidence(self, fault: Fault) -> Fault:
         """With its last lines and its stack, as far as they are known by now."""
@@ -101,6 +102,8 @@ class RankWatch:
     def state(self) -> RankState:
         if self.verdict:
             return self.verdict
+        if self.serves and not self.member.current:  # its node's agent is silent, so nothing is known
+            return "unreachable"
         if not self.serves or self.vitals.phase in ("loading", "sleeping"):
             return self.vitals.phase
         long_step = (self.step_age_s or 0) > min(_SLOW_STEP_S, self._health.step_timeout / 2)
@@ -113,7 +116,9 @@ class RankWatch:
         }
         if beat := self.beat:
             vitals = beat.vitals
-            fields |= msgspec.structs.asdict(beat.reading) | {
+            if self.member.exit is None:
+                fields |= msgspec.structs.asdict(beat.reading)
+            fields |= {
                 "pid": beat.pid,
                 "heartbeat_age_s": round(now - self.heard_at, 3),
                 "progress": min(1.0, vitals.done / vitals.total)

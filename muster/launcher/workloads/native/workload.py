@@ -1,18 +1,23 @@
 """A model, served by muster's own engine."""
 
 import hashlib
+import socket
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
 from muster.cluster.placement import Placement
+from muster.configs.fingerprints import fingerprints
 from muster.configs.geometry import Geometry
+from muster.configs.hf_config import read_geometry
 from muster.configs.settings import Settings
 from muster.configs.source import ModelSource
 from muster.diagnostics.preflight import preflight
 from muster.downloads import layers_by_node, provision
+from muster.errors import ModelError
 from muster.launcher.workloads.base import Attempt, Serving, Setup
 from muster.launcher.workloads.native.attempt import NativeAttempt
 
@@ -43,6 +48,17 @@ class Native(Serving):
             own = [place.tp_rank, place.layers, place.nextn, place.gpu_device, placement.sites[place.node].checkpoint]
             names.append(hashlib.sha256(model + msgspec.msgpack.encode(own)).hexdigest()[:24])
         return names
+
+    def check_weights(self, folder: str) -> dict[str, str]:
+        why = f"no rank runs that could check {folder}, and on {socket.gethostname()}"
+        try:
+            files = fingerprints(Path(folder))
+            is_same_model = read_geometry(Path(folder)) == self.geometry
+        except ModelError as error:
+            raise ModelError(f"{why} {error}") from None
+        if not is_same_model:
+            raise ModelError(f"{why} its config.json is not the model's")
+        return files
 
     def attempt(self, setup: Setup) -> Attempt:
         return NativeAttempt(setup, self.settings, self.geometry)

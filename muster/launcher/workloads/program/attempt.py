@@ -2,8 +2,6 @@
 
 import functools
 import os
-import signal
-import time
 from collections import defaultdict
 
 from muster.configs.health import HealthSettings
@@ -21,8 +19,6 @@ _JOURNAL_LINES = 100  # of each piece of output; its log file has all
 
 
 class ProgramAttempt(Attempt):
-    stop_signal = signal.SIGTERM
-
     def __init__(
         self, setup: Setup, program: Program, folder: str | None, health: HealthSettings, output: RunOutput
     ) -> None:
@@ -95,10 +91,10 @@ class ProgramAttempt(Attempt):
         for place, member in zip(self.places, self._member_of, strict=True):
             number = self._numbers[member]
             if place.node in outcome.lost:
-                return fault_at(place, "unreachable", outcome.lost[place.node], time.time())
+                return fault_at(place, "unreachable", outcome.lost[place.node], self.setup.clock.time())
             if not outcome.lost and [number] == outcome.failures[:1]:
                 log = tuple(map(self.setup.journal.mask, self._output.last_lines(number)))
-                return fault_at(place, "dead", f"it {ending(outcome.exits[number])}", time.time(), log=log)
+                return fault_at(place, "dead", f"it {ending(outcome.exits[number])}", self.setup.clock.time(), log=log)
         return None
 
     def conclude(self, fault: Fault | None) -> Verdict | None:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -26,8 +27,6 @@ log = logging.getLogger(__name__)
 
 
 class ProgramWorkload(Workload):
-    replicated = False
-
     def __init__(self, settings: Settings, program: Program, output: RunOutput) -> None:
         health = settings.health
         policy = Policy(
@@ -35,7 +34,11 @@ class ProgramWorkload(Workload):
             retries_first_start=True,
             backs_off=False,
             silence_s=health.orphan_timeout,
+            search_s=settings.cluster.cluster_timeout,
             grace_s=health.drain_timeout,
+            stop_signal=signal.SIGTERM,
+            can_be_replaced=False,
+            fault_level="warning",
         )
         super().__init__(settings, policy)
         self._program, self._output = program, output
@@ -63,10 +66,13 @@ class ProgramWorkload(Workload):
         self.latest = ProgramAttempt(setup, self._program, self._folder, self.settings.health, self._output)
         return self.latest
 
-    def restarting(self, dp_rank: int, restarts: int) -> str:
+    def called(self, id: int) -> str:
+        return "The run"
+
+    def restarting(self, id: int, restarts: int) -> str:
         return f"Starting again: restart {restarts} of {self.policy.restarts}."
 
-    def no_restart_left(self, error: MusterError, dp_rank: int, restarts: int) -> MusterError:
+    def no_restart_left(self, error: MusterError, id: int, restarts: int) -> MusterError:
         spent = f"\nThat was after {counted(restarts, 'restart')}." if restarts else ""
         return ProgramError(f"{error}{spent}", error.exit_status)
 

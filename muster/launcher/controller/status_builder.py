@@ -1,0 +1,218 @@
+"""How a deployment is doing, as users are told. It only reads."""
+
+from dataclasses import dataclass
+
+from muster.configs.wording import counted, listed
+from muster.errors import DeploymentError
+from muster.launcher.controller.agents import Agents
+from muster.launcher.controller.editor import SpecEditor
+from muster.launcher.controller.fronts import Fronts
+from muster.launcher.controller.growth import Growth
+from muster.launcher.controller.machine import Machine
+from muster.launcher.controller.phases import WITH_PROCESSES, DeploymentPhase, ReplicaPhase
+from muster.launcher.controller.ray_connection import RayConnection
+from muster.launcher.controller.recorder import Recorder
+from muster.launcher.controller.replicas import Replicas
+from muster.launcher.controller.state import State
+from muster.launcher.registry.journal import Journal
+from muster.protocol.status import Fault, ProcessStatus, Status, StoredError
+from muster.protocol.status import State as Condition
+from muster.topology.plan import RankPlan
+
+_OF_PHASE: dict[DeploymentPhase, Condition] = {
+    DeploymentPhase.STARTING: "starting",
+    DeploymentPhase.DRAINING: "draining",
+    DeploymentPhase.CLEARING: "stopped",
+    DeploymentPhase.ENDED: "stopped",
+}
+
+
+@dataclass(frozen=True)
+class StatusBuilder:
+    state: State
+    editor: SpecEditor
+    recorder: Recorder
+    replicas: Replicas
+    growth: Growth
+    fronts: Fronts
+    agents: Agents
+    connection: RayConnection
+    machine: Machine
+    journal: Journal
+
+    @property
+    def condition(self) -> Condition:
+        state, spec = self.state, self.editor.spec
+        if state.error is not None:
+            return "failed"
+        if state.phase in _OF_PHASE:
+            return _OF_PHASE[state.phase]
+        if spec.mode.is_asleep:
+            return "sleeping"
+        if spec.target.replicas and not any(each.phase is ReplicaPhase.SERVING for each in state.replicas):
+            return "pending" if self._lack else "recovering"
+        # One that is being added has not been missed yet.
+        staying = [each for each in state.replicas if each.leaving_since is None]
+        known = [each for each in staying if each.has_served or each.phase is ReplicaPhase.GIVEN_UP]
+        is_whole = all(each.phase is ReplicaPhase.SERVING for each in known) and not self._lacks_replicas
+        return "serving" if is_whole and not self._trouble else "degraded"
+
+    @property
+    def fault(self) -> Fault | None:
+        """The latest of those that keep a replica from serving now."""
+        if self.state.phase.is_ending and self.state.error is None:
+            return None
+        return max((each.fault for each in self.state.replicas if each.fault), key=lambda one: one.time, default=None)
+
+    def detail(self) -> str:
+        condition = self.condition
+        if self.state.error is not None:
+            return self.state.error.message.partition("\n")[0]
+        if condition == "pending":
+            return f"waiting for {self._lack}"
+        if fault := self.fault:
+            return fault.headline()
+        if self.state.phase.is_ending:
+            return condition
+        if condition == "starting":
+            if (awaited := self._awaited()) is None:
+                return self.recorder.trouble or self.journal.activity
+            return f"waiting for rank {awaited[0].rank} on {awaited[0].node}: {awaited[1]}"
+        if trouble := self._trouble:
+            return trouble
+        if condition == "degraded" and self.state.waits_for:
+            return f"waiting for {self.state.waits_for}"
+        if condition == "recovering":
+            return "waiting for a new replica"
+        is_idle = condition == "serving" and not self.state.replicas
+        return "scaled to zero; the next request starts a replica" if is_idle else condition
+
+    def health(self, condition: Condition) -> dict[str, str | int | None]:
+        """/health needs no key, so it gets no log line and no exception text, which might quote a prompt."""
+        if fault := self.fault:
+            return {"fault": fault.kind, "rank": fault.rank, "node": fault.node, "gpu_id": fault.gpu_id}
+        if condition == "starting":
+            if (awaited := self._awaited()) is None:
+                return {"detail": self.detail()}
+            place = awaited[0]
+            return {"detail": self.detail(), "rank": place.rank, "node": place.node, "gpu_id": place.gpu_id}
+        if self.connection.trouble and not self.state.phase.is_ending:
+            return {"detail": "Ray's head does not answer"}
+        return {}
+
+    def obstacle(self) -> StoredError | None:
+        """What keeps a replica on a drained node from being moved, until something changes."""
+        spec, replicas = self.editor.spec, self.state.replicas
+        if spec.mode.is_asleep and spec.maintenance is None:
+            return StoredError.of(DeploymentError("it is asleep, and moves when it is woken"))
+        if spec.fallback is not None or any(each.leaving_since is not None for each in replicas):
+            return None
+        failed = [each.error for each in replicas if each.phase is ReplicaPhase.GIVEN_UP and not each.has_served]
+        return failed[0] if failed else self.growth.shortfall and self.growth.shortfall.error
+
+    def change(self) -> str | None:
+        """A sentence on what is under way, or else on the last change if that failed."""
+        spec, replicas, drained = self.editor.spec, self.state.replicas, self.connection.view.drained
+        if self.state.phase is not DeploymentPhase.RUNNING:
+            return None
+        revision, wanted = spec.target.revision, spec.target.replicas
+        staying = [each for each in replicas if each.leaving_since is None]
+        ready = sum(each.revision == revision and each.has_served for each in staying)
+        progress = f"{ready} of {counted(wanted, 'replica')} ready"
+        if len(staying) < len(replicas):
+            progress += f", {len(replicas) - len(staying)} leaving"
+        if spec.maintenance is not None:
+            return f"{(doing := spec.changes[-1].summary)[0].upper()}{doing[1:]}"
+        if spec.mode.paused:
+            return "Paused: new requests wait for /continue_generation"
+        if spec.open_changes:
+            last = spec.open_changes[-1]
+            doing = f"returning to revision {revision}" if last.error else last.summary
+            return f"{doing.capitalize()}: {progress}"
+        movable = [each for each in self.replicas if each.workload.policy.can_be_replaced]
+        if nodes := sorted({node for each in movable for node in drained.intersection(each.nodes)}):
+            obstacle = self.obstacle()
+            return f"Moving off {listed(nodes)}" + (f": {obstacle.message.splitlines()[0]}" if obstacle else "")
+        if ready != wanted or len(replicas) != wanted:
+            return f"Scaling: {progress}"
+        if spec.changes and (error := spec.changes[-1].error):
+            return f"{spec.changes[-1].summary.capitalize()} failed: {error.message.splitlines()[0]}"
+        return None
+
+    def status(self, *, with_ranks: bool = True) -> Status:
+        spec, record, agents, clock = self.editor.spec, self.recorder.record, self.agents, self.machine.clock
+        now, load, totals, ending = (
+            clock.monotonic(),
+            self.fronts.load(),
+            self.fronts.totals(),
+            self.state.phase.is_ending,
+        )
+        requests = {each: 0 if ending else load.requests.get(each.state.id, 0) for each in self.replicas}
+        # A lead holds requests back too, when its cache is full. Its count is a heartbeat old, hence the bound.
+        running = sum(
+            count - min(count, each.attempt.usage.waiting) for each, count in requests.items() if each.attempt
+        )
+        return Status(
+            name=record.name,
+            model=record.model,
+            state=self.condition,
+            detail=self.detail(),
+            uptime_s=round(max(0, clock.time() - record.started), 3),
+            restarts=self.state.restarts,
+            running=running,
+            waiting=0 if ending else sum(load.open.values()) - running,
+            generated_tokens=int(totals.counts.get("generated_tokens", 0)),
+            tokens_per_s=round(self.fronts.tokens_per_s(), 1),
+            replicas=tuple(each.status(requests[each], stopped=ending) for each in self.replicas),
+            ranks=tuple(rank for each in self.replicas for rank in each.ranks(now, stopped=ending))
+            if with_ranks
+            else (),
+            faults=tuple(self.journal.faults),
+            events=tuple(self.journal.events),
+            kind=record.kind,
+            speculation=sum(
+                (each.attempt.usage.speculation for each in self.replicas if each.attempt), self.state.speculation
+            ),
+            history=tuple(self.fronts.history.samples),
+            revision=(spec.fallback or spec.target).revision,
+            weights_version=spec.weights_of(spec.wanted).version,
+            change=self.change(),
+            drained=tuple(sorted(self.connection.view.drained)),
+            controller=ProcessStatus(pid=self.machine.pid, node=agents.display_name(self.state.controller_at)),
+            agents=tuple(
+                ProcessStatus(pid=link.report.pid if link.report else None, node=agents.display_name(key))
+                for key, link in agents.links.items()
+            ),
+            fronts=self.fronts.statuses(),
+        )
+
+    @property
+    def _trouble(self) -> str | None:
+        """Of muster's own, while replicas may well serve."""
+        trouble = self.connection.trouble or self.recorder.trouble
+        if trouble is None and (error := self.fronts.cannot_load(self.editor.spec.wanted.compatibility_id)):
+            return f"a front cannot serve: {error}".partition("\n")[0]
+        return trouble
+
+    @property
+    def _lack(self) -> str | None:
+        """What a detached deployment waits for, when no replica of it runs or is about to."""
+        if not self.recorder.record.detached or any(each.phase in WITH_PROCESSES for each in self.state.replicas):
+            return None
+        for each in self.state.replicas:
+            if each.shortfall is not None and each.phase is not ReplicaPhase.GIVEN_UP:
+                return f"hardware. {each.shortfall.error.message}".partition("\n")[0]
+        return self.state.waits_for
+
+    @property
+    def _lacks_replicas(self) -> bool:
+        """Fewer are there than were asked for, and there is no room for the rest."""
+        spec = self.editor.spec
+        scaling, wanted = spec.wanted.settings.scaling, spec.target.replicas
+        fewest = wanted if scaling.max_replicas is None else max(scaling.fewest, min(wanted, 1))
+        return self.state.waits_for is not None and spec.fallback is None and len(self.state.replicas) < fewest
+
+    def _awaited(self) -> tuple[RankPlan, str] | None:
+        starting = (each.attempt for each in self.replicas if each.state.phase is ReplicaPhase.STARTING)
+        now = self.machine.clock.monotonic()
+        return next(filter(None, (attempt.awaited(now) for attempt in starting if attempt)), None)

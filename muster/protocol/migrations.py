@@ -1,0 +1,40 @@
+"""Reading the spec in a record, whichever release stored it."""
+
+from typing import Any
+
+import msgspec
+
+from muster.protocol.records import Record
+from muster.protocol.spec import MAIN, Spec
+
+Json = dict[str, Any]
+
+
+def spec_of(record: Record) -> Spec:
+    """Of a detached deployment."""
+    stored = msgspec.json.decode(record.spec)
+    if stored["schema"] == 1:
+        stored = _from_1(stored, (msgspec.json.decode(record.state) or {}).get("sources", {}))
+    return msgspec.json.decode(msgspec.json.encode(stored), type=Spec)
+
+
+def _from_1(spec: Json, sources: Json) -> Json:
+    """Version 1 kept each revision's source in the controller's state, and had neither pools nor digests."""
+
+    def revision(old: Json) -> Json:
+        content = {"source": sources.get(str(old["model"])), "weights": old["files"].partition(" ")[0]}
+        return old | {"compatibility_id": old["model"], "content": content}
+
+    def target(old: list[int] | None) -> Json | None:
+        return {"revision": old[0], "pools": {MAIN: {"size": old[1]}}} if old else None
+
+    if maintenance := spec["chore"]:
+        stage = "preparing" if maintenance["stage"] == "trying" else maintenance["stage"]
+        maintenance |= {"id": spec["changes"][-1]["id"], "weight_op": maintenance["errand"], "stage": stage}
+    return spec | {
+        "schema": 2,
+        "revisions": list(map(revision, spec["revisions"])),
+        "target": target(spec["target"]),
+        "fallback": target(spec["fallback"]),
+        "maintenance": maintenance,
+    }
