@@ -83,6 +83,7 @@ class Assignment(Message, frozen=True):
     ports: list[Port]
     received: int  # the last `AgentReport.batch` that has been dealt with
     shards: dict[str, bool] = {}  # each with whether to start a spare for it now
+    warnings: dict[str, dict[int, int]] = {}  # by process and signal: how many it is to have had
 
 
 class Start(Message, frozen=True):

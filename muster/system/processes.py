@@ -14,6 +14,7 @@ import psutil
 
 import muster
 
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # that ask a program to save, and do not stop it
 WATCH_S = 0.3  # the least time over which a process's use of a core is judged
 _KILL_S = 30  # a process that holds much GPU memory takes a while to go
 _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
@@ -94,6 +95,17 @@ def signal_descendants(number: int) -> None:
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             process.send_signal(number)
+
+
+def descendants_that_catch(number: int) -> list[psutil.Process]:
+    """Those with a handler for that signal."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(OSError):
+            caught = Path(f"/proc/{process.pid}/status").read_bytes().partition(b"\nSigCgt:")[2].split()[0]
+            if int(caught, 16) >> (number - 1) & 1:
+                found.append(process)
+    return found
 
 
 def kill_descendants() -> None:

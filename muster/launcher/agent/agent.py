@@ -161,6 +161,8 @@ class Agent:
         for name, number in assignment.signals.items():
             if number and name in self._processes:
                 self._processes[name].signal(number)
+        for name in assignment.warnings.keys() & self._processes.keys():
+            self._processes[name].warn(assignment.warnings[name])
         wanted = {port.key: port for port in assignment.ports}
         for key in self._ports.keys() - {*wanted, AGENT}:
             if lender := self._lenders.pop(key, None):

@@ -19,18 +19,29 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+import psutil
 
 from muster.protocol.agent_link import LISTENER_VARIABLE, in_memory
 from muster.protocol.agents import Exit, Process, as_text
-from muster.system.processes import ProcessId, adopt_orphans, kill_descendants, signal_descendants, with_muster
+from muster.system.processes import (
+    WARNINGS,
+    ProcessId,
+    adopt_orphans,
+    descendants_that_catch,
+    kill_descendants,
+    signal_descendants,
+    with_muster,
+)
 
 _LEFTOVERS_S = 2  # for children that outlive a process which ended by itself
 _LOOK_S = 1.0
+_SAME_WARNING_S = 5
 
 
 class Signal(msgspec.Struct, frozen=True):
     number: int  # 0 only asks for an answer
     trouble: str | None = None  # why, where the controller did not ask for it
+    warnings: dict[int, int] = {}  # by signal: how many the process is to have had
 
 
 class Life(msgspec.Struct, frozen=True):
@@ -73,13 +84,17 @@ class Reaper:
         self._link, self._process = link, process
         self._life, self._pid = Life(), 0
         self._trouble: str | None = None
-        self._kill_at = math.inf
+        self._terminate_at = self._kill_at = math.inf
+        self._warnings: dict[int, int] = {}
+        self._overheard_at = dict.fromkeys(map(int, WARNINGS), -math.inf)
         self._oom_kills = [_oom_kills()] * 2  # as of the last two looks
 
     def run(self, start: Spawn, environment: dict[str, str], stdout: int, stderr: int, listener: int | None) -> None:
         adopt_orphans("muster-reaper")
         woken, wake = os.pipe()
         os.set_blocking(wake, False)
+        for number in WARNINGS:  # unlike the watchdog's SIG_IGN, a handler is not inherited by the program
+            signal.signal(number, self._overhear)
         try:
             self._start(start, environment, stdout, stderr, listener)
             signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -116,9 +131,11 @@ class Reaper:
                 self._link.send(msgspec.msgpack.encode(told := self._life))
             if self._life.exit and not self._life.cleared and self._kill_at == math.inf:
                 self._signal(signal.SIGTERM, _LEFTOVERS_S)
+            if time.monotonic() >= self._terminate_at:
+                self._signal(signal.SIGTERM, self._process.grace_s)
             if killing := time.monotonic() >= self._kill_at and not self._life.cleared:
                 signal_descendants(signal.SIGKILL)  # again and again, since one may be forking
-            wait_s = 0.05 if killing else min(_LOOK_S, abs(self._kill_at - time.monotonic()))
+            wait_s = 0.05 if killing else min(_LOOK_S, abs(min(self._terminate_at, self._kill_at) - time.monotonic()))
             ready = select.select([self._link.fileno(), woken], [], [], wait_s)[0]
             if not ready:
                 self._oom_kills = [self._oom_kills[1], _oom_kills()]
@@ -132,13 +149,25 @@ class Reaper:
 
     def _obey(self, order: Signal) -> None:
         self._reap()  # one that failed before this signal must not pass for its victim
+        for number, count in order.warnings.items():
+            if count > self._warnings.get(number, 0):
+                self._warnings[number] = count
+                if time.monotonic() - self._overheard_at[number] > _SAME_WARNING_S:
+                    _warn(number)
         if order.number not in (0, self._life.signalled):
             self._trouble = self._trouble or order.trouble
             self._life = msgspec.structs.replace(self._life, signalled=order.number)
-            self._signal(order.number, 0 if order.number == signal.SIGKILL else self._process.grace_s)
+            if order.number in WARNINGS:  # as a stop: SIGTERM follows, after time to save if any process listens
+                self._terminate_at = time.monotonic() + (self._process.grace_s if _warn(order.number) else 0)
+            else:
+                self._signal(order.number, 0 if order.number == signal.SIGKILL else self._process.grace_s)
+
+    def _overhear(self, number: int, _: object) -> None:
+        """A batch system signals every process of a job, so the program has had this warning already."""
+        self._overheard_at[number] = time.monotonic()
 
     def _signal(self, number: int, grace_s: float) -> None:
-        self._kill_at = min(self._kill_at, time.monotonic() + grace_s)
+        self._terminate_at, self._kill_at = math.inf, min(self._kill_at, time.monotonic() + grace_s)
         signal_descendants(number)
 
     def _reap(self) -> None:
@@ -151,6 +180,15 @@ class Reaper:
                     self._life = msgspec.structs.replace(self._life, exit=exit)
         except ChildProcessError:
             self._life = msgspec.structs.replace(self._life, cleared=True)
+
+
+def _warn(number: int) -> bool:
+    """Returns whether any process listens. One that does not, such as a wrapping shell, would be killed by it."""
+    listeners = descendants_that_catch(number)
+    for process in listeners:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+    return bool(listeners)
 
 
 def _oom_kills() -> int:

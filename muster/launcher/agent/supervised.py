@@ -35,6 +35,7 @@ class Supervised:
         self._backlog, self._skipped = bytearray(), 0
         self._meter = ActivityMeter()
         self._asked = 0
+        self._warnings: dict[int, int] = {}
         self.signal(0)
 
     @classmethod
@@ -73,8 +74,12 @@ class Supervised:
     def signal(self, number: int, trouble: str | None = None) -> None:
         if not number or number != self._asked:
             self._asked = number
-            with contextlib.suppress(OSError):  # `listen` will notice
-                os.write(self.link, msgspec.msgpack.encode(Signal(number, trouble)))
+            self._tell(Signal(number, trouble))
+
+    def warn(self, warnings: dict[int, int]) -> None:
+        if warnings != self._warnings:
+            self._warnings = warnings
+            self._tell(Signal(0, warnings=warnings))
 
     def kill_alone(self) -> None:
         """Its children get a moment to clear up after themselves."""
@@ -123,6 +128,10 @@ class Supervised:
         life, beat_s, silence_s = self.life, self.process.beat_s, time.monotonic() - self.heard_at
         activity = self.activity() if beat_s is not None and silence_s > 2 * beat_s else None
         return ProcessReport(life.process and life.process.pid, life.exit, self.gone, silence_s, activity, spare_pid)
+
+    def _tell(self, order: Signal) -> None:
+        with contextlib.suppress(OSError):  # `listen` will notice
+            os.write(self.link, msgspec.msgpack.encode(order))
 
     def _read(self, most_bytes: int) -> Iterator[tuple[Stream, bytes]]:
         for pipe, stream in list(self._pipes.items()):

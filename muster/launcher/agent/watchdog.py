@@ -19,7 +19,7 @@ from muster.launcher.agent.reaper import Reaper, Spawn, spawn
 from muster.protocol.agent_link import read_file
 from muster.protocol.agents import Orders, Process, as_text
 from muster.system.children import read_order
-from muster.system.processes import ProcessId, adopt_orphans, kill_descendants, raise_descriptor_limit
+from muster.system.processes import WARNINGS, ProcessId, adopt_orphans, kill_descendants, raise_descriptor_limit
 
 _HUNG_S = 30
 _LOOK_S = 0.25
@@ -40,6 +40,8 @@ def keep_watch(orders: Orders, ports: dict[str, int], start: Spawn) -> None:
     """Any other descriptor that it has inherited, such as the lock on the deployment's name, is held to the end."""
     os.setsid()
     adopt_orphans("muster-watchdog")
+    for number in WARNINGS:  # a batch system sends these to every process of a job
+        signal.signal(number, signal.SIG_IGN)
     # A Ray worker blocks SIGINT and runs at a low priority, and a program would inherit both.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):

@@ -1,6 +1,7 @@
 """`muster run`."""
 
 import contextlib
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from muster.launcher.cli.options import setting_options
 from muster.launcher.cli.peer_flags import SettingsCommand
 from muster.launcher.workloads.program.program import Program, read_variables
 from muster.system.paths import deployment_name, private_folder, state_folder
+from muster.system.processes import WARNINGS
 from muster.system.signals import stop_signals
 
 # These settings mean a little less for a program that muster cannot see into.
@@ -52,9 +54,12 @@ def run(
     """Start COMMAND once a rank, on the planned nodes and GPUs, with torchrun's variables.
 
     The first rank to fail stops the others, and its exit status is ours. Ctrl-C and SIGTERM are passed on to the ranks;
-    a second one kills them. With --per-node, {nnodes}, {node_rank}, {node_addr}, {dist_init_addr}, {master_addr},
-    {master_port}, {tp}, {pp}, {dp} and {headless} are filled in.
+    a second one kills them. SIGUSR1 and SIGUSR2 are passed on, and stop nothing. With --per-node, {nnodes},
+    {node_rank}, {node_addr}, {dist_init_addr}, {master_addr}, {master_port}, {tp}, {pp}, {dp} and {headless} are
+    filled in.
     """
+    # A batch system sends these to every process of a job. Ray's would die of them, but they inherit this mask.
+    signal.pthread_sigmask(signal.SIG_BLOCK, WARNINGS)
     from muster.launcher.cli.follow import follow
 
     program = Program(command, read_variables(env), per_node)

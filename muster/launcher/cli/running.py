@@ -22,6 +22,7 @@ from muster.launcher.registry.journal import Journal
 from muster.launcher.workloads.program.output import RunOutput
 from muster.launcher.workloads.program.program import Program
 from muster.launcher.workloads.program.workload import ProgramWorkload
+from muster.system.processes import WARNINGS
 
 _TICK_S = 0.1
 _TERMINAL_S = 2  # that a run which was stopped waits for its reader
@@ -70,6 +71,9 @@ def _attend(attached: Attached, workload: ProgramWorkload, output: RunOutput) ->
     for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if callable(signal.getsignal(each)):
             signal.signal(each, on_signal)
+    for each in WARNINGS:
+        signal.signal(each, lambda number, _: attached.warn(number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, WARNINGS)  # in this thread alone, which starts no process
     threading.Thread(target=outlast_the_terminal, daemon=True).start()
     terminal = TaggedOutput(output.unit, {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer})
     while not (attached.join(0) and output.unshown.empty()):

@@ -299,7 +299,9 @@ class Agents:
         if link.report is not None and not any(owner.backlogged for _, owner, _ in link.members.values()):
             link.received = link.report.batch
         signals = {name: int(number) for name, (_, _, number) in link.members.items()}
-        assignment = Assignment(self._state.term, signals, list(link.ports.values()), link.received, link.shards)
+        warnings = {name: dict(member.warnings) for name, (member, _, _) in link.members.items() if member.warnings}
+        held = list(link.ports.values())
+        assignment = Assignment(self._state.term, signals, held, link.received, link.shards, warnings)
         # What is sent to a silent agent piles up, and would all be obeyed when it is back.
         if assignment != link.assignment or now - link.assigned_at >= (tick_s if link.lost is None else _RESEND_S):
             link.assignment, link.assigned_at = assignment, now

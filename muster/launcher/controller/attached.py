@@ -73,6 +73,12 @@ class Attached:
         with contextlib.suppress(RuntimeError):  # it has ended
             self._loop.call_soon_threadsafe(lambda: self.controller.stop(drain=drain, number=number))
 
+    def warn(self, number: int) -> None:
+        """Likewise."""
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self.controller.replicas.warn, number)
+            self._loop.call_soon_threadsafe(self.controller.wake)
+
     def join(self, timeout_s: float | None = None) -> bool:
         """Whether it has ended. Once it is stopping, each of its waits has a deadline."""
         return self._ended.wait(timeout_s)

@@ -101,6 +101,13 @@ class Replicas:
             if self.stop_signal == signal.SIGKILL and replica.state.phase is Phase.CLEARING:
                 replica.stop_signal = signal.SIGKILL
 
+    def warn(self, number: int) -> None:
+        """Passes on a signal that stops nothing."""
+        self._journal.note(f"Passing on {signal.Signals(number).name} to the processes that handle it")
+        for replica in self:
+            for member in replica.attempt.members if replica.attempt else ():
+                member.warnings[number] += 1
+
     def add(self, grow: Grow, placements: list[Placement]) -> None:
         state, now = self._state, self._clock.time()
         for placement in placements:

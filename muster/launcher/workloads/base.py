@@ -3,8 +3,9 @@
 import math
 import signal
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
@@ -42,6 +43,7 @@ class Member:
     lost: str | None = None  # why its node counts as lost
     clock_offset: float = 0.0  # the controller's monotonic clock less the node's
     expected: bool = False  # it has been started before, so it is not started again
+    warnings: Counter[int] = field(default_factory=Counter)  # the signals that it is to have had without being stopped
 
     @property
     def exit(self) -> Exit | None:

@@ -1,10 +1,13 @@
 """`muster run` on a private Ray."""
 
+import contextlib
 import json
 import os
 import re
 import signal
+import sys
 
+import psutil
 import pytest
 
 from tests.support.commands import Background, muster
@@ -60,6 +63,23 @@ def test_a_run_ends_though_nobody_reads_its_output(end, tmp_path):
             run.process.terminate() if end == "SIGTERM" else reader.close()
         assert run.process.wait(60) == 128 + signal.SIGTERM
         wait_for(lambda: not run.processes(), 30, "all of its processes to end")
+
+
+def test_a_warning_to_every_process_as_slurm_sends_it_reaches_the_rank_once_and_ends_none(tmp_path):
+    handler = "lambda number, _: os.write(1, b'got %d' % number + os.linesep.encode())"
+    code = f"import os, signal, time; [signal.signal(n, {handler}) for n in (10, 12)]; print('ready'); time.sleep(600)"
+    with Background("run", "--device", "cpu", "--skip-preflight", "--", sys.executable, "-S", "-c", code) as run:
+        run.wait_for_line(r"\[rank 0\] ready")
+        everyone = sorted(run.processes(), key=lambda each: each.pid == run.process.pid)
+        lasting = [each for each in everyone if each.name() in ("gcs_server", "raylet") or "muster-" in each.name()]
+        for process in everyone:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGUSR1)
+        run.wait_for_line("Passing on SIGUSR1")
+        run.process.send_signal(signal.SIGUSR2)
+        run.wait_for_line("got 12")
+        assert run.output.count("got 10") == 1
+        assert len(lasting) >= 5 and all(each.status() != psutil.STATUS_ZOMBIE for each in lasting)
 
 
 @pytest.mark.thorough

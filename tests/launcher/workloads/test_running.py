@@ -157,6 +157,27 @@ def test_ctrl_c_arrives_and_a_second_one_kills(run):
     assert run.exit_status() == 128 + signal.SIGKILL
 
 
+LISTENER = """
+import os, signal, time
+for number in (signal.SIGUSR1, signal.SIGUSR2):
+    signal.signal(number, lambda number, _: os.write(1, b"got %d\\n" % number))
+print("ready")
+time.sleep(600)
+"""
+WRAPPED_LISTENER = ["sh", "-c", '"$@"; true', "-", sys.executable, "-S", "-c", LISTENER]
+
+
+def test_each_warning_reaches_a_wrapped_program_and_stops_nothing(run):
+    run.start(WRAPPED_LISTENER, grace_s=0.01).ready()
+    for count, number in enumerate([signal.SIGUSR1, signal.SIGUSR2, signal.SIGUSR1], 1):
+        run.attached.warn(number)
+        wait_for(lambda count=count: run.text().count("got") == count, 30, "the handler")
+    assert run.attached.client().status().state == "serving"
+    run.stop(signal.SIGTERM)
+    assert run.exit_status() == 128 + signal.SIGTERM
+    assert run.text().splitlines()[1:] == ["[rank 0] got 10", "[rank 0] got 12", "[rank 0] got 10"]
+
+
 @pytest.mark.parametrize("generation", [0, 1], ids=["reaper", "watchdog"])
 def test_nothing_is_left_when_a_watching_process_is_killed(run, generation):
     *_, shell = brood = run.start(f"{BROOD}; {until('go')}").ready()
