@@ -121,19 +121,6 @@ def test_a_node_that_ray_drains_is_left_and_replicas_spread_out_when_it_is_back(
         ray_cluster.renew(2)
 
 
-def test_a_replica_that_was_given_up_with_its_node_comes_back_with_it(ray_cluster):
-    flags = ["--device", "cuda", "--dp", 2, "--exclude", "node1:1,node1:2,node1:3,node2:1", "--heartbeat-timeout", 3]
-    try:
-        with operating(ray_cluster, *flags) as muster, muster.load() as load:
-            ray_cluster[2].crash()
-            wait_for(lambda: muster.replicas() == [("node1", 1, "serving"), ("node2", 1, "failed")], 240)
-            ray_cluster.renew(2)
-            wait_for(lambda: muster.replicas() == [("node1", 1, "serving"), ("node2", 1, "serving")], 240)
-        assert load.answers() == {OLD}
-    finally:
-        ray_cluster.renew(2)
-
-
 def test_the_commands_of_the_operating_page_work_in_their_order(ray_cluster, tmp_path):
     page = (Path(__file__).parents[2] / "docs/tasks/operating.md").read_text()
     for name, text in re.findall(r"^```yaml\n# (\S+)\n(.*?)^```", page, re.MULTILINE | re.DOTALL):

@@ -1,4 +1,5 @@
 import contextlib
+import inspect
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -56,7 +57,7 @@ def downloaders():
     return [command for command in commands if "muster.downloads.download" in command]
 
 
-def test_only_what_is_read_is_fetched_and_then_no_network_is_needed(hub):
+def test_only_what_is_read_is_fetched_and_then_no_network_is_needed(hub, monkeypatch):
     unread = ("pytorch_model.bin", "consolidated.safetensors", "trainer_state.json", "vocab.json")
     hub.files |= dict.fromkeys((*unread, "tokenizer.json", "chat_template.jinja"), b"{}")
     source = find_model(MODEL)
@@ -70,10 +71,11 @@ def test_only_what_is_read_is_fetched_and_then_no_network_is_needed(hub):
 
     hub.close()
     shutil.rmtree(Path(folder).parent.parent / ".no_exist")  # as when another program filled the cache
-    started = time.monotonic()
+    waits = []
+    monkeypatch.setattr(time, "sleep", lambda _: waits.append(inspect.currentframe().f_back.f_globals["__name__"]))
     source = find_model(MODEL)
     assert (local_checkpoint(source, MODEL), text_folder(source)) == (folder, Path(folder))
-    assert time.monotonic() - started < 10  # the client's own retries take over 20 s
+    assert not [name for name in waits if name.startswith(("huggingface_hub", "muster.downloads"))], "it tried again"
 
 
 def test_ctrl_c_ends_a_download_and_the_next_keeps_its_whole_files(hub, monkeypatch):

@@ -14,6 +14,7 @@ from muster.system.network import bind
 from tests.front.harness import HANG, Front, events
 from tests.support.certificates import self_signed
 from tests.support.deployments import deploy, wait_for
+from tests.support.needs import lacking
 
 
 def test_a_port_is_taken_from_the_moment_it_is_bound():
@@ -34,7 +35,7 @@ def test_ipv6():
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
     except OSError:
-        pytest.skip("this machine has no IPv6 loopback")
+        lacking("this machine has no IPv6 loopback")
     with Front(Text(), host="[::1]") as front:
         assert front.server.url.startswith("http://[::1]:")
         assert front.client.models.list().data

@@ -1,5 +1,6 @@
 """The real NVRTC, which needs no GPU."""
 
+import importlib
 import re
 import subprocess
 from pathlib import Path
@@ -9,13 +10,14 @@ import pytest
 from muster.errors import ConfigError
 from muster.kernels.attention import hopper
 from muster.kernels.cuda import compiler
+from tests.support.needs import need_package
 
-pytest.importorskip("cuda.bindings")
 SOURCES = Path(hopper.__file__).parent
 
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
+    need_package("cuda")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     return tmp_path / "muster/kernels"
 
@@ -32,7 +34,8 @@ def test_a_kernel_is_compiled_and_a_torn_copy_is_replaced(cache):
 def test_the_wide_kernel_keeps_its_loops_in_registers(tmp_path, fp8):
     """Its L1 is too small to hold what spills, so a few words in a loop cost a third of its speed."""
     (code := tmp_path / "wide.cubin").write_bytes(compiler.cubin(SOURCES / "attend_wide.cu", {"FP8": fp8, "DENSE": 0}))
-    cuobjdump = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path
+    need_package("triton")
+    cuobjdump = importlib.import_module("triton").knobs.nvidia.cuobjdump.path
     usage = subprocess.check_output([cuobjdump, "-res-usage", code], text=True)
     assert int(re.search(r"STACK:(\d+)", usage)[1]) <= 32  # what its last lines need
 

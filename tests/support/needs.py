@@ -1,5 +1,6 @@
 """Things that a test may lack. A user's run skips such a test; CI must have everything, so there it fails."""
 
+import importlib.util
 import os
 import shutil
 
@@ -14,3 +15,8 @@ def lacking(reason):
 
 def need_program(name):
     return shutil.which(name) or lacking(f"{name} is not installed")
+
+
+def need_package(name):
+    if importlib.util.find_spec(name) is None:
+        lacking(f"{name} is not installed")

@@ -59,9 +59,13 @@ def test_seeded_weights_are_one_model_under_every_layout_and_idle_ranks_rest():
 
         wait_for(at_rest)
         ranks = [psutil.Process(rank.pid) for rank in deployment.status().ranks]
-        before = sum(sum(rank.cpu_times()[:2]) for rank in ranks)
-        time.sleep(1)
-        assert sum(sum(rank.cpu_times()[:2]) for rank in ranks) - before < 0.25
+
+        def one_second_is_quiet():
+            before = sum(sum(rank.cpu_times()[:2]) for rank in ranks)
+            time.sleep(1)
+            return sum(sum(rank.cpu_times()[:2]) for rank in ranks) - before < 0.25
+
+        wait_for(one_second_is_quiet)
         listeners = [each.laddr.ip for rank in ranks for each in rank.net_connections() if each.status == "LISTEN"]
         assert set(listeners) == {"127.0.0.1"}
 

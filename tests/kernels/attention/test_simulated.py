@@ -1,6 +1,5 @@
 """Our GPU kernels, without a GPU. Each test needs Triton set up its own way, and so a process of its own."""
 
-import importlib.util
 import os
 import subprocess
 import sys
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.needs import lacking, need_program
+from tests.support.needs import need_package, need_program
 
 ROOT = Path(__file__).parents[3]
 
@@ -16,8 +15,7 @@ ROOT = Path(__file__).parents[3]
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("family", ["triton", "hopper"])
 def test_kernels_agree_with_the_reference_in_simulation(family):
-    if importlib.util.find_spec("triton") is None:
-        lacking("triton is not installed")
+    need_package("triton")
     if family == "hopper":
         need_program("g++")
     cases = Path(__file__).with_name("simulated_cases.py")

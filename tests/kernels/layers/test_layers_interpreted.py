@@ -1,17 +1,18 @@
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+
+from tests.support.needs import need_package
 
 CASES = Path(__file__).parents[2] / "gpu" / "engine" / "test_layer_kernels.py"
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
 def test_triton_layers_equal_the_reference_in_the_interpreter():
+    need_package("triton")
     # Triton decides between compiling and interpreting when it is imported, hence another process.
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", CASES],

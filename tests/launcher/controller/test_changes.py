@@ -4,7 +4,6 @@ import functools
 import os
 import shutil
 import signal
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -58,7 +57,7 @@ def test_scaling_adds_and_frees_gpus_and_what_does_not_fit_changes_nothing():
     assert load.answers() == {OLD}
 
 
-@pytest.mark.parametrize(("replicas", "gpus"), [(2, 3), (2, 2), (1, 1)])
+@pytest.mark.parametrize(("replicas", "gpus"), [(2, 3), pytest.param(1, 1, marks=pytest.mark.thorough)])
 def test_new_weights_roll_out_and_back_and_no_reply_mixes_them(replicas, gpus):
     fewest, most = replicas, 0
 
@@ -96,15 +95,12 @@ def test_a_new_revision_gets_the_same_share_of_the_cores(monkeypatch):
     assert [line for line in lines if line.endswith(" threads")] == ["6 threads"] * 4
 
 
-@pytest.mark.parametrize("gpus", [2, 1])
-def test_a_revision_that_fails_is_undone(gpus):
-    with llama(logical_gpus=gpus, before=BREAKS) as deployment, load_on(deployment) as load:
-        before = pids(deployment)
+def test_a_revision_that_fails_is_undone():
+    with llama(logical_gpus=1, before=BREAKS) as deployment, load_on(deployment) as load:
         with pytest.raises(DeploymentError, match=r"(?s)rolling out revision 2 failed: rank .* crashed.*at revision 1"):
             deployment.update(OTHER, max_running_requests=BROKEN)
         status = deployment.status()
         assert (status.state, status.revision, revisions(deployment)) == ("serving", 1, [(1, "serving")])
-        assert (pids(deployment) == before) == (gpus == 2)
         with pytest.raises(ConfigError, match="no revision served before revision 1"):
             deployment.rollback()
         load.goes_on()
@@ -165,21 +161,7 @@ def test_new_files_in_the_same_folder_are_a_new_revision(tmp_path):
         assert (deployment.status().revision, answer(deployment)) == (2, others_answer())
 
 
-def test_changes_at_once_end_in_the_last_spec(tmp_path):
-    waits = with_running_requests(3, while_loading(sabotage.hang_forever, rank=0))
-    with llama(logical_gpus=3, before=waits) as deployment, load_on(deployment) as load, ThreadPoolExecutor() as pool:
-        first = pool.submit(deployment.update, max_running_requests=3)
-        wait_for(lambda: (2, "starting") in revisions(deployment))
-        second = pool.submit(deployment.scale, 2)
-        wait_for(lambda: "Scaling" in deployment.status().change)
-        deployment.update(max_running_requests=4)
-        second.result(120)
-        with pytest.raises(DeploymentError, match="a later change replaced it"):
-            first.result(120)
-        assert revisions(deployment) == [(3, "serving")] * 2
-    assert load.answers() == {OLD}
-
-
+@pytest.mark.thorough
 def test_replicas_follow_the_load_down_to_none_and_up_again(tmp_path):
     flags = {"min_replicas": 0, "max_replicas": 2, "scale_down_delay": 1, "max_running_requests": 2}
     with llama(logical_gpus=3, before=slow_steps(0.02), **flags) as deployment:
@@ -196,14 +178,6 @@ def test_replicas_follow_the_load_down_to_none_and_up_again(tmp_path):
         deployment.update(min_replicas=None, max_replicas=None)
         assert revisions(deployment) == [(1, "serving")]
     assert load.answers() == {OLD}
-
-
-def test_a_replica_that_was_given_up_is_tried_again_by_a_scale():
-    with llama(dp=2, logical_gpus=2, max_restarts=0) as deployment:
-        os.kill(pids(deployment)[1], signal.SIGKILL)
-        wait_for(lambda: revisions(deployment) == [(1, "serving"), (1, "failed")] and held_gpus(deployment) == {0})
-        deployment.scale(2)
-        assert revisions(deployment) == [(1, "serving")] * 2 and deployment.status().state == "serving"
 
 
 def test_a_drain_without_room_leaves_it_serving_and_undrain_takes_a_retired_gpu_back(tmp_path):

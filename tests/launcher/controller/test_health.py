@@ -21,6 +21,9 @@ from tests.support.llama import EXPECTED, PROMPT, llama
 from tests.support.sabotage import CURSE, on_curse, slow_steps, while_loading
 from tests.support.streams import Stream, get
 
+# A sound rank keeps these deadlines on a busy machine too.
+HEARTBEAT_S, STEP_S, LOAD_S = 2, 5, 8
+
 
 def fault_of_the_curse(before, **options):
     """The fault that the cursed prompt causes once. The request itself must come through."""
@@ -34,7 +37,7 @@ def fault_of_the_curse(before, **options):
 def test_a_rank_that_is_killed_or_frozen_under_load_is_named_and_no_request_hangs(number, kind, tmp_path):
     gate = functools.partial(sabotage.wait_for_file, tmp_path / "go")
     before = sabotage.together(slow_steps(0.2, starts=1), while_loading(gate, rank=0, starts=[1]))
-    with llama(tp=2, pp=2, heartbeat_timeout=1, before=before) as deployment:
+    with llama(tp=2, pp=2, heartbeat_timeout=HEARTBEAT_S, before=before) as deployment:
         old = [ProcessId.of(rank.pid) for rank in deployment.status().ranks]
         assert get(f"{deployment.url}/health").json() == {"state": "serving"}
         stream = Stream(deployment.url, PROMPT, NEW_TOKENS).under_way()
@@ -79,32 +82,32 @@ def test_a_segfault_leaves_its_last_words_once():
     ],
 )
 def test_a_stuck_rank_is_named_with_its_stack(layout, act, where):
-    fault = fault_of_the_curse(on_curse(act, ranks=[1], starts=1, **where), step_timeout=1.5, **layout)
+    fault = fault_of_the_curse(on_curse(act, ranks=[1], starts=1, **where), step_timeout=STEP_S, **layout)
     assert (fault.kind, fault.rank, fault.waiting_ranks) == ("stuck", 1, (0,))
     assert "--step-timeout" in fault.detail
     assert f"in {act.__name__}" in fault.describe().partition("Its Python stack:")[2]
 
 
 def test_a_lead_that_hangs_between_steps_is_stuck():
-    fault = fault_of_the_curse(on_curse(sabotage.hang_forever, starts=1, outside_step=True), step_timeout=1.5)
+    fault = fault_of_the_curse(on_curse(sabotage.hang_forever, starts=1, outside_step=True), step_timeout=STEP_S)
     assert (fault.kind, fault.rank) == ("stuck", 0) and "has begun no step" in fault.detail
     assert "in hang_forever" in fault.stack
 
 
 def test_ranks_that_all_hang_in_one_collective_are_stuck():
-    fault = fault_of_the_curse(sabotage.every_rank_waits_for_another(), tp=2, step_timeout=1.5)
+    fault = fault_of_the_curse(sabotage.every_rank_waits_for_another(), tp=2, step_timeout=STEP_S)
     assert fault.kind == "stuck" and fault.detail.endswith("every rank waits in all-reduce")
     assert "dist.recv" in fault.stack
 
 
 def test_a_deadlock_that_silences_the_heartbeat_does_not_wait_for_the_step_timeout():
     before = on_curse(sabotage.deadlock_holding_the_interpreter_lock, ranks=[1], starts=1)
-    fault = fault_of_the_curse(before, tp=2, heartbeat_timeout=0.5)
+    fault = fault_of_the_curse(before, tp=2, heartbeat_timeout=HEARTBEAT_S)
     assert (fault.kind, fault.rank) == ("frozen", 1)
 
 
 def test_a_short_step_timeout_does_not_make_a_frozen_rank_stuck():
-    with llama(tp=2, step_timeout=1.5, heartbeat_timeout=60) as deployment:
+    with llama(tp=2, step_timeout=STEP_S, heartbeat_timeout=60) as deployment:
         os.kill(deployment.status().ranks[1].pid, signal.SIGSTOP)
         assert Stream(deployment.url, PROMPT, NEW_TOKENS).result() == EXPECTED
         assert [(fault.kind, fault.rank) for fault in deployment.status().faults] == [("frozen", 1)]
@@ -112,18 +115,18 @@ def test_a_short_step_timeout_does_not_make_a_frozen_rank_stuck():
 
 def test_a_long_prefill_in_chunks_and_an_idle_server_are_healthy():
     """Both last longer than every deadline."""
-    deadlines = {"step_timeout": 1.5, "heartbeat_timeout": 1, "orphan_timeout": 2}
-    with llama(tp=2, chunked_prefill_size=16, before=slow_steps(0.1), **deadlines) as deployment:
+    deadlines = {"step_timeout": STEP_S, "heartbeat_timeout": HEARTBEAT_S, "orphan_timeout": STEP_S}
+    with llama(tp=2, chunked_prefill_size=16, before=slow_steps(STEP_S / 20), **deadlines) as deployment:
         assert len(Stream(deployment.url, [5] * 25 * 16, 1).result()) == 1
         uptime_s = deployment.status().uptime_s
-        wait_for(lambda: deployment.status().uptime_s > uptime_s + 2.5)
+        wait_for(lambda: deployment.status().uptime_s > uptime_s + STEP_S + 1)
         status = deployment.status()
     assert (status.state, status.faults, status.ranks[0].steps) == ("serving", (), 25)
 
 
 def test_a_slow_step_is_shown_and_spared(tmp_path):
     before = on_curse(functools.partial(sabotage.wait_for_file, tmp_path / "go"))
-    with llama(step_timeout=4, heartbeat_timeout=0.5, before=before) as deployment:
+    with llama(step_timeout=2 * STEP_S, heartbeat_timeout=HEARTBEAT_S, before=before) as deployment:
         stream = Stream(deployment.url, CURSE, 2)
         wait_for(lambda: deployment.status().ranks[0].state == "slow")
         (tmp_path / "go").touch()
@@ -135,7 +138,7 @@ def test_a_slow_start_names_its_rank_and_is_spared(tmp_path):
     before = while_loading(functools.partial(sabotage.wait_for_file, tmp_path / "go"), rank=1)
     with ThreadPoolExecutor(1) as starter:
         starting = starter.submit(
-            llama, tp=2, heartbeat_timeout=0.5, before=before, on_progress=seen.append, name="slow"
+            llama, tp=2, heartbeat_timeout=HEARTBEAT_S, before=before, on_progress=seen.append, name="slow"
         )
         try:
             wait_for(lambda: seen and "rank 1" in seen[-1].detail and "loading, 2 s since" in seen[-1].detail)
@@ -152,7 +155,7 @@ def test_a_slow_start_names_its_rank_and_is_spared(tmp_path):
 
 def test_a_start_without_progress_ends_with_the_rank_and_its_stack():
     with pytest.raises(DeploymentError, match=r"(?s)rank 1 .* stuck while loading.*--load-timeout.*in hang_forever"):
-        llama(tp=2, load_timeout=2, before=while_loading(sabotage.hang_forever, rank=1))
+        llama(tp=2, load_timeout=LOAD_S, before=while_loading(sabotage.hang_forever, rank=1))
 
 
 def test_a_machine_with_every_core_busy_raises_no_alarm():
@@ -173,7 +176,7 @@ def test_a_machine_with_every_core_busy_raises_no_alarm():
 
 def test_status_and_metrics_tell_what_ranks_and_requests_do(tmp_path):
     before = sabotage.together(sabotage.gpus_with_ecc_errors(tmp_path), slow_steps(0.2, until=tmp_path / "go"))
-    options = {"max_running_requests": 1, "heartbeat_timeout": 1, "api_key": "sesame"}
+    options = {"max_running_requests": 1, "heartbeat_timeout": HEARTBEAT_S, "api_key": "sesame"}
     key = {"Authorization": "Bearer sesame"}
     with llama(logical_gpus=1, before=before, **options) as deployment:
 

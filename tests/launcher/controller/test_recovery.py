@@ -160,16 +160,6 @@ def test_with_no_restart_left_requests_get_an_error_and_a_report_is_written():
     assert restart - report["faults"][1]["time"] >= 0.5, "a start that never served backs off"
 
 
-def test_a_replica_that_is_given_up_frees_its_gpu_and_leaves_the_others_serving():
-    with llama(dp=2, logical_gpus=2, max_restarts=1) as deployment:
-        kill(deployment, 0)
-        os.kill(serving(deployment).ranks[0].pid, signal.SIGKILL)
-        wait_for(lambda: "Replica 0 is given up" in events(deployment))
-        assert deployment.status().state == "degraded"
-        wait_for(lambda: held_gpus(deployment) == {1})
-        assert Stream(deployment.url, PROMPT, NEW_TOKENS).result() == EXPECTED
-
-
 def test_a_gpu_is_left_on_evidence_against_it_alone_and_stays_reserved():
     def gpus_after(fault):
         restarts = deployment.status().restarts

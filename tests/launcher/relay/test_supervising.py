@@ -13,7 +13,8 @@ from tests.support.fake_engine import following
 from tests.support.relaying import Fakes, client, recovered
 from tests.support.streams import Stream
 
-QUICK = {"heartbeat_timeout": 2, "step_timeout": 4}
+# A sound engine keeps these deadlines on a busy machine too.
+QUICK, LOAD_S = {"heartbeat_timeout": 3, "step_timeout": 6}, 8
 
 
 @pytest.fixture(scope="module")
@@ -28,14 +29,17 @@ def pair(tmp_path_factory):
     [
         (signal.SIGKILL, "dead", "was killed by SIGKILL"),
         (signal.SIGSTOP, "frozen", "has been stopped for"),
-        ("hang", "stuck", "no request has advanced for over 4 s (--step-timeout), though it answers at /health"),
+        ("hang", "stuck", "no request has advanced for over 6 s (--step-timeout), though it answers at /health"),
     ],
 )
 def test_a_fault_under_a_stream_is_named_and_the_other_replica_finishes_it(pair, harm, kind, detail):
     fakes, deployment = pair
     before, stream = deployment.status(), Stream(deployment.url, "Hi", 100).under_way()
     pid = fakes.notes("request")[-1]["pid"]
-    fakes.tell(pid, harm) if isinstance(harm, str) else os.kill(pid, harm)
+    if isinstance(harm, str):
+        fakes.tell(pid, harm)
+    else:
+        os.kill(pid, harm)
     assert stream.result() == following("Hi", 100)
     after = recovered(deployment, before.restarts + 1)
     fault, (victim,) = after.faults[-1], (rank for rank in before.ranks if rank.pid == pid)
@@ -74,11 +78,11 @@ def test_a_slow_start_is_waited_for_while_it_shows_progress(tmp_path):
 
     def release():
         wait_for(lambda: fakes.notes("start"), 120)
-        time.sleep(8)
+        time.sleep(1.5 * LOAD_S)
         (tmp_path / "hold").unlink()
 
     threading.Thread(target=release, daemon=True).start()
-    with fakes.deploy("vllm", load_timeout=4) as deployment:
+    with fakes.deploy("vllm", load_timeout=LOAD_S) as deployment:
         assert deployment.status().restarts == 0
 
 
@@ -86,9 +90,9 @@ def test_a_start_without_progress_fails_with_its_last_lines_and_leaves_nothing(t
     (tmp_path / "hold").touch()
     fakes = Fakes(tmp_path)
     with pytest.raises(
-        DeploymentError, match=r"(?s)no progress for 3 s .*Connection refused.*fake engine \d+ is loading"
+        DeploymentError, match=rf"(?s)no progress for {LOAD_S} s .*Connection refused.*fake engine \d+ is loading"
     ):
-        fakes.deploy("vllm", load_timeout=3)
+        fakes.deploy("vllm", load_timeout=LOAD_S)
     (start,) = fakes.notes("start")
     wait_for(lambda: fakes.is_gone(start["pid"]))
 
