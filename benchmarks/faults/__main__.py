@@ -136,7 +136,7 @@ def faults(
 def _tell(number: int, event: "Injection | Change") -> None:
     from benchmarks.faults.changes import Change
 
-    head = f"Event {number}{', overlapping' * event.overlapped}"
+    head = f"Event {number}, overlapping" if event.overlapped else f"Event {number}"
     if isinstance(event, Change):
         err.print(f"{head}: {event.kind}; {event.problem or 'as it must be'} after {event.seconds:.2f} s")
         return
@@ -152,7 +152,8 @@ def _report(outcome: "Outcome") -> None:
         return f"{statistics.median(seconds):.2f} s / {max(seconds):.2f} s"
 
     def named(fault: "Injection") -> str:
-        return f"{fault.target}: {fault.action}" + ", no spare" * (fault.target == "rank" and not fault.had_spare)
+        name = f"{fault.target}: {fault.action}"
+        return f"{name}, no spare" if fault.target == "rank" and not fault.had_spare else name
 
     times = Table("event", "count", "noticed: median / worst", "then over: median / worst", box=box.SIMPLE_HEAD)
     for name in sorted(set(map(named, outcome.injections))):

@@ -59,7 +59,8 @@ def run_round(
                 for event in (done := saboteur.strike(burst)):
                     events.append(event)
                     on_event(len(events), event)
-                pause_s = calm_s * any(isinstance(each, Change) or each.target == "rank" for each in done)
+                used_spares = any(isinstance(each, Change) or each.target == "rank" for each in done)
+                pause_s = calm_s if used_spares else 0
             saboteur.operator.restore()
         usages.append(settled_usage(saboteur.await_spares))
     injections = [each for each in events if isinstance(each, Injection)]

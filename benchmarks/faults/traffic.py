@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 from muster.errors import DeploymentError
 from muster.protocol.inbox import TOKENS_TO_CLEAR
+from muster.protocol.sse import DONE, event_data
 
 _PROMPTS, _NEW_TOKENS = 8, 32
 _POLL_S = 0.01
@@ -84,7 +85,8 @@ class Traffic:
             reply, expected = self._stream(self._bodies[number], advance), self._expected[number].tokens
             with self._lock:
                 self.requests += 1
-                self.interrupted += events != self.events
+                if events != self.events:
+                    self.interrupted += 1
                 self.tokens += len(reply.tokens)
                 due = expected[: len(reply.tokens)] if reply.failure else expected
                 self.wrong += sum(ours != theirs for ours, theirs in zip_longest(reply.tokens, due))
@@ -104,10 +106,11 @@ class Traffic:
                 connection.connect()
                 reply.port = connection.sock.getsockname()[1]
                 connection.request("POST", "/v1/completions", json.dumps(body | fixed))
-                for event in (line.removeprefix(b"data: ").strip() for line in connection.getresponse()):
-                    if event == b"[DONE]":
+                response = connection.getresponse()
+                for event in event_data(response) if response.status == http.client.OK else [response.read()]:
+                    if event == DONE:
                         return reply
-                    if "error" in (chunk := json.loads(event or b"{}")):
+                    if "error" in (chunk := json.loads(event)):
                         reply.failure = chunk["error"]["message"]
                         return reply
                     reply.tokens += (new := [each for one in chunk.get("choices", ()) for each in one["token_ids"]])

@@ -17,11 +17,13 @@ import psutil
 
 from benchmarks.front.cases import CHAT, CONTEXT, HELLO, Case
 from muster.errors import DeploymentError
+from muster.protocol.sse import DONE, event_data
 
 _PATIENCE_S = 120
 _POLL_S = 0.02
 _SETTLE_S = 0.3  # for the front to free what it held
 _READ_BYTES = 1 << 20
+_HEAD_BYTES = 1024  # a reply's first event begins within these
 _FIRST_TOKENS = 300
 
 
@@ -65,10 +67,6 @@ def measure_streaming(through: str, front: Subject, streams: int, tokens: int, *
         for connection in replies:
             selector.register(connection.sock, selectors.EVENT_READ, bytearray())
         received = [key.data for key in selector.get_map().values()]
-
-        def count_events() -> int:
-            return sum(each.count(b"data: {") for each in received)
-
         marks: list[tuple[float, int]] = []
         while len(marks) < 2:
             if not (ready := selector.select(_PATIENCE_S)):
@@ -77,13 +75,13 @@ def measure_streaming(through: str, front: Subject, streams: int, tokens: int, *
                 key.data.extend(data := key.fileobj.recv(_READ_BYTES))  # type: ignore[union-attr]
                 if not data or b'"error"' in data:
                     raise DeploymentError(f"a stream failed: {key.data[-500:].decode(errors='replace')}")
-            ended = any(b"[DONE]" in key.data[-32:] for key, _ in ready)
-            if ended or (not marks and all(b"data: {" in each for each in received)):
-                marks.append((_cpu_s(front.process), count_events()))
+            ended = any(DONE in key.data[-32:] for key, _ in ready)
+            if ended or (not marks and all(_count_events(each[:_HEAD_BYTES]) for each in received)):
+                marks.append((_cpu_s(front.process), sum(map(_count_events, received))))
             if ended and len(marks) < 2:
                 raise DeploymentError("a stream ended before the last had begun; ask for more tokens")
-    whole = [each for each in received if b"[DONE]" in each[-32:]]
-    per_event = tokens * len(whole) / sum(each.count(b"data: {") - 1 for each in whole)  # the first has the role
+    whole = [each for each in received if DONE in each[-32:]]
+    per_event = tokens * len(whole) / sum(_count_events(each) - 1 for each in whole)  # the first has the role
     (began_s, first), (ended_s, last) = marks
     return Streaming(
         through=through,
@@ -91,6 +89,10 @@ def measure_streaming(through: str, front: Subject, streams: int, tokens: int, *
         tokens_per_event=round(per_event, 3),
         cpu_us_per_token=round((ended_s - began_s) / ((last - first) * per_event) * 1e6, 1),
     )
+
+
+def _count_events(received: bytearray) -> int:
+    return sum(event != DONE for event in event_data(bytes(received).splitlines()))
 
 
 def measure_first_token(front: Subject, engine: Subject, pause_s: float) -> FirstToken:
@@ -103,7 +105,7 @@ def measure_first_token(front: Subject, engine: Subject, pause_s: float) -> Firs
         connection.request("POST", CHAT, body, {"Content-Type": "application/json"})
         first = (reply := connection.getresponse()).read1()
         taken_s = time.perf_counter() - began
-        if not (whole := first + reply.read()).endswith(b"[DONE]\n\n") or b'"error"' in whole:
+        if not (whole := first + reply.read()).endswith(DONE + b"\n\n") or b'"error"' in whole:
             raise DeploymentError(f"a stream failed: {whole.decode(errors='replace')}")
         return taken_s
 

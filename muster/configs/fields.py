@@ -135,7 +135,8 @@ class Reading:
         if nearest is None or nearest in unwelcome:
             hint = ""
         else:
-            hint = f"; did you mean {'--' * is_flag + (nearest if '-' in key else nearest.replace('-', '_'))!r}?"
+            spelled = nearest if "-" in key else nearest.replace("-", "_")
+            hint = f"; did you mean {'--' + spelled if is_flag else spelled!r}?"
         self.refuse(f"unknown {'flag' if is_flag else 'key'} {quoted(key)}{hint}")
 
 

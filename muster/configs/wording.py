@@ -57,5 +57,7 @@ def all_of(problems: Sequence[str]) -> str:
     """One message, so that they can all be mended before the next attempt."""
     if len(problems) == 1:
         return problems[0]
-    lines = [*problems[:_MOST_PROBLEMS], *["..."] * (len(problems) > _MOST_PROBLEMS)]
+    lines = list(problems[:_MOST_PROBLEMS])
+    if len(problems) > _MOST_PROBLEMS:
+        lines.append("...")
     return "\n  ".join([f"{len(problems):,} things cannot be used as given:", *lines])

@@ -58,7 +58,10 @@ def _complete(source: ModelSource, names: tuple[str, ...]) -> bool:
     url = hub.hf_hub_url(source.name, "config.json", revision=source.commit)
     ask = partial(hub.get_hf_file_metadata, url, timeout=_REACH_S)
     try:
-        outlast(ask, reached=False) if _TOKENIZER in unknown else ask()
+        if _TOKENIZER in unknown:
+            outlast(ask, reached=False)
+        else:
+            ask()
     except Exception as error:  # the transport's errors differ between releases of the hub's client
         if _TOKENIZER in unknown:
             log.warning("The tokenizer of %s is not in the cache, and %s", source.name, explain(error))

@@ -81,7 +81,8 @@ def _heading(plan: Plan, nodes: int) -> Text:
 def _formats(plan: Plan) -> Text:
     assert plan.precision is not None
     weights: str = "FP8" if plan.precision.fp8_weights else plan.precision.foreign_weights or plan.precision.dtype
-    weights += " with INT4 experts" * plan.precision.int4_experts
+    if plan.precision.int4_experts:
+        weights += " with INT4 experts"
     cache = "FP8" if plan.precision.fp8_cache else plan.precision.dtype
     return Text(f"Weights in {weights}, cache in {cache}, context of {plan.context_length:,} tokens.")
 
@@ -142,7 +143,10 @@ class _NodeGrid:
                     yield line(name, [cells[name].get(column) or Text(".", style="dim") for column in block])
         if any(len(row) > MAX_RANKS_DRAWN for row in drawn):
             yield Text(f"Only the first {MAX_RANKS_DRAWN} ranks of a node are drawn; see --json.", style="dim")
-        if marks := ["stage"] * self._mixes_stages + ["attention group"] * (self._plan.attn_dp_size > 1):
+        marks = ["stage"] if self._mixes_stages else []
+        if self._plan.attn_dp_size > 1:
+            marks.append("attention group")
+        if marks:
             yield Text(f"Each cell is a rank, then its {' and '.join(marks)}.", style="dim")
 
     def _cells(self, ranks: list[RankPlan]) -> dict[int, Text]:
@@ -190,8 +194,14 @@ def _stage_table(plan: Plan, started: bool) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     titles = ["stage", "layers", "weights a rank", "KV a token"]
     has_state = any(rank.state_bytes for rank in plan.ranks)
-    titles += ["requests' state"] * has_state + ["tokens that fit"] * (plan.kv_tokens is not None and not started)
-    for title in ["replicas"] * (len(splits) > 1) + titles:
+    shows_tokens = plan.kv_tokens is not None and not started
+    if len(splits) > 1:
+        titles.insert(0, "replicas")
+    if has_state:
+        titles.append("requests' state")
+    if shows_tokens:
+        titles.append("tokens that fit")
+    for title in titles:
         table.add_column(title, justify="right")
     rows = [(replicas, stage) for replicas in splits.values() for stage in range(mesh.pp)]
     for number, (replicas, stage) in enumerate(rows):
@@ -207,9 +217,15 @@ def _stage_table(plan: Plan, started: bool) -> Table:
             Text(f"{start}-{stop - 1} ({stop - start})"),
             Text(in_units(max(rank.weight_bytes or 0 for rank in ranks))),
             Text(f"{max(rank.kv_bytes_per_token or 0 for rank in ranks):,} B"),
-            *[Text(in_units(max(rank.state_bytes or 0 for rank in ranks)))] * has_state,
-            Text(f"{tokens:,}" if tokens is not None else "unknown" if ranks[0].kv_bytes_per_token else "any"),
         ]
-        label = f"{replicas[0]}" + (f" and {len(replicas) - 1} more" if len(replicas) > 1 else "")
-        table.add_row(*[Text("" if stage else label)] * (len(splits) > 1), *cells[: len(titles)])
+        if len(splits) > 1:
+            label = f"{replicas[0]}" + (f" and {len(replicas) - 1} more" if len(replicas) > 1 else "")
+            cells.insert(0, Text("" if stage else label))
+        if has_state:
+            cells.append(Text(in_units(max(rank.state_bytes or 0 for rank in ranks))))
+        if shows_tokens and tokens is not None:
+            cells.append(Text(f"{tokens:,}"))
+        elif shows_tokens:
+            cells.append(Text("unknown" if ranks[0].kv_bytes_per_token else "any"))
+        table.add_row(*cells)
     return table

@@ -33,7 +33,7 @@ class RankPlan(msgspec.Struct, frozen=True, kw_only=True):
     def loaded_layers(self) -> range:
         """As a checkpoint numbers them: the NextN layer follows the last."""
         start, stop = self.layers or (0, 0)
-        return range(start, stop + bool(self.nextn))
+        return range(start, stop + 1 if self.nextn else stop)
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):

@@ -26,7 +26,7 @@ class OddServer:
     acts: dict[int, str] = field(default_factory=dict)  # what goes wrong with the measured requests, by their place
 
     def __post_init__(self):
-        self.bodies, self.open, self.most_open = [], 0, 0  # all but the small trials, so the warm-up is first
+        self.bodies, self.open, self.most_open = [], 0, 0  # all but the small probes, so the warm-up is first
         self.lock, self.closing, self.crowd = threading.Lock(), threading.Event(), threading.Barrier(self.gathers)
 
     def __enter__(self):

@@ -46,7 +46,8 @@ def own_processes(*hosts):
     found = []
     for pid in (pid for host in hosts for pid in host.processes()):
         with contextlib.suppress(psutil.Error):
-            found += [pid] * (psutil.Process(pid).name() == "muster-watchdog")
+            if psutil.Process(pid).name() == "muster-watchdog":
+                found.append(pid)
     return found
 
 

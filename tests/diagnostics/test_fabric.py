@@ -9,7 +9,7 @@ from muster.diagnostics.check import build_report
 from muster.diagnostics.fabric import tcp, tester
 from muster.diagnostics.fabric.collectives import AllReduce
 from muster.diagnostics.fabric.session import Session
-from muster.diagnostics.fabric.trial import DONE, GPU_STAGES, RankResult
+from muster.diagnostics.fabric.task import DONE, GPU_STAGES, RankResult
 from muster.diagnostics.fabric.whole import survey_network
 from muster.diagnostics.markdown import report_markdown
 from muster.diagnostics.reach import InThreads
@@ -80,7 +80,8 @@ def test_a_responder_serves_only_its_own_test_and_stops_when_closed():
 
 
 def test_one_wrong_entry_of_a_product_is_caught(monkeypatch):
-    assert tester.matmul_tflops(torch.device("cpu"), 300) >= 0
+    monkeypatch.setattr(tester, "_seconds_each", lambda *_: 1e-6)
+    assert tester.matmul_tflops(torch.device("cpu"), 300) == 54  # 2 x 300**3 operations
 
     def faulty(left, right):
         product = left @ right
@@ -123,7 +124,7 @@ class GpuSession:
 
     measure_links = try_links
 
-    def run_trials(self, groups, devices, timeout_s, measure=False, compare=False):
+    def run_tasks(self, groups, devices, timeout_s, measure=False, compare=False):
         if compare:
             return {node: [self._compared.get(node, RankResult(stage=DONE))] for (node,) in groups}
         return {node: [self._answer(node, device) for device in devices[node]] for group in groups for node in group}
@@ -135,7 +136,7 @@ def survey(nodes, answer, **compared):
 
 def test_each_node_times_its_all_reduces_or_says_why_not(three_nodes):
     three_nodes[1].write_text("")
-    on_cpus = three_nodes[0].run_trials([("a",)], {"a": (None, None)}, 40, compare=True)["a"][0]
+    on_cpus = three_nodes[0].run_tasks([("a",)], {"a": (None, None)}, 40, compare=True)["a"][0]
     network, findings = survey(
         [machine(name) for name in "abc"],
         lambda node, device: RankResult(stage=DONE, tflops=700),

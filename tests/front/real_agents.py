@@ -77,7 +77,8 @@ def main():
         with front_with(template, api_key=KEY) as front:
             for name in options.agent or AGENTS:
                 passed, outcome = run(front, AGENTS[name])
-                failures += not passed
+                if not passed:
+                    failures += 1
                 print(f"{'ok' if passed else 'FAILED':6} {template:14} {name:9} {outcome}", flush=True)
     return 1 if failures else 0
 

@@ -118,7 +118,9 @@ def test_results_are_put_in_the_order_of_their_calls(any_text, ids):
 )
 def test_the_reply_begins_as_reasoning_where_its_own_turn_has_opened_it(tmp_path, ending, asked, continued, reasoning):
     text = load(checkpoint(tmp_path, chat_template=TURNS + ending), reasoning_parser="think")
-    messages = [{"role": "user", "content": asked}, *[{"role": "assistant", "content": continued}] * bool(continued)]
+    messages = [{"role": "user", "content": asked}]
+    if continued:
+        messages.append({"role": "assistant", "content": continued})
     talk = Conversation(text, msgspec.convert(messages, list[Message]), continue_final_message=bool(continued))
     parts = talk.reader(talk.render()).read(" a</think>b", final=True)
     assert (parts.reasoning, parts.content) == (reasoning, "b" if reasoning else " a</think>b")

@@ -114,7 +114,8 @@ def test_any_conversation(tmp_path, template):
             if added[0]["role"] == "assistant" and shorter[-1]["role"] != "assistant" and answerable:
                 before = render(text, shorter, **options)
                 assert prompt.startswith(must_be_kept(before, template, thinks, added)), messages
-                extended += prompt.startswith(before)
+                if prompt.startswith(before):
+                    extended += 1
     assert extended > 50
 
 

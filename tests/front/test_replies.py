@@ -99,7 +99,8 @@ def test_damaged_replies_read_the_same_however_cut_and_lose_no_text(form):
         read(form, text, reasons=True, begun=draw.choice(["", "<think>", "<think>a <", written[:30]]))
         _, content, calls = read(form, text)
         assert calls or content == text
-        with_calls += bool(calls)
+        if calls:
+            with_calls += 1
     assert 10 < with_calls < 70
 
 
@@ -139,7 +140,8 @@ def test_streamed_arguments_join_to_whole_ones(form):
         assert content == whole.content
         if not content:
             assert [(call.name, call.values) for call in calls] == [(call.name, call.values) for call in whole.calls]
-            unharmed += calls == whole.calls
+            if calls == whole.calls:
+                unharmed += 1
     assert unharmed > 100
 
 

@@ -99,7 +99,7 @@ def test_two_nodes_sum_over_sockets_and_say_so(monkeypatch):
         print(session.await_testers(nodes, 120))
         all_reduce = AllReduce(session, dict.fromkeys(nodes, (device,)), timeout_s=15)
         findings = list(all_reduce.run(measure=True))
-        (compared,) = session.run_trials([nodes], dict.fromkeys(nodes, (device,)), 120, compare=True)["a"]
+        (compared,) = session.run_tasks([nodes], dict.fromkeys(nodes, (device,)), 120, compare=True)["a"]
     print(*findings, *all_reduce.collectives, *all_reduce.matmuls, sep="\n")
     assert {finding.level for finding in findings} == {"ok"}
     (collective,) = all_reduce.collectives

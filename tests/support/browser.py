@@ -23,7 +23,8 @@ class Browser:
         self._profile = tempfile.TemporaryDirectory(prefix="muster-test-", ignore_cleanup_errors=True)
         flags = ["--headless", "--disable-gpu", "--remote-debugging-pipe", f"--user-data-dir={self._profile.name}"]
         flags += [*_QUIET.split(), "--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        flags += ["--no-sandbox"] * (os.geteuid() == 0)
+        if os.geteuid() == 0:
+            flags.append("--no-sandbox")
         # It reads descriptor 3 and writes descriptor 4.
         command = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh", need_program("chromium"), *flags]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}

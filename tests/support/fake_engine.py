@@ -71,7 +71,10 @@ class Handler(BaseHTTPRequestHandler):
             if body.get("prompt") == "crash":
                 os._exit(7)
             try:
-                self.generate(body) if self.path == "/generate" else self.complete(body)
+                if self.path == "/generate":
+                    self.generate(body)
+                else:
+                    self.complete(body)
             except ConnectionError:
                 note("cancelled")
             except (RuntimeError, LookupError, TypeError) as error:

@@ -31,12 +31,12 @@ def ranks_on_logical_gpus():
     def lenient(self, access, **options):
         make(self, access, **options | {"real_gpus_only": False})
 
-    def lenient_trial(self, geometry):
+    def lenient_dry_run(self, geometry):
         with mock.patch("muster.cluster.reservation.Reservation._logical", return_value=set()):
             return try_out(self, geometry)
 
     with (
-        mock.patch.object(ClusterAccess, "plan_when_idle", lenient_trial),
+        mock.patch.object(ClusterAccess, "plan_when_idle", lenient_dry_run),
         mock.patch.object(RayHosting, "__init__", lenient),
         mock.patch.object(attempt, "WorkerSpec", lambda **fields: on_the_cpu(WorkerSpec(**fields))),
         mock.patch.object(detached, "_CONTROLLER_MODULE", MUSTER[-1]),

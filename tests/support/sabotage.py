@@ -156,7 +156,7 @@ def rerun_as_graphs(spec, capture_s=0):
 
     warm_up, startup.Recorder = startup._warm_up, Rerun
     startup._warm_up = lambda runner, context, *rest: warm_up(runner, context, [2, 8, 24], [2, 4], True, *rest[3:])
-    _ahead_of(runner.Runner, "capture_next", lambda *_: time.sleep(capture_s * bool(spec.attempt)))
+    _ahead_of(runner.Runner, "capture_next", lambda *_: time.sleep(capture_s if spec.attempt else 0))
 
 
 @hook

@@ -22,7 +22,9 @@ def stand_ins(folder, spec):
         total = all_reduce.plain_all_reduce(ranks, tensor)
         if spec.rank == 1 and name == "raising":
             raise RuntimeError("no kernel for this size")
-        return total + (name == "wrong") + 1e-5 * (spec.rank == 1 and name == "unequal")
+        if name == "wrong":
+            return total + 1
+        return total + 1e-5 if spec.rank == 1 and name == "unequal" else total
 
     def seconds(timed, tensor):
         name = timed.args[0] if timed.func is method else all_reduce.NCCL

@@ -97,7 +97,8 @@ def test_a_stop_or_the_length_ends_a_request_inside_an_accepted_run(model, plain
             (output,) = engine.run([resumed])
             assert ids([output]) == [tokens[60 : end + 1]] and output[-1].finish == finish
             edges = torch.tensor([len(run.tokens) for outcome in engine.outcomes for run in outcome.runs]).cumsum(0)
-            cut_short[finish] += len(output) not in edges
+            if len(output) not in edges:
+                cut_short[finish] += 1
     assert all(cut_short.values())
 
 

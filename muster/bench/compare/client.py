@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from muster.bench.shapes import Load
 from muster.errors import DeploymentError
+from muster.protocol.sse import DONE, event_data
 from muster.system.network import Address
 
 _REPLY_S = 300
@@ -78,7 +79,7 @@ class Client:
                 raise ConnectionError("the server is not ready")
             if reply.status != http.HTTPStatus.OK:
                 raise DeploymentError(f"/generate answered {reply.status}: {reply.read(500).decode(errors='replace')}")
-            return [(time.perf_counter(), line) for line in reply if line.startswith(b"data: {")]
+            return [(time.perf_counter(), event) for event in event_data(reply) if event != DONE]
         except http.client.HTTPException as error:
             raise ConnectionError(f"the reply broke off: {error!r}") from error
         finally:
@@ -87,9 +88,9 @@ class Client:
 
 def _tokens_in(event: bytes) -> int:
     try:
-        return json.loads(event.removeprefix(b"data:"))["meta_info"]["completion_tokens"]
+        return json.loads(event)["meta_info"]["completion_tokens"]
     except (ValueError, KeyError):
-        raise DeploymentError(f"/generate sent {event[:500].decode(errors='replace').strip()}") from None
+        raise DeploymentError(f"/generate sent {event[:500].decode(errors='replace')}") from None
 
 
 def full_batch_step_ms(streams: list[list[Arrival]]) -> float:

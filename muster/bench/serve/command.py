@@ -125,7 +125,7 @@ def _paces(concurrencies: tuple[str, ...], rates: tuple[str, ...], requests: int
         map(int, _numbers("--concurrency", concurrencies or ("1,8,32",), "[0-9]{1,9}", 1, MOST_OPEN, "1,8,32"))
     )
     if requests is not None and math.ceil(requests / turns) < levels[-1]:
-        within = f" in {turns} turns" * (turns > 1)
+        within = f" in {turns} turns" if turns > 1 else ""
         raise ConfigError(f"--requests {requests}{within} cannot keep {levels[-1]} open at once; lower --concurrency")
     return {Pace(level): requests or turns * max(16, 4 * level) for level in levels}
 

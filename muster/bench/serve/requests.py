@@ -1,4 +1,4 @@
-"""The requests to send: random prompts of the right length, in a form that a few small trials show to be accepted."""
+"""The requests to send: random prompts of the right length, in a form that a few small probes show to be accepted."""
 
 import itertools
 import random
@@ -25,7 +25,7 @@ _WORDS = """
     open walk win offer love buy wait serve send build stay fall cut reach light night home school state family field
 """.split()  # noqa: SIM905
 _IDS = range(10, 200)  # in any vocabulary: an id past its end can crash a server
-_TRIAL_TOKENS = 2
+_PROBE_TOKENS = 2
 _REFUSALS = (200, 400, 422, 500)  # 200: the stream showed it
 # The first form of each that the server accepts is used.
 _OPTIONS: dict[str, tuple[Any, ...]] = {
@@ -61,7 +61,7 @@ class Form:
     options: dict[str, Any] = field(default_factory=dict)
     length: int = 1  # of a prompt, in words or ids
     words_a_token: float = 1
-    new_tokens: int = _TRIAL_TOKENS
+    new_tokens: int = _PROBE_TOKENS
 
     def draw(self, dice: random.Random, length: int) -> Text:
         """Random from its first token on, so that no two share a cached prefix."""
@@ -107,7 +107,7 @@ def conversations(form: Form, shape: Shape, requests: int, dice: random.Random) 
 
 async def agree_on_form(client: Client, model: str | None, shape: Shape, seed: int) -> Form:
     """Ends with one request of the full size, which warms the server up and shows that the size is allowed."""
-    dice = random.Random(f"{seed} trials")
+    dice = random.Random(f"{seed} probes")
 
     async def send(form: Form) -> Reply:
         return await client.stream(form.body([form.draw(dice, form.length)]), form.new_tokens)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from muster.protocol.sse import DONE, event_data
+
 _MAX_LINE_BYTES = 16 * 2**20
 _BAD_ENDINGS = ("abort", "error", "cancelled")
 
@@ -100,8 +102,8 @@ class StreamReader:
         *lines, self._unfinished = (self._unfinished + data).split(b"\n")
         if len(self._unfinished) > _MAX_LINE_BYTES:
             raise RequestFailed("the reply is no stream of events")
-        for line in lines:
-            if line.startswith(b"data:") and not self.done and (event := line[5:].strip()):
+        for event in event_data(lines):
+            if not self.done:
                 self._last_s = after_s
                 self._read(event)
 
@@ -136,7 +138,7 @@ class StreamReader:
         )
 
     def _read(self, data: bytes) -> None:
-        if data == b"[DONE]":
+        if data == DONE:
             self.done = True
             return
         try:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from muster.configs.wording import counted, listed
 from muster.diagnostics.fabric.rounds import Group, narrow
 from muster.diagnostics.fabric.session import Devices, Session
-from muster.diagnostics.fabric.trial import GPU_STAGES, RankResult
+from muster.diagnostics.fabric.task import GPU_STAGES, RankResult
 from muster.diagnostics.reach import Answers
 from muster.diagnostics.report import AllReduceTime, Collective, Finding, Matmul, error, passed, warning
 from muster.errors import MusterError
@@ -35,7 +35,7 @@ class AllReduce:
 
     def run(self, *, measure: bool, all_pairs: bool = False) -> Iterator[Finding]:
         nodes = tuple(self._devices)
-        answers = self._session.run_trials([nodes], self._devices, self._timeout_s, measure=measure)
+        answers = self._session.run_tasks([nodes], self._devices, self._timeout_s, measure=measure)
         whole = self._record(nodes, answers)
         gpu_faults = list(self._check_gpus(answers, measure))
         yield from gpu_faults
@@ -48,9 +48,9 @@ class AllReduce:
             yield from map(self._blame, narrow(nodes, self._round, all_pairs=all_pairs))
 
     def _compare(self) -> Iterator[Finding]:
-        """In a trial of its own, so that a symmetric method that hangs spoils no other result."""
+        """In a task of its own, so that a symmetric method that hangs spoils no other result."""
         groups = [(node,) for node, ranks in self._devices.items() if len(ranks) > 1]
-        for node, answer in self._session.run_trials(groups, self._devices, self._timeout_s, compare=True).items():
+        for node, answer in self._session.run_tasks(groups, self._devices, self._timeout_s, compare=True).items():
             if isinstance(answer, MusterError) or any(rank.error for rank in answer):
                 cause = answer if isinstance(answer, MusterError) else next(rank.error for rank in answer if rank.error)
                 yield warning(node, "symmetric", f"trying symmetric memory failed: {cause}", "give --all-reduce nccl")
@@ -61,7 +61,7 @@ class AllReduce:
                 self.times += [AllReduceTime(node=node, method=name, bytes=size, us=us) for name, size, us in times]
 
     def _round(self, groups: Sequence[Group]) -> list[bool]:
-        answers = self._session.run_trials(groups, self._devices, self._timeout_s)
+        answers = self._session.run_tasks(groups, self._devices, self._timeout_s)
         return [self._record(group, answers).error is None for group in groups]
 
     def _record(self, group: Group, answers: Answers[list[RankResult]]) -> Collective:

@@ -9,15 +9,15 @@ from typing import Any
 import msgspec
 
 from muster.cluster.environment import node_environment, own_variables
+from muster.diagnostics.fabric.task import CollectiveTask, RankResult
 from muster.diagnostics.fabric.tcp import Responder
-from muster.diagnostics.fabric.trial import RankResult, Trial
 from muster.errors import ClusterError
 from muster.system.children import Child, NoAnswer
 from muster.system.masking import Masker
 from muster.system.nccl import implied
 from muster.system.network import LOOPBACK, Address, choose_interface, local_interfaces, resolve_host
 
-REPORT_S = 8  # beyond a trial's own limit, to end its ranks and tell of them
+REPORT_S = 8  # beyond a task's own limit, to end its ranks and tell of them
 
 _TESTER = f"{__package__}.tester"  # named and not imported, since it imports torch
 _LONGEST_IMPORT_S = 600
@@ -29,7 +29,7 @@ Key = tuple[bytes, str]  # the test's token, and the node
 class _Peer:
     responder: Responder
     tester: Child | None
-    port: int | None = None  # of the next trial's store
+    port: int | None = None  # of the next task's store
 
 
 _peers: dict[Key, _Peer] = {}
@@ -50,19 +50,19 @@ def open_peer(key: Key, ray_address: str | None, nic: str | None, environment: M
 
 
 def store_address(key: Key, timeout_s: float) -> Address:
-    """Waits until the node is ready for a trial."""
+    """Waits until the node is ready for a task."""
     peer = _peers[key]
     if peer.port is None:
         peer.port = _hear(peer, timeout_s)
     return Address(peer.responder.address.host, peer.port)
 
 
-def run_trial(key: Key, trial: Trial) -> list[RankResult]:
+def run_task(key: Key, task: CollectiveTask) -> list[RankResult]:
     peer = _peers[key]
     assert peer.tester is not None and peer.port is not None
     peer.port = None
-    peer.tester.send(trial)
-    results = msgspec.convert(_hear(peer, trial.timeout_s + REPORT_S), list[RankResult])
+    peer.tester.send(task)
+    results = msgspec.convert(_hear(peer, task.timeout_s + REPORT_S), list[RankResult])
     return list(map(Masker().record, results))
 
 

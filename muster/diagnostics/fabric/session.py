@@ -7,7 +7,7 @@ from typing import Self, TypeVar
 
 from muster.diagnostics.fabric import peer, tcp
 from muster.diagnostics.fabric.rounds import Group, Pair
-from muster.diagnostics.fabric.trial import RankResult, Trial
+from muster.diagnostics.fabric.task import CollectiveTask, RankResult
 from muster.diagnostics.reach import Answers, Reach, ask
 from muster.diagnostics.report import Link
 from muster.errors import MusterError
@@ -15,7 +15,7 @@ from muster.system.network import Address
 
 T = TypeVar("T")
 
-Devices = Mapping[str, tuple[str | None, ...]]  # each node's ranks, as in a Trial
+Devices = Mapping[str, tuple[str | None, ...]]  # each node's ranks, as in a CollectiveTask
 
 _SLACK_S = 6  # for a call to get to a node and back
 _CLOSE_S = 2
@@ -82,7 +82,7 @@ class Session:
         calls = {node: partial(peer.store_address, (self.token, node), timeout_s) for node in nodes}
         return ask(self._reach, calls, timeout_s + _SLACK_S)
 
-    def run_trials(
+    def run_tasks(
         self,
         groups: Sequence[Group],
         devices: Devices,
@@ -98,7 +98,7 @@ class Session:
             store, world, first = stores[group[0]], sum(len(devices[node]) for node in group), 0
             if isinstance(store, Address) and all(isinstance(stores[node], Address) for node in group):
                 for node in group:
-                    trial = Trial(
+                    task = CollectiveTask(
                         store=store,
                         first_rank=first,
                         world=world,
@@ -107,7 +107,7 @@ class Session:
                         compare=compare,
                         timeout_s=timeout_s,
                     )
-                    calls[node] = partial(peer.run_trial, (self.token, node), trial)
+                    calls[node] = partial(peer.run_task, (self.token, node), task)
                     first += len(devices[node])
         unready = {node: answer for node, answer in stores.items() if isinstance(answer, MusterError)}
         return {**ask(self._reach, calls, timeout_s + peer.REPORT_S + _SLACK_S), **unready}

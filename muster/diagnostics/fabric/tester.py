@@ -1,4 +1,4 @@
-"""The process that runs a node's trials. It imports torch once, and forks the ranks of each trial.
+"""The process that runs a node's tasks. It imports torch once, and forks the ranks of each task.
 
 A collective that hangs can only be ended with its process, and a fork costs milliseconds where an import costs seconds.
 This process never touches CUDA, which does not survive a fork.
@@ -21,7 +21,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from muster.diagnostics.fabric.trial import DONE, GPU_STAGES, RankResult, Trial
+from muster.diagnostics.fabric.task import DONE, GPU_STAGES, CollectiveTask, RankResult
 from muster.system.children import brief, describe, how_it_ended
 from muster.system.nccl import log_to, nccl_complaint, nccl_transports, read_log
 from muster.workers.distributed.all_reduce import Unavailable, sound_methods, timed
@@ -36,7 +36,7 @@ _GRACE_S = 5
 
 
 def main(host: str) -> Iterator[object]:
-    """Before each trial it names the port of a new store, in case the trial should meet on this node."""
+    """Before each task it names the port of a new store, in case the task should meet on this node."""
     while True:
         ours, theirs = _FORKS.Pipe()
         holder = _FORKS.Process(target=_hold_store, args=(host, theirs, ours))
@@ -46,8 +46,8 @@ def main(host: str) -> Iterator[object]:
         signal.setitimer(signal.ITIMER_REAL, 0)  # from here on it ends with its input
         if not (line := sys.stdin.readline()):
             return
-        with tempfile.TemporaryDirectory(prefix="muster-trial-") as folder:
-            results = _run(msgspec.json.decode(line, type=Trial), Path(folder))
+        with tempfile.TemporaryDirectory(prefix="muster-task-") as folder:
+            results = _run(msgspec.json.decode(line, type=CollectiveTask), Path(folder))
         holder.kill()
         yield results
 
@@ -61,12 +61,12 @@ def _hold_store(host: str, pipe: Connection, parents_end: Connection) -> None:
     os._exit(0)
 
 
-def _run(trial: Trial, folder: Path) -> list[RankResult]:
-    deadline = time.monotonic() + trial.timeout_s
-    results, processes, pipes = [RankResult() for _ in trial.devices], [], {}
-    for local in range(len(trial.devices)):
+def _run(task: CollectiveTask, folder: Path) -> list[RankResult]:
+    deadline = time.monotonic() + task.timeout_s
+    results, processes, pipes = [RankResult() for _ in task.devices], [], {}
+    for local in range(len(task.devices)):
         reader, writer = _FORKS.Pipe(duplex=False)
-        processes.append(_FORKS.Process(target=_rank, args=(trial, local, folder / str(local), writer)))
+        processes.append(_FORKS.Process(target=_rank, args=(task, local, folder / str(local), writer)))
         processes[-1].start()
         writer.close()
         pipes[reader] = local
@@ -84,19 +84,19 @@ def _run(trial: Trial, folder: Path) -> list[RankResult]:
         result.transports = nccl_transports(log)
         if result.stage != DONE and result.error is None:
             ended = how_it_ended(process.exitcode, read_log(folder / str(local)))
-            result.error = f"no end after {trial.timeout_s:g} s" if local in pipes.values() else ended
+            result.error = f"no end after {task.timeout_s:g} s" if local in pipes.values() else ended
             if complaint := nccl_complaint(log):
                 result.error += f"; NCCL said: {brief(complaint)}"
     return results
 
 
-def _rank(trial: Trial, local: int, log: Path, pipe: Connection) -> None:
-    signal.setitimer(signal.ITIMER_REAL, trial.timeout_s + _GRACE_S)  # in case its parent is gone
+def _rank(task: CollectiveTask, local: int, log: Path, pipe: Connection) -> None:
+    signal.setitimer(signal.ITIMER_REAL, task.timeout_s + _GRACE_S)  # in case its parent is gone
     with log.open("wb") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
     os.environ.update(
-        CUDA_VISIBLE_DEVICES=",".join(dict.fromkeys(filter(None, trial.devices))),
+        CUDA_VISIBLE_DEVICES=",".join(dict.fromkeys(filter(None, task.devices))),
         CUDA_DEVICE_ORDER="PCI_BUS_ID",
         **log_to(f"{log}.nccl"),
     )
@@ -107,46 +107,46 @@ def _rank(trial: Trial, local: int, log: Path, pipe: Connection) -> None:
         pipe.send(result)
 
     try:
-        _take_part(trial, local, result, enter)
+        _take_part(task, local, result, enter)
     except Exception as error:
         result.error = describe(error)
         pipe.send(result)
     os._exit(0)
 
 
-def _take_part(trial: Trial, local: int, result: RankResult, enter: Callable[[str], None]) -> None:
-    rank, device = trial.first_rank + local, torch.device("cpu")
-    if trial.devices[local] is not None:
+def _take_part(task: CollectiveTask, local: int, result: RankResult, enter: Callable[[str], None]) -> None:
+    rank, device = task.first_rank + local, torch.device("cpu")
+    if task.devices[local] is not None:
         enter(GPU_STAGES[0])
         device = torch.device("cuda", local)
         torch.cuda.set_device(device)
         torch.zeros(1, device=device).item()
-        if trial.measure:
+        if task.measure:
             enter(GPU_STAGES[1])
             result.tflops = matmul_tflops(device, _MATMUL_SIDE)
 
     enter("meeting its peers")
-    timeout = timedelta(seconds=trial.timeout_s + _GRACE_S)  # so that the parent's deadline comes first
-    store = join_store(*trial.store)
-    join_world(store, rank, trial.world, device, timeout)
+    timeout = timedelta(seconds=task.timeout_s + _GRACE_S)  # so that the parent's deadline comes first
+    store = join_store(*task.store)
+    join_world(store, rank, task.world, device, timeout)
 
     enter("summing")
     pattern = torch.arange(_CHECKED_VALUES, dtype=torch.int64) % 251 + 1
     dist.all_reduce(total := (pattern * (rank + 1)).to(device))
-    if wrong := int((total.cpu() != pattern * (trial.world * (trial.world + 1) // 2)).sum()):
+    if wrong := int((total.cpu() != pattern * (task.world * (task.world + 1) // 2)).sum()):
         raise ArithmeticError(f"{wrong:,} of {_CHECKED_VALUES:,} sums are wrong")
-    if trial.measure and trial.world > 1:
+    if task.measure and task.world > 1:
         load = torch.zeros(_TIMED_BYTES[device.type] // 4, device=device)
         seconds = _seconds_each(lambda: dist.all_reduce(load), _TIMED_CALLS, device)
-        result.gbyte_per_s = round(load.nbytes / seconds * 2 * (trial.world - 1) / trial.world / 1e9, 3)
-    if trial.compare:
+        result.gbyte_per_s = round(load.nbytes / seconds * 2 * (task.world - 1) / task.world / 1e9, 3)
+    if task.compare:
         enter("comparing all-reduces")
         _compare(torch.empty(0, dtype=torch.bfloat16, device=device), result)
     enter(DONE)
 
     with contextlib.suppress(RuntimeError):  # leaving early would cut off a peer that is still receiving
         store.set(f"done/{rank}", "")
-        store.wait([f"done/{peer}" for peer in range(trial.world)])
+        store.wait([f"done/{peer}" for peer in range(task.world)])
 
 
 def _compare(like: torch.Tensor, result: RankResult) -> None:

@@ -65,7 +65,10 @@ def _end_of(tokens: Tokens, at: int) -> int:
     """Of the token at `at`, or of the group that it opens."""
     depth = 0
     for end in range(at, len(tokens)):
-        depth += tokens[end].startswith("(") - (tokens[end] == ")")
+        if tokens[end].startswith("("):
+            depth += 1
+        elif tokens[end] == ")":
+            depth -= 1
         if depth <= 0:
             return end + 1
     return len(tokens)

@@ -65,7 +65,7 @@ class PartialCalls:
         sent, last = "".join(self._sent[-1]), calls[begun - 1]
         if last.arguments.startswith(sent):
             return [Call("", last.arguments[len(sent) :]), *calls[begun:]]
-        ending = self._held + "}" * bool(self._form.syntax.parameters)
+        ending = self._held + "}" if self._form.syntax.parameters else self._held
         with contextlib.suppress(ValueError):  # a key was repeated, and clients too take its last value
             if json.loads(sent + ending) == last.values:
                 return [Call("", ending), *calls[begun:]]

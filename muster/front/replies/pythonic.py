@@ -114,8 +114,8 @@ class _Parser:
         """Passes white space, and then `symbol` if it is next."""
         if space := _SPACE.match(self._text, self.at):
             self.at = space.end()
-        found = self._text.startswith(symbol, self.at)
-        self.at += len(symbol) * found
+        if found := self._text.startswith(symbol, self.at):
+            self.at += len(symbol)
         return found
 
 

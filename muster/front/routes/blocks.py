@@ -87,7 +87,8 @@ class Blocks:
         new = next((place for place, call in enumerate(parts.calls) if call.name), len(pieces))
         pieces[new:new] = [("reasoning", "", parts.reasoning), ("text", "", parts.content)]  # after the open call
         for kind, name, text in pieces:
-            self._calls += bool(name)
+            if name:
+                self._calls += 1
             if text and (kind != "call" or self._calls == 1 or self._body.parallel_tool_calls):
                 yield from self._add(kind, name, text)
         if final:

@@ -128,7 +128,7 @@ def _count_values(body: bytes, with_ids: bool) -> int:
         text = (escape + body[start : start + _SLICE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
         escape = b"\\" if text.endswith(b"\\") else b""
         runs = text.split(b'"')
-        outside = b'"'.join(runs[in_string::2])
+        outside = b'"'.join(runs[1::2] if in_string else runs[::2])
         in_string ^= len(runs) % 2 == 0
         count += count_marks(outside) - (outside.translate(_DIGITS_ALIKE).count(b"0,") if with_ids else 0)
         if count > MAX_VALUES:

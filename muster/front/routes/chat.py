@@ -28,7 +28,8 @@ class _Reply:
         parts = self._reader.read(delta.text, final=finish is not None, cut_off=finish == "length", streamed=stream)
         message: Json = {"reasoning_content": parts.reasoning} if parts.reasoning else {}
         for call in parts.calls:
-            self._calls += bool(call.name)
+            if call.name:
+                self._calls += 1
             if self._calls > 1 and not self._body.parallel_tool_calls:
                 break
             entry: Json = {"function": {"arguments": call.arguments}}

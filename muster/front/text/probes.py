@@ -37,10 +37,11 @@ def content_beside_calls(template: ChatTemplate, *, text: bool, several: bool) -
     second_round = [{"role": "tool", "tool_call_id": "call00000", "content": "!"}, _calling("sample9", 1)[1]]
     if _shows(template, first_round) and not _shows(template, first_round + second_round):
         return None  # DeepSeek-V3-0324's opens a turn of calls only once
-    with_string = _shows(template, _calling("sample0" if text else "", 1 + several))
+    calls = 2 if several else 1
+    with_string = _shows(template, _calling("sample0" if text else "", calls))
     # DeepSeek's templates open the turn only where the content is none.
     if not text and (not with_string or "['content'] is none" in template.source):
-        return "none" if _shows(template, _calling(None, 1 + several)) else "string" if with_string else None
+        return "none" if _shows(template, _calling(None, calls)) else "string" if with_string else None
     return "string" if with_string else None
 
 

@@ -1,4 +1,4 @@
-"""A request's wish to think, or not to, as the variables of a chat template."""
+"""Whether a request asks the model to think, as the variables of a chat template."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ def with_thinking(given: dict[str, Any], effort: str | None, template: ChatTempl
     if effort is None and has_levels and given.get("reasoning_effort") in _EFFORTS:
         effort = given["reasoning_effort"]
 
-    wishes = [bool(switch) for switch in switches.values()]
+    asked = [bool(switch) for switch in switches.values()]
     if effort is not None:
         if effort not in _EFFORTS:  # or "off" would turn thinking on
             raise RequestError(f"reasoning_effort must be one of {', '.join(_EFFORTS)}", param="reasoning_effort")
@@ -33,13 +33,13 @@ def with_thinking(given: dict[str, Any], effort: str | None, template: ChatTempl
         elif effort == "none" and template.variables.isdisjoint(SWITCHES) and (reasons or has_levels):
             message = "reasoning_effort none is not supported: this model's chat template has no setting for it"
             raise RequestError(message, param="reasoning_effort", code="unsupported_parameter")
-        wishes.append(effort != "none")
-    if not wishes:
+        asked.append(effort != "none")
+    if not asked:
         return variables
-    if not wishes[0] and probes.always_thinks(template):
+    if not asked[0] and probes.always_thinks(template):
         message = "this model's chat template always thinks, so thinking cannot be turned off"
         raise RequestError(message, param=param, code="unsupported_parameter")
-    return variables | {name: bool(switches.get(name, wishes[0])) for name in SWITCHES}
+    return variables | {name: bool(switches.get(name, asked[0])) for name in SWITCHES}
 
 
 def _level(effort: str, template: ChatTemplate) -> str | None:

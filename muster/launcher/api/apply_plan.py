@@ -128,7 +128,8 @@ class ApplyPlan:
     def _listen(self, host: str, number: int) -> socket.socket:
         if not number or number not in self._listeners:
             lenders = [each.record.as_sibling for each in self._running.values()]
-            patience_s = _LEND_S * any(each and each.port == number and not each.serves for each in lenders)
+            is_coming = any(each and each.port == number and not each.serves for each in lenders)
+            patience_s = _LEND_S if is_coming else 0
             port = Port(HTTP_PORT, host, number, listen=True, shared_in=self._scope)
             self._listeners[number] = self._closers.enter_context(borrow_or_bind(port, patience_s))
         return duplicate(self._listeners[number])

@@ -16,6 +16,7 @@ from muster.front.params import CALL_PATH, DEPLOYMENT_QUERY, Call, Params
 from muster.launcher.api.keywords import SamplingKeywords
 from muster.launcher.registry.client import Client
 from muster.protocol.commands import AskAccess
+from muster.protocol.sse import DONE, event_data
 
 _DEFAULT_MAX_TOKENS = 16  # as in /v1/completions
 _CONNECT_S = 10
@@ -41,13 +42,12 @@ class Caller:
 
     def pieces(self, prompt: Any, sampling: SamplingKeywords) -> Iterator[Completion]:
         with self._post([prompt], sampling, stream=True) as response:
-            for line in response:
-                if (event := line.removeprefix(b"data: ").strip()) == b"[DONE]":
+            for event in event_data(response):
+                if event == DONE:
                     return
                 if event.startswith(b'{"error"'):
                     raise _error(event, 500 if b"request_crashed_replica" in event else 503)
-                if event:
-                    yield msgspec.json.decode(event, type=Completion)
+                yield msgspec.json.decode(event, type=Completion)
             raise ConnectionError("the stream was cut")
 
     @contextlib.contextmanager

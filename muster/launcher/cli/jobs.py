@@ -48,8 +48,11 @@ class JobView(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def show_status(url: str, name: str | None, *, as_json: bool, watch: bool) -> None:
-    with contextlib.suppress(*[KeyboardInterrupt] * watch):
+    try:
         asyncio.run(_show_status(url, name, as_json, watch))
+    except KeyboardInterrupt:
+        if not watch:
+            raise
 
 
 def show_logs(url: str, name: str | None, *, rank: int | None, follow: bool) -> None:

@@ -75,7 +75,7 @@ def _too_large(
     totals: Counter[str] = Counter()
     for path, size in sizes.items():
         top, *below = path.relative_to(root).parts
-        totals[top + "/" * bool(below)] += size
+        totals[f"{top}/" if below else top] += size
     largest = ", ".join(f"{name} ({show(size)})" for name, size in totals.most_common(5))
     return ConfigError(
         f"--working-dir {folder} holds {excess}. The largest are {largest}. "

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -64,15 +65,16 @@ def join_world(store: Store, rank: int, size: int, device: torch.device, timeout
 
 @contextmanager
 def _without_dns() -> Iterator[None]:
-    """Makes this thread's DNS queries fail unsent, where the C library is glibc.
+    """Makes this thread's DNS queries fail unsent, where the C library is glibc 2, whose ABI fixes the fields below.
 
     A store asks the name server about every address, loopback too, only to word its log lines. That is traffic out of a
     private launch, and a stall where the server is slow. After one such failure torch stops asking for good.
     """
-    libc = ctypes.CDLL(None)
-    if not hasattr(libc, "__res_init"):
+    library, version = platform.libc_ver()
+    if library != "glibc" or not version.startswith("2."):
         yield
         return
+    libc = ctypes.CDLL(None)
     libc.__res_init()
     libc.__res_state.restype = ctypes.POINTER(ctypes.c_int)
     settings = libc.__res_state()  # resolv.h: the timeout, then the number of attempts

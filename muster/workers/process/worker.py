@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 import torch
+from packaging.specifiers import SpecifierSet
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from muster.errors import DeploymentError
@@ -25,13 +26,22 @@ from muster.workers.scheduling.scheduler import Capacity, Scheduler
 from muster.workers.scheduling.steps import Joined
 from muster.workers.weights.resident import Resident
 
+_TRITON_KEY_IN = SpecifierSet(">=3.6,<3.8")  # the releases that are known to have this function of their own
+
 
 def preload_kernels() -> None:
     """For a spare: the slow part of a first kernel that needs no GPU. If it fails, so will the rank, and say why."""
-    with contextlib.suppress(ImportError, AttributeError):
-        if torch.version.cuda:
-            layer_kernels(torch.device("cuda"))
-            importlib.import_module("triton.runtime.cache").triton_key()  # hashes all of Triton's files
+    if not torch.version.cuda:
+        return
+    with contextlib.suppress(ImportError):
+        layer_kernels(torch.device("cuda"))
+        _hash_triton()
+
+
+def _hash_triton() -> None:
+    """Triton hashes all of its own files once, to name the kernels in its cache."""
+    if importlib.import_module("triton").__version__ in _TRITON_KEY_IN:
+        importlib.import_module("triton.runtime.cache").triton_key()
 
 
 def serve(spec: WorkerSpec, vitals: Vitals, heart: Heart) -> NoReturn:

@@ -80,7 +80,7 @@ class Masks:
         self._allowances: list[Allowance] = []
         self._cores = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
         # By `is_slow`, so that a quick mask does not queue behind slow ones.
-        self._lanes = [ThreadPoolExecutor(max(1, self._cores // 2), "masks") for _ in (False, True)]
+        self._fast_lane, self._slow_lane = (ThreadPoolExecutor(max(1, self._cores // 2), "masks") for _ in range(2))
 
     @property
     def busy(self) -> bool:
@@ -101,7 +101,8 @@ class Masks:
         for row in list(self._aside):
             if row.job is None and (row.unread is None or row.unread[0].arrived()):
                 row.read()
-                row.job = self._lanes[row.is_slow].submit(self._make_aside, row)
+                lane = self._slow_lane if row.is_slow else self._fast_lane
+                row.job = lane.submit(self._make_aside, row)
             elif row.job and row.job.done():
                 self._collect(row)
         news, self._allowances = self._allowances, []

@@ -159,7 +159,9 @@ class Loader:
     def _can_stay(self, parts: Sequence[Slice]) -> bool:
         """To stay quantised, they must join at the edges of blocks."""
         rows = [part.rows.start for part in parts] + [len(part.rows) for part in parts[:-1]]
-        columns = [part.columns.start for part in parts] + [len(parts[0].columns)] * self._is_int4
+        columns = [part.columns.start for part in parts]
+        if self._is_int4:
+            columns.append(len(parts[0].columns))
         unquantized = [part.name for part in parts if not self._index.is_quantized(part.name)]
         self.unquantized.update(unquantized)
         height, width = self._block

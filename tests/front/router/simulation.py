@@ -139,7 +139,8 @@ class World:
 
     def restart(self, replica, crash=None, **sizes):
         route = self.end(replica, crash)
-        self.crashes += crash is not None
+        if crash is not None:
+            self.crashes += 1
         self.gossip()
         self.start(Start(replica, route.start.attempt + 1), route.model, **sizes)
 

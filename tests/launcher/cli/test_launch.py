@@ -111,7 +111,10 @@ def test_an_unknown_architecture_is_refused(tmp_path):
 @pytest.mark.parametrize("damage", ["missing", "truncated"])
 def test_a_damaged_shard_is_refused_by_name(checkpoint, damage):
     shard = sorted(checkpoint.glob("*.safetensors"))[1]
-    shard.unlink() if damage == "missing" else os.truncate(shard, shard.stat().st_size - 100)
+    if damage == "missing":
+        shard.unlink()
+    else:
+        os.truncate(shard, shard.stat().st_size - 100)
     message = refusal(checkpoint, "--port", 0)
     assert shard.name in message and damage in message
 

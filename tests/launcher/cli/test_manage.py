@@ -147,7 +147,10 @@ def test_a_start_can_be_read_and_stopped(on_main_thread):
 
     with ThreadPoolExecutor(2) as threads:
         stopping = threads.submit(look_and_stop)
-        start() if on_main_thread else threads.submit(start).result()
+        if on_main_thread:
+            start()
+        else:
+            threads.submit(start).result()
     state, rank, said = stopping.result()
     assert (state, rank.find(), said) == ("starting", None, "early is stopped.\n")
 

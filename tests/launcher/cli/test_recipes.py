@@ -131,5 +131,5 @@ def test_a_published_line(tmp_path, monkeypatch, line, outcome):
         assert len(json.loads(result.stdout)["ranks"]) == outcome
     else:
         assert isinstance(result.exception, ConfigError)
-        lines = str(result.exception).splitlines()[len(outcome) > 1 :]
+        lines = str(result.exception).splitlines()[1 if len(outcome) > 1 else 0 :]
         assert all(lack in said and "unknown" not in said for lack, said in zip(outcome, lines, strict=True)), lines

@@ -38,7 +38,10 @@ def broken_stream(rig, path, body, kill_at=(5,), harm=None):
             lines.append(line.removeprefix("data: "))
             if len(lines) in kill_at:
                 killed = fakes.notes("request")[-1]["pid"]
-                fakes.tell(killed, harm) if harm else fakes.kill_the_last_asked()
+                if harm:
+                    fakes.tell(killed, harm)
+                else:
+                    fakes.kill_the_last_asked()
     assert lines.pop() == "[DONE]"
     recovered(deployment, restarts + len(kill_at))
     assert fakes.is_gone(killed)

@@ -97,7 +97,7 @@ class Replica:
         if self.scheduler.capacity.lookahead and start < len(slots):
             assert [self.following[slot] for slot in slots[: len(context) - 1]] == context[1:]
         for _ in range(drafts):
-            context.append((next_token(context) + (self.dice.random() >= self.luck)) % VOCAB)
+            context.append((next_token(context) + (0 if self.dice.random() < self.luck else 1)) % VOCAB)
         self.cursors[row] = start + len(run), context[-1 - drafts :]
         return run
 

@@ -50,7 +50,7 @@ def test_a_tied_config_gives_transformers_tokens_whatever_is_stored(tmp_path, mo
     engine = LocalEngine(folder)
     assert ids(engine.run([request])) == [tokens]
     assert (engine.ready.weight_bytes == engine.spec.plan.ranks[0].weight_bytes) == tied
-    assert ["a different lm_head.weight" in warning for warning in engine.ready.warnings] == [True] * (not tied)
+    assert ["a different lm_head.weight" in warning for warning in engine.ready.warnings] == ([] if tied else [True])
 
 
 @pytest.mark.parametrize("edit", [another_head, pytest.param(head_alone, marks=pytest.mark.thorough)])

@@ -101,7 +101,8 @@ class _Relay:
             except Broken as error:
                 is_refused, cause = isinstance(error, Unreachable), f"the connection to its replica broke ({error})"
                 self._engines.shun(request, link, None if is_refused else cause)
-                refusals += is_refused
+                if is_refused:
+                    refusals += 1
             except Diverged:
                 raise unfinished("its replica has failed, and the next did not take up its tokens") from None
             if _DONE.search(self._last):

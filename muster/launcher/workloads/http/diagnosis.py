@@ -104,5 +104,6 @@ class Diagnosis:
         if self._owed_s <= limit_s or any(node.sight and node.sight.stopped_pid for node in self._nodes):
             return None
         detail = f"no request has advanced for over {limit_s:g} s (--step-timeout)"
-        answers = f", though it answers at {self._health_path}" * (sight.unwell_s < self._health.heartbeat_timeout)
-        return Finding(self._nodes[0], "stuck", detail + answers)
+        if sight.unwell_s < self._health.heartbeat_timeout:
+            detail += f", though it answers at {self._health_path}"
+        return Finding(self._nodes[0], "stuck", detail)

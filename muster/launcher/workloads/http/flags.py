@@ -83,7 +83,8 @@ def own_flags(settings: Settings) -> list[str]:
         for name in fields:
             if (value := getattr(getattr(settings, section), name)) == getattr(getattr(Settings(), section), name):
                 continue
-            if engine != "command" and (flag := _SPELLINGS.get(name, (None, None))[engine == "vllm"]):
+            of_sglang, of_vllm = _SPELLINGS.get(name, (None, None))
+            if engine != "command" and (flag := of_vllm if engine == "vllm" else of_sglang):
                 words = flag.split() if value is True else [flag, _VALUES.get((flag, value), str(value))]
                 flags += words
                 for repeated in sorted(

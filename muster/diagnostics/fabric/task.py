@@ -1,11 +1,11 @@
-"""What one node is asked to do in a trial of a collective, and what its ranks answer."""
+"""What one node is asked to do in one run of a collective, and what its ranks answer."""
 
 import msgspec
 
 from muster.system.network import Address
 
 
-class Trial(msgspec.Struct, frozen=True, kw_only=True):
+class CollectiveTask(msgspec.Struct, frozen=True, kw_only=True):
     store: Address  # on the node of rank 0
     first_rank: int
     world: int
