@@ -1,6 +1,7 @@
 """Headless Chromium, driven over its DevTools pipe."""
 
 import base64
+import contextlib
 import itertools
 import json
 import os
@@ -30,6 +31,7 @@ class Browser:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
         self._process = subprocess.Popen(command, start_new_session=True, **pipes)
         self._ids, self._unread, self._session, self.troubles = itertools.count(1), b"", None, []
+        self._prompts = []
         target = self.call("Target.createTarget", url="about:blank")["targetId"]
         self._session = self.call("Target.attachToTarget", targetId=target, flatten=True)["sessionId"]
         self.call("Runtime.enable")
@@ -37,15 +39,19 @@ class Browser:
         self.resize(width, height)
 
     def call(self, method, **params):
-        message = {"id": next(self._ids), "method": method, "params": params}
-        message |= {"sessionId": self._session} if self._session else {}
-        self._process.stdin.write(json.dumps(message).encode() + b"\0")
-        while (reply := self._read()).get("id") != message["id"]:
-            refused = reply.get("params", {}).get("entry", {}).get("source") == "security"
-            if refused or reply.get("method") == "Runtime.exceptionThrown":
-                self.troubles.append(reply["params"])
+        sent = self._send(method, **params)
+        while (reply := self._read()).get("id") != sent:
+            self._on_event(reply.get("method"), reply.get("params", {}))
         assert "error" not in reply, reply
         return reply["result"]
+
+    @contextlib.contextmanager
+    def cancelling_prompts(self):
+        """Yields a list of the URLs for which a password was asked."""
+        self._prompts = []
+        self.call("Fetch.enable", handleAuthRequests=True)
+        yield self._prompts
+        self.call("Fetch.disable")
 
     def open(self, url):
         self.call("Page.navigate", url=url)
@@ -71,6 +77,22 @@ class Browser:
         os.killpg(self._process.pid, signal.SIGKILL)  # the session that was made for it
         self._process.communicate()
         self._profile.cleanup()
+
+    def _send(self, method, **params):
+        message = {"id": next(self._ids), "method": method, "params": params}
+        message |= {"sessionId": self._session} if self._session else {}
+        self._process.stdin.write(json.dumps(message).encode() + b"\0")
+        return message["id"]
+
+    def _on_event(self, method, params):
+        if method == "Runtime.exceptionThrown" or params.get("entry", {}).get("source") == "security":
+            self.troubles.append(params)
+        elif method == "Fetch.requestPaused":
+            self._send("Fetch.continueRequest", requestId=params["requestId"])
+        elif method == "Fetch.authRequired":
+            self._prompts.append(params["request"]["url"])
+            answer = {"response": "CancelAuth"}
+            self._send("Fetch.continueWithAuth", requestId=params["requestId"], authChallengeResponse=answer)
 
     def _read(self):
         while b"\0" not in self._unread:

@@ -4,10 +4,12 @@ import base64
 import hashlib
 import hmac
 
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from muster.errors import RequestError
 from muster.front.http.exchange import error_response
+from muster.front.http.notices import notice, wants_page
 from muster.front.params import CALL_PATH
 
 OPEN_PATHS = frozenset({"/health", "/live"})  # probes carry no key
@@ -22,14 +24,11 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope.get("path")
-        wanted = self._token if path == CALL_PATH else None if path in OPEN_PATHS else self._key
-        if not wanted or self._admits(scope, wanted):
+        wanted = self._token if path == CALL_PATH else self._key
+        if path in OPEN_PATHS or not wanted or self._admits(scope, wanted):
             await self._app(scope, receive, send)
-            return
-        message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-        challenge = {"WWW-Authenticate": 'Basic realm="muster", charset="UTF-8"'}
-        error = RequestError(message, status=401, code="invalid_api_key")
-        await error_response(error, scope["path"], challenge)(scope, receive, send)
+        else:
+            await _refusal(scope)(scope, receive, send)
 
     def _admits(self, scope: Scope, digest: bytes) -> bool:
         headers = dict(scope["headers"])
@@ -45,6 +44,18 @@ class RequireKey:
             return False
         # Digests have one length, so the time taken does not give the key's away.
         return hmac.compare_digest(hashlib.sha256(given).digest(), digest)
+
+
+def _refusal(scope: Scope) -> Response:
+    if wants_page(scope):
+        response = notice("This page needs the API key. Reload it, and give the key as the password.", 401)
+    else:
+        message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+        response = error_response(RequestError(message, status=401, code="invalid_api_key"), scope["path"])
+    # The status page polls with this header, since a browser would open its prompt at every challenge.
+    if b"x-requested-with" not in dict(scope["headers"]):
+        response.headers["WWW-Authenticate"] = 'Basic realm="muster", charset="UTF-8"'
+    return response
 
 
 def _digest(key: str) -> bytes:

@@ -9,6 +9,7 @@ import random
 import socket
 import time
 from typing import Any, NamedTuple
+from urllib.parse import urlencode
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -22,6 +23,7 @@ from muster.configs.wording import listed, quoted
 from muster.errors import RequestError
 from muster.front.backends.http.client import Broken, Client, Message, Unreachable
 from muster.front.http.exchange import Attended, Exchange, error_response, json_response, receive_body
+from muster.front.http.notices import notice, wants_page
 from muster.front.http.server import HttpServer
 from muster.front.params import DEPLOYMENT_QUERY
 from muster.front.routes.bodies import named_model
@@ -36,6 +38,7 @@ _ANSWER_S = 3
 
 
 class _Answer(NamedTuple):
+    deployment: str
     status: int
     headers: dict[str, str]
     body: bytes
@@ -111,7 +114,8 @@ class SharedPort:
                 await Attended(lambda exchange: self._pass_on(chosen, exchange), limit)(scope, receive, send)
                 return
         except RequestError as error:
-            await error_response(error, scope["path"])(scope, receive, send)
+            refusal = notice(str(error), error.status) if wants_page(scope) else error_response(error, scope["path"])
+            await refusal(scope, receive, send)
             return
         except ClientDisconnect:
             return
@@ -136,9 +140,15 @@ class SharedPort:
         elif path == "/health":
             answers = await self._ask_all(request, path)
             return min(answers, key=lambda answer: answer.status).response()
-        answers = await self._ask_all(request, _MODELS)
+        answers = await self._ask_all(request, path if path == "/" else _MODELS)
         if all(answer.status != 200 for answer in answers):
             return min(answers, key=lambda answer: answer.status).response()  # a refused key before an outage
+        if path == "/":
+            admitting = sorted(answer.deployment for answer in answers if answer.status == 200)
+            return notice(
+                f"Several deployments share this port. For one with another key, add ?{DEPLOYMENT_QUERY}=NAME.",
+                links={name: f"?{urlencode({DEPLOYMENT_QUERY: name})}" for name in admitting},
+            )
         models = {each["id"]: each for answer in answers for each in _models_in(answer)}
         names = tuple(sorted(models))
         if path == _MODELS:
@@ -181,18 +191,19 @@ class SharedPort:
         """With the request's key. Those that do not answer are left out."""
         message = Message.of(request.scope, b"")._replace(method="GET", target=path)
 
-        async def ask(urls: list[str]) -> _Answer | None:
+        async def ask(member: str, urls: list[str]) -> _Answer | None:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_ANSWER_S):
                     for url in urls:
                         with contextlib.suppress(Broken):
                             async with self._client.ask(url, message) as reply:
                                 headers = {name.decode(): value.decode("latin-1") for name, value in reply.headers}
-                                return _Answer(reply.status, headers, await reply.whole())
+                                return _Answer(member, reply.status, headers, await reply.whole())
             return None
 
-        everywhere = [[self._servers[0].url], *map(_urls, self._members[1:])]
-        if answers := list(filter(None, await asyncio.gather(*map(ask, everywhere)))):
+        own, *others = self._members
+        asked = [ask(own.name, [self._servers[0].url]), *(ask(each.name, _urls(each)) for each in others)]
+        if answers := list(filter(None, await asyncio.gather(*asked))):
             return answers
         raise RequestError("no deployment on this port serves yet", status=503, code="unavailable")
 

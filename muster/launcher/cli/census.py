@@ -93,8 +93,8 @@ def _ask(registry: Registry, entry: Entry) -> tuple[DeploymentRow, Status | None
 
 def _places(status: Status) -> set[tuple[str, str | None]]:
     """Each rank's node and GPU. A replica that is given up holds none."""
-    given_up = {replica.dp_rank for replica in status.replicas if replica.state == "failed"}
-    return {(rank.node, rank.gpu_device) for rank in status.ranks if rank.dp_rank not in given_up}
+    given_up = {replica.id for replica in status.replicas if replica.state == "failed"}
+    return {(rank.node, rank.gpu_device) for rank in status.ranks if rank.replica not in given_up}
 
 
 def _this_machine(statuses: Sequence[Status]) -> NodeRow:

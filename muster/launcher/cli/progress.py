@@ -76,6 +76,8 @@ class ChangeProgress:
         doing = status.change
         if status.state == "starting":
             doing = f"ranks: {_phases(status)}" if status.ranks else status.detail
+        elif status.state == "pending":
+            doing = f"pending: {status.detail}"
         for line in filter(None, [*lines, None if doing in (change, *lines) else doing]):
             err.print(f"[{time.monotonic() - self._began:5.1f} s] {status.name}: {printable(line)}", soft_wrap=True)
         self._said[status.name] = doing, set(status.events)

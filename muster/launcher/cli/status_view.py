@@ -17,17 +17,19 @@ from muster.protocol.records import Record
 from muster.protocol.status import FaultKind, RankStatus, Status
 from muster.system.printable import printable
 
-_COLOURS = {"serving": "green", "stopped": "dim", "sleeping": "dim", "info": "", "failed": "red", "error": "red"}
-_COLOURS |= dict.fromkeys(get_args(FaultKind), "red")
+_COLOURS = {"serving": "green", "stopped": "dim", "sleeping": "dim", "info": "", "scaled to zero": "dim"}
+_COLOURS |= dict.fromkeys([*get_args(FaultKind), "failed", "given up", "error"], "red")
 _MAX_ROWS = 32
 _EVENTS = 8
 _SAMPLES, _BARS = 40, "_▁▂▃▄▅▆▇█"
 
 
 def render_status(status: Status, url: str | None = None) -> RenderableType:
-    heading = _text(f"{status.name} is ", "bold") + _state(status.state)
+    heading = _text(f"{status.name} is ", "bold") + _deployment_state(status.state, len(status.replicas))
     age = "after" if status.state in ("stopped", "failed") else "up"
-    what = status.model + (f" at {url}" if url else "") + f", revision {status.revision}" * (status.revision > 1)
+    what = f"{status.model} at {url}" if url else status.model
+    if status.revision > 1:
+        what += f", revision {status.revision}"
     heading.append(printable(f": {what}, {age} {_duration(status.uptime_s)}"))
     parts: list[RenderableType] = [heading]
     if status.detail != status.state:
@@ -41,7 +43,7 @@ def render_status(status: Status, url: str | None = None) -> RenderableType:
         places = Counter(f"{front.node} ({front.url if front.pid else 'down'})" for front in status.fronts)
         fronts = [f"{count} on {place}" for place, count in places.items()]
         parts.append(_text(f"Fronts: {listed(fronts, _MAX_ROWS)}"))
-    if 1 < len(status.replicas) <= _MAX_ROWS // 2:
+    if 0 < len(_replica_ids(status)) <= _MAX_ROWS // 2:
         parts += [Text(), _replicas(status)]
     if status.ranks:
         parts += [Text(), render_ranks(status)]
@@ -50,10 +52,10 @@ def render_status(status: Status, url: str | None = None) -> RenderableType:
         events.add_column(no_wrap=True, style="dim")
         events.add_column(overflow="fold")
         for event in status.events[-_EVENTS:]:
-            clock = time.strftime("%H:%M:%S", time.localtime(event.time))
+            clock = time.strftime("%m-%d %H:%M:%S", time.localtime(event.time))
             events.add_row(clock, _text(event.message, _COLOURS.get(event.level, "yellow")))
         parts += [Text(), events]
-    if status.faults and status.state in ("failed", "degraded", "recovering"):
+    if status.faults and status.state in ("failed", "degraded", "recovering", "pending"):
         parts += [Text(), Text(status.faults[-1].describe())]
     return Group(*parts)
 
@@ -61,6 +63,9 @@ def render_status(status: Status, url: str | None = None) -> RenderableType:
 def render_ranks(status: Status) -> Table:
     """Of many ranks, those that most need a look."""
     table = plain_table("rank", "node", "GPU", "state", "pid", "steps", "CPU", "memory")
+    if ids := _replica_ids(status):
+        table.add_column("replica")
+        table.collapse_padding = True  # so that a row still fits 80 columns
     ranks = list(status.ranks)
     if len(ranks) > _MAX_ROWS:
         counts = ", ".join(f"{count:,} {state}" for state, count in Counter(rank.state for rank in ranks).most_common())
@@ -69,7 +74,7 @@ def render_ranks(status: Status) -> Table:
             key=lambda rank: (rank.state == "serving", rank.state == "waiting", _COLOURS.get(rank.state) != "red")
         )
     for rank in ranks[:_MAX_ROWS]:
-        table.add_row(
+        cells: list[RenderableType] = [
             str(rank.rank),
             _text(rank.node),
             _text(_gpu(rank)),
@@ -78,7 +83,10 @@ def render_ranks(status: Status) -> Table:
             f"{rank.steps}" + (f" ({rank.graph_steps} from graphs)" if rank.graph_steps else ""),
             "-" if rank.cpu_percent is None else f"{rank.cpu_percent:.0f}%",
             "-" if rank.memory_bytes is None else f"{rank.memory_bytes / GIB:.2f} GiB",
-        )
+        ]
+        if ids:
+            cells.append(str(ids[rank.dp_rank]))
+        table.add_row(*cells)
     return table
 
 
@@ -96,14 +104,19 @@ def render_census(census: Census) -> RenderableType:
     for node in census.nodes:
         counts = ((each.name, each.gpus.get(node.name)) for each in census.deployments)
         holds = [f"{name} ({count})" if count else name for name, count in counts if count is not None]
-        name = _text(node.name) + Text(" drained" * node.drained, "yellow")
+        name = _text(node.name)
+        if node.drained:
+            name.append(" drained", "yellow")
         nodes.add_row(name, str(node.gpus), str(node.free_gpus), _text(", ".join(holds) or "-"))
     deployments, notes = plain_table("name", "kind", "state", "replicas", "revision", "up"), []
     for each in census.deployments:
         age, replicas = _duration(max(0, time.time() - each.started)), f"{each.serving} of {each.replicas}"
-        facts = replicas if each.revision else "-", str(each.revision or "-"), age
-        deployments.add_row(_text(each.name), each.kind, _state(each.state), *map(_text, facts))
-        notes.append(f"{each.name}: {each.model}" + f" at {each.url}" * bool(each.url))  # too wide for columns
+        facts = replicas if each.replicas else "-", str(each.revision or "-"), age
+        deployments.add_row(
+            _text(each.name), each.kind, _deployment_state(each.state, each.replicas), *map(_text, facts)
+        )
+        what = f"{each.model} at {each.url}" if each.url else each.model  # too wide for columns
+        notes.append(f"{each.name}: {what}")
         notes += [f"{each.name}: {note}" for note in (each.detail, each.change) if note not in (None, each.state)]
     if ended := [f"{each.name} ({each.state})" for each in reversed(census.ended)]:
         notes.append(f"The last to end: {listed(ended)}")
@@ -113,10 +126,10 @@ def render_census(census: Census) -> RenderableType:
 
 def _load(status: Status) -> list[Text]:
     used, size = (sum(getattr(each, name) for each in status.replicas) for name in ("kv_tokens_used", "kv_tokens"))
-    now = Text(
-        f"{status.running:,} running, {status.waiting:,} waiting, {status.tokens_per_s:,.0f} tokens/s, "
-        f"{used:,} of {size:,} KV tokens used, {counted(status.restarts, 'restart')}"
-    )
+    facts = [f"{status.running:,} running", f"{status.waiting:,} waiting", f"{status.tokens_per_s:,.0f} tokens/s"]
+    if size:
+        facts.append(f"{used:,} of {size:,} KV tokens used")
+    now = Text(", ".join([*facts, counted(status.restarts, "restart")]))
     samples = status.history[-_SAMPLES:]
     rates = [*(sample.tokens_per_s for sample in samples), status.tokens_per_s]
     if len(samples) < 2 or not (top := max(rates)):
@@ -126,12 +139,24 @@ def _load(status: Status) -> list[Text]:
     return [now, Text.assemble(f"Last {span}: ", (bars, "blue"), f" up to {top:,.0f} tokens/s")]
 
 
+def _replica_ids(status: Status) -> dict[int, int]:
+    """By `dp_rank`, which stored statuses have too. Empty for a run, and for a lone replica 0 that is not given up."""
+    ids = {each.dp_rank: each.id for each in status.replicas}
+    if status.kind == "run" or (ids == {0: 0} and status.replicas[0].state != "failed"):
+        return {}
+    if not any(ids.values()):  # 0.1 stored no ids
+        return {dp_rank: dp_rank for dp_rank in ids}
+    return ids
+
+
 def _replicas(status: Status) -> Table:
     table = plain_table("replica", "revision", "state", "requests", "KV cache", "restarts")
+    ids = _replica_ids(status)
     for each in status.replicas:
         cache = f"{each.kv_tokens_used / each.kv_tokens:.0%}" if each.kv_tokens else "-"
         counts = each.requests, cache, each.restarts
-        table.add_row(str(each.dp_rank), str(each.revision), _state(each.state), *map(str, counts))
+        state = "given up" if each.state == "failed" else each.state
+        table.add_row(str(ids[each.dp_rank]), str(each.revision), _state(state), *map(str, counts))
     return table
 
 
@@ -150,6 +175,10 @@ def _state(state: str) -> Text:
     return Text(state, _COLOURS.get(state, "yellow"))
 
 
+def _deployment_state(state: str, replicas: int) -> Text:
+    return _state("scaled to zero" if state == "serving" and not replicas else state)
+
+
 def _duration(seconds: float) -> str:
     for unit_s, unit in ((86400, "days"), (3600, "h"), (60, "min")):
         if seconds >= 2 * unit_s:
@@ -162,8 +191,11 @@ def _gpu(rank: RankStatus) -> str:
         return "-"
     parts = [str(rank.gpu_id)]
     if gpu := rank.gpu:
-        parts += [f"{gpu.memory_used_bytes / GIB:.1f} GiB"] if gpu.memory_used_bytes is not None else []
-        parts += [f"{gpu.temperature_c} C"] if gpu.temperature_c is not None else []
-        parts += [counted(gpu.uncorrected_ecc_errors, "ECC error")] if gpu.uncorrected_ecc_errors else []
+        if gpu.memory_used_bytes is not None:
+            parts.append(f"{gpu.memory_used_bytes / GIB:.1f} GiB")
+        if gpu.temperature_c is not None:
+            parts.append(f"{gpu.temperature_c} C")
+        if gpu.uncorrected_ecc_errors:
+            parts.append(counted(gpu.uncorrected_ecc_errors, "ECC error"))
         parts += gpu.throttled
     return ", ".join(parts)
