@@ -1,11 +1,13 @@
 """The examples in the README and docs. Those that need no cluster or GPU are run, and the rest are parsed."""
 
+import ast
 import os
 import re
 import shlex
 import subprocess
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +16,8 @@ import pytest
 from click.testing import CliRunner
 
 from muster.configs.apply_file import read_apply_file
-from muster.configs.options import load_settings, read_options
+from muster.configs.cluster import InventorySettings
+from muster.configs.options import OPTIONS, load_settings, read_options
 from muster.errors import ConfigError
 from muster.launcher.cli.main import cli
 from muster.launcher.cli.peer_flags import set_aside
@@ -142,6 +145,48 @@ def test_a_wrong_example_would_be_noticed(line):
     with pytest.raises((click.UsageError, ConfigError)):
         parse(line.split())
     assert unknown_flags("muster logs [NAME] [--ranks N] [--follow]") == {"--ranks"}
+
+
+def text_of(page):
+    return (ROOT / "docs" / page).read_text()
+
+
+def spans(text):
+    return re.findall(r"`([^`\n]+)`", text)
+
+
+def test_the_architecture_names_files_that_exist_and_orders_packages_as_the_import_check_does():
+    page = text_of("architecture.md")
+    paths = [span for span in spans(page) if re.fullmatch(r"[\w./]+(/|\.py|\.toml)", span)]
+    missing = [path for path in paths if not any((folder / path).exists() for folder in (ROOT, ROOT / "muster"))]
+    assert len(paths) > 50 and missing == []
+
+    rows = re.findall(r"^\| (`.*?) \|", page.partition("## The packages")[2].partition("\n## ")[0], re.MULTILINE)
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    layers = [layer for contract in contracts for layer in contract.get("layers", ())]
+    assert [" | ".join(Path(span).stem for span in spans(row)) for row in rows] == layers
+
+
+def test_each_message_to_look_up_is_one_that_muster_gives():
+    def strings(path):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.JoinedStr):
+                yield "".join(part.value if isinstance(part, ast.Constant) else "…" for part in node.values)
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+                yield node.value
+
+    given = "\n".join(string for path in ROOT.glob("muster/**/*.py") for string in strings(path))
+    messages = re.findall(r"^\| `(.*?)` \|", text_of("troubleshooting.md"), re.MULTILINE)
+    gone = [each for each in messages if not re.search(".*".join(map(re.escape, each.split("…"))), given)]
+    assert len(messages) > 40 and gone == []
+
+
+def test_the_table_of_costs_is_what_the_settings_declare():
+    rows = re.findall(r"^\| (nothing|front|model|relaunch) \| (.*?) \|", text_of("tasks/operating.md"), re.MULTILINE)
+    of_a_launch = [field for field in OPTIONS if field.owner is not InventorySettings]
+    assert {name: cost for cost, names in rows for name in spans(names)} == {
+        field.spellings[0]: field.cost for field in of_a_launch if field.cost not in ("rollout", "identity")
+    }
 
 
 @each(blocks("yaml"))
