@@ -9,6 +9,7 @@ import msgspec
 from muster.protocol.requests import Message
 from muster.protocol.wire import Endpoint, Keys
 from muster.system.processes import Activity, ProcessId
+from muster.version import __version__
 
 AGENT = "agent"  # the key of the port at which other nodes reach it, and the name on its own output
 CONTROLLER = "controller"  # the process that an agent starts unasked
@@ -108,7 +109,13 @@ class End(Message, frozen=True):
     record: bytes | None = None  # the last; empty if the deployment only leaves this node
 
 
-ToAgent = Assignment | Start | Mail | Keep | End
+class Renew(Message, frozen=True):
+    """The watchdog is to become the version that is installed. All that it runs and holds stays."""
+
+    term: Term
+
+
+ToAgent = Assignment | Start | Mail | Keep | Renew | End
 
 
 # Agent to controller.
@@ -145,6 +152,8 @@ class AgentReport(Message, frozen=True):
     ports: dict[str, int | str]  # each one's number, or why it cannot be had
     batch: int  # names the latest output; no more is sent until that has been received
     output: list[Output]
+    version: str = __version__
+    installed: str | None = __version__  # that a process would have which was started there now
 
 
 class Posts(Message, frozen=True):

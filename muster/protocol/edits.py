@@ -38,6 +38,10 @@ class Rollback(_Edit, frozen=True, kw_only=True):
     pass
 
 
+class Upgrade(_Edit, frozen=True, kw_only=True):
+    version: str  # of muster
+
+
 class Maintain(_Edit, frozen=True, kw_only=True):
     """What is None stays as it is, so with nothing given it only empties the prefix cache."""
 
@@ -52,7 +56,7 @@ class Drain(_Edit, frozen=True, kw_only=True):
     drained: bool
 
 
-Edit = Scale | Autoscale | Update | Rollback | Maintain | Drain
+Edit = Scale | Autoscale | Update | Rollback | Upgrade | Maintain | Drain
 
 
 class Outcome(msgspec.Struct, frozen=True, kw_only=True, tag=True):

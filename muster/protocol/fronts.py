@@ -19,6 +19,7 @@ from muster.protocol.requests import Image, Message
 from muster.protocol.spec import Content
 from muster.protocol.status import State, Status, StoredError
 from muster.protocol.wire import Endpoint
+from muster.version import __version__
 
 BackendKind = Literal["lead", "http"]
 
@@ -210,6 +211,7 @@ class FrontBeat(Message, frozen=True, kw_only=True):
     placed: list[Placed] = []
     aborts: list[str] = []
     requests: list[str] = []  # lines for the request log
+    version: str = __version__
 
 
 def fingerprint(prompt: Sequence[int], images: Sequence[Image] = ()) -> bytes:

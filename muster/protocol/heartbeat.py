@@ -19,6 +19,7 @@ from muster.protocol.requests import Message, Ready
 from muster.protocol.vitals import Phase, Vitals
 from muster.protocol.wire import Endpoint
 from muster.system.gauges import Gauges, Reading
+from muster.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +55,7 @@ class Heartbeat(Message, frozen=True):
     stack: str | None = None  # of the compute thread, once that stands still, and again only if it changes
     failure: Failure | None = None
     acked: DirectiveAck = DirectiveAck()
+    version: str = __version__
 
 
 def beat_interval_s(health: HealthSettings) -> float:

@@ -23,7 +23,7 @@ def _from_1(spec: Json, sources: Json) -> Json:
 
     def revision(old: Json) -> Json:
         content = {"source": sources.get(str(old["model"])), "weights": old["files"].partition(" ")[0]}
-        return old | {"compatibility_id": old["model"], "content": content}
+        return old | {"compatibility_id": old["model"], "content": content, "version": "0.1.0"}
 
     def target(old: list[int] | None) -> Json | None:
         return {"revision": old[0], "pools": {MAIN: {"size": old[1]}}} if old else None
@@ -33,6 +33,7 @@ def _from_1(spec: Json, sources: Json) -> Json:
         maintenance |= {"id": spec["changes"][-1]["id"], "weight_op": maintenance["errand"], "stage": stage}
     return spec | {
         "schema": 2,
+        "version": "0.1.0",
         "revisions": list(map(revision, spec["revisions"])),
         "target": target(spec["target"]),
         "fallback": target(spec["fallback"]),

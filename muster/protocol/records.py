@@ -112,8 +112,16 @@ def entries(registry: Registry) -> list[Entry]:
     return sorted(filter(None, map(registry.find, registry.names())), key=lambda entry: entry.record.started)
 
 
+def is_wanted(record: Record) -> bool:
+    """Whether it is a detached deployment that has served, and that nobody has stopped."""
+    if not record.detached or record.final is not None or record.latest is None:
+        return False
+    return record.latest.state not in ("starting", "draining", "stopped", "failed")
+
+
 def outdated(registry: Registry) -> list[Record]:
-    return [entry.record for entry in entries(registry) if not entry.running][:-ENDED_KEPT]
+    ended = [entry.record for entry in entries(registry) if not entry.running and not is_wanted(entry.record)]
+    return ended[:-ENDED_KEPT]
 
 
 def decode_record(data: bytes, where: str) -> Record | None:

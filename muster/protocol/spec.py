@@ -9,6 +9,7 @@ from muster.configs.settings import Settings
 from muster.configs.source import ModelSource
 from muster.protocol.directives import Directive, Mode, WeightOp, WeightSet
 from muster.protocol.status import StoredError
+from muster.version import __version__
 
 SCHEMA = 2
 MAIN = "main"  # the role of the pool that every deployment has
@@ -33,6 +34,7 @@ class Revision(msgspec.Struct, frozen=True, kw_only=True):
     compatibility_id: int = 1  # equal for revisions whose replicas can take up each other's requests
     settings: Settings
     content: Content = Content()
+    version: str = __version__  # of muster, when it was made
     former_names: tuple[str, ...] = ()  # earlier values of MODEL, which are among its aliases
 
     @property
@@ -95,6 +97,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     """A stored format: fields may be added, with defaults, and `migrations` reads older ones. It holds no secret."""
 
     schema: int = SCHEMA
+    version: str = __version__  # of muster, which all its processes are to run
     generation: int = 1  # counts the commands' edits, and their undoing
     revisions: tuple[Revision, ...]
     target: Target = Target()

@@ -105,6 +105,7 @@ class RankStatus(msgspec.Struct, frozen=True, kw_only=True):
     mapped: bool = False  # its weights were resident, so it read no checkpoint
     spare_pid: int | None = None  # of the process that waits to take its place
     replica: int = 0  # its replica's `id`
+    version: str | None = None  # of muster
 
 
 class ReplicaStatus(msgspec.Struct, frozen=True, kw_only=True):
@@ -121,6 +122,7 @@ class ReplicaStatus(msgspec.Struct, frozen=True, kw_only=True):
 class ProcessStatus(msgspec.Struct, frozen=True, kw_only=True):
     pid: int | None  # None until it has started
     node: str
+    version: str | None = None  # of muster
 
 
 class FrontStatus(ProcessStatus, frozen=True, kw_only=True):
@@ -170,3 +172,4 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     change: str | None = None  # a sentence about the change under way, or the last one that failed
     drained: tuple[str, ...] = ()  # the names of the nodes that take no replica
     weights_version: int = 0  # counts the updates in place
+    version: str | None = None  # of muster, which all its processes are to run

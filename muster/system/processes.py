@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import resource
 import signal
 import time
@@ -141,3 +142,11 @@ def with_muster(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
     if root.name in ("site-packages", "dist-packages"):
         return dict(environment)
     return {**environment, "PYTHONPATH": os.pathsep.join(filter(None, [str(root), environment.get("PYTHONPATH")]))}
+
+
+def installed_version() -> str | None:
+    """Of muster's files as they are now, which may have been replaced since this process read them."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r'__version__ = "(.+)"', Path(muster.__file__).with_name("version.py").read_text()):
+            return found[1]
+    return None

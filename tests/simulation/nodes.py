@@ -18,6 +18,7 @@ from muster.protocol.agents import (
     Mail,
     Posts,
     ProcessReport,
+    Renew,
     Start,
 )
 from muster.protocol.directives import CheckFolder, Directive, DirectiveAck, Held
@@ -45,7 +46,7 @@ _to_front = msgspec.msgpack.Decoder(ToFront).decode
 class Process:
     def __init__(self, agent, name):
         self.agent, self.world, self.name, self.pid = agent, agent.world, name, next(agent.world.numbers)
-        self.report, self.beat = ProcessReport(self.pid), None
+        self.report, self.beat, self.version = ProcessReport(self.pid), None, agent.world.installed[agent.node]
 
     @property
     def is_alive(self):
@@ -230,6 +231,7 @@ class Agent:
         self.world, self.node, self.key, self.pid = world, node, key, next(world.numbers)
         self.address = AgentAddress(Endpoint("", b"%d" % self.pid), ProcessId(self.pid, 0))
         self.processes, self.shards, self.ports, self.assignment = {}, {}, {}, None
+        self.version = world.installed[node]
         self.term, self.channel, self.controller, self.is_alive = 0, None, None, True
         self._standby = Standby(world.loop.now, first=first, jitter_s=world.random.random())
         self._is_report_due, self._kept, self._latest = False, None, None
@@ -263,6 +265,9 @@ class Agent:
                 if not message.is_on_disk:
                     self._kept = message.record
                     self.world.disks[self.node].keep(message.record)
+            case Renew() if self.world.installed[self.node] != "broken":
+                self.version = self.world.installed[self.node]
+                self.restart()
             case End():
                 if message.record:
                     self.world.disks[self.node].keep(message.record)
@@ -310,7 +315,19 @@ class Agent:
     def _report(self):
         self._is_report_due = False
         reports = {name: process.report for name, process in self.processes.items()}
-        self.send(AgentReport(self.term, self.pid, self.world.loop.now, reports, self.ports, 0, []))
+        self.send(
+            AgentReport(
+                self.term,
+                self.pid,
+                self.world.loop.now,
+                reports,
+                self.ports,
+                0,
+                [],
+                self.version,
+                self.world.installed[self.node],
+            )
+        )
 
     def _tick(self):
         if not self.is_alive:
@@ -338,6 +355,7 @@ class Agent:
                     disk.keep(self._kept)
                 if self._latest and disk.record is None:
                     disk.keep(self._latest)
+                self._standby.lacks_record = bool(self._latest) and disk.record is None
                 self.controller = self.world.start_controller(self)
 
 

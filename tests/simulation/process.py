@@ -12,7 +12,7 @@ from muster.cluster.placement import Placement, Site
 from muster.configs.options import load_settings
 from muster.configs.presets import PRESETS
 from muster.errors import ClusterError, ModelError, PlanError
-from muster.launcher.controller.controller import Context, Controller, Replaced
+from muster.launcher.controller.controller import Context, Controller, Outdated, Replaced
 from muster.launcher.controller.election import Over, elect
 from muster.launcher.controller.hosting import Joined, View
 from muster.launcher.controller.state import AgentState
@@ -110,6 +110,7 @@ class ControllerProcess:
         self.private = self.starts_ray = world.is_private
         self.pid, self.status, self.controller = next(world.numbers), None, None
         self._disk, self._written, self._held = world.disks[agent.node], None, set()
+        self.version = world.installed[agent.node]
         self.context = world.context.copy()
         self.context.run(world.loop.owner.set, self)
         self.context.run(lambda: world.loop.create_task(self._main()).add_done_callback(self._on_exit))
@@ -140,6 +141,7 @@ class ControllerProcess:
             journal.on_lines = functools.partial(world.note_lines, self)
             workload = lambda revision, _: Weights(world, revision)  # noqa: E731
             context = Context(self, self, self, journal, SETTINGS, "http://h:1", "", workload, lambda key: key, TICK_S)
+            context = context._replace(version=self.version)
             self.controller = controller = Controller(record, _read_spec(record.spec), state, context)
             controller.on_step, controller.on_trouble = self._on_step, self._on_trouble
             endpoint = Endpoint(f"controller {self.pid}", b"")
@@ -147,6 +149,8 @@ class ControllerProcess:
             await controller.run()
         except Replaced:
             return ANOTHER_IS_IN_CHARGE
+        except Outdated:
+            return 1
         except Over:
             pass
         return DEPLOYMENT_IS_OVER

@@ -8,7 +8,7 @@ import sys
 from muster.configs.options import with_values
 from muster.launcher.controller.phases import ReplicaPhase
 from muster.protocol.directives import CheckFolder, Mode
-from muster.protocol.edits import Drain, Maintain, Rollback, Scale, Update
+from muster.protocol.edits import Drain, Maintain, Rollback, Scale, Update, Upgrade
 from tests.simulation.nodes import BROKEN, FILE
 from tests.simulation.world import LAUNCHER, World
 
@@ -117,7 +117,19 @@ class Operator:
         if not world.running:
             return
         match rng.choice(
-            ["scale", "flags", "model", "broken", "front", "rollback", "weights", "weights", "sleep", "drain"]
+            [
+                "scale",
+                "flags",
+                "model",
+                "broken",
+                "front",
+                "rollback",
+                "weights",
+                "weights",
+                "sleep",
+                "drain",
+                "upgrade",
+            ]
         ):
             case "scale":
                 self.edit(Scale, replicas=rng.randint(1, 3))
@@ -129,6 +141,9 @@ class Operator:
                 self.update(max_running_requests=BROKEN + width)
             case "front":
                 self.update(max_body_bytes=1000 * width)
+            case "upgrade":
+                world.installed = dict.fromkeys(world.installed, version := f"0.2.{width}")
+                self.edit(Upgrade, version=version)
             case "rollback":
                 self.edit(Rollback)
             case "weights":

@@ -7,8 +7,10 @@ import inspect
 import pytest
 
 from muster.launcher.controller.phases import ReplicaPhase
+from muster.launcher.registry.ledger import Ledger
 from muster.protocol.directives import CheckFolder
-from muster.protocol.edits import Drain, Maintain, Rollback, Scale, Update
+from muster.protocol.edits import Drain, Maintain, Rollback, Scale, Update, Upgrade
+from muster.version import __version__
 from tests.simulation.nodes import BROKEN
 from tests.simulation.schedules import Operator, logged
 from tests.simulation.world import LAUNCHER, World
@@ -289,3 +291,48 @@ async def test_after_repeated_crashes_it_backs_off_and_tries_again(it):
     assert pauses[:7] == [30, 60, 120, 240, 480, 600, 600]
     it.world.folders[folder] = content
     await it.comes_to("serving", 610)
+
+
+@scene(nodes=3)
+async def test_an_upgrade_needs_every_node_and_then_moves_all_with_no_replica_less(it):
+    await it.start(dp=2)
+    it.world.installed |= dict.fromkeys(it.world.nodes, "9")
+    await asyncio.sleep(2)
+    assert f"n0 has {__version__}" in (await it.outcome(it.edit(Upgrade, version="9")))[0]
+    it.world.installed["n0"] = "9"
+    await asyncio.sleep(2)
+    assert await it.outcome(it.edit(Upgrade, version="9")) == (None, 2)
+    await it.settle()
+    everything = [*it.world.running, *it.world.agents.values(), *it.world.fronts, *it.world.live_ranks]
+    assert {each.version for each in everything if each.is_alive} == {"9"} and it.controller.state.restarts == 0
+
+
+@scene(nodes=2)
+async def test_an_upgrade_fails_in_time_where_an_agent_cannot_become_the_new_version(it):
+    await it.start()
+    it.world.installed = dict.fromkeys(it.world.installed, "broken")
+    await asyncio.sleep(2)
+    error, fewest = await it.outcome(it.edit(Upgrade, version="broken"))
+    assert "muster broken does not start on" in error and fewest == 1
+
+
+@scene(nodes=2)
+async def test_a_term_that_was_claimed_and_never_held_is_taken_over(it):
+    await it.start(dp=1)
+    ranks = it.world.live_ranks
+    assert Ledger(it.world.running[0], it.world.id).claim(1)
+    await it.until(lambda: it.world.running and it.controller.state.term == 2, 90, "a successor")
+    await it.settle()
+    assert it.world.live_ranks == ranks
+
+
+@scene(nodes=1)
+async def test_a_record_that_is_lost_with_its_controller_on_a_full_disk_is_put_back_when_there_is_room(it):
+    await it.start(dp=1)
+    await asyncio.sleep(3)
+    ranks = it.world.live_ranks
+    it.lose_record()
+    it.cause(it.fill_disk, 20)
+    it.kill_controller()
+    await it.settle()
+    assert it.world.live_ranks == ranks

@@ -14,6 +14,7 @@ from muster.launcher.controller.state import HOME, AgentState, State
 from muster.protocol.records import Record
 from muster.protocol.spec import Content, Revision, Spec
 from muster.protocol.wire import Endpoint
+from muster.version import __version__
 from tests.simulation.loop import Clock, Loop
 from tests.simulation.nodes import Agent
 from tests.simulation.process import HEAD, SETTINGS, ControllerProcess, Disk
@@ -31,6 +32,7 @@ class World:
         self.gpus = [(node, str(device)) for node in self.nodes for device in range(gpus)]
         self.disks = {node: Disk() for node in [HEAD, *self.nodes]}
         self.agents, self.ranks, self.fronts, self.controllers, self.folders = {}, {}, [], [], {}
+        self.installed = dict.fromkeys(self.disks, __version__)
         # Ray's.
         self.members = {node: node for node in (self.nodes if self.is_private else [HEAD, *self.nodes])}
         self.store, self.last_record, self.marks = {}, None, set()

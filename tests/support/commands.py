@@ -3,6 +3,8 @@
 import contextlib
 import os
 import re
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -13,9 +15,12 @@ import httpx
 import psutil
 
 from muster.system.processes import ProcessId, end_processes
+from muster.version import __version__
 from tests.support.deployments import wait_for
 
 MUSTER = [sys.executable, "-m", "muster"]
+PACKAGE = Path(sys.modules["muster"].__file__).parent
+NEXT_VERSION = f"{__version__}.post1"
 _MARK = "MUSTER_TEST_MARK"
 
 
@@ -131,9 +136,10 @@ class Detached(Background):
         assert self.process.wait(timeout_s) == 0, self.output
         return super().serving()
 
-    def muster(self, command, *flags):
-        """About this deployment, where it was launched."""
-        return muster(command, self._name, *flags, host=self._host, env=self._env)
+    def muster(self, command, *flags, env=None):
+        """About this deployment, where it was launched. What that starts counts among its `processes`."""
+        env = (self._env or {}) | {_MARK: self._mark, "SPT_NOENV": "1"} | (env or {})
+        return muster(command, self._name, *flags, host=self._host, env=env, timeout=300)
 
 
 @contextlib.contextmanager
@@ -144,3 +150,25 @@ def suspended(process):
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.resume()
+
+
+def install(folder, version):
+    """Puts a copy of the package into `folder`, which says that it is `version`."""
+    if not (copy := folder / "muster").exists():
+        shutil.copytree(PACKAGE, copy)
+    (copy / "version.py").write_text(f'__version__ = "{version}"\n')
+    return copy
+
+
+def versions(status):
+    """Of all the processes in a status."""
+    return {each["version"] for each in (status["controller"], *status["agents"], *status["fronts"], *status["ranks"])}
+
+
+def go_down(find_processes):
+    """As their machine would: none sees another end."""
+    while processes := find_processes():
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for process in processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)

@@ -168,12 +168,17 @@ class RayCluster(Network):
         self.address = f"{self[0].address}:{RAY_PORT}"
         self.jobs_url = f"http://{self[0].address}:{JOBS_PORT}"
         try:
-            self._start(0, "--head", "--port", RAY_PORT, "--dashboard-host", self[0].address)
-            with ThreadPoolExecutor() as pool:
-                list(pool.map(self.join, range(1, len(gpus))))
+            self.boot()
         except BaseException:
             self.close()
             raise
+
+    def boot(self):
+        """Starts Ray on every host: at first, and again when all have crashed."""
+        (self.folder / self[0].name / "ray" / "ray_current_cluster").unlink(missing_ok=True)  # a reboot empties /tmp
+        self._start(0, "--head", "--port", RAY_PORT, "--dashboard-host", self[0].address)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(self.join, range(1, len(self.gpus))))
 
     def join(self, index, env=None):
         """Starts Ray on a host other than the head: at first, and again after `crash`."""

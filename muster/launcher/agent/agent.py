@@ -1,6 +1,7 @@
 """Runs on its node what the controller has assigned, reports how that does, and passes messages between the two."""
 
 import contextlib
+import errno
 import os
 import random
 import signal
@@ -35,13 +36,15 @@ from muster.protocol.agents import (
     Port,
     Posts,
     Process,
+    Renew,
     Start,
     ToAgent,
 )
 from muster.protocol.wire import Listener
 from muster.system.network import hold_port
 from muster.system.paths import write_private
-from muster.system.processes import name_this_process
+from muster.system.processes import installed_version, name_this_process
+from muster.version import __version__
 
 _BATCH_BYTES = 256 << 10
 _GATHER_S = 0.02  # after a little output, so that a chatty process does not cost a report for each line
@@ -65,7 +68,7 @@ class Agent:
                 self._open(key, socket.socket(fileno=kept[0]))
         self._controller: bytes | None = None
         self._term = read_file(stored[0], int) if (stored := held.get(("term", ""))) else 0
-        self._silence_s = 0.0
+        self._silence_s, self._installed = 0.0, installed_version()
         self._assigned: Collection[str] = ()
         self._batch = self._received = 0
         self._output_at = self._report_at = 0.0
@@ -144,6 +147,8 @@ class Agent:
                 if not message.is_on_disk:
                     self._kept = message.record
                     self._keep(message.record)
+            case Renew() if self._installed not in (None, __version__):
+                store.ask(self._watchdog, store.Request("renew"))
             case End():
                 self._end = peer, message
 
@@ -212,7 +217,7 @@ class Agent:
         except OSError:  # it was killed, and without it nothing can be started
             self._end = None, End(None)
             return
-        self._silence_s += elapsed_s
+        self._silence_s, self._installed = self._silence_s + elapsed_s, installed_version()
         if (owner := self._orders.owner) is None:
             self._stand_by()
             return
@@ -244,7 +249,7 @@ class Agent:
                         os.write(2, output.data)  # for the next one to hear
                 if own:
                     self._processes.pop(CONTROLLER).drop(self._watchdog)
-                self._restore_record()
+                self._standby.lacks_record = not self._restore_record()
                 self._start(template)
 
     def _report(self) -> None:
@@ -269,24 +274,31 @@ class Agent:
                 name: each.report(self._spares.pid(each.process.shard)) for name, each in self._processes.items()
             }
             ports = {key: held if isinstance(held, str) else held.getsockname()[1] for key, held in self._ports.items()}
-            report = AgentReport(self._term, os.getpid(), now, processes, ports, self._batch, output)
+            report = AgentReport(
+                self._term, os.getpid(), now, processes, ports, self._batch, output, installed=self._installed
+            )
             self._listener.send(self._controller, report)
 
-    def _keep(self, record: bytes) -> None:
+    def _keep(self, record: bytes) -> bool:
+        """False if the disk is full, which must not end the deployment."""
         if self._orders.record is not None:
             path = Path(self._orders.record)
-            with contextlib.suppress(OSError):  # a full disk must not end the deployment
+            try:
                 if record:
                     write_private(path, record)
                 else:
                     path.unlink()
+            except OSError as error:
+                return error.errno not in (errno.ENOSPC, errno.EDQUOT)
+        return True
 
-    def _restore_record(self) -> None:
-        """One that was lost just before its controller."""
+    def _restore_record(self) -> bool:
+        """One that was lost just before its controller. False if the disk is full."""
         if self._latest and self._orders.record is not None:
             path = Path(self._orders.record)
             if not (path.is_file() and path.stat().st_size):
-                self._keep(self._latest)
+                return self._keep(self._latest)
+        return True
 
     def _finish(self, asker: bytes | None, end: End) -> None:
         """A front is given a moment to end its streams with an error."""

@@ -16,6 +16,7 @@ class Standby:
         self._jitter_s = jitter_s  # so that not all nodes try at once
         self._heard_at = now - (TAKEOVER_S + jitter_s) if first else now
         self._started_at, self._short_lives = now, 0
+        self.lacks_record = False  # a full disk kept it from the last controller, which then takes it for ended
 
     def hear(self, now: float) -> None:
         self._heard_at = now
@@ -27,7 +28,7 @@ class Standby:
         if present and status is None:
             hung = now - max(self._heard_at, self._started_at) > _HUNG_S
             return "kill" if activity == "stopped" or hung else None
-        if status == DEPLOYMENT_IS_OVER:
+        if status == DEPLOYMENT_IS_OVER and not self.lacks_record:
             return "end"
         waits = not present or status == ANOTHER_IS_IN_CHARGE
         if waits and now - self._heard_at < TAKEOVER_S + self._jitter_s:

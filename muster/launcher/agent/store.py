@@ -11,7 +11,7 @@ Store = dict[tuple[Kind, str], list[int]]
 
 
 class Request(NamedTuple):
-    verb: Literal["keep", "drop", "alive"]
+    verb: Literal["keep", "drop", "alive", "renew"]
     kind: Kind = "port"
     name: str = ""
     kept: int = 0  # so many of the descriptors sent along are kept; any others go to a new reaper

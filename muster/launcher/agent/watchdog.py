@@ -8,19 +8,31 @@ import os
 import select
 import signal
 import socket
+import subprocess
+import sys
 import time
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from typing import NoReturn
 
+import msgspec
+
 from muster.launcher.agent import store
 from muster.launcher.agent.agent import Agent
 from muster.launcher.agent.reaper import Reaper, Spawn, spawn
-from muster.protocol.agent_link import read_file
+from muster.protocol.agent_link import in_memory, read_file
 from muster.protocol.agents import Orders, Process, as_text
 from muster.system.children import read_order
-from muster.system.processes import WARNINGS, ProcessId, adopt_orphans, kill_descendants, raise_descriptor_limit
+from muster.system.processes import (
+    WARNINGS,
+    ProcessId,
+    adopt_orphans,
+    kill_descendants,
+    raise_descriptor_limit,
+    with_muster,
+)
 
+_MODULE = "muster.launcher.agent.watchdog"  # which an older watchdog runs to become this one
 _HUNG_S = 30
 _LOOK_S = 0.25
 _SHORT_LIFE_S, _MOST_SHORT_LIVES = 0.5, 10
@@ -39,6 +51,10 @@ def main() -> Iterator[ProcessId]:
 def keep_watch(orders: Orders, ports: dict[str, int], start: Spawn) -> None:
     """Any other descriptor that it has inherited, such as the lock on the deployment's name, is held to the end."""
     os.setsid()
+    _watch(orders, {("port", key): [descriptor] for key, descriptor in ports.items()}, start)
+
+
+def _watch(orders: Orders, held: store.Store, start: Spawn) -> None:
     adopt_orphans("muster-watchdog")
     for number in WARNINGS:  # a batch system sends these to every process of a job
         signal.signal(number, signal.SIG_IGN)
@@ -51,7 +67,7 @@ def keep_watch(orders: Orders, ports: dict[str, int], start: Spawn) -> None:
             os.setpriority(os.PRIO_PROCESS, 0, 0)
     raise_descriptor_limit()
     try:
-        _Watchdog(orders, {("port", key): [descriptor] for key, descriptor in ports.items()}, start).run()
+        _Watchdog(orders, held, start).run()
     finally:
         kill_descendants()
 
@@ -87,11 +103,29 @@ class _Watchdog:
                     if (taken := store.take(ours)) is None:
                         return _status(os.waitpid(pid, 0)[1]) if status is None else status
                     silent_s = 0.0
-                    self._obey(*taken)
+                    if taken[0].verb == "renew":
+                        self._renew(pid)
+                    else:
+                        self._obey(*taken)
                 else:
                     silent_s += _LOOK_S
                 if status is None:
                     status = self._reap(pid, hung=silent_s > _HUNG_S)
+
+    def _renew(self, agent: int) -> None:
+        """Becomes the installed muster, with the same pid, children and descriptors. Returns if that would not run."""
+        command, environment = [sys.executable, "-P", "-m", _MODULE], with_muster()
+        try:
+            subprocess.run(command, env=environment, timeout=_HUNG_S, check=True)
+        except (OSError, subprocess.SubprocessError):
+            return
+        os.kill(agent, signal.SIGKILL)
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(agent, 0)
+        heritage = in_memory(msgspec.msgpack.encode((self._orders, self._held)))
+        for descriptor in (heritage, *(each for group in self._held.values() for each in group)):
+            os.set_inheritable(descriptor, True)
+        os.execve(command[0], [*command, str(heritage)], environment)
 
     def _reap(self, agent: int, *, hung: bool) -> int | None:
         """Kills an agent that is stopped or hung. Returns its exit status, if it has ended."""
@@ -139,3 +173,9 @@ def _in_child(work: Callable[[], None], kept: Collection[int] | None = None) -> 
             os.write(2, traceback.format_exc().encode(errors="replace"))
         os._exit(1)
     os._exit(0)
+
+
+if __name__ == "__main__" and sys.argv[1:]:  # without an argument, it only shows that it loads
+    inherited = read_file(int(sys.argv[1]), tuple[Orders, store.Store])
+    os.close(int(sys.argv[1]))
+    _in_child(lambda: _watch(*inherited, spawn))

@@ -3,14 +3,16 @@
 import contextlib
 import logging
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 
 from muster.errors import DeploymentError, MusterError
 from muster.launcher.api import changes
-from muster.launcher.api.apply_plan import ApplyStep
+from muster.launcher.api.apply_plan import ApplyPlan, ApplyStep
 from muster.launcher.api.changes import POLL_S, OnProgress
 from muster.launcher.api.deployment import await_serving
+from muster.launcher.api.restore import await_restored, restore
 from muster.launcher.controller.detached import detach
+from muster.launcher.controller.launch import with_absolute_paths
 from muster.launcher.controller.siblings import siblings_of
 from muster.launcher.registry.client import Client, NoController
 from muster.protocol.commands import AskToStop
@@ -21,17 +23,21 @@ log = logging.getLogger(__name__)
 _SIBLINGS_S = 30
 
 
-def carry_out(
-    registry: Registry, steps: Sequence[ApplyStep], *, wait: bool, on_progress: OnProgress
-) -> Iterator[ApplyStep]:
+def carry_out(registry: Registry, plan: ApplyPlan, *, wait: bool, on_progress: OnProgress) -> Iterator[ApplyStep]:
     """Yields each step when it is over, or has begun if that is not waited for. What frees GPUs comes first."""
+    steps = plan.steps
     with contextlib.ExitStack() as closers:
-        for verb in ("stop", "keep", "change", "start"):
+        for verb in ("stop", "keep", "change", "restore", "start"):
             group = sorted((step for step in steps if step.verb == verb), key=lambda step: step.growth)
             for step in group:  # stops and starts run side by side
                 with _noting(step):
                     if step.launch is not None:
                         step.client = detach(step.launch, forms_cluster=False)
+                        closers.callback(step.client.close)
+                    elif step.record is not None and (settings := step.settings) is not None:
+                        step.client = restore(
+                            step.record, settings.cluster.address, with_absolute_paths(settings), plan.listen
+                        )
                         closers.callback(step.client.close)
                     elif verb == "stop" and step.client is not None:
                         _ask_to_stop(step.client, wait)
@@ -54,7 +60,9 @@ def _ask_to_stop(client: Client, wait: bool) -> None:
 def _finish(step: ApplyStep, wait: bool, on_progress: OnProgress) -> None:
     if (client := step.client) is None or step.error is not None:
         return
-    if step.verb in ("keep", "change") and step.settings is not None:
+    if step.verb == "restore":
+        await_restored(client, on_progress)
+    if step.verb in ("keep", "change", "restore") and step.settings is not None:
         # Where nothing differs, this awaits a change that is under way, and retries replicas that were given up.
         change = changes.match(client, step.settings)
         if wait:

@@ -26,7 +26,7 @@ from muster.launcher.registry.client import Client
 from muster.launcher.registry.local import LocalRegistry
 from muster.protocol.agents import Port
 from muster.protocol.migrations import spec_of
-from muster.protocol.records import Record, Registry, Sibling, entries
+from muster.protocol.records import Record, Registry, Sibling, entries, is_wanted
 from muster.protocol.spec import Revision, without_secrets
 from muster.protocol.status import RankStatus
 from muster.system.network import duplicate
@@ -38,11 +38,12 @@ _LEND_S = 30  # for one that has just been started to lend its port
 @dataclass
 class ApplyStep:
     name: str
-    verb: Literal["stop", "keep", "change", "start"]
+    verb: Literal["stop", "keep", "change", "start", "restore"]
     details: tuple[str, ...] = ()  # of a change
     settings: Settings | None = None
     client: Client | None = None
     launch: Launch | None = None
+    record: Record | None = None  # of one that is to be restored
     gpus: frozenset[tuple[str, int]] | None = frozenset()  # by node and id; None where an autoscaler may add some
     growth: int = 0  # in ranks
     error: MusterError | None = None  # once it has been carried out
@@ -112,7 +113,12 @@ class ApplyPlan:
     def _check_start(self, name: str, settings: Settings) -> ApplyStep:
         if (entry := LocalRegistry().find(name)) and entry.running:
             raise ConfigError(f"a deployment of that name runs on this machine, and not {self._registry.where}")
-        launch, server = Launch.of_model(settings, self._listen), settings.server
+        if entry and is_wanted(entry.record) and entry.record.applied_to == self._scope:
+            plan = self._plan(settings)
+            return ApplyStep(
+                name, "restore", settings=settings, record=entry.record, gpus=_gpus(plan.ranks) if plan else None
+            )
+        launch, server = Launch.of_model(settings, self.listen), settings.server
         self._closers.callback(launch.close)
         if self._is_local and launch.source is not None and not settings.workload.is_relayed:
             check_local_weights(launch.source, settings.model)
@@ -125,7 +131,7 @@ class ApplyPlan:
         source = find_source(settings)
         return ClusterAccess(settings).plan_when_idle(source.geometry if source else None)
 
-    def _listen(self, host: str, number: int) -> socket.socket:
+    def listen(self, host: str, number: int) -> socket.socket:
         if not number or number not in self._listeners:
             lenders = [each.record.as_sibling for each in self._running.values()]
             is_coming = any(each and each.port == number and not each.serves for each in lenders)

@@ -17,9 +17,10 @@ from muster.launcher.planning import find_source
 from muster.launcher.registry.client import Client, NoController
 from muster.protocol.commands import A, Ask, AskProgress, AskToEdit, Progress
 from muster.protocol.directives import CheckFolder
-from muster.protocol.edits import Drain, Edit, Maintain, Rollback, Scale, Update
+from muster.protocol.edits import Drain, Edit, Maintain, Rollback, Scale, Update, Upgrade
 from muster.protocol.spec import Change, Spec
 from muster.protocol.status import Status, StoredError
+from muster.version import __version__
 
 POLL_S = 0.1
 _TAKEOVER_S = 120  # for a detached deployment's next controller
@@ -39,6 +40,10 @@ def scale(client: Client, replicas: int) -> Change:
 
 def rollback(client: Client) -> Change:
     return _edit(client, Rollback)
+
+
+def upgrade(client: Client) -> Change:
+    return _edit(client, lambda: Upgrade(version=__version__))
 
 
 def sleep(client: Client, *, drop_weights: bool) -> Change:
@@ -99,7 +104,7 @@ def drain(client: Client, node: str, *, drained: bool) -> Change:
 
 def follow(client: Client, change: Change, on_progress: OnProgress = lambda status: None) -> Spec:
     """Raises if it has failed. Each start and each drain that it waits for has a deadline in the controller."""
-    patience = _Patience(f"{client.record.name} is {change.summary}, and how that ends cannot be stored")
+    patience = Patience(f"{client.record.name} is {change.summary}, and how that ends cannot be stored")
     while True:
         answer = progress(client)
         on_progress(answer.status)
@@ -124,7 +129,7 @@ def progress(client: Client) -> Progress:
     return answer
 
 
-class _Patience:
+class Patience:
     """For a record that cannot be written."""
 
     def __init__(self, consequence: str) -> None:
@@ -148,7 +153,7 @@ def _edit(client: Client, make: Callable[[], Edit]) -> Change:
     """Returns once the edit is stored."""
     for _ in range(_TRIES):
         question = AskToEdit(msgspec.json.encode(make()))
-        patience = _Patience(f"it is not known whether {client.record.name} has taken the change")
+        patience = Patience(f"it is not known whether {client.record.name} has taken the change")
         while not (outcome := _ask(client, question)).is_outdated:
             if outcome.refusal is not None:
                 raise _named(client, outcome.refusal)

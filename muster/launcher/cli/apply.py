@@ -12,10 +12,10 @@ from muster.configs.options import read_options
 from muster.configs.wording import listed
 from muster.errors import ConfigError
 from muster.launcher.cli.manage import jobs_url
-from muster.launcher.cli.options import API_KEY_VARIABLE
 from muster.launcher.cli.progress import ChangeProgress
 from muster.launcher.cli.terminal import err, out
 from muster.launcher.registry.client import open_registry
+from muster.system.keys import API_KEY_VARIABLE
 from muster.system.printable import printable
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def apply(file: Path, prune: bool, dry_run: bool, address: str | None, no_wait: 
         if dry_run:
             return 0
         try:
-            for step in carry_out(registry, plan.steps, wait=wait, on_progress=progress):
+            for step in carry_out(registry, plan, wait=wait, on_progress=progress):
                 _report(step, wait)
         except KeyboardInterrupt:
             err.print("What has begun goes on. Apply the file again for the rest.")

@@ -1,4 +1,4 @@
-"""`muster scale`, `update`, `rollback`, `sleep`, `wake`, `drain` and `undrain`."""
+"""`muster scale`, `update`, `rollback`, `upgrade`, `sleep`, `wake`, `drain` and `undrain`."""
 
 import contextlib
 import os
@@ -11,13 +11,15 @@ from muster.configs.cluster import InventorySettings
 from muster.configs.options import SECTIONS, names_of
 from muster.configs.wording import counted
 from muster.launcher.cli.manage import jobs_url
-from muster.launcher.cli.options import API_KEY_VARIABLE, setting_options
+from muster.launcher.cli.options import setting_options
 from muster.launcher.cli.peer_flags import SettingsCommand
 from muster.launcher.cli.progress import ChangeProgress
 from muster.launcher.cli.terminal import err
 from muster.launcher.registry.client import Client, choose, open_registry
 from muster.protocol.records import Registry
+from muster.system.keys import API_KEY_VARIABLE
 from muster.system.printable import printable
+from muster.version import __version__
 
 if TYPE_CHECKING:
     from muster.protocol.spec import Change
@@ -67,6 +69,17 @@ def rollback(name: str, address: str | None, no_wait: bool) -> None:
     from muster.launcher.api import changes
 
     _change(name, address, no_wait, changes.rollback)
+
+
+@click.command()
+@click.argument("name")
+@_address
+@_no_wait
+def upgrade(name: str, address: str | None, no_wait: bool) -> None:
+    """Move a detached deployment's processes to this version of muster, one by one. Install it on every node first."""
+    from muster.launcher.api import changes
+
+    _change(name, address, no_wait, changes.upgrade, f"runs muster {__version__}")
 
 
 @click.command()

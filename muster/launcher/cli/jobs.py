@@ -18,7 +18,6 @@ from rich.text import Text
 
 from muster.configs.wording import did_you_mean, listed, quoted
 from muster.errors import ClusterError, ConfigError, DeploymentError
-from muster.launcher.cli.options import API_KEY_VARIABLE
 from muster.launcher.cli.status_view import plain_table, render_status
 from muster.launcher.cli.terminal import err, out
 from muster.launcher.cli.watching import WATCH_S, showing
@@ -26,6 +25,7 @@ from muster.launcher.jobs.following import exit_status, follow_job, how_to_reach
 from muster.launcher.jobs.server import Job, JobServer, connect
 from muster.launcher.jobs.submission import STOP_WAIT_VARIABLE
 from muster.protocol.status import Status
+from muster.system.keys import API_KEY_VARIABLE
 from muster.system.printable import printable
 
 _FRONT_S = 3

@@ -28,6 +28,8 @@ _COMMANDS = {
     "scale": "muster.launcher.cli.change:scale",
     "update": "muster.launcher.cli.change:update",
     "rollback": "muster.launcher.cli.change:rollback",
+    "upgrade": "muster.launcher.cli.change:upgrade",
+    "restore": "muster.launcher.cli.restore:restore",
     "sleep": "muster.launcher.cli.change:sleep",
     "wake": "muster.launcher.cli.change:wake",
     "drain": "muster.launcher.cli.change:drain",

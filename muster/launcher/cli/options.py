@@ -15,8 +15,8 @@ from muster.configs.options import OPTIONS, build_settings, read_options
 from muster.configs.presets import PRESETS
 from muster.configs.section import Section
 from muster.launcher.cli.peer_flags import set_aside
+from muster.system.keys import API_KEY_VARIABLE
 
-API_KEY_VARIABLE = "MUSTER_API_KEY"
 _PREFIX = "setting_"  # keeps our parameters apart from the command's own
 _SHORT_FLAGS = {"tensor-parallel-size": ["-tp"], "pipeline-parallel-size": ["-pp"], "data-parallel-size": ["-dp"]}
 _METAVARS: dict[type, str] = {inspect.IntType: "N", inspect.FloatType: "NUMBER", inspect.VarTupleType: "A,B,..."}

@@ -16,6 +16,7 @@ from muster.launcher.cli.census import Census
 from muster.protocol.records import Record
 from muster.protocol.status import FaultKind, RankStatus, Status
 from muster.system.printable import printable
+from muster.version import __version__
 
 _COLOURS = {"serving": "green", "stopped": "dim", "sleeping": "dim", "info": "", "scaled to zero": "dim"}
 _COLOURS |= dict.fromkeys([*get_args(FaultKind), "failed", "given up", "error"], "red")
@@ -36,6 +37,8 @@ def render_status(status: Status, url: str | None = None) -> RenderableType:
         parts.append(_text(status.detail))
     if status.change:
         parts.append(_text(status.change, "yellow"))
+    if versions := _versions(status):
+        parts.append(_text(versions, "yellow"))
     if status.drained:
         parts.append(_text(f"Drained: {listed(status.drained, _MAX_ROWS)}", "yellow"))
     parts += _load(status) if status.kind == "launch" else [Text(counted(status.restarts, "restart"))]
@@ -122,6 +125,18 @@ def render_census(census: Census) -> RenderableType:
         notes.append(f"The last to end: {listed(ended)}")
     running = [deployments, Text()] if census.deployments else [Text("Nothing runs.")]
     return Group(nodes, Text(), *running, *map(_text, notes))
+
+
+def _versions(status: Status) -> str:
+    """Empty while all its processes run this command's version."""
+    kinds = {"controller": [status.controller], "agent": status.agents, "front": status.fronts, "rank": status.ranks}
+    found: dict[str, list[str]] = {}
+    for kind, processes in kinds.items():
+        for version, count in Counter(each.version for each in processes if each and each.version).items():
+            found.setdefault(version, []).append(counted(count, kind))
+    if found.keys() <= {__version__}:
+        return ""
+    return "; ".join(f"muster {version}: {listed(counts)}" for version, counts in found.items())
 
 
 def _load(status: Status) -> list[Text]:

@@ -20,12 +20,13 @@ from muster.configs.variables import escaped
 from muster.configs.workload import WorkloadSettings
 from muster.errors import ClusterError, ConfigError
 from muster.launcher.cli.main import cli
-from muster.launcher.cli.options import API_KEY_VARIABLE, setting_options
+from muster.launcher.cli.options import setting_options
 from muster.launcher.cli.run import DEFAULTS as RUN_DEFAULTS
 from muster.launcher.cli.run import run_name
 from muster.launcher.cli.terminal import err
 from muster.launcher.jobs.entry import Parcel
 from muster.launcher.workloads.program.program import Program, read_variables
+from muster.system.keys import API_KEY_VARIABLE
 from muster.system.network import Address
 from muster.system.paths import deployment_name
 

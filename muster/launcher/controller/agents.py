@@ -35,6 +35,7 @@ from muster.protocol.agents import (
     Posts,
     Process,
     ProcessReport,
+    Renew,
     Start,
 )
 from muster.protocol.records import Record
@@ -45,6 +46,7 @@ _SUSPICION_S = 3  # of silence, after which the node is asked through Ray
 _FIRST_WORD_S = 15  # more patience for an agent that has not been heard yet
 _CUT_OFF = 4  # times the usual silence, where Ray reaches a node but its agent is not heard
 _SHARE_S = 1
+_RENEW_S = 10
 _IDLE_S = 5
 _END_S = 40
 _VANISHED = "ended along with muster's watchdog on its node"
@@ -90,6 +92,7 @@ class Link:
     received: int = 0
     kept: int = 0  # the version of the record that it has
     kept_at: float = -math.inf
+    renewed_at: float = -math.inf
     ended: bool = False
 
 
@@ -197,6 +200,11 @@ class Agents:
                     link.kept, link.kept_at, encoded = record.version, now, encoded or msgspec.json.encode(record)
                     link.connection.send(Keep(self._state.term, encoded, is_on_disk=is_here))
 
+    def renew(self, key: str, now: float) -> None:
+        if (link := self.links[key]).connection is not None and now - link.renewed_at > _RENEW_S:
+            link.renewed_at = now
+            link.connection.send(Renew(self._state.term))
+
     def endpoints(self) -> tuple[Endpoint, ...]:
         """All that might reach an agent, from anywhere."""
         agents = self._state.agents.values()
@@ -272,7 +280,10 @@ class Agents:
                 self._journal.printed(None, output.data.decode(errors="replace").splitlines())
         if before is not None and before.pid != report.pid:
             link.kept = 0
-            self._journal.note(f"The agent on {self.display_name(link.key)} was started again", "warning")
+            if before.version == report.version:
+                self._journal.note(f"The agent on {self.display_name(link.key)} was started again", "warning")
+            else:
+                self._journal.note(f"The agent on {self.display_name(link.key)} is now muster {report.version}")
         if link.key == HOME and isinstance(port := report.ports.get(AGENT), int):
             agent = self._state.agents[HOME]
             agent.remote = Endpoint(url_of(agent.host or "", port), agent.address.endpoint.key)
@@ -382,4 +393,8 @@ class Agents:
 
 def _outline(report: AgentReport) -> object:
     """What calls for action when it changes."""
-    return report.ports, {name: (each.pid, each.exit, each.gone) for name, each in report.processes.items()}
+    return (
+        report.version,
+        report.ports,
+        {name: (each.pid, each.exit, each.gone) for name, each in report.processes.items()},
+    )

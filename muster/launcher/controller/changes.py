@@ -11,18 +11,18 @@ from muster.configs.layout import MAX_RANKS
 from muster.configs.wording import counted
 from muster.errors import ConfigError, DeploymentError, MusterError
 from muster.launcher.controller.revisions import differences, restored, successor
-from muster.protocol.edits import Rollback, Scale, Update
+from muster.protocol.edits import Rollback, Scale, Update, Upgrade
 from muster.protocol.spec import Change, Revision, Spec, Target
 from muster.protocol.status import StoredError
 
 _CONCLUDED_KEPT = 32
 
 
-def edited(spec: Spec, edit: Scale | Update | Rollback) -> Spec:
+def edited(spec: Spec, edit: Scale | Update | Rollback | Upgrade) -> Spec:
     """Its last change is the edit's. Raises MusterError for an edit that cannot be made."""
     current, revision = spec.wanted, _revision(spec, edit)
     is_new, scaling, before = revision.number != current.number, revision.settings.scaling, spec.target.replicas
-    asked = None if isinstance(edit, Rollback) else edit.replicas
+    asked = None if isinstance(edit, Rollback | Upgrade) else edit.replicas
     if asked is None:
         replicas = scaling.bounded(before)
         if is_new or scaling.max_replicas is None:  # a revision is not taken on trust, so one replica must prove it
@@ -33,7 +33,9 @@ def edited(spec: Spec, edit: Scale | Update | Rollback) -> Spec:
             raise ConfigError(f"--dp {replicas} is past the {MAX_RANKS:,} ranks that muster plans for")
     if is_new or replicas != before or scaling != current.settings.scaling:
         _check_free_to_change(spec, revision, starts_replicas=is_new or replicas > before or bool(scaling.max_replicas))
-    if is_new:
+    if isinstance(edit, Upgrade):
+        summary, spec = f"upgrading to muster {edit.version}", replace(spec, version=edit.version)
+    elif is_new:
         summary = f"{'rolling back to' if isinstance(edit, Rollback) else 'rolling out'} revision {revision.number}"
     else:
         summary = "changing its settings" if asked is None else f"scaling to {counted(replicas, 'replica')}"
@@ -105,10 +107,12 @@ def _check_free_to_change(spec: Spec, revision: Revision, *, starts_replicas: bo
         )
 
 
-def _revision(spec: Spec, edit: Scale | Update | Rollback) -> Revision:
+def _revision(spec: Spec, edit: Scale | Update | Rollback | Upgrade) -> Revision:
     if isinstance(edit, Update):
         return successor(spec.wanted, edit.settings, edit.content, _highest(spec) + 1)
-    if isinstance(edit, Scale):
+    if isinstance(edit, Upgrade) and edit.version != spec.wanted.version:
+        return replace(spec.wanted, number=_highest(spec) + 1, version=edit.version)
+    if isinstance(edit, Scale | Upgrade):
         return spec.wanted
     if spec.is_rolling and spec.fallback is not None:
         return restored(spec.revision(spec.fallback.revision), spec.wanted)

@@ -11,7 +11,7 @@ import msgspec
 from muster.cluster.placement import Placement
 from muster.configs.settings import Settings
 from muster.configs.wording import counted
-from muster.errors import DeploymentError, MusterError
+from muster.errors import ConfigError, DeploymentError, MusterError
 from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.editor import SpecEditor
 from muster.launcher.controller.fronts import Fronts
@@ -28,8 +28,9 @@ from muster.launcher.controller.recorder import Disk, Recorder
 from muster.launcher.controller.replicas import Replicas
 from muster.launcher.controller.routing import routing_table
 from muster.launcher.controller.siblings import Siblings
-from muster.launcher.controller.state import HOME, State
+from muster.launcher.controller.state import ELSEWHERE, HOME, State
 from muster.launcher.controller.status_builder import StatusBuilder
+from muster.launcher.controller.upgrade import Upgrader
 from muster.launcher.controller.work import Signal, Work
 from muster.launcher.registry.journal import Journal
 from muster.launcher.workloads.base import Workload
@@ -39,6 +40,7 @@ from muster.protocol.heartbeat import beat_interval_s
 from muster.protocol.records import Record
 from muster.protocol.spec import Revision, Spec
 from muster.protocol.status import Status, StoredError
+from muster.version import __version__
 
 log = logging.getLogger(__name__)
 
@@ -60,10 +62,15 @@ class Context(NamedTuple):
     orders: Callable[[str], Orders]  # for a new agent with that key
     tick_s: float
     awaits_stop: bool = False  # after a failure it answers on, until it is told to stop
+    version: str = __version__
 
 
 class Replaced(Exception):
     """Another controller is in charge."""
+
+
+class Outdated(Exception):
+    """The spec wants another version of muster, which the next controller will have."""
 
 
 def tick_s(settings: Settings) -> float:
@@ -94,12 +101,22 @@ class Controller:
         )
         self.connection = connection = RayConnection(state, hosting, work, journal, wake)
         self.editor: SpecEditor = SpecEditor(
-            spec, state, context.settings, self.recorder, connection, work, clock, journal, self._on_edit
+            spec,
+            state,
+            context.settings,
+            self.recorder,
+            connection,
+            work,
+            clock,
+            journal,
+            self._on_edit,
+            self._check_upgrade,
         )
         editor, recorder, detached = self.editor, self.recorder, record.name if record.detached else None
         self.agents = agents = Agents(
             state, machine, hosting, connection, work, journal, context.orders, detached, wake
         )
+        self._upgrader = Upgrader(state, agents, context.version)
         self.placer = placer = Placer(state, hosting, connection, agents, work, clock, journal)
         self.fronts = fronts = Fronts(
             state,
@@ -121,7 +138,7 @@ class Controller:
         self._growth = growth = Growth(state, placer, work, clock, journal, self._on_placed)
         self._observer = Observer(state, replicas, fronts, agents, connection, placer, growth)
         self.status = StatusBuilder(
-            state, editor, recorder, replicas, growth, fronts, agents, connection, machine, journal
+            state, editor, recorder, replicas, growth, fronts, agents, connection, machine, journal, context.version
         )
         self.on_joined: Callable[[Joined], None] = lambda joined: None
         self.on_step: Callable[[], None] = lambda: None
@@ -178,7 +195,7 @@ class Controller:
         return self.context.workload(self.spec.revision(revision), self.state)
 
     async def run(self) -> None:
-        """Returns when the deployment has ended and given everything back. Raises Replaced."""
+        """Returns when the deployment has ended and given everything back. Raises Replaced or Outdated."""
         self.work.start(self.connection.run(self._join))
         self.work.start(self.recorder.run())
         self.work.start(self._siblings.follow())
@@ -189,7 +206,7 @@ class Controller:
                 self._step(now, min(now - before, 2 * tick_s))  # a pause of ours is not held against others
                 before = now
                 await self._news.wait(0 if self._is_over() else tick_s)
-        except Replaced:
+        except (Replaced, Outdated):
             raise
         except Exception as bug:
             if self.recorder.record.detached:  # the next controller adopts what runs
@@ -205,6 +222,8 @@ class Controller:
 
     def _step(self, now: float, elapsed_s: float) -> None:
         if self.agents.replaced or self.recorder.replaced:
+            self.state.controller_at = ELSEWHERE  # the next one here must be elected, as that term may have no holder
+            self.recorder.remember()
             raise Replaced
         self.connection.tick(elapsed_s)
         self.replicas.direct()  # an edit may have been stored since the last step
@@ -212,7 +231,10 @@ class Controller:
         for edit in self.fronts.edits():
             self.editor.offer(edit)
         self.editor.follow_load(lambda: self._observer.demand(self.spec), now)
-        for action in reconcile(self.spec, self._observer.observed(self.spec), self._clock.time()):
+        observed = self._observer.observed(self.spec)
+        if self.spec.fallback is not None and self._upgrade(now):
+            observed.growing = True  # so that no new replica starts in a spare of the old version
+        for action in reconcile(self.spec, observed, self._clock.time()):
             self._act(action)
         self.editor.take_next()
         self.replicas.direct()
@@ -242,6 +264,21 @@ class Controller:
                 self.fail(failure)
             elif state.replicas and all(each.has_served for each in state.replicas) and fronts.serve(model):
                 state.phase, state.has_served = state.phase.to(Phase.RUNNING), True
+
+    def _upgrade(self, now: float) -> bool:
+        """Whether this controller, or an agent, has yet to come to the spec's version."""
+        version = self.spec.version
+        if self._upgrader.is_outdated(version) and self.recorder.is_current and not self.editor.is_busy:
+            self.journal.note(f"The controller starts anew, as muster {version}")
+            raise Outdated
+        if error := self._upgrader.renew_agents(version, now):
+            self._revert(error, for_lack_of_room=False)
+        return self._upgrader.are_behind(version)
+
+    def _check_upgrade(self, version: str) -> None:
+        if not self.recorder.record.detached or self.context.settings.cluster.dist_init_addr is not None:
+            raise ConfigError("it runs inside the commands that launched it; stop it and launch it again")
+        self._upgrader.check(version)
 
     def _act(self, action: Action) -> None:
         match action:
@@ -315,8 +352,11 @@ class Controller:
         self.replicas.add(grow, placements)
         if grow.count is None:
             self.editor.size(grow.pool, len(placements))
-            if self.state.fronts:
-                self.fronts.spread(self.replicas.nodes)
+        if (
+            self.state.fronts
+            and sum(each.pool == grow.pool for each in self.state.replicas) >= self.spec.target.replicas
+        ):
+            self.fronts.spread(self.replicas.nodes)
 
     async def _join(self, cluster: Joined | None) -> None:
         if cluster is not None:

@@ -13,13 +13,14 @@ from muster.downloads import hub_variables
 from muster.errors import ConfigError
 from muster.launcher.agent.start import Daemonize, daemonize
 from muster.launcher.controller.launch import Launch, agent_orders
-from muster.launcher.controller.state import HOME, State
+from muster.launcher.controller.state import HOME, state_of
 from muster.launcher.registry.client import Client
 from muster.launcher.registry.local import LocalRegistry
 from muster.protocol.agents import CONTROLLER, Orders, Process, as_variables
 from muster.protocol.migrations import spec_of
 from muster.protocol.records import Entry, Record, entries
 from muster.protocol.spec import without_secrets
+from muster.system.keys import key_digest
 
 _CONTROLLER_MODULE = "muster.launcher.controller.main"
 
@@ -55,7 +56,7 @@ def standby_orders(
 
 
 def detach(launch: Launch, *, forms_cluster: bool, start: Daemonize = daemonize) -> Client:
-    """Takes over `launch`."""
+    """Takes over `launch`. One that has served before keeps its log."""
     registry, given = LocalRegistry(), launch.settings
     settings = (
         given
@@ -64,14 +65,15 @@ def detach(launch: Launch, *, forms_cluster: bool, start: Daemonize = daemonize)
     )
     with contextlib.closing(launch), contextlib.ExitStack() as closers:
         launch.record = replace(launch.record, detached=True, spec=msgspec.Raw(msgspec.json.encode(launch.spec)))
-        if former := forms_cluster and _left_running(registry, given):
+        if former := forms_cluster and not launch.state.has_served and _left_running(registry, given):
             own = launch.record
             launch.record = replace(former, pid=own.pid, url=own.url, control=own.control, remote_control=None)
-            launch.state = msgspec.json.decode(former.state, type=State)
+            launch.state = state_of(former)
             for front in launch.state.fronts:
                 if front.at is None:  # it went down with this node, and the next needs a name of its own
                     front.starts += 1
-        launch.state.launched_as = without_secrets(given)
+        launch.state.launched_as = launch.state.launched_as or without_secrets(given)
+        launch.state.key_digest = key_digest(given.server.api_key) if given.server.api_key else ""
         name, folder = launch.record.name, registry.folder(launch.record.name)
         variables = launcher_variables() | hub_variables(spec_of(launch.record).wanted.content.source)
         spec = ControllerSpec(
@@ -84,7 +86,7 @@ def detach(launch: Launch, *, forms_cluster: bool, start: Daemonize = daemonize)
         )
         orders = standby_orders(spec, launch.environment, everywhere=False)(HOME)
         try:
-            lock = closers.enter_context(registry.claim(name, keep=bool(former)))
+            lock = closers.enter_context(registry.claim(name, keep=launch.state.has_served))
             orders = replace(orders, first=True, record=str(folder.record))
             folder.write(replace(launch.record, agents=()))
             launch.start_agent(orders, start, [lock])
@@ -103,7 +105,7 @@ def _left_running(registry: LocalRegistry, settings: Settings) -> Record | None:
     """The deployment on a cluster that this same command formed, before this machine or its processes went down."""
     for record, running in entries(registry):
         if record.detached and record.final is None and record.latest is not None and not running:
-            before = msgspec.json.decode(record.state, type=State).launched_as
+            before = state_of(record).launched_as
             if before == without_secrets(settings):
                 return record
             if before is not None and before.cluster.dist_init_addr == settings.cluster.dist_init_addr:

@@ -25,8 +25,8 @@ from muster.launcher.controller.state import State
 from muster.launcher.controller.work import Work
 from muster.launcher.registry.journal import Journal
 from muster.launcher.workloads.base import Workload
-from muster.protocol.directives import CheckFolder, Mode
-from muster.protocol.edits import Autoscale, Drain, Edit, Maintain, Outcome, Update
+from muster.protocol.directives import CheckFolder, JoinTrainer, Mode, ReceiveTensors
+from muster.protocol.edits import Autoscale, Drain, Edit, Maintain, Outcome, Update, Upgrade
 from muster.protocol.spec import Change, Revision, Spec
 from muster.protocol.status import StoredError
 from muster.system.clock import Clock
@@ -53,10 +53,11 @@ class SpecEditor:
         clock: Clock,
         journal: Journal,
         on_edit: Callable[[Edit], None],
+        check_upgrade: Callable[[str], None],
     ) -> None:
         self._spec, self._state, self._launched, self._recorder = spec, state, launched, recorder
         self._connection, self._work, self._clock, self._journal = connection, work, clock, journal
-        self._on_edit, self._autoscaler = on_edit, Autoscaler()
+        self._on_edit, self._check_upgrade, self._autoscaler = on_edit, check_upgrade, Autoscaler()
         self._queue: dict[str, Edit] = {}  # by id; the first may be under way
         self._outcomes: dict[str, Outcome] = {}  # of those that left no change in the spec
         self._task: asyncio.Task[None] | None = None
@@ -189,6 +190,8 @@ class SpecEditor:
                 return replace(spec, target=spec.target.resized(edit.replicas))
             case Maintain():
                 return begun(spec, edit, sum(len(each.placement.plan.ranks) for each in self._state.replicas), now)
+            case Upgrade():
+                self._check_upgrade(edit.version)
             case Update():
                 key = {"api_key": self._launched.server.api_key} if edit.keeps_key else {}
                 check_fixed(self._launched, with_values(edit.settings, key))
@@ -211,6 +214,8 @@ class SpecEditor:
         try:
             if isinstance(weight_op := self._spec.maintenance.weight_op, CheckFolder) and not files:
                 files = await self._work.call(workload.check_weights, weight_op.folder)
+            if isinstance(weight_op, JoinTrainer | ReceiveTensors) and not self._state.replicas:
+                raise DeploymentError("no replica runs")
             change = functools.partial(kept, files=files)
             spec, after = self._spec, change(self._spec)
             if (after.mode, after.weights) != (spec.mode, spec.weights):

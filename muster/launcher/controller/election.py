@@ -3,12 +3,10 @@
 import asyncio
 from typing import Protocol
 
-import msgspec
-
 from muster.errors import MusterError
 from muster.launcher.controller.controller import Replaced
 from muster.launcher.controller.machine import Machine
-from muster.launcher.controller.state import State
+from muster.launcher.controller.state import State, state_of
 from muster.launcher.registry.ledger import Ledger
 from muster.protocol.records import Record
 
@@ -36,13 +34,13 @@ class Over(Exception):
 
 async def elect(agent: str, id: str, own: Record | None, machine: Machine, others: Electorate) -> tuple[Record, State]:
     """`own` is this node's copy of the record of the deployment `id`. Raises Replaced or Over."""
-    if own is not None and (state := _state_of(own)).controller_at == agent:
+    if own is not None and (state := state_of(own)).controller_at == agent:
         return own, state
     try:
         record, term = await _take_over(id, own, machine, others)
     except MusterError as error:
         raise Replaced(f"{machine.hostname} cannot take over: {error}") from None
-    state = _state_of(record)
+    state = state_of(record)
     state.term, state.controller_at = term, agent
     return record, state
 
@@ -71,7 +69,3 @@ async def _take_over(id: str, own: Record | None, machine: Machine, others: Elec
     if not await machine.call(ledger.claim, term := max(term, record.term) + 1):
         raise Replaced
     return await newest(), term  # with all that the last controller has promised, since it can promise no more
-
-
-def _state_of(record: Record) -> State:
-    return msgspec.json.decode(record.state, type=State)

@@ -98,7 +98,7 @@ class Fronts:
         self._fronts = [_Front(number, each, each.starts, now) for number, each in numbered]
         self._retiring = [_Front(number, each, start, now) for number, each in numbered for start in each.retiring]
         self._adopted = (*self._fronts, *self._retiring)
-        self._wanted: tuple[Settings | None, str] = None, ""
+        self._wanted: tuple[Spec | None, str] = None, ""
         self._table = RoutingTable(
             version=round(clock.time() * 1e9)
         )  # so that it differs from any earlier controller's
@@ -310,6 +310,7 @@ class Fronts:
         scheme = self._settings.server.scheme
         return tuple(
             FrontStatus(
+                version=front.beat.version if front.beat else None,
                 pid=None if front.member.exit else front.member.pid,
                 node=self._agents.display_name(self._agents.key_of(front.member.node)),
                 url=self._url(front.member.node, self._agents.port(front.member.node, HTTP_PORT), scheme),
@@ -362,8 +363,9 @@ class Fronts:
         return f"{scheme}://{Address(host, port)}"
 
     def _digest(self) -> str:
-        if self._wanted[0] is not (settings := self._spec().wanted.settings):
-            self._wanted = settings, hashlib.sha256(repr(costing(settings, "front")).encode()).hexdigest()[:16]
+        if self._wanted[0] is not (spec := self._spec()):
+            made_for = spec.version, costing(spec.wanted.settings, "front")
+            self._wanted = spec, hashlib.sha256(repr(made_for).encode()).hexdigest()[:16]
         return self._wanted[1]
 
     def _is_taking_over(self, front: _Front) -> bool:

@@ -13,36 +13,33 @@ import time
 import traceback
 from typing import TYPE_CHECKING
 
-import msgspec
 from msgspec.structs import replace
 
 from muster.cluster.access import ClusterAccess
 from muster.cluster.session import ray_session
 from muster.errors import MusterError
 from muster.launcher.agent.start import daemonize
-from muster.launcher.controller.controller import Context, Controller, Replaced, tick_s
+from muster.launcher.controller.controller import Context, Controller, Outdated, Replaced, tick_s
 from muster.launcher.controller.detached import ControllerSpec, standby_orders
 from muster.launcher.controller.election import Over, elect
 from muster.launcher.controller.launch import serving
 from muster.launcher.controller.machine import Machine, ThisMachine
 from muster.launcher.controller.queries import Queries
 from muster.launcher.controller.ray_hosting import RayHosting
-from muster.launcher.controller.state import State
-from muster.launcher.registry.client import Client, NoController
+from muster.launcher.controller.state import State, state_of
+from muster.launcher.registry.client import controller_answers
 from muster.launcher.registry.journal import Journal, level_of
 from muster.launcher.registry.ledger import Ledger
 from muster.launcher.registry.local import LocalRegistry, remove_socket
 from muster.protocol.agent_link import read_spec
 from muster.protocol.agents import ANOTHER_IS_IN_CHARGE, DEPLOYMENT_IS_OVER
-from muster.protocol.commands import AskLines
 from muster.protocol.migrations import spec_of
-from muster.protocol.records import Entry, Record
+from muster.protocol.records import Record
 
 if TYPE_CHECKING:
     from muster.launcher.registry.shared import RecordsFromOutside
 
 _RECORD_S = 30
-_ANSWER_S = 5
 _REJOIN_S = 15  # of the head's silence, after which only a new process can reach a Ray again
 _LINES_A_TERM = 10**9
 _RESTART = 1
@@ -64,14 +61,10 @@ class _Cluster:
 
     def __init__(self, spec: ControllerSpec, own: Record | None) -> None:
         self._name = spec.name
-        self._head = (own and msgspec.json.decode(own.state, type=State).head) or str(spec.settings.cluster.address)
+        self._head = (own and state_of(own).head) or str(spec.settings.cluster.address)
 
     def answers(self, record: Record) -> bool:
-        with contextlib.closing(Client(LocalRegistry(), Entry(record, running=True), follow=False)) as client:
-            try:
-                return client.ask(AskLines(sys.maxsize), _ANSWER_S) is not None
-            except NoController:
-                return False
+        return controller_answers(record)
 
     def read(self) -> Record | None:
         return self._records.read(self._name)
@@ -103,6 +96,8 @@ async def main(spec: ControllerSpec) -> int:
         if reason.args:
             print(reason, file=sys.stderr)
         return ANOTHER_IS_IN_CHARGE
+    except Outdated:
+        return _RESTART
     except Over as over:
         if own is not None:  # this node was out of reach when the deployment ended
             (last,) = over.args
@@ -143,7 +138,8 @@ async def _control(spec: ControllerSpec, record: Record, state: State, machine: 
     if record.latest is not None:
         journal.events.extend(record.latest.events)
         journal.faults.extend(record.latest.faults)
-        journal.note(f"A new controller on {socket.gethostname()} adopts what runs", "warning")
+        how = "adopts what runs" if state.replicas else "goes on from the record"
+        journal.note(f"A new controller on {socket.gethostname()} {how}", "warning")
 
     settings, environment = spec.settings, dict(os.environ)
     if settings.cluster.address not in (None, "local") and state.head is not None:

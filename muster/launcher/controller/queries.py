@@ -90,7 +90,10 @@ class Queries:
         try:
             outcome = self._controller.editor.offer(_decode_edit(edit))
         except msgspec.ValidationError as error:
-            return Outcome(refusal=StoredError.of(ConfigError(f"another version of muster launched it: {error}")))
+            refusal = ConfigError(
+                f"it runs muster {self._controller.context.version}; `muster upgrade` comes first: {error}"
+            )
+            return Outcome(refusal=StoredError.of(refusal))
         self._controller.editor.take_next()
         return outcome
 

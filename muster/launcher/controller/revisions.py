@@ -36,15 +36,21 @@ def successor(current: Revision, settings: Settings, content: Content, number: i
     if "rollout" in costs and before.workload.is_relayed:  # what a setting means to another engine is not known
         costs.add("model")
     if "model" in costs:
-        return Revision(
-            number=number, compatibility_id=number, settings=settings, content=content, former_names=tuple(former)
+        return replace(
+            current,
+            number=number,
+            compatibility_id=number,
+            settings=settings,
+            content=content,
+            former_names=tuple(former),
         )
     return replace(current, number=number if "rollout" in costs else current.number, settings=settings)
 
 
 def restored(revision: Revision, current: Revision) -> Revision:
     """An earlier revision, with what was set since and needed no new replica."""
-    return replace(revision, settings=with_values(revision.settings, costing(current.settings, "nothing", "front")))
+    settings = with_values(revision.settings, costing(current.settings, "nothing", "front"))
+    return replace(revision, settings=settings, version=current.version)
 
 
 def costing(settings: Settings, *costs: Cost) -> dict[str, object]:
@@ -58,6 +64,8 @@ def differences(current: Revision, new: Revision) -> list[str]:
         f"{dashed(name)}: {'changed' if name in _SECRET else f'{_shown(before[name])} -> {_shown(after[name])}'}"
         for name in names
     ]
+    if new.version != current.version:
+        found.append(f"muster: {current.version} -> {new.version}")
     if "model" not in names and not new.content.is_same_model(current.content):
         found.append("the model's files: changed")
     return found

@@ -11,11 +11,13 @@ from muster.launcher.controller.phases import DeploymentPhase, ReplicaPhase
 from muster.launcher.workloads.base import Service
 from muster.protocol.agents import AgentAddress, Term
 from muster.protocol.fronts import Totals
+from muster.protocol.records import Record
 from muster.protocol.spec import MAIN
 from muster.protocol.status import Fault, Speculation, StoredError
 from muster.protocol.wire import Endpoint
 
 HOME = ""  # the key of the agent that the launcher started itself; the others go by their node's name
+ELSEWHERE = "?"  # the key of no agent
 
 
 class FailedAttempt(NamedTuple):
@@ -68,7 +70,7 @@ class FrontState(msgspec.Struct, kw_only=True):
     node: str | None = None  # where it belongs; None is where the deployment was launched
     at: str | None = None  # where it is
     starts: int = 0
-    made_for: str = ""  # a digest of the settings that cost a new front
+    made_for: str = ""  # a digest of muster's version, and of the settings that cost a new front
     retiring: list[int] = []  # earlier starts, which still serve their own connections
 
 
@@ -91,6 +93,7 @@ class State(msgspec.Struct, kw_only=True):
     quarantine: list[tuple[bytes, float]] = []  # fingerprints, each with the time that it was added
     totals: Totals = msgspec.field(default_factory=Totals)  # of fronts that are gone
     speculation: Speculation = Speculation()  # of starts that are gone
+    key_digest: str | None = None  # of its API key; empty if it has none, and None if that is not known
     launched_as: Settings | None = None
     # Of the cluster:
     head: str | None = None
@@ -99,3 +102,8 @@ class State(msgspec.Struct, kw_only=True):
     names: dict[str, str] = {}  # by Ray's node id
     head_id: str | None = None  # a new head has an empty store
     drained: list[str] = []  # a copy of the marks there
+
+
+def state_of(record: Record) -> State:
+    """Of a detached deployment that has not ended."""
+    return msgspec.json.decode(record.state, type=State)

@@ -39,6 +39,7 @@ class StatusBuilder:
     connection: RayConnection
     machine: Machine
     journal: Journal
+    version: str  # this controller's
 
     @property
     def condition(self) -> Condition:
@@ -178,12 +179,19 @@ class StatusBuilder:
             weights_version=spec.weights_of(spec.wanted).version,
             change=self.change(),
             drained=tuple(sorted(self.connection.view.drained)),
-            controller=ProcessStatus(pid=self.machine.pid, node=agents.display_name(self.state.controller_at)),
+            controller=ProcessStatus(
+                pid=self.machine.pid, node=agents.display_name(self.state.controller_at), version=self.version
+            ),
             agents=tuple(
-                ProcessStatus(pid=link.report.pid if link.report else None, node=agents.display_name(key))
+                ProcessStatus(
+                    pid=link.report.pid if link.report else None,
+                    node=agents.display_name(key),
+                    version=link.report.version if link.report else None,
+                )
                 for key, link in agents.links.items()
             ),
             fronts=self.fronts.statuses(),
+            version=spec.version,
         )
 
     @property

@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,7 @@ from muster.errors import ConfigError, DeploymentError
 from muster.launcher.registry.local import LocalRegistry
 from muster.protocol.agents import End, Ended
 from muster.protocol.commands import PAGE_LINES, A, Answer, Ask, AskLines, AskStatus, AskToStop
-from muster.protocol.records import Entry, LogLine, Record, Registry, entries
+from muster.protocol.records import Entry, LogLine, Record, Registry, entries, is_wanted
 from muster.protocol.status import Status
 from muster.protocol.wire import Connection, Endpoint, Session
 
@@ -27,6 +28,7 @@ _ANSWER_S = 15
 _POLL_S = 0.25
 _TAKE_DOWN_S = 120
 _AGENTS_S = 15
+_SIGN_OF_LIFE_S = 5
 
 
 class NoController(DeploymentError):
@@ -88,9 +90,10 @@ class Client:
 
     def killed(self) -> DeploymentError:
         record = self.record
+        cure = f", and `muster restore {record.name}` starts it again" if is_wanted(record) else ""
         return DeploymentError(
             f"{record.name} has ended without a word: its {self._role}, pid {record.pid} on {record.host}, was killed. "
-            f"`muster logs {record.name}` shows how far it got"
+            f"`muster logs {record.name}` shows how far it got{cure}"
         )
 
     def lines(self, *, follow: bool) -> Iterator[Sequence[LogLine]]:
@@ -201,6 +204,14 @@ class Client:
             link.close(flush=False)
         self._registry.bury(final)
         self.record = final
+
+
+def controller_answers(record: Record) -> bool:
+    with contextlib.closing(Client(LocalRegistry(), Entry(record, running=True), follow=False)) as client:
+        try:
+            return client.ask(AskLines(sys.maxsize), _SIGN_OF_LIFE_S) is not None
+        except NoController:
+            return False
 
 
 def _reachable(record: Record) -> Endpoint:

@@ -120,6 +120,7 @@ class RankWatch:
                 fields |= msgspec.structs.asdict(beat.reading)
             fields |= {
                 "pid": beat.pid,
+                "version": beat.version,
                 "heartbeat_age_s": round(now - self.heard_at, 3),
                 "progress": min(1.0, vitals.done / vitals.total)
                 if vitals.total and vitals.phase != "serving"
