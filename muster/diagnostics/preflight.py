@@ -47,15 +47,20 @@ _MOST_ERRORS = 8
 _TORCH_IMPORT_S = 60
 
 
-def preflight(grant: "Grant", settings: Settings, announce: Callable[[str], None], *, serving: bool) -> None:
-    """Logs the warnings, and raises ClusterError if there is an error."""
+def preflight(
+    grant: "Grant", settings: Settings, announce: Callable[[str], None], *, serving: bool, in_use: bool = False
+) -> None:
+    """Logs the warnings, and raises ClusterError if there is an error.
+
+    Where the program still has some of the GPUs `in_use`, a collective could run it out of memory, so none is tried.
+    """
     if settings.preflight.skip_preflight:
         return
     announce(ACTIVITY)
     mask = Masker().text
-    findings = _findings(grant, settings, announce, serving)
+    findings = _findings(grant, settings, announce, serving, in_use)
     for finding in findings:
-        if finding.level == "warning":
+        if finding.level == "warning" and not in_use:  # or it would be warned of itself
             log.warning("%s", mask(f"{_sentence(finding)}. Fix: {finding.fix}"))
     if errors := [finding for finding in findings if finding.level == "error"]:
         lines = [f"  {_sentence(finding)}\n    fix: {finding.fix}" for finding in errors[:_MOST_ERRORS]]
@@ -68,7 +73,9 @@ def _sentence(finding: Finding) -> str:
     return f"node {finding.node}: {finding.message}" if finding.node else finding.message
 
 
-def _findings(grant: "Grant", settings: Settings, announce: Callable[[str], None], serving: bool) -> list[Finding]:
+def _findings(
+    grant: "Grant", settings: Settings, announce: Callable[[str], None], serving: bool, in_use: bool
+) -> list[Finding]:
     from muster.cluster.sites import Sites, own_host  # imports Ray
 
     cluster, reservation, plan = grant
@@ -84,7 +91,7 @@ def _findings(grant: "Grant", settings: Settings, announce: Callable[[str], None
     nodes = [msgspec.structs.replace(node, variables=(node.variables or {}) | forwarded()) for node in nodes]
     findings = list(judge_plan(plan, nodes, serving=serving))
     findings += check_unused({node: sites.on_node(node).unused for node in sites.interfaces})
-    devices = {} if serving else collective_ranks(plan, nodes)
+    devices = {} if serving or in_use else collective_ranks(plan, nodes)
     across_machines = not cluster.private and (serving or len(members) > 1)
     if any("node" in node.gaps for node in nodes) or not (devices or across_machines):
         return findings

@@ -29,6 +29,16 @@ class Content(msgspec.Struct, frozen=True, kw_only=True):
         return geometries[0] == geometries[1] and replace(self, source=None) == replace(other, source=None)
 
 
+class StoredProgram(msgspec.Struct, frozen=True, kw_only=True):
+    """What `muster run` starts. The values of its variables may be secret, so they are not here."""
+
+    command: tuple[bytes, ...]  # bytes, since an argument need not be valid text
+    variable_names: tuple[str, ...] = ()
+    per_node: bool = False
+    folder: str | None = None  # to run in
+    log_folder: str
+
+
 class Revision(msgspec.Struct, frozen=True, kw_only=True):
     number: int = 1
     compatibility_id: int = 1  # equal for revisions whose replicas can take up each other's requests
@@ -36,6 +46,7 @@ class Revision(msgspec.Struct, frozen=True, kw_only=True):
     content: Content = Content()
     version: str = __version__  # of muster, when it was made
     former_names: tuple[str, ...] = ()  # earlier values of MODEL, which are among its aliases
+    program: StoredProgram | None = None  # in place of a model
 
     @property
     def origin(self) -> str:
@@ -66,6 +77,7 @@ class Pool(msgspec.Struct, frozen=True):
 
     kind: Literal["replicated", "gang"] = "replicated"
     size: int | None = None  # in replicas; None until the first plan has been made
+    min_dp: int | None = None  # a gang may run with any --dp from this up to that of its settings
 
 
 class Target(msgspec.Struct, frozen=True):

@@ -173,3 +173,4 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     drained: tuple[str, ...] = ()  # the names of the nodes that take no replica
     weights_version: int = 0  # counts the updates in place
     version: str | None = None  # of muster, which all its processes are to run
+    exit_status: int | None = None  # of a run's program, once the run has ended

@@ -1,9 +1,11 @@
 """`muster run` on a real cluster of three nodes."""
 
 import json
+import os
 import re
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -82,6 +84,81 @@ def test_a_lost_node_is_named_and_the_run_moves_off_it(ray_cluster):
             assert run.process.wait(60) == 0
         finally:
             ray_cluster.renew(1)
+
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "train_ddp.py"
+# Runs the example, slowly until there is a file `hurry`.
+PACED = """
+import builtins, os, runpy, sys, time
+def paced(line):
+    os.write(1, f"{line}\\n".encode())
+    time.sleep(0 if os.path.exists("hurry") else 1)
+builtins.print, sys.argv = paced, sys.argv[1:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_a_ddp_job_loses_a_node_gains_it_again_and_finishes_every_step(ray_cluster, tmp_path):
+    steps, home = 400, ray_cluster[0]
+    flags = ["--address", ray_cluster.address, "--exclude", "node0", "--device", "cpu", "--nnodes", 2, "--dp", 2]
+    flags += ["--min-dp", 1, "--orphan-timeout", 10, "--drain-timeout", 5, "--skip-preflight"]
+    job = ["python", "-c", PACED, EXAMPLE, "--steps", steps, "--checkpoint", "ddp.pt", "--save-every", 3]
+    with Background("run", *flags, "--", *job, host=home, cwd=tmp_path) as run:
+        run.wait_for_line(r"(?s)saved after 3 steps.*step 3: .* over 2 ranks")
+        try:
+            ray_cluster[1].crash()  # with rank 0
+            run.wait_for_line("over 1 ranks")
+        finally:
+            ray_cluster.renew(1)
+        run.wait_for_line(r"(?s)warned to save.*over 2 ranks")
+        (tmp_path / "hurry").touch()
+        assert run.process.wait(180) == 0
+        starts = run.output.split("Starting again, which costs no restart.")
+    saved = 0
+    for start, ranks in zip(starts, "212", strict=True):
+        made = re.findall(r"step (\d+): loss (\S+) over (\d) ranks", start)
+        assert [(int(step), over) for step, _, over in made] == [(saved + each, ranks) for each in range(len(made))]
+        saved = int(re.findall(r"saved after (\d+) steps", start)[-1])
+    assert saved == steps and float(made[-1][1]) < 0.1
+
+
+def test_a_detached_run_outlives_its_controller_leaves_a_drained_node_and_keeps_its_exit_status(ray_cluster, tmp_path):
+    def ask(*arguments):
+        return muster(*arguments, "--address", ray_cluster.address, host=ray_cluster[0])
+
+    def status():
+        return json.loads(ask("status", "left", "--json").stdout)
+
+    script = """
+    trap 'echo saved; exit 0' USR1
+    echo start $MUSTER_RESTART_COUNT on $(hostname) with $WORD
+    while [ ! -e end ]; do echo $((count += 1)); sleep 0.1; done
+    exit 7
+    """
+    flags = ["--address", ray_cluster.address, "--name", "left", "--detach", "--skip-preflight", "--log-dir", tmp_path]
+    flags += ["--dp", 1, "--env", "WORD=given"]
+    log, node = tmp_path / "rank-0.log", None
+    try:
+        done = muster("run", *flags, "--", "sh", "-c", script, host=ray_cluster[0], cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+        first = status()
+        node, before = first["ranks"][0]["node"], first["controller"]["pid"]
+        os.kill(before, signal.SIGKILL)
+        wait_for(lambda: status()["controller"]["pid"] != before, 120, "the next controller")
+        assert ask("drain", node).returncode == 0
+        wait_for(lambda: "start 1" in log.read_text(), 60, "its next start")
+        (tmp_path / "end").touch()
+        final = wait_for(lambda: (now := status())["exit_status"] is not None and now, 60, "its end")
+        assert (final["state"], final["exit_status"], final["restarts"]) == ("failed", 7, 0)
+        other = "node2" if node == "node1" else "node1"
+        started, *counts = log.read_text().partition(f"\nsaved\nstart 1 on {other} with given\n")[0].splitlines()
+        assert started == f"start 0 on {node} with given"
+        assert set(counts) == {str(count) for count in range(1, int(counts[-1]) + 1)}
+        assert "[rank 0] saved" in ask("logs", "left").stdout
+    finally:
+        ask("stop", "left")
+        if node is not None:
+            ask("undrain", node)
 
 
 @pytest.mark.thorough

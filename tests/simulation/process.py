@@ -139,8 +139,8 @@ class ControllerProcess:
             record, state = await elect(self.agent.key, world.id, own, self, self)
             journal = Journal(aloud=False, clock=self.clock)
             journal.on_lines = functools.partial(world.note_lines, self)
-            workload = lambda revision, _: Weights(world, revision)  # noqa: E731
-            context = Context(self, self, self, journal, SETTINGS, "http://h:1", "", workload, lambda key: key, TICK_S)
+            workload = world.workload or (lambda revision, _: Weights(world, revision))
+            context = Context(self, self, self, journal, SETTINGS, world.url, "", workload, lambda key: key, TICK_S)
             context = context._replace(version=self.version)
             self.controller = controller = Controller(record, _read_spec(record.spec), state, context)
             controller.on_step, controller.on_trouble = self._on_step, self._on_trouble
@@ -268,7 +268,8 @@ class ControllerProcess:
             world.reserved.update(chosen)
         ranks = tuple(moved(_PLAN.ranks[0], rank, gpu) for rank, gpu in enumerate(chosen))
         plan = replace(_PLAN, mesh=replace(_PLAN.mesh, dp=count), ranks=ranks)
-        return Placement(plan, {node: Site(address=node, checkpoint=workload.source.folder) for node, _ in chosen})
+        folder = workload.source.folder if isinstance(workload, Weights) else None
+        return Placement(plan, {node: Site(address=node, checkpoint=folder) for node, _ in chosen})
 
     def prepare(self, workload, placement, announce, *, check):
         return placement

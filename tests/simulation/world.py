@@ -38,6 +38,7 @@ class World:
         self.store, self.last_record, self.marks = {}, None, set()
         self.reserved, self.others = set(), set()  # GPUs, for the deployment and for somebody else
         self.head_id, self.asked_for_gpus = "head", False
+        self.url, self.workload = "http://h:1", None  # a run has no front, and a workload of its own
         # Faults.
         self.dying = set()  # nodes that still answer
         self.away, self.is_head_down, self.is_flaky, self.fuses = set(), False, False, []

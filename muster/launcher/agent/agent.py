@@ -71,6 +71,8 @@ class Agent:
         self._silence_s, self._installed = 0.0, installed_version()
         self._assigned: Collection[str] = ()
         self._batch = self._received = 0
+        self._sent: list[Output] = []  # the latest batch
+        self._unheard: list[Output] = []  # the same, if the controller that it went to is gone without an answer
         self._output_at = self._report_at = 0.0
         self._standby = Standby(time.monotonic(), first=orders.first and not self._processes, jitter_s=random.random())
         self._kept = b""  # the record that a controller elsewhere last sent
@@ -132,6 +134,7 @@ class Agent:
         match message:
             case Assignment():
                 if peer != self._controller:
+                    self._unheard = self._unheard or (self._sent if self._received != self._batch else [])
                     self._controller, self._batch, self._report_at = peer, message.received, 0
                 if message.term != self._term:
                     self._keep_term(message.term)
@@ -257,13 +260,14 @@ class Agent:
         if self._may_send and now >= self._output_at:
             was_gone = [process.gone for process in self._processes.values()]
             share = _BATCH_BYTES // max(1, len(self._processes))  # so that one's flood hides nothing of the others
-            output = [each for process in self._processes.values() for each in process.take_output(share)]
+            output, self._unheard = self._unheard, []
+            output += [each for process in self._processes.values() for each in process.take_output(share)]
             with contextlib.suppress(BlockingIOError):
                 output.append(Output(AGENT, "stdout", os.read(self._log, share)))
             if was_gone != [process.gone for process in self._processes.values()]:
                 self._report_at = 0
         if output:
-            self._batch = time.monotonic_ns()
+            self._batch, self._sent = time.monotonic_ns(), output
             is_little = sum(len(each.data) for each in output) < _BATCH_BYTES // 64
             self._output_at = now + _GATHER_S if is_little else now
         elif now < self._report_at:

@@ -99,7 +99,7 @@ def match(client: Client, settings: Settings, *, trial: bool = False) -> Change:
 
 
 def drain(client: Client, node: str, *, drained: bool) -> Change:
-    return _edit(client, lambda: Drain(node=node, drained=drained))
+    return _offer(client, lambda: Drain(node=node, drained=drained))
 
 
 def follow(client: Client, change: Change, on_progress: OnProgress = lambda status: None) -> Spec:
@@ -150,6 +150,12 @@ def _with_model(settings: Settings, replicas: int | None) -> Update:
 
 
 def _edit(client: Client, make: Callable[[], Edit]) -> Change:
+    if client.record.kind == "run":
+        raise ConfigError(f"{client.record.name} is a run, and only a launch can be changed")
+    return _offer(client, make)
+
+
+def _offer(client: Client, make: Callable[[], Edit]) -> Change:
     """Returns once the edit is stored."""
     for _ in range(_TRIES):
         question = AskToEdit(msgspec.json.encode(make()))
@@ -166,8 +172,6 @@ def _edit(client: Client, make: Callable[[], Edit]) -> Change:
 
 def _ask(client: Client, question: Ask[A]) -> A:
     name = client.record.name
-    if client.record.kind == "run":
-        raise ConfigError(f"{name} is a run, and only a launch can be changed")
     try:
         answer = client.ask(question, _TAKEOVER_S if client.record.detached else None)
     except NoController as silence:

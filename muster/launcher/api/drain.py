@@ -57,12 +57,9 @@ def _mark(registry: Registry, clients: list[Client], node: str, *, drained: bool
     problems = {}
     for client in clients:
         try:
-            if client.record.kind == "launch":
-                known.update(nodes := changes.progress(client).nodes)
-                if node in nodes or (not drained and node in known):
-                    changes.drain(client, node, drained=drained)
-            else:
-                known.update(rank.node for rank in client.status().ranks)
+            known.update(nodes := changes.progress(client).nodes)
+            if node in nodes or (not drained and node in known):
+                changes.drain(client, node, drained=drained)
         except MusterError as error:
             if client.still_runs():
                 problems[client.record.name] = str(error)
@@ -85,10 +82,6 @@ def _mark_on_cluster(node: str, *, drained: bool) -> set[str]:
 
 def _has_left(client: Client, node: str, on_progress: Callable[[Status], None]) -> bool:
     name = client.record.name
-    if client.record.kind == "run":
-        if client.still_runs() and any(rank.node == node for rank in client.status().ranks):
-            raise DeploymentError(f"{name} is a run, which cannot be moved; wait for it, or `muster stop {name}`")
-        return True
     answer = changes.progress(client)
     if all(rank.node != node for rank in answer.status.ranks):
         return True

@@ -12,6 +12,7 @@ from muster.configs.health import HealthSettings
 from muster.configs.layout import Layout
 from muster.configs.preflight import PreflightSettings
 from muster.configs.settings import Settings
+from muster.errors import ConfigError
 from muster.launcher.cli.options import setting_options
 from muster.launcher.cli.peer_flags import SettingsCommand
 from muster.launcher.workloads.program.program import Program, read_variables
@@ -22,7 +23,7 @@ from muster.system.signals import stop_signals
 # These settings mean a little less for a program that muster cannot see into.
 _HEALTH = {
     "max_restarts": (0, "Times to start all ranks again after a failure."),
-    "drain_timeout": (15.0, "Seconds from the signal that stops the ranks until they are killed."),
+    "drain_timeout": (15.0, "Seconds that ranks get to save after a warning, and to end after a stop."),
     "orphan_timeout": (30.0, "Seconds of silence after which a node counts as lost, and ends its own ranks."),
 }
 DEFAULTS = {name: default for name, (default, _) in _HEALTH.items()}
@@ -34,9 +35,14 @@ DEFAULTS = {name: default for name, (default, _) in _HEALTH.items()}
     ClusterSettings,
     HealthSettings,
     PreflightSettings,
-    leave_out={"attn_dp_size", "ep", "pp_layers", "detach", "apply_set", *HealthSettings.__struct_fields__}
-    - _HEALTH.keys(),
+    leave_out={"attn_dp_size", "ep", "pp_layers", "apply_set", *HealthSettings.__struct_fields__} - _HEALTH.keys(),
     defaults=DEFAULTS,
+)
+@click.option(
+    "--min-dp",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Go on with a --dp as low as this while nodes are missing.",
 )
 @click.option("--per-node", is_flag=True, help="Start COMMAND once a node, and fill in {node_rank} and its like.")
 @click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="A variable for COMMAND; may be repeated.")
@@ -46,6 +52,7 @@ DEFAULTS = {name: default for name, (default, _) in _HEALTH.items()}
 def run(
     context: click.Context,
     settings: Settings,
+    min_dp: int | None,
     per_node: bool,
     env: tuple[str, ...],
     log_dir: Path | None,
@@ -61,16 +68,25 @@ def run(
     # A batch system sends these to every process of a job. Ray's would die of them, but they inherit this mask.
     signal.pthread_sigmask(signal.SIG_BLOCK, WARNINGS)
     from muster.launcher.cli.follow import follow
+    from muster.launcher.workloads.program.command import own_folder
 
-    program = Program(command, read_variables(env), per_node)
+    program = Program(command, read_variables(env), per_node, own_folder())
+    if min_dp is not None and settings.layout.dp != "auto" and min_dp > settings.layout.dp:
+        raise ConfigError(
+            f"--min-dp {min_dp} is more than --dp {settings.layout.dp}, which is the most that it runs with"
+        )
     name = run_name(settings, command)
     if (status := follow(settings)) is not None:
         context.exit(status)
     with stop_signals(), contextlib.ExitStack() as closers:
         from muster.launcher.cli.running import run_program
 
-        folder = log_dir.expanduser() if log_dir else closers.enter_context(_own_folder(name))
-        context.exit(run_program(name, settings, program, folder.absolute()))
+        folder = log_dir.expanduser() if log_dir else closers.enter_context(_default_log_folder(name))
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(f"cannot keep the logs in {folder}: {error.strerror}; choose a --log-dir") from None
+        context.exit(run_program(name, settings, program, folder.absolute(), min_dp))
 
 
 def run_name(settings: Settings, command: tuple[str, ...]) -> str:
@@ -80,9 +96,9 @@ def run_name(settings: Settings, command: tuple[str, ...]) -> str:
 
 
 @contextlib.contextmanager
-def _own_folder(name: str) -> Iterator[Path]:
+def _default_log_folder(name: str) -> Iterator[Path]:
     folder = state_folder() / "runs" / name
-    with contextlib.suppress(OSError):  # RunOutput will say what is wrong
+    with contextlib.suppress(OSError):  # the caller will say what is wrong
         private_folder(folder)
     try:
         yield folder
@@ -94,6 +110,7 @@ def _own_folder(name: str) -> Iterator[Path]:
 def _reword_help() -> None:
     texts = {name: f"{text}  [default: {default:g}]" for name, (default, text) in _HEALTH.items()}
     texts["dp"] = "Replicas. COMMAND starts tp x pp x dp times in all.  [default: 1]"
+    texts["detach"] = "Return once the ranks have started, and leave them running."
     texts["name"] = "The name of the run, of its log folder and, if it is submitted, of its job."
     for option in run.params:
         if isinstance(option, click.Option):

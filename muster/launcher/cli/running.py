@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import queue
-import shlex
 import signal
 import sys
 import threading
@@ -13,14 +12,18 @@ from pathlib import Path
 
 from muster.cluster.access import ClusterAccess
 from muster.configs.settings import Settings
+from muster.errors import MusterError
 from muster.launcher.cli.tagged import TaggedOutput
-from muster.launcher.cli.terminal import err
+from muster.launcher.cli.terminal import err, out
 from muster.launcher.controller.attached import Attached
+from muster.launcher.controller.detached import detach
 from muster.launcher.controller.launch import Launch
 from muster.launcher.controller.ray_hosting import RayHosting
+from muster.launcher.registry.client import Client
 from muster.launcher.registry.journal import Journal
 from muster.launcher.workloads.program.output import RunOutput
 from muster.launcher.workloads.program.program import Program
+from muster.launcher.workloads.program.report import ProgramError
 from muster.launcher.workloads.program.workload import ProgramWorkload
 from muster.system.processes import WARNINGS
 
@@ -28,20 +31,42 @@ _TICK_S = 0.1
 _TERMINAL_S = 2  # that a run which was stopped waits for its reader
 
 
-def run_program(name: str, settings: Settings, program: Program, folder: Path) -> int:
-    """The exit status of a run that succeeded or was stopped. Raises ProgramError for one that failed."""
+def run_program(name: str, settings: Settings, program: Program, folder: Path, min_dp: int | None) -> int:
+    """The exit status of a run that succeeded, was stopped or is detached. Raises ProgramError for one that failed."""
     access, output = ClusterAccess(settings), RunOutput(folder, program.unit)
     workload, journal = ProgramWorkload(access.settings, program, output), Journal()
     if access.on_this_machine:
         access.check_fit(None)
         workload.check_here()
+    launch = Launch.of_program(access.settings, name, program, folder, min_dp)
+    if settings.cluster.detach:
+        return _leave_running(detach(launch, forms_cluster=access.forms_cluster), folder)
     journal.on_activity = lambda doing: output.unshown.put(
         lambda: err.print(f"muster: {doing}", style="dim", soft_wrap=True)
     )
-    launch = Launch(access.settings, name, shlex.quote(Path(program.command[0]).name), "run")
     with _log_in_turn(output):
         attached = Attached(launch, RayHosting(access, real_gpus_only=False), lambda *_: workload, journal)
         return _attend(attached, workload, output)
+
+
+def _leave_running(client: Client, folder: Path) -> int:
+    from muster.launcher.api.deployment import await_serving
+    from muster.launcher.cli.progress import StartProgress
+
+    with contextlib.closing(client):
+        try:
+            with StartProgress(with_events=True) as progress:
+                await_serving(client, progress)
+        except BaseException as error:
+            with contextlib.suppress(MusterError):
+                client.stop(drain=False)
+            if isinstance(error, MusterError) and (final := client.record.final) and final.exit_status:
+                raise ProgramError(str(error), final.exit_status) from None
+            raise
+    name = client.record.name
+    out.print(f"Started {name}, with its logs in {folder}", style="bold", soft_wrap=True)
+    err.print(f"`muster status {name}` shows how it does, and how it has ended.", soft_wrap=True)
+    return 0
 
 
 def _attend(attached: Attached, workload: ProgramWorkload, output: RunOutput) -> int:
@@ -50,7 +75,7 @@ def _attend(attached: Attached, workload: ProgramWorkload, output: RunOutput) ->
     def exit_status() -> int:
         if (attempt := workload.latest) is None:
             return 128 + received
-        return attempt.error.exit_status if attempt.error else attempt.outcome.exit_status
+        return attempt.exit_status
 
     def is_told_to_stop() -> bool:
         return attached.controller.spec.stop_by is not None

@@ -119,14 +119,14 @@ def pack(context: click.Context, arguments: list[str], variables: dict[str, str]
         program = tuple(flags[flags.index("--") :])
     del flags[len(flags) - len(program) :]
     own_variables = {}
+    if kind != "check-env" and settings.cluster.detach:
+        raise ConfigError(f"a job needs no --detach: `muster submit --no-wait {kind} ...` returns at once")
     if kind == "run":
         # A NAME without a value means its value here, not on the head.
         ranks_variables = Program(program, variables | read_variables(given["env"])).variables
         flags = [*(f"--env={name}={value}" for name, value in ranks_variables.items()), *_without("--env", flags)]
         name = run_name(settings, program)
     elif kind == "launch":
-        if settings.cluster.detach:
-            raise ConfigError("a job needs no --detach: `muster submit --no-wait launch ...` returns at once")
         name = deployment_name(settings.cluster.name, settings.served())
         if API_KEY_VARIABLE in os.environ.keys() - variables.keys():
             own_variables[API_KEY_VARIABLE] = os.environ[API_KEY_VARIABLE]

@@ -218,6 +218,8 @@ class Controller:
     def _is_over(self) -> bool:
         if self.state.phase is not Phase.ENDED or (self.context.awaits_stop and self.spec.stop_by is None):
             return False
+        if self.connection.is_joining and self.state.has_served:  # a new controller has GPUs to give back there
+            return False
         return not self._siblings.need_the_fronts(self.spec.wanted.settings.health.drain_timeout)
 
     def _step(self, now: float, elapsed_s: float) -> None:

@@ -16,7 +16,7 @@ from muster.launcher.controller.launch import Launch, agent_orders
 from muster.launcher.controller.state import HOME, state_of
 from muster.launcher.registry.client import Client
 from muster.launcher.registry.local import LocalRegistry
-from muster.protocol.agents import CONTROLLER, Orders, Process, as_variables
+from muster.protocol.agents import CONTROLLER, Orders, Process, Variables, as_variables
 from muster.protocol.migrations import spec_of
 from muster.protocol.records import Entry, Record, entries
 from muster.protocol.spec import without_secrets
@@ -35,6 +35,7 @@ class ControllerSpec(msgspec.Struct, frozen=True, kw_only=True):
     url: str
     token: str
     variables: dict[str, str]  # the launcher's
+    program_variables: Variables = []
 
 
 def standby_orders(
@@ -83,6 +84,7 @@ def detach(launch: Launch, *, forms_cluster: bool, start: Daemonize = daemonize)
             url=launch.record.url,
             token=launch.token,
             variables=variables,
+            program_variables=as_variables(launch.program_variables),
         )
         orders = standby_orders(spec, launch.environment, everywhere=False)(HOME)
         try:

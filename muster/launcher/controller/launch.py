@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import secrets
+import shlex
 import socket
 import ssl
 import time
@@ -28,6 +29,9 @@ from muster.launcher.workloads.http.commands import check_settings
 from muster.launcher.workloads.http.workload import HttpWorkload
 from muster.launcher.workloads.native.workload import Native
 from muster.launcher.workloads.program.command import own_folder
+from muster.launcher.workloads.program.output import RunOutput
+from muster.launcher.workloads.program.program import Program
+from muster.launcher.workloads.program.workload import ProgramWorkload
 from muster.protocol.agents import Orders
 from muster.protocol.records import Record
 from muster.protocol.spec import MAIN, Content, Pool, Revision, Spec, Target, without_secrets
@@ -46,8 +50,8 @@ class Launch:
         self.listener = listen(settings.server.host, settings.server.port) if kind == "launch" else None
         self.settings, self.token = settings, secrets.token_urlsafe(24)
         self.environment = dict(os.environ)  # taken now: joining a private Ray puts its token among our variables
-        target = Target(pools={MAIN: Pool("replicated" if kind == "launch" else "gang")})
-        self.spec = Spec(revisions=(Revision(settings=without_secrets(settings)),), target=target)
+        self.spec = Spec(revisions=(Revision(settings=without_secrets(settings)),))
+        self.program_variables: Mapping[str, str] = {}
         self.state = State()
         self.record = Record(
             name=name,
@@ -77,6 +81,16 @@ class Launch:
             first = replace(launch.spec.wanted, content=content_of(launch.settings, find_source(settings)))
             launch.spec = replace(launch.spec, revisions=(first,))
             on_failure.pop_all()
+        return launch
+
+    @classmethod
+    def of_program(
+        cls, settings: Settings, name: str, program: Program, log_folder: Path, min_dp: int | None = None
+    ) -> "Launch":
+        launch = cls(settings, name, shlex.quote(Path(program.command[0]).name), "run")
+        first = replace(launch.spec.wanted, program=program.stored(log_folder))
+        launch.spec = Spec(revisions=(first,), target=Target(pools={MAIN: Pool("gang", min_dp=min_dp)}))
+        launch.program_variables = program.variables
         return launch
 
     @property
@@ -117,6 +131,19 @@ def _check_certificate(server: ServerSettings) -> None:
             f"--ssl-certfile and --ssl-keyfile need a certificate and its key, in PEM and with no password. "
             f"{files} cannot be used: {error.strerror or error}"
         ) from None
+
+
+def workloads(program_variables: Mapping[str, str]) -> Callable[[Revision, State], Workload]:
+    """For a controller without a terminal."""
+
+    def workload(revision: Revision, state: State) -> Workload:
+        if (stored := revision.program) is None:
+            return serving(revision, state)
+        program = Program.of(stored, program_variables)
+        output = RunOutput(Path(stored.log_folder), program.unit, is_shown=False)
+        return ProgramWorkload(revision.settings, program, output)
+
+    return workload
 
 
 def serving(revision: Revision, state: State) -> Workload:

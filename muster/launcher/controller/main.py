@@ -22,7 +22,7 @@ from muster.launcher.agent.start import daemonize
 from muster.launcher.controller.controller import Context, Controller, Outdated, Replaced, tick_s
 from muster.launcher.controller.detached import ControllerSpec, standby_orders
 from muster.launcher.controller.election import Over, elect
-from muster.launcher.controller.launch import serving
+from muster.launcher.controller.launch import workloads
 from muster.launcher.controller.machine import Machine, ThisMachine
 from muster.launcher.controller.queries import Queries
 from muster.launcher.controller.ray_hosting import RayHosting
@@ -32,7 +32,7 @@ from muster.launcher.registry.journal import Journal, level_of
 from muster.launcher.registry.ledger import Ledger
 from muster.launcher.registry.local import LocalRegistry, remove_socket
 from muster.protocol.agent_link import read_spec
-from muster.protocol.agents import ANOTHER_IS_IN_CHARGE, DEPLOYMENT_IS_OVER
+from muster.protocol.agents import ANOTHER_IS_IN_CHARGE, DEPLOYMENT_IS_OVER, as_text
 from muster.protocol.migrations import spec_of
 from muster.protocol.records import Record
 
@@ -145,10 +145,11 @@ async def _control(spec: ControllerSpec, record: Record, state: State, machine: 
     if settings.cluster.address not in (None, "local") and state.head is not None:
         settings = replace(settings, cluster=replace(settings.cluster, address=state.head))
     access = ClusterAccess(settings, outlived_by=spec.name)
-    hosting = RayHosting(access, real_gpus_only=True, owner=record.id)
+    hosting = RayHosting(access, real_gpus_only=record.kind == "launch", owner=record.id)
     orders = standby_orders(spec, environment, everywhere=not hosting.starts_ray)
+    workload = workloads(as_text(spec.program_variables))
     context = Context(
-        machine, hosting, folder, journal, settings, spec.url, spec.token, serving, orders, tick_s(settings)
+        machine, hosting, folder, journal, settings, spec.url, spec.token, workload, orders, tick_s(settings)
     )
     record = replace(record, host=socket.gethostname(), pid=os.getpid())
     controller = Controller(record, spec_of(record), state, context)

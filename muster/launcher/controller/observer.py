@@ -35,7 +35,7 @@ class Observer:
 
     @property
     def usable_nodes(self) -> set[str]:
-        return set(self._connection.view.nodes.values()) - self._placer.avoided
+        return self._placer.usable_nodes
 
     def observed(self, spec: Spec) -> Observed:
         fronts, load = self._fronts, self._fronts.load()
@@ -48,6 +48,8 @@ class Observer:
                 served[model] = max(room, served.get(model, 0))
         for replica in self._replicas:
             busy, needed = self._use(spec, replica, load, served)
+            can_be_replaced = replica.workload.policy.can_be_replaced
+            is_drained = not drained.isdisjoint(replica.nodes)
             seen.append(
                 ReplicaView(
                     replica.state,
@@ -56,7 +58,9 @@ class Observer:
                     needed=needed,
                     reachable=all(map(self._agents.is_heard, replica.nodes)),
                     doubtful=bool(retired and retired & gpu_keys(replica.places)),
-                    drained=replica.workload.policy.can_be_replaced and not drained.isdisjoint(replica.nodes),
+                    drained=can_be_replaced and is_drained,
+                    wants_other_hardware=not can_be_replaced and (is_drained or self._state.is_short(replica.state)),
+                    is_searching=self._replicas.is_searching(replica),
                     crowded=replica is crowded,
                     has_obeyed=replica.has_obeyed,
                 )

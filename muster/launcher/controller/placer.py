@@ -1,6 +1,8 @@
 """Finding hardware for replicas, and holding exactly the GPUs that are in use or retired."""
 
 import asyncio
+import contextlib
+import math
 import threading
 from collections import Counter
 from collections.abc import Collection
@@ -68,6 +70,10 @@ class Placer:
     def avoided(self) -> set[str]:
         return self._agents.lost_nodes | self._connection.view.drained
 
+    @property
+    def usable_nodes(self) -> set[str]:
+        return set(self._connection.view.nodes.values()) - self.avoided
+
     def count(self, replica: ReplicaState, verdict: Verdict) -> None:
         fault = verdict.fault
         for place in replica.placement.plan.ranks:
@@ -101,9 +107,10 @@ class Placer:
         settings = workload.settings
         await self._connection.ready()
         if count is None:
-            await self._await_gpus(settings, layout := settings.layout)
+            layout, timeout_s = settings.layout, settings.cluster.cluster_timeout
+            await self._await_gpus(settings, _shrunk(layout, pool.min_dp))
             self._journal.announce("planning and reserving")
-            placement = await self._place(workload, pool, layout, settings.cluster.cluster_timeout, self.retired, None)
+            placement = await self._place(workload, pool, layout, timeout_s, self.retired, None, pool.min_dp)
         else:
             layout = self._for_more(self._state.layouts.get(revision, settings.layout), count)
             try:
@@ -114,7 +121,8 @@ class Placer:
                 placement = await self._place(workload, pool, layout, _NOW_S, self.retired, None)
         plan = placement.plan
         parts = [placement]
-        one = replace(layout, tp=plan.tp, pp=plan.pp, dp=plan.dp, device=plan.device, attn_dp_size=plan.attn_dp_size)
+        dp = plan.dp if layout.dp == "auto" else layout.dp  # a gang may begin with fewer
+        one = replace(layout, tp=plan.tp, pp=plan.pp, dp=dp, device=plan.device, attn_dp_size=plan.attn_dp_size)
         if pool.kind == "replicated":
             parts = placement.split()
             one = replace(one, dp=1, nnodes=len(parts[0].sites) if plan.device == "cpu" else None)
@@ -128,7 +136,12 @@ class Placer:
         await self._prepare(workload, await self._reserve(workload, request), check=False)
 
     async def move(self, replica: ReplicaState, workload: Workload, pool: Pool) -> None:
-        """Off lost nodes and retired GPUs. Where the rest does not suffice, it gets a `shortfall`."""
+        """To its `next_placement`, or off lost nodes and retired GPUs. Without room, it gets a `shortfall`."""
+        if (placement := replica.next_placement) is not None:
+            replica.next_placement = None
+            if self.avoided.isdisjoint(placement.sites):
+                replica.placement, replica.avoided = placement, self.avoided_by(placement)
+            return
         places, retired, policy = replica.placement.plan.ranks, self.retired, workload.policy
         who, layout = workload.called(replica.id), self._state.layouts[replica.revision]
         lost = [f"node {node}" for node in replica.placement.sites if self._agents.lost(node)]
@@ -138,9 +151,13 @@ class Placer:
         tries = [([*lost, *bad], retired)]
         if lost and retired:  # a doubtful GPU is better than none
             tries.append((lost, set()))
+        if lost and not policy.can_be_replaced:  # otherwise its replacement asks
+            await self._ask_for_more(replica, workload, _shrunk(layout, pool.min_dp))
         for names, gpus in tries:
             try:
-                replica.placement = await self._place(workload, pool, layout, policy.search_s, gpus, replica)
+                replica.placement = await self._place(
+                    workload, pool, layout, policy.search_s, gpus, replica, pool.min_dp
+                )
             except (MusterError, NoRoom) as error:
                 reason = f"The cluster does not suffice without {', '.join(names)}: {error}"
             else:
@@ -150,9 +167,26 @@ class Placer:
         if replica.shortfall is None and not lost:
             self._journal.note(f"{who} stays where it is. {reason}", "warning")
         elif replica.shortfall is None and policy.node_patience_s:
-            waiting = f"Waiting up to {policy.node_patience_s:g} s for {listed(lost)} to answer"
-            self._journal.note(f"{waiting}. {reason}", "warning")
+            limit = f" up to {policy.node_patience_s:g} s" if policy.node_patience_s < math.inf else ""
+            self._journal.note(f"Waiting{limit} for {listed(lost)} to answer. {reason}", "warning")
         replica.shortfall = Shortfall(self._clock.time(), StoredError.of(ClusterError(reason)))
+
+    async def search(self, replica: ReplicaState, workload: Workload, pool: Pool) -> None:
+        """For a gang that runs: room off its drained nodes, or else for more ranks.
+
+        It gets a `next_placement` or a `shortfall`.
+        """
+        layout = self._state.layouts[replica.revision]
+        fewest, asked = pool.min_dp, _shrunk(layout, pool.min_dp)
+        if self._connection.view.drained.isdisjoint(replica.placement.sites):
+            fewest, asked = replica.placement.plan.dp + 1, layout
+        await self._ask_for_more(replica, workload, asked)
+        try:
+            replica.next_placement = await self._place(workload, pool, layout, 0, self.retired, replica, fewest)
+        except (MusterError, NoRoom) as error:
+            replica.shortfall = Shortfall(self._clock.time(), StoredError.of(ClusterError(str(error))))
+        else:
+            replica.shortfall = None
 
     def avoided_by(self, placement: Placement) -> list[str]:
         """Replicas on GPUs each have their own, so only those on CPUs can be crowded."""
@@ -180,11 +214,23 @@ class Placer:
         except MusterError as error:
             raise NoRoom(error) from None
 
+    async def _ask_for_more(self, replica: ReplicaState, workload: Workload, layout: Layout) -> None:
+        """Once a search has failed, it waits for the autoscaler to add what a gang lacks for this layout."""
+        if replica.shortfall is not None and self._connection.may_grow and self._connection.is_up:
+            plan, avoided = replica.placement.plan, self.avoided
+            kept = sum(place.node not in avoided for place in plan.ranks) // plan.mesh.replica_size
+            try:
+                with contextlib.suppress(NoRoom):
+                    await self._await_gpus(workload.settings, replace(layout, dp=max(1, int(layout.dp) - kept)))
+            finally:
+                self._held = None  # the request may have had, for a moment, the GPUs of a node that came back
+
     def _in_use(self, but_for: ReplicaState | None = None) -> list[Placement]:
         replicas = [
             each for each in self._state.replicas if each is not but_for and each.phase is not ReplicaPhase.GIVEN_UP
         ]
-        return [*(each.placement for each in replicas), *self.pending]
+        placements = (placement for each in replicas for placement in (each.placement, each.next_placement))
+        return [*filter(None, placements), *self.pending]
 
     def _wanted(self) -> set[GpuKey]:
         """A retired GPU stays reserved, since Ray would hand it to the next that asks."""
@@ -212,6 +258,7 @@ class Placer:
         timeout_s: float,
         bad: Collection[GpuKey],
         moving: ReplicaState | None,
+        min_dp: int | None = None,
     ) -> Placement:
         await self._connection.ready()
         async with self._reserving:
@@ -230,7 +277,7 @@ class Placer:
             )
             self._held = None
             try:
-                self.pending.append(placement := await self._reserve(workload, request))
+                self.pending.append(placement := await self._reserve_most(workload, request, min_dp))
             except MusterError as error:
                 raise NoRoom(error) from None
         try:
@@ -239,9 +286,27 @@ class Placer:
                     self._journal.note(warning, "warning")
             # The preflight would take a resident shard for somebody else's memory.
             is_new = moving is None and gpu_keys(placement.plan.ranks).isdisjoint(request.vacated)
-            return await self._prepare(workload, placement, check=is_new)
+            is_idle = pool.kind == "gang" and moving is not None and moving.phase is ReplicaPhase.MOVING  # it has none
+            return await self._prepare(workload, placement, check=is_new or is_idle)
         finally:
             self.pending.remove(placement)
+
+    async def _reserve_most(self, workload: Workload, request: PlacementRequest, min_dp: int | None) -> Placement:
+        """The largest --dp that fits, from `min_dp` up to the request's own. Only the smallest is waited for."""
+        layout = request.settings.layout
+
+        def sized(dp: int | None) -> PlacementRequest:
+            return request._replace(settings=replace(request.settings, layout=_shrunk(layout, dp)))
+
+        best = await self._reserve(workload, sized(min_dp))
+        most = dp = best.plan.dp if min_dp is None or layout.dp == "auto" else layout.dp
+        while best.plan.dp < most:
+            try:
+                best = await self._reserve(workload, sized(dp)._replace(timeout_s=0))
+            except (PlanError, ClusterError):
+                most = dp - 1
+            dp = (best.plan.dp + most + 1) // 2
+        return best
 
     async def _reserve(self, workload: Workload, request: PlacementRequest) -> Placement:
         try:
@@ -266,3 +331,10 @@ class Placer:
             return await self._work.call(self._hosting.prepare, workload, placement, progress, check=check)
         finally:
             given_up.set()
+
+
+def _shrunk(layout: Layout, dp: int | None) -> Layout:
+    """A gang with fewer ranks has no more of them on a node."""
+    if dp is None or layout.dp == "auto":
+        return layout
+    return replace(layout, dp=dp, nnodes=layout.nnodes and math.ceil(layout.nnodes * dp / layout.dp))

@@ -12,7 +12,7 @@ from muster.launcher.workloads.base import Policy
 from muster.protocol.spec import Maintenance, Spec
 
 RETRY_S = 2  # between a replica's searches for hardware
-REGROW_S = 10  # the same, for a replica that is missing
+REGROW_S = 10  # the same, for a replica that is missing, or that runs and would rather be elsewhere
 LAST_REQUESTS_S = 3600  # for requests that no other replica could finish
 
 
@@ -25,6 +25,8 @@ class ReplicaView:
     reachable: bool = True  # the agents of its nodes are heard
     doubtful: bool = False  # it has a GPU that has been retired
     drained: bool = False  # or a node that is to be emptied
+    wants_other_hardware: bool = False  # it cannot be replaced, and is on a drained node or short of ranks
+    is_searching: bool = False
     crowded: bool = False  # it would be better off on a node that has come back
     has_obeyed: bool = True  # its ranks all stand where the latest directive says
 
@@ -52,7 +54,9 @@ class Grow:
 
 @dataclass(frozen=True)
 class Order:
-    verb: Literal["start", "move", "retire", "keep", "clear", "remove", "give_up"]
+    """`search`: for other hardware, while it runs. `warn`: have it save and stop, so that it can move there."""
+
+    verb: Literal["start", "move", "search", "warn", "retire", "keep", "clear", "remove", "give_up"]
     replica: int
 
 
@@ -140,13 +144,18 @@ def _keep(seen: ReplicaView, is_watched: bool, now: float) -> Order | None:
             return Order("clear" if state.phase in RUNNING else "remove", state.id)
     elif state.replace_at is not None and now >= state.replace_at:
         return Order("retire", state.id)
+    if state.phase is Phase.SERVING and not seen.is_searching:
+        if state.next_placement is not None:
+            return Order("warn", state.id)
+        if seen.wants_other_hardware and (state.shortfall is None or now >= state.shortfall.at + REGROW_S):
+            return Order("search", state.id)
     if state.phase is not Phase.PLACED:
         return None
     # What broke a first start would most likely break the next, after as long a wait.
     is_retried = state.has_served or policy.retries_first_start or not is_watched
     if state.fault and (is_spent(state.lives, policy) or not is_retried):
         return Order("give_up", state.id)
-    if state.shortfall is None and (state.lost_since is not None or seen.doubtful):
+    if state.next_placement or (state.shortfall is None and (state.lost_since is not None or seen.doubtful)):
         return Order("move", state.id)
     if state.lost_since is not None and state.shortfall is not None:
         if now >= state.lost_since + policy.node_patience_s:

@@ -97,7 +97,7 @@ class Recorder:
             return
         spec, state = self._spec(), _raw(self._state)
         if spec is not self._remembered or state != self.record.state or described not in (None, self._described):
-            self._remembered, self._described = spec, described or self._described
+            self._remembered, self._described = spec, self._described if described is None else described
             self.update(spec=_raw(spec), state=state, **self._describe())
 
     async def flush(self) -> None:

@@ -5,16 +5,18 @@ from collections.abc import Callable, Mapping
 from msgspec.structs import replace
 
 from muster.cluster.placement import Placement
+from muster.configs.wording import counted, listed
 from muster.errors import DeploymentError, MusterError
 from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.phases import RUNNING, WITH_PROCESSES
 from muster.launcher.controller.phases import ReplicaPhase as Phase
-from muster.launcher.controller.restarts import is_spent, with_life
+from muster.launcher.controller.restarts import is_spent, refunded, with_life
 from muster.launcher.controller.state import FailedAttempt, ReplicaState
 from muster.launcher.registry.journal import Journal
 from muster.launcher.workloads.base import Attempt, Setup, Verdict, Workload, fault_at, rank_status
 from muster.protocol.directives import Directive, JoinTrainer, ReceiveTensors
 from muster.protocol.fronts import Start
+from muster.protocol.spec import Pool
 from muster.protocol.status import Fault, RankStatus, ReplicaStatus, State, StoredError
 from muster.system.clock import Clock
 from muster.topology.plan import Plan, RankPlan
@@ -26,10 +28,11 @@ _SPARE_AFTER_S = 5  # of serving, so that the spares' imports do not slow the re
 
 class Replica:
     def __init__(
-        self, state: ReplicaState, workload: Workload, journal: Journal, clock: Clock, deployment: str
+        self, state: ReplicaState, workload: Workload, journal: Journal, clock: Clock, deployment: str, pool: Pool
     ) -> None:
         self.state, self.workload, self._journal, self._deployment = state, workload, journal, deployment
         self._clock = clock
+        self._excuses_lost_nodes = workload.policy.excuses_lost_nodes or pool.min_dp is not None
         self.attempt: Attempt | None = None  # the latest
         self.places = list(state.placement.plan.ranks)  # as the deployment numbers them
         self.stop_signal = 0
@@ -89,9 +92,12 @@ class Replica:
     def start(self, plan: Plan, places: list[RankPlan], sharers: Mapping[str, int]) -> None:
         """The arguments are those of `Setup`."""
         state = self.state
-        if state.starts:
-            self._journal.note(self.workload.restarting(self.state.id, state.starts))
         state.starts += 1
+        if state.restart_is_free:
+            state.free_restarts, state.restart_is_free = state.free_restarts + 1, False
+            self._journal.note("Starting again, which costs no restart.")
+        elif state.restarts:
+            self._journal.note(self.workload.restarting(state.id, state.restarts))
         self.enter(Phase.STARTING)
         self._begin(plan, places, sharers)
 
@@ -105,11 +111,24 @@ class Replica:
             for member in attempt.members:
                 member.expected = state.phase is not Phase.STARTING
             if state.phase is Phase.CLEARING:
-                self.stop_signal, self._adopted_fault = self.workload.policy.stop_signal, True
+                policy, self._adopted_fault = self.workload.policy, True
+                self.stop_signal = (state.restart_is_free and policy.warning_signal) or policy.stop_signal
 
     def clear(self, number: int | None = None) -> None:
         self.stop_signal, self.state.service = number or self.workload.policy.stop_signal, None
         self.enter(Phase.CLEARING)
+
+    def warn(self) -> None:
+        """It has a `next_placement`."""
+        state = self.state
+        assert state.next_placement is not None
+        ranks, nodes = (
+            counted(len(state.next_placement.plan.ranks), "rank"),
+            listed(list(state.next_placement.sites), 8),
+        )
+        self._journal.note(f"{self.workload.called(state.id)} is warned to save, and goes on with {ranks} on {nodes}")
+        state.restart_is_free = True
+        self.clear(self.workload.policy.warning_signal)
 
     def give_up(self, error: MusterError) -> None:
         self._error, self.state.error = error, StoredError.of(error)
@@ -136,6 +155,7 @@ class Replica:
             self._take_fault(attempt, fault)
         elif attempt.is_done:
             attempt.conclude(None)
+            state.exit_status = attempt.exit_status
             self.enter(Phase.DONE)
         return None
 
@@ -170,7 +190,7 @@ class Replica:
         return ReplicaStatus(
             dp_rank=self.places[0].dp_rank,
             state=shown,
-            restarts=max(0, state.starts - 1),
+            restarts=state.restarts,
             requests=requests,
             kv_tokens=service.kv_tokens if service and state.phase is not Phase.GIVEN_UP else 0,
             kv_tokens_used=attempt.usage.kv_tokens_used if attempt and state.phase is Phase.SERVING else 0,
@@ -227,12 +247,12 @@ class Replica:
 
     def _finish_clearing(self, attempt: Attempt) -> Verdict | None:
         """A killed process may hold its GPU's memory for a while, and the next start would not find it free."""
-        state, waited_s = self.state, self._clock.time() - self.state.since
+        state, policy, waited_s = self.state, self.workload.policy, self._clock.time() - self.state.since
         if left := [member for member in attempt.members if not member.gone]:
-            if (
-                self.stop_signal != self.workload.policy.stop_signal
-                or waited_s < _SLOW_TO_GO_S + self.workload.policy.grace_s
-            ):
+            waited_s -= policy.grace_s
+            if self.stop_signal == policy.warning_signal:  # which gives it that time once more
+                waited_s -= policy.grace_s
+            if self.stop_signal not in (policy.stop_signal, policy.warning_signal) or waited_s < _SLOW_TO_GO_S:
                 return None
             who = f"process {left[0].pid} on {left[0].node}"
             if not self._told_slow:
@@ -240,17 +260,19 @@ class Replica:
                 self._journal.note(
                     f"{self.workload.called(state.id)} waits for {who}, which was killed but is still there", "warning"
                 )
-            if waited_s < _LEFT_BEHIND_S + self.workload.policy.grace_s:
+            if waited_s < _LEFT_BEHIND_S:
                 return None
             self._journal.note(f"Going on without waiting for {who}, which may still hold memory", "warning")
         first_sight = state.fault if state.lives and state.lives[-1].attempt == state.starts - 1 else None
         verdict = attempt.conclude(None if self._adopted_fault else first_sight)
+        state.exit_status = attempt.exit_status
+        if first_sight and self._excuses_lost_nodes and (first_sight.kind == "unreachable" or attempt.has_lost_node):
+            state.lives, state.restart_is_free = refunded(state.lives, [state.starts - 1]), True
         self.enter(Phase.PLACED)
         if verdict is not None:
             if first_sight and first_sight in (faults := self._journal.faults):
                 faults[faults.index(first_sight)] = verdict.fault
             state.fault, self._error, state.error = verdict.fault, verdict.error, StoredError.of(verdict.error)
-            policy = self.workload.policy
             if (state.has_served or policy.retries_first_start) and not is_spent(state.lives, policy):
                 self._journal.note(str(verdict.error), policy.fault_level)
         return verdict

@@ -18,13 +18,15 @@ from muster.launcher.controller.fronts import Fronts
 from muster.launcher.controller.phases import ReplicaPhase as Phase
 from muster.launcher.controller.placer import Placer
 from muster.launcher.controller.reconcile import Grow, Order
-from muster.launcher.controller.recorder import Recorder
+from muster.launcher.controller.recorder import NotStored, Recorder
 from muster.launcher.controller.replica import Replica
 from muster.launcher.controller.restarts import is_spent, refunded, replacement_delay_s, with_giving_up
-from muster.launcher.controller.state import ReplicaState, State
+from muster.launcher.controller.state import ReplicaState, Shortfall, State
 from muster.launcher.controller.work import Work
 from muster.launcher.registry.journal import Journal
 from muster.launcher.workloads.base import Workload
+from muster.protocol.spec import Pool
+from muster.protocol.status import StoredError
 from muster.system.clock import Clock
 from muster.topology.plan import Plan, RankPlan
 
@@ -52,6 +54,8 @@ class Replicas:
         self._journal, self._workload = journal, workload
         self._by_id = {each.id: self._replica(each) for each in state.replicas}
         self._moves: dict[int, asyncio.Task[None]] = {}
+        self._searches: dict[int, asyncio.Task[None]] = {}  # by replicas that run meanwhile
+        self._usable_nodes: set[str] = set()
         self.stop_signal: int | None = None  # that the user has sent
         self._renumber()
         self.direct()
@@ -75,6 +79,9 @@ class Replicas:
     def observe(self, now: float) -> bool:
         """Returns whether any has entered another phase."""
         load, changed = self._fronts.load(), False
+        if self._usable_nodes != (usable := self._placer.usable_nodes):
+            self._usable_nodes = usable
+            self._search_anew()
         for replica in self:
             state, phase = replica.state, replica.state.phase
             if not any(map(self._agents.lost, replica.nodes)):
@@ -86,9 +93,14 @@ class Replicas:
             proven = functools.partial(self._proof, replica)
             if verdict := replica.observe(now, has_requests=bool(load.requests.get(state.id)), proven=proven):
                 self._placer.count(state, verdict)
+            if state.phase is not Phase.SERVING:
+                self._end_search(state)
             changed |= state.phase is not phase
         self._quarantine()
         return changed
+
+    def is_searching(self, replica: Replica) -> bool:
+        return (search := self._searches.get(replica.state.id)) is not None and not search.done()
 
     def direct(self) -> None:
         for replica in self:
@@ -98,8 +110,9 @@ class Replicas:
         """A program is stopped by the user's signal, and killed by the next."""
         self.stop_signal = number if self.stop_signal is None else signal.SIGKILL
         for replica in self:
-            if self.stop_signal == signal.SIGKILL and replica.state.phase is Phase.CLEARING:
-                replica.stop_signal = signal.SIGKILL
+            is_warned = replica.stop_signal == replica.workload.policy.warning_signal
+            if replica.state.phase is Phase.CLEARING and (is_warned or self.stop_signal == signal.SIGKILL):
+                replica.stop_signal = self.stop_signal
 
     def warn(self, number: int) -> None:
         """Passes on a signal that stops nothing."""
@@ -122,6 +135,7 @@ class Replicas:
 
     def retry(self, which: Callable[[ReplicaState], bool] = lambda state: True) -> None:
         """Retires replicas that were given up, so that new ones are started."""
+        self._search_anew()
         for state in self._state.replicas:
             if state.phase is Phase.GIVEN_UP and which(state):
                 state.leaving_since = self._clock.time()
@@ -133,11 +147,15 @@ class Replicas:
             self._state.speculation += replica.attempt.usage.speculation
         match order.verb:
             case "start":
-                self._state.restarts += bool(state.starts)
+                self._state.restarts += bool(state.starts and not state.restart_is_free)
                 replica.start(*self._plan_around(replica), self._sharers(replica))
             case "move":
                 replica.enter(Phase.MOVING)
                 self._moves[state.id] = self._work.start(self._move(replica))
+            case "search":
+                self._searches[state.id] = self._work.start(self._search(replica))
+            case "warn":
+                replica.warn()
             case "retire":
                 state.leaving_since = self._clock.time()
                 self._journal.note(f"Retiring replica {state.id}", aloud=False)
@@ -168,7 +186,11 @@ class Replicas:
         return files
 
     def _replica(self, state: ReplicaState) -> Replica:
-        return Replica(state, self._workload(state.revision), self._journal, self._clock, self._recorder.record.name)
+        workload, name = self._workload(state.revision), self._recorder.record.name
+        return Replica(state, workload, self._journal, self._clock, name, self._pool(state))
+
+    def _pool(self, state: ReplicaState) -> Pool:
+        return self._editor.spec.target.pools[state.pool]
 
     def _proof(self, replica: Replica) -> bool | str:
         """Whether a replica that is up may take requests, or why it never will."""
@@ -214,7 +236,7 @@ class Replicas:
         state, error, policy, now = replica.state, replica.error, replica.workload.policy, self._clock.time()
         is_spent_out = state.fault is not None and is_spent(state.lives, policy)
         if is_spent_out and (state.has_served or policy.retries_first_start):
-            error = replica.workload.no_restart_left(error, state.id, state.starts - 1)
+            error = replica.workload.no_restart_left(error, state.id, state.restarts)
         elif state.shortfall is not None:
             lost = next(filter(None, map(self._agents.lost, replica.nodes)), None)
             cause = state.fault.headline() if state.fault else f"a node of replica {state.id} is lost: {lost}"
@@ -239,10 +261,35 @@ class Replicas:
 
     async def _move(self, replica: Replica) -> None:
         before = replica.state.placement
-        await self._placer.move(replica.state, replica.workload, self._editor.spec.target.pools[replica.state.pool])
+        await self._placer.move(replica.state, replica.workload, self._pool(replica.state))
         del self._moves[replica.state.id]
         replica.enter(Phase.PLACED if replica.state.placement is before else Phase.RESERVED)
         self._renumber()
+
+    async def _search(self, replica: Replica) -> None:
+        """It is stopped only for hardware that is stored, or it could not start there."""
+        state = replica.state
+        await self._placer.search(state, replica.workload, self._pool(state))
+        if state.next_placement is not None:
+            try:
+                await self._recorder.flush()
+            except NotStored as error:
+                state.next_placement, state.shortfall = None, Shortfall(self._clock.time(), StoredError.of(error))
+
+    def _search_anew(self) -> None:
+        """For when the nodes have changed. A gang's search may be waiting for the autoscaler."""
+        for replica in self:
+            state = replica.state
+            if state.phase is Phase.MOVING and state.shortfall and not replica.workload.policy.can_be_replaced:
+                self._moves.pop(state.id).cancel()
+                replica.enter(Phase.PLACED)
+            if state.phase is Phase.SERVING and state.next_placement is None:
+                self._end_search(state)
+                state.shortfall = None
+
+    def _end_search(self, state: ReplicaState) -> None:
+        if search := self._searches.pop(state.id, None):
+            search.cancel()
 
     def _renumber(self) -> None:
         places = iter(numbered([each.placement.plan.ranks for each in self._state.replicas]))

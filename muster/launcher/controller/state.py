@@ -46,6 +46,10 @@ class ReplicaState(msgspec.Struct, kw_only=True):
     phase: ReplicaPhase = ReplicaPhase.RESERVED
     since: float = 0.0  # when it entered that phase
     starts: int = 0
+    free_restarts: int = 0  # those of its starts that followed no fault of its own
+    restart_is_free: bool = False  # the next one
+    exit_status: int | None = None  # of its last start that has ended, if that was a program's
+    next_placement: Placement | None = None  # reserved while it runs, for when it has saved and stopped
     has_served: bool = False
     service: Service | None = None
     lives: list[FailedAttempt] = []
@@ -56,6 +60,10 @@ class ReplicaState(msgspec.Struct, kw_only=True):
     leaving_since: float | None = None
     replace_at: float | None = None  # once it has been given up, unless it waits for a command
     avoided: list[str] = []  # on CPUs: nodes that were lost or drained when it was placed
+
+    @property
+    def restarts(self) -> int:
+        return max(0, self.starts - 1 - self.free_restarts)
 
 
 class AgentState(msgspec.Struct, kw_only=True):
@@ -102,6 +110,11 @@ class State(msgspec.Struct, kw_only=True):
     names: dict[str, str] = {}  # by Ray's node id
     head_id: str | None = None  # a new head has an empty store
     drained: list[str] = []  # a copy of the marks there
+
+    def is_short(self, replica: ReplicaState) -> bool:
+        """Whether it is a gang with fewer ranks than it was launched for."""
+        layout = self.layouts.get(replica.revision)
+        return layout is not None and replica.placement.plan.dp != layout.dp
 
 
 def state_of(record: Record) -> State:

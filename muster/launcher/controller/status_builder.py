@@ -56,7 +56,7 @@ class StatusBuilder:
         staying = [each for each in state.replicas if each.leaving_since is None]
         known = [each for each in staying if each.has_served or each.phase is ReplicaPhase.GIVEN_UP]
         is_whole = all(each.phase is ReplicaPhase.SERVING for each in known) and not self._lacks_replicas
-        return "serving" if is_whole and not self._trouble else "degraded"
+        return "serving" if is_whole and not (self._trouble or self._shortage) else "degraded"
 
     @property
     def fault(self) -> Fault | None:
@@ -74,12 +74,14 @@ class StatusBuilder:
         if fault := self.fault:
             return fault.headline()
         if self.state.phase.is_ending:
-            return condition
+            return condition if self._exit_status is None else f"it ended with exit status {self._exit_status}"
         if condition == "starting":
             if (awaited := self._awaited()) is None:
                 return self.recorder.trouble or self.journal.activity
             return f"waiting for rank {awaited[0].rank} on {awaited[0].node}: {awaited[1]}"
-        if trouble := self._trouble:
+        if any(each.restart_is_free or each.next_placement for each in self.state.replicas):
+            return "moving to other hardware"
+        if trouble := self._trouble or self._shortage:
             return trouble
         if condition == "degraded" and self.state.waits_for:
             return f"waiting for {self.state.waits_for}"
@@ -108,6 +110,9 @@ class StatusBuilder:
             return StoredError.of(DeploymentError("it is asleep, and moves when it is woken"))
         if spec.fallback is not None or any(each.leaving_since is not None for each in replicas):
             return None
+        for each in replicas:
+            if each.phase is ReplicaPhase.SERVING and each.shortfall is not None:
+                return each.shortfall.error
         failed = [each.error for each in replicas if each.phase is ReplicaPhase.GIVEN_UP and not each.has_served]
         return failed[0] if failed else self.growth.shortfall and self.growth.shortfall.error
 
@@ -130,8 +135,7 @@ class StatusBuilder:
             last = spec.open_changes[-1]
             doing = f"returning to revision {revision}" if last.error else last.summary
             return f"{doing.capitalize()}: {progress}"
-        movable = [each for each in self.replicas if each.workload.policy.can_be_replaced]
-        if nodes := sorted({node for each in movable for node in drained.intersection(each.nodes)}):
+        if nodes := sorted(drained.intersection(self.replicas.nodes)):
             obstacle = self.obstacle()
             return f"Moving off {listed(nodes)}" + (f": {obstacle.message.splitlines()[0]}" if obstacle else "")
         if ready != wanted or len(replicas) != wanted:
@@ -192,6 +196,7 @@ class StatusBuilder:
             ),
             fronts=self.fronts.statuses(),
             version=spec.version,
+            exit_status=self._exit_status,
         )
 
     @property
@@ -201,6 +206,20 @@ class StatusBuilder:
         if trouble is None and (error := self.fronts.cannot_load(self.editor.spec.wanted.compatibility_id)):
             return f"a front cannot serve: {error}".partition("\n")[0]
         return trouble
+
+    @property
+    def _exit_status(self) -> int | None:
+        if self.state.phase is not DeploymentPhase.ENDED:
+            return None
+        return next((each.exit_status for each in self.state.replicas), None)
+
+    @property
+    def _shortage(self) -> str | None:
+        """Of a gang that runs with fewer ranks."""
+        for each in filter(self.state.is_short, self.state.replicas):
+            reason = f": {each.shortfall.error.message}".partition("\n")[0] if each.shortfall else ""
+            return f"it runs with --dp {each.placement.plan.dp} of {self.state.layouts[each.revision].dp}{reason}"
+        return None
 
     @property
     def _lack(self) -> str | None:

@@ -84,7 +84,9 @@ class Policy(NamedTuple):
     drain_s: float = 0.0  # for its requests, when it is retired
     grace_s: float = 0.0  # for its processes, when they are told to stop
     stop_signal: int = signal.SIGKILL
-    can_be_replaced: bool = True  # by a new replica beside it, as when its node is drained
+    can_be_replaced: bool = True  # by a new replica beside it; otherwise it leaves a drained node by starting again
+    warning_signal: int | None = None  # that asks it to save before that
+    excuses_lost_nodes: bool = False  # they cost no restart
     fault_level: Level = "error"  # of a fault that a restart follows
 
 
@@ -194,6 +196,15 @@ class Attempt(ABC):
     @property
     def is_done(self) -> bool:
         return False
+
+    @property
+    def exit_status(self) -> int | None:
+        """Of a program, once it is concluded."""
+        return None
+
+    @property
+    def has_lost_node(self) -> bool:
+        return any(member.lost for member in self.members)
 
     @abstractmethod
     def fault(self, now: float, *, has_requests: bool) -> Fault | None:

@@ -97,6 +97,7 @@ def test_a_run_outlives_its_ray_and_keeps_its_exit_status(tmp_path):
     [
         (["--dp", "2"], "name the program after --"),
         (["--", "no-such-program", "--dp", "x"], "no-such-program is not on the PATH"),
+        (["--dp", "2", "--min-dp", "3", "--", "true"], "--min-dp 3 is more than --dp 2"),
         (["--log-dir", "/dev/null/logs", "--", "true"], "cannot keep the logs in /dev/null/logs"),
     ],
 )

@@ -1,6 +1,5 @@
 """Real processes under the real controller and agent, with no Ray."""
 
-import contextlib
 import io
 import json
 import os
@@ -45,9 +44,9 @@ class Harness:
         else:
             commands = commands[0], 1
         settings = load_settings({"dp": commands[1], "device": "cpu", "max_restarts": 0, "drain_timeout": grace_s})
-        with contextlib.chdir(self.folder):
-            self.workload = ProgramWorkload(settings, Program(tuple(commands[0])), self.output)
-        launch = Launch(settings, f"run-{os.getpid()}", "sh", "run")
+        program = Program(tuple(commands[0]), folder=str(self.folder))
+        self.workload = ProgramWorkload(settings, program, self.output)
+        launch = Launch.of_program(settings, f"run-{os.getpid()}", program, self.output.folder)
         self.attached = Attached(launch, ProcessHosting(), lambda *_: self.workload, Journal())
         self._showing = threading.Thread(target=self._show, daemon=True)
         self._showing.start()
@@ -176,6 +175,20 @@ def test_each_warning_reaches_a_wrapped_program_and_stops_nothing(run):
     run.stop(signal.SIGTERM)
     assert run.exit_status() == 128 + signal.SIGTERM
     assert run.text().splitlines()[1:] == ["[rank 0] got 10", "[rank 0] got 12", "[rank 0] got 10"]
+
+
+@pytest.mark.parametrize(
+    ("command", "grace_s", "said"),
+    [
+        (WRAPPED_LISTENER, 3, "got 10"),
+        (["sh", "-c", "trap 'echo saved; exit 143' TERM; echo ready; " + until("never")], 600, "saved"),
+    ],
+    ids=["after time to save", "at once if nothing handles it"],
+)
+def test_sigterm_follows_the_warning_that_stops_a_program(run, command, grace_s, said):
+    run.start(command, grace_s=grace_s).ready()
+    run.stop(signal.SIGUSR1)
+    assert run.exit_status() == 128 + signal.SIGTERM and said in run.text()
 
 
 @pytest.mark.parametrize("generation", [0, 1], ids=["reaper", "watchdog"])

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 from collections import defaultdict
 
 from muster.configs.health import HealthSettings
@@ -10,8 +11,8 @@ from muster.launcher.workloads.output import LastLines
 from muster.launcher.workloads.program.output import RunOutput
 from muster.launcher.workloads.program.program import Command, Program, Rendezvous, commands_of
 from muster.launcher.workloads.program.report import ProgramError, RunResult, describe_failure
-from muster.protocol.agents import Output, Port, Process, as_variables
-from muster.protocol.status import Fault, RankState, RankStatus
+from muster.protocol.agents import Exit, Output, Port, Process, as_variables
+from muster.protocol.status import Fault, FaultKind, RankState, RankStatus
 from muster.system.network import Address
 
 _DEFAULTS = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}  # as under torchrun
@@ -19,11 +20,9 @@ _JOURNAL_LINES = 100  # of each piece of output; its log file has all
 
 
 class ProgramAttempt(Attempt):
-    def __init__(
-        self, setup: Setup, program: Program, folder: str | None, health: HealthSettings, output: RunOutput
-    ) -> None:
+    def __init__(self, setup: Setup, program: Program, health: HealthSettings, output: RunOutput) -> None:
         super().__init__(setup)
-        self._program, self._folder, self._health, self._output = program, folder, health, output
+        self._program, self._health, self._output = program, health, output
         # A new port each time, so that nothing left of the last start can join this one.
         self._port = f"{setup.name}/master"
         self._numbers: dict[Member, int] = {}
@@ -37,7 +36,7 @@ class ProgramAttempt(Attempt):
         self.members = list(self._numbers)
         self._lines: dict[tuple[Member, str], LastLines] = defaultdict(LastLines)
         self.error: ProgramError | None = None
-        output.begin(list(by_number))
+        output.begin(list(by_number), is_adopted=setup.served)
 
     def ports(self) -> list[tuple[str, Port]]:
         return [(self.places[0].node, Port(self._port))]
@@ -51,7 +50,7 @@ class ProgramAttempt(Attempt):
             arguments=list(map(os.fsencode, command.arguments)),
             defaults=as_variables(_DEFAULTS),
             environment=as_variables(command.environment),
-            folder=self._folder,
+            folder=self._program.folder,
             lossless=True,
             grace_s=self._health.drain_timeout,
             lease_s=None if around.is_controllers else self._health.orphan_timeout,
@@ -78,6 +77,15 @@ class ProgramAttempt(Attempt):
         return all(member.exit and not member.exit.status and member.gone for member in self.members)
 
     @property
+    def exit_status(self) -> int:
+        return self.error.exit_status if self.error else self.outcome.exit_status
+
+    @property
+    def has_lost_node(self) -> bool:
+        outcome = self.outcome
+        return bool(outcome.lost) or any(map(_went_with_its_node, outcome.exits.values()))
+
+    @property
     def outcome(self) -> RunResult:
         ended = [(member.exit.at + member.clock_offset, member) for member in self.members if member.exit]
         return RunResult(
@@ -94,7 +102,9 @@ class ProgramAttempt(Attempt):
                 return fault_at(place, "unreachable", outcome.lost[place.node], self.setup.clock.time())
             if not outcome.lost and [number] == outcome.failures[:1]:
                 log = tuple(map(self.setup.journal.mask, self._output.last_lines(number)))
-                return fault_at(place, "dead", f"it {ending(outcome.exits[number])}", self.setup.clock.time(), log=log)
+                exit = outcome.exits[number]
+                kind: FaultKind = "unreachable" if _went_with_its_node(exit) else "dead"
+                return fault_at(place, kind, f"it {ending(exit)}", self.setup.clock.time(), log=log)
         return None
 
     def conclude(self, fault: Fault | None) -> Verdict | None:
@@ -104,7 +114,10 @@ class ProgramAttempt(Attempt):
         if fault is None:
             return None
         outcome = self.outcome
-        self.error = ProgramError(describe_failure(outcome, self._output), outcome.exit_status or 1)
+        message = describe_failure(outcome, self._output)
+        if not (outcome.lost or outcome.failures):  # its node answers again
+            message = f"{fault.headline()}\n{message}"
+        self.error = ProgramError(message, outcome.exit_status or 1)
         return Verdict(self.fault(0, has_requests=False) or fault, self.error)
 
     def ranks(self, now: float) -> list[RankStatus]:
@@ -119,7 +132,14 @@ class ProgramAttempt(Attempt):
         return commands_of(self._program, setup.plan, meeting, setup.environment)
 
 
+def _went_with_its_node(exit: Exit) -> bool:
+    """As when that came back before it was missed."""
+    return exit.status == -signal.SIGKILL and exit.trouble is not None
+
+
 def _state(member: Member) -> RankState:
     if exit := member.exit:
         return "dead" if exit.status and not exit.told_to_stop else "stopped"
-    return "unreachable" if member.lost else "serving" if member.report else "starting"
+    if member.lost:
+        return "unreachable"
+    return "serving" if member.report else "starting"

@@ -35,7 +35,9 @@ def check_command(executable: str, wanted_folder: str | None, environment: Mappi
     elif not (file := folder / executable).exists():
         fault = "does not exist" + ("" if Path(executable).is_absolute() else f" in {folder}")
     elif not (file.is_file() and os.access(file, os.X_OK)):
-        fault = "is not an executable file" + " (write `python` before it)" * executable.endswith(".py")
+        fault = "is not an executable file"
+        if executable.endswith(".py"):
+            fault += " (write `python` before it)"
     return Readiness(str(folder), fault)
 
 

@@ -1,12 +1,13 @@
 """The output of a run: as it came in a file for each process, and queued for the terminal."""
 
+import contextlib
 import logging
+import os
 import queue
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from muster.errors import ConfigError
 from muster.protocol.agents import Stream
 
 log = logging.getLogger(__name__)
@@ -21,19 +22,15 @@ Piece = tuple[int, Stream, bytes]
 class RunOutput:
     """The controller writes here and never waits. Another thread takes from `unshown`, where None ends a start.
 
-    A function there prints a line of muster's own, in its turn.
+    A function there prints a line of muster's own, in its turn. Nothing is put there unless it `is_shown`.
     """
 
-    def __init__(self, folder: Path, unit: str) -> None:
-        self.folder, self.unit = folder, unit
+    def __init__(self, folder: Path, unit: str, *, is_shown: bool = True) -> None:
+        self.folder, self.unit, self._is_shown = folder, unit, is_shown
         self.unshown: queue.SimpleQueue[Piece | Callable[[], object] | None] = queue.SimpleQueue()
         self.hurried = False  # the run is being stopped, so it does not wait for the terminal
         self._tails: dict[int, bytes] = defaultdict(bytes)
         self._unwritable: set[int] = set()
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise ConfigError(f"cannot keep the logs in {folder}: {error.strerror}; choose a --log-dir") from None
 
     @property
     def backlogged(self) -> bool:
@@ -42,20 +39,27 @@ class RunOutput:
     def path(self, number: int) -> Path:
         return self.folder / f"{self.unit}-{number}.log"
 
-    def begin(self, numbers: list[int]) -> None:
-        """Before each start. The files go on, and the last lines begin anew."""
+    def begin(self, numbers: list[int], *, is_adopted: bool = False) -> None:
+        """Before each start. The files go on, and the last lines begin anew unless the start is under way."""
         self._tails.clear()
+        with contextlib.suppress(OSError):  # `_keep` will tell
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # the controller may be new to this node
         for number in numbers:
             self._keep(number, b"")
+            if is_adopted:
+                with contextlib.suppress(OSError), self.path(number).open("rb") as file:
+                    file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+                    self._tails[number] = file.read(_TAIL_BYTES)
 
     def write(self, number: int, stream: Stream, data: bytes) -> None:
         self._keep(number, data)
         self._tails[number] = (self._tails[number] + data)[-_TAIL_BYTES:]
-        if self.unshown.qsize() < 64 * _BACKLOG_PIECES:
+        if self._is_shown and self.unshown.qsize() < 64 * _BACKLOG_PIECES:
             self.unshown.put((number, stream, data))
 
     def end(self) -> None:
-        self.unshown.put(None)
+        if self._is_shown:
+            self.unshown.put(None)
 
     def last_lines(self, number: int) -> list[str]:
         lines = [line for line in self._tails[number].decode(errors="replace").splitlines() if line.strip()]

@@ -5,10 +5,12 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from muster.configs.wording import counted, listed
 from muster.errors import ConfigError, PlanError
+from muster.protocol.spec import StoredProgram
 from muster.system.network import Address
 from muster.topology.plan import Plan, RankPlan
 
@@ -27,10 +29,24 @@ class Program:
     command: tuple[str, ...]
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # these win over muster's defaults
     per_node: bool = False
+    folder: str | None = None  # to run in, on the nodes that have it
 
     def __post_init__(self) -> None:
         if not self.command or not self.command[0]:
             raise ConfigError("name the program after --, as in: muster run --dp 4 -- python train.py")
+
+    @classmethod
+    def of(cls, stored: StoredProgram, variables: Mapping[str, str]) -> "Program":
+        return cls(tuple(map(os.fsdecode, stored.command)), variables, stored.per_node, stored.folder)
+
+    def stored(self, log_folder: Path) -> StoredProgram:
+        return StoredProgram(
+            command=tuple(map(os.fsencode, self.command)),
+            variable_names=tuple(self.variables),
+            per_node=self.per_node,
+            folder=self.folder,
+            log_folder=str(log_folder),
+        )
 
     @property
     def unit(self) -> str:

@@ -62,4 +62,4 @@ def describe_failure(outcome: RunResult, output: RunOutput) -> str:
 
 
 def _numbered(unit: str, numbers: list[int]) -> str:
-    return f"{unit}{'s' * (len(numbers) > 1)} {listed(sorted(numbers), most=8)}"
+    return f"{unit}{'s' if len(numbers) > 1 else ''} {listed(sorted(numbers), most=8)}"

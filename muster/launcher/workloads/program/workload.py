@@ -1,6 +1,7 @@
 """Any distributed program, started as torchrun would."""
 
 import logging
+import math
 import os
 import signal
 from collections import defaultdict
@@ -14,7 +15,7 @@ from muster.diagnostics.preflight import preflight
 from muster.errors import ConfigError, MusterError
 from muster.launcher.workloads.base import Attempt, Policy, Setup, Workload
 from muster.launcher.workloads.program.attempt import ProgramAttempt
-from muster.launcher.workloads.program.command import check_command, check_on_nodes, own_folder
+from muster.launcher.workloads.program.command import check_command, check_on_nodes
 from muster.launcher.workloads.program.output import RunOutput
 from muster.launcher.workloads.program.program import Program, check_per_node
 from muster.launcher.workloads.program.report import ProgramError
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from muster.cluster.access import Grant
 
 log = logging.getLogger(__name__)
+
+_DETACHED_SEARCH_S = 5
 
 
 class ProgramWorkload(Workload):
@@ -37,18 +40,20 @@ class ProgramWorkload(Workload):
             search_s=settings.cluster.cluster_timeout,
             grace_s=health.drain_timeout,
             stop_signal=signal.SIGTERM,
+            warning_signal=signal.SIGUSR1,
             can_be_replaced=False,
             fault_level="warning",
         )
+        if settings.cluster.detach:  # nobody waits for it, so it waits for hardware, and says that soon
+            policy = policy._replace(node_patience_s=math.inf, search_s=_DETACHED_SEARCH_S, excuses_lost_nodes=True)
         super().__init__(settings, policy)
         self._program, self._output = program, output
-        self._folder = own_folder()
         self.latest: ProgramAttempt | None = None
 
     def check_here(self) -> None:
         """For a run on this machine alone, before anything is started."""
-        executable = self._program.command[0]
-        if fault := check_command(executable, self._folder, {**os.environ, **self._program.variables}).fault:
+        executable, folder = self._program.command[0], self._program.folder
+        if fault := check_command(executable, folder, {**os.environ, **self._program.variables}).fault:
             raise ConfigError(f"{executable} {fault}")
 
     def prepare(self, grant: "Grant", announce: Callable[[str], None], *, check: bool) -> Mapping[str, str | None]:
@@ -56,14 +61,15 @@ class ProgramWorkload(Workload):
         plan = grant.plan
         if self._program.per_node and (misfit := check_per_node(self._program, plan)):
             log.warning("%s", misfit)
-        check_on_nodes(grant, self._program.command[0], self._folder, self._program.variables)
-        preflight(grant, self.settings, announce, serving=False)
+        check_on_nodes(grant, self._program.command[0], self._program.folder, self._program.variables)
+        preflight(grant, self.settings, announce, serving=False, in_use=not check)
         return dict.fromkeys(place.node for place in plan.ranks)
 
     def attempt(self, setup: Setup) -> Attempt:
-        name = Path(self._program.command[0]).name
-        setup.journal.announce(f"starting {name}: {_summary(setup.plan)}; logs in {self._output.folder}")
-        self.latest = ProgramAttempt(setup, self._program, self._folder, self.settings.health, self._output)
+        if not setup.served:
+            name = Path(self._program.command[0]).name
+            setup.journal.announce(f"starting {name}: {_summary(setup.plan)}; logs in {self._output.folder}")
+        self.latest = ProgramAttempt(setup, self._program, self.settings.health, self._output)
         return self.latest
 
     def called(self, id: int) -> str:
@@ -80,6 +86,8 @@ class ProgramWorkload(Workload):
 def _summary(plan: Plan) -> str:
     gpus: dict[str, list[str]] = defaultdict(list)
     for place in plan.ranks:
-        gpus[place.node] += [] if place.gpu_id is None else [str(place.gpu_id)]
+        ids = gpus[place.node]
+        if place.gpu_id is not None:
+            ids.append(str(place.gpu_id))
     nodes = [f"{node} (GPU {','.join(dict.fromkeys(ids))})" if ids else node for node, ids in gpus.items()]
     return f"{counted(len(plan.ranks), 'rank')} on {listed(nodes, most=8)}"
