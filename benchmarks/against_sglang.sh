@@ -13,24 +13,22 @@ at_home() {
   mkdir -p "$home"
   printf 'env HOME=%q XDG_CACHE_HOME=%q TRITON_CACHE_DIR=%q TORCHINDUCTOR_CACHE_DIR=%q' "$home" "$home"/{.cache,triton,inductor}
 }
-alike="--host 127.0.0.1 --port 30000 --disable-radix-cache --max-running-requests 128 --max-total-tokens 320000"
+alike="--host 127.0.0.1 --port 30000 --max-running-requests 128 --max-total-tokens 330000"
 [[ -e $model/model.safetensors.index.json ]] || alike+=" --load-format dummy"
 
-# SGLang gets its fastest kernels that need no FlashAttention 3.
-if grep -q index_topk "$model/config.json"; then
-  kernels="--kv-cache-dtype bfloat16 --nsa-decode-backend flashmla_sparse --nsa-prefill-backend flashmla_sparse"
-  (($#)) || set -- --prompt 128 --prompt 12000 --decode 1x8192 --decode 32x8192 --decode 96x2048 --load 16x200+64
-else
-  kernels="--attention-backend flashinfer --sampling-backend pytorch"
-  (($#)) || set -- --prompt 128 --decode 1x8192 --decode 32x8192
+if ! (($#)); then
+  set -- --prompt 128 --prompt 900 --prompt 12000 --decode 1x8192 --decode 32x8192 --sampled-load 64x1500+200 \
+    --conversations 8x24000+900+80
+  if grep -q index_topk "$model/config.json"; then set -- "$@" --prompt 100000; fi
 fi
 model=$(printf %q "$model")
 
-# Left to itself, SGLang would compile DeepGEMM for 16,384 batch sizes at every start.
-sglang="SGLANG_NSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD=0 SGLANG_JIT_DEEPGEMM_PRECOMPILE=0
-  SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo
-  python -m sglang.launch_server --model-path $model $alike $kernels --skip-tokenizer-init --grammar-backend none
-  --cuda-graph-bs 1 2 4 8 16 32 64 96 128 --disable-piecewise-cuda-graph --mem-fraction-static 0.85"
+# SGLang chooses its own kernels and cache. It has no tokenizer to load. Left to itself, it would compile DeepGEMM for
+# 16,384 batch sizes at every start, and for each of its many sizes of graph; so it gets sizes like muster's.
+sglang="SGLANG_JIT_DEEPGEMM_PRECOMPILE=0 SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo
+  python -m sglang.launch_server --model-path $model $alike --skip-tokenizer-init --grammar-backend none
+  --mem-fraction-static 0.95 --chunked-prefill-size 8192 --cuda-graph-bs-decode 1 2 4 8 16 24 32 48 64 96 128
+  --cuda-graph-bs-prefill 32 64 128 192 256 384 512 768 1024 1280 1536 2048"
 
 python -m muster bench compare "$@" \
   "muster=$(at_home muster) python -m muster launch $model $alike" \

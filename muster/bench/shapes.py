@@ -24,10 +24,24 @@ class Load(NamedTuple):
     clients: int
     prompt: int
     reply: int
+    sampled: bool = False
 
     @property
     def label(self) -> str:
-        return f"{self.clients} clients at {self.prompt} + {self.reply}"
+        return f"{self.clients} clients at {self.prompt} + {self.reply}{', sampled' if self.sampled else ''}"
+
+
+class Conversations(NamedTuple):
+    """Clients that each have a context, and add a turn to it as soon as their last reply ends."""
+
+    clients: int
+    context: int
+    turn: int
+    reply: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.clients} conversations of {self.context}, at {self.turn} + {self.reply}"
 
 
 def first_token_label(prompt_tokens: int) -> str:
@@ -63,10 +77,16 @@ def chosen_shapes(
     return list(prompts), [_decode(text) for text in decodes]
 
 
-def parse_load(text: str) -> Load:
+def parse_load(text: str, *, sampled: bool = False) -> Load:
     if not (match := re.fullmatch(r"([1-9]\d{0,3})x([1-9]\d{0,7})\+([1-9]\d{0,5})", text)):
-        raise ConfigError(f"--load {text!r} is not CLIENTSxPROMPT+REPLY, such as 16x200+64")
-    return Load(*map(int, match.groups()))
+        raise ConfigError(f"the load {text!r} is not CLIENTSxPROMPT+REPLY, such as 16x200+64")
+    return Load(int(match[1]), int(match[2]), int(match[3]), sampled)
+
+
+def parse_conversations(text: str) -> Conversations:
+    if not (match := re.fullmatch(r"([1-9]\d{0,3})x([1-9]\d{0,7})\+([1-9]\d{0,7})\+([1-9]\d{0,5})", text)):
+        raise ConfigError(f"--conversations {text!r} is not CLIENTSxCONTEXT+TURN+REPLY, such as 8x24000+900+80")
+    return Conversations(*map(int, match.groups()))
 
 
 def _decode(text: str) -> Decode:

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.slice_checkpoint import MODELS, write_checkpoint
 from muster.bench.compare.client import Arrival, Client, full_batch_step_ms
-from muster.bench.shapes import Load
+from muster.bench.shapes import Conversations, Load
 from muster.errors import DeploymentError
 from muster.system.network import parse_address
 from tests.support.commands import muster
@@ -36,8 +36,9 @@ def test_the_client_drives_a_deployment_of_the_written_checkpoint(tmp_path):
         client = Client(parse_address(deployment.url.removeprefix("http://"), "url"), 512)
         assert client.first_token_ms(40) > 0 and client.step_ms(2, 40, 32) > 0
         assert deployment.status().generated_tokens == 1 + 2 * 32
-        assert client.throughput(Load(2, 10, 4)).tokens_per_s > 0
+        assert client.throughput(Load(2, 10, 4, sampled=True)).tokens_per_s > 0
         assert 12 * 2 <= deployment.status().generated_tokens - (1 + 2 * 32) <= 12 * 6
+        assert client.throughput(Conversations(1, 200, 10, 4)).tokens_per_s > 0
         with pytest.raises(DeploymentError, match=r"400.*context"):
             client.first_token_ms(600)
 
@@ -48,6 +49,7 @@ def test_the_client_drives_a_deployment_of_the_written_checkpoint(tmp_path):
         (["muster launch demo"], 2, "NAME=COMMAND"),
         (["a=true", "--decode", "8"], 2, "BATCHxCONTEXT"),
         (["a=true", "--load", "16x200"], 2, "CLIENTSxPROMPT+REPLY"),
+        (["a=true", "--conversations", "8x200+64"], 2, "CLIENTSxCONTEXT+TURN+REPLY"),
         (["a=no-such-program"], 2, "cannot start no-such-program"),
         (["a=sh -c 'echo no GPU; exit 3'"], 1, "no GPU"),
     ],

@@ -1,4 +1,4 @@
-"""Timing a server's /generate from outside. Prompts are fresh random ids, so a prefix cache cannot help."""
+"""Timing a server's /generate from outside. Prompts are fresh random ids: a prefix cache helps only conversations."""
 
 import http.client
 import itertools
@@ -9,7 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from muster.bench.shapes import Load
+from muster.bench.shapes import Conversations, Load
 from muster.errors import DeploymentError
 from muster.protocol.sse import DONE, event_data
 from muster.system.network import Address
@@ -17,11 +17,17 @@ from muster.system.network import Address
 _REPLY_S = 300
 _SETTLE_TOKENS = 8
 _TURNS = 6  # requests for each client of a load
+_GREEDY, _SAMPLED = {"temperature": 0.0}, {"temperature": 0.7, "top_p": 0.95}
 
 
 class Arrival(NamedTuple):
     time: float
     tokens: int  # generated so far
+
+
+class _Request(NamedTuple):
+    prompt: list[int]
+    new_tokens: int
 
 
 class Throughput(NamedTuple):
@@ -34,41 +40,57 @@ class Client:
         self._address, self._vocab = address, vocab
 
     def first_token_ms(self, prompt_tokens: int) -> float:
-        began, (stream,) = self._generate(1, [(prompt_tokens, 1)])
+        began, (stream,) = self._generate(1, [[_Request(self._ids(prompt_tokens), 1)]])
         return (stream[0].time - began) * 1e3
 
     def step_ms(self, batch: int, prompt_tokens: int, new_tokens: int) -> float:
-        return full_batch_step_ms(self._generate(batch, [(prompt_tokens, new_tokens)] * batch)[1])
+        jobs = [[_Request(self._ids(prompt_tokens), new_tokens)] for _ in range(batch)]
+        return full_batch_step_ms(self._generate(batch, jobs)[1])
 
-    def throughput(self, load: Load) -> Throughput:
-        """Sizes run from half of the load's to one and a half times them, and are the same for every server."""
+    def throughput(self, load: Load | Conversations) -> Throughput:
+        """Sizes run from half of the load's to one and a half times them, and are the same for every server.
+
+        The contexts that conversations begin with are sent beforehand, and are not timed.
+        """
         dice = random.Random(7)
 
-        def near(mean: int) -> int:
-            return max(2, round(mean * dice.uniform(0.5, 1.5)))
+        def request(before: list[int], added: int) -> _Request:
+            added, reply = (max(2, round(mean * dice.uniform(0.5, 1.5))) for mean in (added, load.reply))
+            return _Request(before + self._ids(added), reply)
 
-        sizes = [(near(load.prompt), near(load.reply)) for _ in range(_TURNS * load.clients)]
-        began, streams = self._generate(load.clients, sizes)
+        if isinstance(load, Load):
+            jobs = [[request([], load.prompt)] for _ in range(_TURNS * load.clients)]
+        else:
+            jobs = [[_Request(self._ids(load.context), 1)] for _ in range(load.clients)]
+            self._generate(load.clients, jobs)
+            for job in jobs:
+                for _ in range(_TURNS):
+                    job.append(request(job[-1].prompt, load.turn))
+                del job[0]
+        began, streams = self._generate(load.clients, jobs, isinstance(load, Load) and load.sampled)
         seconds = max(stream[-1].time for stream in streams) - began
         gaps = sorted(b.time - a.time for stream in streams for a, b in itertools.pairwise(stream)) or [0.0]
-        return Throughput(sum(reply for _, reply in sizes) / seconds, gaps[len(gaps) * 99 // 100] * 1e3)
+        return Throughput(sum(stream[-1].tokens for stream in streams) / seconds, gaps[len(gaps) * 99 // 100] * 1e3)
 
-    def _generate(self, clients: int, sizes: list[tuple[int, int]]) -> tuple[float, list[list[Arrival]]]:
-        """Bodies are made before the clock starts and events parsed after it stops, to keep this process out of it."""
-        bodies = [self._body(*size) for size in sizes]
+    def _ids(self, count: int) -> list[int]:
+        return random.choices(range(self._vocab), k=count)
+
+    def _generate(
+        self, clients: int, jobs: list[list[_Request]], sampled: bool = False
+    ) -> tuple[float, list[list[Arrival]]]:
+        """A client takes a job, and sends its requests in turn.
+
+        Bodies are made before the clock starts and events parsed after it stops, to keep this process out of it.
+        """
+        bodies = [[_body(request, sampled) for request in job] for job in jobs]
         began = time.perf_counter()
         with ThreadPoolExecutor(clients) as threads:
-            replies = list(threads.map(self._post, bodies))
-        streams = [[Arrival(at, _tokens_in(event)) for at, event in reply] for reply in replies]
-        for stream, (_, new_tokens) in zip(streams, sizes, strict=True):
-            if not stream or stream[-1].tokens != new_tokens:
-                raise DeploymentError(f"a reply ended before its {new_tokens} tokens")
+            replies = list(threads.map(lambda own: list(map(self._post, own)), bodies))
+        streams = [[Arrival(at, _tokens_in(event)) for at, event in reply] for reply in itertools.chain(*replies)]
+        for stream, request in zip(streams, itertools.chain(*jobs), strict=True):
+            if not stream or stream[-1].tokens != request.new_tokens:
+                raise DeploymentError(f"a reply ended before its {request.new_tokens} tokens")
         return began, streams
-
-    def _body(self, prompt_tokens: int, new_tokens: int) -> str:
-        ids = random.choices(range(self._vocab), k=prompt_tokens)
-        sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
-        return json.dumps({"input_ids": ids, "sampling_params": sampling, "stream": True})
 
     def _post(self, body: str) -> list[tuple[float, bytes]]:
         connection = http.client.HTTPConnection(*self._address, timeout=_REPLY_S)
@@ -84,6 +106,11 @@ class Client:
             raise ConnectionError(f"the reply broke off: {error!r}") from error
         finally:
             connection.close()
+
+
+def _body(request: _Request, sampled: bool) -> str:
+    sampling = (_SAMPLED if sampled else _GREEDY) | {"max_new_tokens": request.new_tokens, "ignore_eos": True}
+    return json.dumps({"input_ids": request.prompt, "sampling_params": sampling, "stream": True})
 
 
 def _tokens_in(event: bytes) -> int:

@@ -20,7 +20,15 @@ from rich.table import Table
 from rich.text import Text
 
 from muster.bench.compare.client import Client
-from muster.bench.shapes import chosen_shapes, first_token_label, parse_load, shape_options
+from muster.bench.shapes import (
+    Conversations,
+    Load,
+    chosen_shapes,
+    first_token_label,
+    parse_conversations,
+    parse_load,
+    shape_options,
+)
 from muster.errors import ConfigError, DeploymentError
 from muster.launcher.cli.terminal import err, out
 from muster.system.network import LOOPBACK, Address
@@ -43,6 +51,15 @@ _PROBE_TOKENS = 16
     multiple=True,
     help="Time clients that send one request after another, with about these many tokens.",
 )
+@click.option(
+    "--sampled-load", "sampled", metavar="CLIENTSxPROMPT+REPLY", multiple=True, help="The same, sampled with top-p."
+)
+@click.option(
+    "--conversations",
+    metavar="CLIENTSxCONTEXT+TURN+REPLY",
+    multiple=True,
+    help="Time clients that add one turn after another to a context of their own.",
+)
 @click.option("--new-tokens", type=click.IntRange(16), default=512, show_default=True, help="For each decode.")
 @click.option("--repeats", type=click.IntRange(1, 100), default=3, show_default=True, help="The median is reported.")
 @click.option("--start-once", is_flag=True, help="Leave out the second start.")
@@ -54,6 +71,8 @@ def compare(
     prompts: tuple[int, ...],
     decodes: tuple[str, ...],
     loads: tuple[str, ...],
+    sampled: tuple[str, ...],
+    conversations: tuple[str, ...],
     new_tokens: int,
     repeats: int,
     start_once: bool,
@@ -62,10 +81,12 @@ def compare(
     """Time servers that have SGLang's /generate: start-up, first token, decode and mixed loads.
 
     Each COMMAND is started, measured, stopped, and started once more for its warm start. No shell sees it.
+    Each case first runs once untimed, since a server may compile for a new shape.
     """
     commands = dict(map(_named_command, servers))
-    lengths, shapes = chosen_shapes(prompts, decodes, loads)
-    mixes = list(map(parse_load, loads))
+    lengths, shapes = chosen_shapes(prompts, decodes, loads + sampled + conversations)
+    mixes: list[Load | Conversations] = [*map(parse_load, loads), *(parse_load(text, sampled=True) for text in sampled)]
+    mixes += map(parse_conversations, conversations)
     if len(commands) < len(servers):
         raise ConfigError("two servers have the same name")
     address = Address(LOOPBACK, port)
@@ -80,14 +101,13 @@ def compare(
         with running(name, command, address, client) as start_s:
             record(name, "first start, s", start_s)
             for length in lengths:
-                client.first_token_ms(length)  # may compile
-                runs = [client.first_token_ms(length) for _ in range(repeats)]
+                runs = [client.first_token_ms(length) for _ in range(1 + repeats)][1:]
                 record(name, first_token_label(length), statistics.median(runs))
             for shape in shapes:
-                runs = [client.step_ms(*shape, new_tokens) for _ in range(repeats)]
+                runs = [client.step_ms(*shape, new_tokens) for _ in range(1 + repeats)][1:]
                 record(name, shape.label, statistics.median(runs))
             for load in mixes:
-                rates, gaps = zip(*(client.throughput(load) for _ in range(repeats)), strict=True)
+                rates, gaps = zip(*[client.throughput(load) for _ in range(1 + repeats)][1:], strict=True)
                 record(name, f"{load.label}, tokens/s", statistics.median(rates))
                 record(name, f"{load.label}, p99 gap, ms", statistics.median(gaps))
         if not start_once:
