@@ -61,6 +61,13 @@ def serve(bench: Bench, scheduler: Scheduler, requests: list[Submit]) -> Iterato
         yield scheduler.commit(flight.popleft().outcome())
 
 
+def always_drafting(bench: Bench) -> Scheduler:
+    """For measuring acceptance, not speed."""
+    scheduler = Scheduler(bench.capacity)
+    scheduler.draft_count.choose = lambda batch: bench.capacity.drafts  # type: ignore[method-assign]
+    return scheduler
+
+
 def make_counter(bench: Bench) -> None:
     stage = bench.runner.stage
     vocab, hidden = stage.geometry.vocab, stage.geometry.hidden
@@ -109,8 +116,7 @@ def ngram(model: str) -> None:
         bench = Bench(load_settings({"model": model, "speculative_algorithm": algorithm, "dtype": "float32"}), (), ())
         for name, task in EDITS.items():
             chat = tokenizer.apply_chat_template([{"role": "user", "content": task}], add_generation_prompt=True)
-            scheduler = Scheduler(bench.capacity)
-            scheduler.draft_count.choose = lambda batch, most=bench.capacity.drafts: most  # acceptance, not speed
+            scheduler = always_drafting(bench)
             steps = [tokens for tokens in serve(bench, scheduler, [Submit(0, chat["input_ids"], sampling)]) if tokens]
             replies[name].add(reply := tuple(token.id for tokens in steps for token in tokens))
             if algorithm:

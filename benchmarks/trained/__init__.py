@@ -1,0 +1,1 @@
+"""Accuracy on trained weights of a sparse model."""
