@@ -8,7 +8,7 @@ import torch
 from muster.bench.kernels.cases import LAYERS
 from muster.bench.kernels.timing import replay_us
 from muster.kernels.layers import gpu
-from muster.kernels.layers.interface import DeltaInput, DeltaState, Route, Runs, Weight
+from muster.kernels.layers.interface import DeltaInput, DeltaState, Normed, Route, Runs, Weight
 
 EXPERTS, ACTIVE, HIDDEN, WIDTH = 384, 8, 7168, 256
 HEADS, HEAD_DIM, TAPS = 32, 128, 4
@@ -30,7 +30,7 @@ def experts(tokens: int) -> tuple[float, float]:
     routes = [Route(each, torch.ones(tokens, ACTIVE)) for each in visits]
     share = sum(len(each.unique()) for each in visits) / LAYERS / EXPERTS
     size = share * sum(part.nbytes for weight in weights for part in weight[:2]) + 2 * x.nbytes
-    return replay_us(lambda layer: gpu.experts(x, routes[layer], *weights)), size
+    return replay_us(lambda layer: gpu.experts(Normed(x), routes[layer], *weights)), size
 
 
 def delta_rule(requests: int, each: int) -> tuple[float, float]:

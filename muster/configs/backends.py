@@ -65,6 +65,8 @@ def _demand_refusal(name: str, demand: Demand) -> str | None:
     if demand.dtype != "bfloat16":
         return f"it computes in bfloat16, not {demand.dtype}"
     if demand.rope_dim is None:
+        if name == "hopper":
+            return None if demand.width in (128, 256) else f"it needs a head width of 128 or 256, not {demand.width}"
         if name != "triton":
             return "it serves latent attention only"
         fits = demand.width % 16 == 0 and demand.width <= 256

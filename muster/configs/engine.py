@@ -30,7 +30,7 @@ class EngineSettings(Section, frozen=True):
     ] = 128
     chunked_prefill_size: Annotated[
         Count, about("The most tokens in one step.", "max-num-batched-tokens", cost="rollout")
-    ] = 4096
+    ] = 8192
     max_decode_stall: Annotated[
         Seconds, about("The seconds that prefill may hold up a decoding request.", cost="rollout")
     ] = 0.1

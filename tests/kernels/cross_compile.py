@@ -14,7 +14,7 @@ from muster.kernels.attention.portable.backend import TritonGrouped, TritonKerne
 from muster.kernels.card import Card
 from muster.kernels.layers import gpu
 from muster.kernels.layers.gpu import hopper, matmul
-from muster.kernels.layers.interface import DeltaInput, DeltaState, Routing, Runs, Weight
+from muster.kernels.layers.interface import DeltaInput, DeltaState, Normed, Routing, Runs, Weight
 from tests.kernels.attention.rig import Rig, grouped, latent
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
@@ -55,12 +55,12 @@ def launch_layers(card):
             x = torch.empty(tokens, 4096, dtype=torch.bfloat16)
             for columns in (512, 4608, 16384) if card.native_fp8 else ():
                 gpu.linear(x, weight(columns, 4096))
-            gpu.add_rms_norm(x, x, torch.empty(4096), 1e-6)
+            gpu.add_rms_norm(x, x, torch.empty(4096), 1e-6, weight(128, 4096))
             routing = Routing(2, 2, 1, 1.0, True, range(2), False)
             gpu.route(x.float(), torch.empty(8, 4096), None, dataclasses.replace(routing, softmax=True))
             route = gpu.route(x.float(), torch.empty(8, 4096), torch.empty(8), routing)
-            gpu.experts(x, route, weight(2, 512, 4096), weight(2, 4096, 256))
-            gpu.experts(x, route, packed(2, 512, 4096), packed(2, 4096, 256))
+            gpu.experts(Normed(x), route, weight(2, 512, 4096), weight(2, 4096, 256))
+            gpu.experts(Normed(x), route, packed(2, 512, 4096), packed(2, 4096, 256))
 
 
 def launch_delta_rule():

@@ -39,14 +39,16 @@ class EmulatedKernel:
             flags = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
             flags += ["-U_FORTIFY_SOURCE"]  # its longjmp refuses to change stacks
             flags += ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
-            flags += ["-mf16c"] * (platform.machine() == "x86_64")
+            if platform.machine() == "x86_64":
+                flags.append("-mf16c")
             flags += [f"-D{name}={int(value)}" for name, value in self._defines.items()]
             command = ["g++", *flags, "-I.", "-xc++", "-", "-o", "kernel.so"]
             subprocess.run(command, input=program, text=True, cwd=folder, check=True, timeout=120)
             return ctypes.CDLL(f"{folder}/kernel.so")
 
     def __call__(self, grid, threads, *arguments, shared_bytes=0):
-        self._library.launch(*grid, threads, shared_bytes, driver.pack(arguments))
+        driver.pack(arguments, words := (ctypes.c_int64 * len(arguments))())
+        self._library.launch(*grid, threads, shared_bytes, words)
 
 
 def mend_interpreter(patch):

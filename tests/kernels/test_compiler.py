@@ -30,10 +30,18 @@ def test_a_kernel_is_compiled_and_a_torn_copy_is_replaced(cache):
     assert compiler.cubin(SOURCES / "merge.cu", {}) == code == stored.read_bytes()[32:]
 
 
-@pytest.mark.parametrize("fp8", [True, False])
-def test_the_wide_kernel_keeps_its_loops_in_registers(tmp_path, fp8):
+@pytest.mark.parametrize(
+    ("source", "defines"),
+    [
+        (SOURCES / "attend_wide.cu", {"FP8": 1, "DENSE": 0}),
+        (SOURCES / "attend_wide.cu", {"FP8": 0, "DENSE": 0}),
+        (SOURCES / "flash.cu", {"PLAIN": 192, "TURNED": 64, "VALUE": 256}),
+        (SOURCES.parents[1] / "layers/gpu/tall.cu", {"GATED": 1}),
+    ],
+)
+def test_a_warpgroup_kernel_keeps_its_loops_in_registers(tmp_path, source, defines):
     """Its L1 is too small to hold what spills, so a few words in a loop cost a third of its speed."""
-    (code := tmp_path / "wide.cubin").write_bytes(compiler.cubin(SOURCES / "attend_wide.cu", {"FP8": fp8, "DENSE": 0}))
+    (code := tmp_path / "kernel.cubin").write_bytes(compiler.cubin(source, defines))
     need_package("triton")
     cuobjdump = importlib.import_module("triton").knobs.nvidia.cuobjdump.path
     usage = subprocess.check_output([cuobjdump, "-res-usage", code], text=True)

@@ -148,7 +148,7 @@ def take_drafts_in_turn(engine, counts):
 class Rerun:
     """Stands in for CUDA graphs on a CPU: a replay does the work again, at the sizes that were recorded."""
 
-    def record(self, work):
+    def record(self, work, in_pieces):
         work()
         return work
 

@@ -110,7 +110,7 @@ def expect_transports(spec, *transports):
 @hook
 def few_graphs(spec, tokens):
     """So that a start is quick, and larger steps run eagerly."""
-    startup._GRAPH_TOKENS = startup._GROUP_GRAPH_TOKENS = tokens
+    startup._GRAPH_TOKENS = startup._MIXTURE_GRAPH_TOKENS = startup._GROUP_GRAPH_TOKENS = tokens
 
 
 @hook

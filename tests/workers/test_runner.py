@@ -131,3 +131,4 @@ def test_graph_sizes_end_at_the_largest():
     assert graph_sizes(1) == [1]
     assert graph_sizes(6) == [1, 2, 4, 6]
     assert graph_sizes(128) == [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128]
+    assert graph_sizes(1300)[-7:] == [512, 640, 768, 896, 1024, 1280, 1300]

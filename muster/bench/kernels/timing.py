@@ -19,6 +19,7 @@ from muster.bench.kernels.report import Report, Row
 from muster.configs.engine import PAGE_TOKENS, pages_for
 from muster.errors import MusterError
 from muster.kernels.attention import formats
+from muster.kernels.attention.interface import LayerCache
 from muster.kernels.attention.portable.cache import dequantize_pages
 from muster.kernels.attention.reference import attend_chosen
 from muster.kernels.attention.registry import backend_support, open_backend
@@ -114,7 +115,7 @@ def our_stages(step: Step, backend: Any) -> Stages:
         )
 
     def chain(layer: int) -> tuple[Tensor, Tensor]:
-        chosen = backend.choose(caches.index[layer], step.index_query, step.gates)
+        chosen = backend.select(LayerCache(caches.kv[layer], caches.index[layer]), step.index_query, step.gates)
         return chosen, backend.mix(caches.kv[layer], step.query, chosen)
 
     scores, chosen = score(0), chain(0)[0]

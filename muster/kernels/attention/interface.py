@@ -2,7 +2,8 @@
 
 A backend plans, then runs. `plan` checks a step's metadata and refreshes fixed buffers, outside any graph. The methods
 that follow only launch kernels: in a decode step they never wait for the GPU, and a graph that captured them stays
-valid for any later plan with the same number of tokens, at any context up to `Limits.max_context`.
+valid for any later plan with the same number of tokens, at any context up to `Limits.max_context`. A graph of
+`prepare` and `store` is valid for a plan with prefill too.
 
 The cache is paged: slot = page * PAGE_TOKENS + offset. Free pages and the tails of pages may hold anything, NaN too.
 """
@@ -51,6 +52,7 @@ class LatentShape:
     dtype: torch.dtype
     fp8_cache: bool
     indexer: IndexerShape | None  # None attends to the whole context
+    head_widths: tuple[int, int] | None = None  # of a plain key and a value. Without them, no token is expanded.
 
 
 class Span(NamedTuple):
@@ -117,19 +119,37 @@ class GroupedBackend(Backend, Protocol):
 
 
 class LatentBackend(Backend, Protocol):
-    def select(self, cache: LayerCache, indexer: IndexerInput, wanted: slice | None = None) -> Tensor:
-        """Norms, ropes and caches the step's indexer keys, then picks each token's top-k.
+    @property
+    def absorbed(self) -> int:
+        """How many of the planned step's first tokens `attend` serves. `attend_expanded` is the faster for the rest."""
+
+    def prepare(self, cache: LayerCache, indexer: IndexerInput) -> tuple[Tensor, Tensor]:
+        """Norms, ropes and caches the step's indexer keys. Returns its queries and gates, as `select` takes them."""
+
+    def select(self, cache: LayerCache, query: Tensor, gates: Tensor, wanted: slice | None = None) -> Tensor:
+        """Picks each token's top-k.
 
         The result is int32 [tokens, topk]. It serves any layer of any rank that planned the same batch, so it can be
-        shared by later layers and sent to the next stage. With `wanted`, a range of the step's tokens, all keys are
-        still cached, but only those tokens are scored and returned.
+        shared by later layers and sent to the next stage. With `wanted`, a range of the step's tokens, only those are
+        scored and returned.
         """
 
-    def attend(
-        self, cache: LayerCache, query: Tensor, latent: Tensor, rope_key: Tensor, chosen: Tensor | None
-    ) -> Tensor:
-        """Caches the step's latents and rope keys, then attends to `chosen`, or to the whole context without it.
+    def store(self, cache: LayerCache, latent: Tensor, rope_key: Tensor) -> None:
+        """Caches the step's latents, [tokens, latent_dim] and normed, and its rope keys, [tokens, rope_dim].
 
-        query is [tokens, heads, latent_dim + rope_dim], absorbed; latent is [tokens, latent_dim], normed; rope_key is
-        [tokens, rope_dim]. Rope is already applied. Rows may be strided. The result is [tokens, heads, latent_dim].
+        Here and below, rope is already applied, and rows may be strided.
+        """
+
+    def attend(self, cache: LayerCache, query: Tensor, chosen: Tensor | None) -> Tensor:
+        """The `absorbed` tokens attend to `chosen`, or to their whole contexts without it.
+
+        query is [absorbed, heads, latent_dim + rope_dim]. The result is [absorbed, heads, latent_dim].
+        """
+
+    def attend_expanded(
+        self, cache: LayerCache, query: Tensor, expand: Tensor, chosen: Tensor | None, out: Tensor
+    ) -> None:
+        """The same for the other tokens, with latents that `expand`, [heads, plain + value, latent_dim], has expanded.
+
+        query is [those tokens, heads, plain + rope_dim], and `out` is [those tokens, heads * value].
         """

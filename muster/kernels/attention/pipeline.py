@@ -41,23 +41,28 @@ class GpuLatent(PagedBackend[LatentShape]):
 
     def plan(self, batch: Batch) -> None:
         super().plan(batch)
-        self.kernels.plan(self.batch)
+        self._front = self.kernels.plan_expanded(self.batch)
+        self.kernels.plan(self._front)
         if self._topk:
             self._selections = self._plan_selections()
             self._routes = self._plan_routes()
 
-    def select(self, cache: LayerCache, indexer: IndexerInput, wanted: slice | None = None) -> Tensor:
+    @property
+    def absorbed(self) -> int:
+        return len(self._front.positions)
+
+    def prepare(self, cache: LayerCache, indexer: IndexerInput) -> tuple[Tensor, Tensor]:
         assert cache.index is not None
         query, key = (vector_rows(part.to(self.shape.dtype)) for part in (indexer.query, indexer.key))
         indexer = dataclasses.replace(indexer, query=query, key=key)
-        return self.choose(cache.index, *self.kernels.prepare(cache.index, indexer, self.batch), wanted)
+        return self.kernels.prepare(cache.index, indexer, self.batch)
 
-    def choose(self, index: Tensor, query: Tensor, gates: Tensor, wanted: slice | None = None) -> Tensor:
-        """Scores and top-k, for prepared queries."""
+    def select(self, cache: LayerCache, query: Tensor, gates: Tensor, wanted: slice | None = None) -> Tensor:
+        assert cache.index is not None
         chosen = torch.empty(len(query), self._topk, dtype=torch.int32, device=self.device)
         for (tokens, batch), width, one_request in self._selections if wanted is None else self._within(wanted):
             if width:
-                scores = self.kernels.score(index, query[tokens], gates[tokens], batch, width, one_request)
+                scores = self.kernels.score(cache.index, query[tokens], gates[tokens], batch, width, one_request)
             else:
                 scores = gates.new_empty(len(batch.positions), PAGE_TOKENS)
             self.kernels.top_k(scores, batch, chosen[tokens])
@@ -71,18 +76,24 @@ class GpuLatent(PagedBackend[LatentShape]):
             if tokens.start < tokens.stop:
                 yield selection._replace(run=Run(tokens, cut(self.batch, tokens)))
 
-    def attend(
-        self, cache: LayerCache, query: Tensor, latent: Tensor, rope_key: Tensor, chosen: Tensor | None
-    ) -> Tensor:
+    def store(self, cache: LayerCache, latent: Tensor, rope_key: Tensor) -> None:
+        self.kernels.store(cache.kv, self.batch.slots, vector_rows(latent), vector_rows(rope_key))
+
+    def attend(self, cache: LayerCache, query: Tensor, chosen: Tensor | None) -> Tensor:
         if (chosen is None) != (self.shape.indexer is None):
             raise ValueError("a selection must be given if the model has an indexer, and only then")
-        self.kernels.store(cache.kv, self.batch.slots, vector_rows(latent), vector_rows(rope_key))
         if chosen is None:
-            return self.kernels.attend_all(cache.kv, vector_rows(query), self.batch)
+            return self.kernels.attend_all(cache.kv, vector_rows(query), self._front)
         return self.mix(cache.kv, vector_rows(query), chosen.contiguous())
 
+    def attend_expanded(
+        self, cache: LayerCache, query: Tensor, expand: Tensor, chosen: Tensor | None, out: Tensor
+    ) -> None:
+        chosen = None if chosen is None else chosen.contiguous()
+        self.kernels.attend_expanded(cache.kv, vector_rows(query), expand, chosen, out)
+
     def mix(self, kv: Tensor, query: Tensor, chosen: Tensor) -> Tensor:
-        """Sparse attention over a cache that already holds the step."""
+        """Sparse attention in the absorbed form."""
         parts = []
         for (tokens, batch), pages in self._routes:
             source, indices = kv, chosen[tokens]
@@ -97,7 +108,8 @@ class GpuLatent(PagedBackend[LatentShape]):
             return self._pieces(slice(0, len(self.batch.positions)), self.limits.max_context, False)
 
         def kind(span: Span) -> str | Span:
-            return "decode" if span.tokens == 1 else "short" if span.context <= self._topk else span
+            is_decode = span.tokens == 1 and span.context > 0  # padding has no context
+            return "decode" if is_decode else "short" if span.context <= self._topk else span
 
         selections = []
         for key, run in runs_by(self.batch, kind):
@@ -117,10 +129,10 @@ class GpuLatent(PagedBackend[LatentShape]):
         return [_Selection(Run(part, cut(self.batch, part)), width, one_request) for part in parts]
 
     def _plan_routes(self) -> list[_Route]:
-        if self.batch.spans is None or not self.shape.fp8_cache:
-            return [_Route(Run(slice(None), self.batch), None)]
+        if self._front.spans is None or not self.shape.fp8_cache:
+            return [_Route(Run(slice(None), self._front), None)]
         routes = []
-        for ragged, run in runs_by(self.batch, self.kernels.prefers_ragged):
+        for ragged, run in runs_by(self._front, self.kernels.prefers_ragged):
             spans = run.batch.spans if ragged else None
             pages = [self.batch.page_table[span.row, : pages_for(span.context)] for span in spans or ()]
             routes.append(_Route(run, torch.cat(pages) if pages else None))

@@ -100,11 +100,15 @@ class ReferenceGrouped(_Reference[GroupedShape]):
 
 
 class ReferenceLatent(_Reference[LatentShape]):
-    def select(self, cache: LayerCache, indexer: IndexerInput, wanted: slice | None = None) -> Tensor:
-        sizes = self.shape.indexer
-        assert sizes is not None and cache.index is not None
+    def prepare(self, cache: LayerCache, indexer: IndexerInput) -> tuple[Tensor, Tensor]:
+        assert cache.index is not None
         query, key, gates = prepare_indexer(indexer, self.batch.positions, self.shape)
         formats.write_index_keys(cache.index, self._slots, key[self._written])
+        return query, gates
+
+    def select(self, cache: LayerCache, query: Tensor, gates: Tensor, wanted: slice | None = None) -> Tensor:
+        sizes = self.shape.indexer
+        assert sizes is not None and cache.index is not None
         chosen = torch.full((len(query), sizes.topk), -1, dtype=torch.int32, device=self.device)
         blocks = self._blocks(sizes.heads, sizes.head_dim)
         for block in blocks if wanted is None else filter(None, (block.within(wanted) for block in blocks)):
@@ -117,11 +121,15 @@ class ReferenceLatent(_Reference[LatentShape]):
             chosen[block.tokens[request, token], place] = block.slots[request, position].int()
         return chosen if wanted is None else chosen[wanted]
 
-    def attend(
-        self, cache: LayerCache, query: Tensor, latent: Tensor, rope_key: Tensor, chosen: Tensor | None
-    ) -> Tensor:
-        shape = self.shape
+    @property
+    def absorbed(self) -> int:
+        return len(self.batch.positions)
+
+    def store(self, cache: LayerCache, latent: Tensor, rope_key: Tensor) -> None:
         formats.write_latents(cache.kv, self._slots, latent[self._written], rope_key[self._written])
+
+    def attend(self, cache: LayerCache, query: Tensor, chosen: Tensor | None) -> Tensor:
+        shape = self.shape
         if chosen is not None:
             return attend_chosen(cache.kv, query, chosen, shape)[0].to(query.dtype)
         out = query.new_zeros(len(query), shape.heads, shape.latent_dim)

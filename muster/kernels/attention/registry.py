@@ -103,11 +103,12 @@ def _build(
             return ReferenceGrouped(shape, limits, device)
         return ReferenceLatent(shape, limits, device)
 
+    from muster.kernels.attention.hopper.grouped import HopperGrouped
     from muster.kernels.attention.pipeline import GpuLatent
     from muster.kernels.attention.portable.backend import TritonGrouped
 
     if isinstance(shape, GroupedShape):
-        return TritonGrouped(shape, limits, device, card)
+        return (HopperGrouped if name == "hopper" else TritonGrouped)(shape, limits, device, card)
     return GpuLatent(name, _kernels(name)(shape, limits, device, card))
 
 

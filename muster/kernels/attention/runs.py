@@ -1,9 +1,10 @@
 """Cuts a step into runs of consecutive tokens that one launch can serve."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +31,15 @@ def runs_by(batch: Batch, kind_of: Callable[[Span], Kind]) -> Iterator[tuple[Kin
         start = tokens.stop
 
 
+def split_at(batch: Batch, span: int) -> tuple[Batch, Batch | None]:
+    """The tokens before that span, and the rest with the padding, if there is such a span."""
+    if batch.spans is None or span == len(batch.spans):
+        return batch, None
+    front, back = batch.spans[:span], batch.spans[span:]
+    count = sum(each.tokens for each in front)
+    return cut(batch, slice(count), front), cut(batch, slice(count, None), back)
+
+
 def blocks_of(spans: tuple[Span, ...], size: int, device: torch.device) -> Tensor:
     """int32 [blocks, 2]: the first token and the length of each stretch of at most `size` tokens of one span.
 
@@ -43,9 +53,11 @@ def blocks_of(spans: tuple[Span, ...], size: int, device: torch.device) -> Tenso
     return upload(blocks[::-1], device)
 
 
-def upload(values: list[int] | list[tuple[int, int]], device: torch.device) -> Tensor:
+def upload(values: Sequence[int] | Sequence[tuple[int, ...]] | np.ndarray, device: torch.device) -> Tensor:
     """An int32 copy on the device, made without waiting for the work that is queued there."""
-    return torch.tensor(values, dtype=torch.int32, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+    host = torch.empty(np.shape(values), dtype=torch.int32, pin_memory=device.type == "cuda")
+    host.numpy()[...] = values
+    return host.to(device, non_blocking=True)
 
 
 def join(parts: list[Tensor]) -> Tensor:

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor
-
-from muster.kernels.attention.interface import Allocate, Batch, IndexerInput, LayerCache
+from muster.kernels.attention.interface import Allocate, Batch, LayerCache
 
 
 class SplitBackend:
@@ -28,8 +26,6 @@ class SplitBackend:
         backend.plan(batch)
         self._active = backend
 
-    def select(self, cache: LayerCache, indexer: IndexerInput, wanted: slice | None = None) -> Tensor:
-        return self._active.select(cache, indexer, wanted)
-
-    def attend(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self._active.attend(*args, **kwargs)
+    def __getattr__(self, name: str) -> Any:
+        """What serves a step is that of the backend which planned it."""
+        return getattr(self._active, name)

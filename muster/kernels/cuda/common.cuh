@@ -4,6 +4,7 @@
 
 constexpr u32 WARP = 0xFFFFFFFF;
 #define INF __uint_as_float(0x7F800000)
+constexpr float LOG2_E = 1.4426950408889634f;
 
 template <class T> INLINE const T& load(const void* pointer) { return *static_cast<const T*>(pointer); }
 template <class T> INLINE void store(void* pointer, T value) { *static_cast<T*>(pointer) = value; }

@@ -12,6 +12,7 @@ from torch import Tensor
 from muster.kernels.cuda.compiler import checked, cubin
 
 Argument = Tensor | int | float | None
+_MOST_WORDS = 64
 
 
 class Kernel:
@@ -37,7 +38,10 @@ class Kernel:
         overlap.value.programmaticStreamSerializationAllowed = 1
         config.attrs, config.numAttrs = [overlap], 1
         config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        self._device, self._launch = device, driver.cuLaunchKernelEx
+        self._device, self._launch = device.index, driver.cuLaunchKernelEx
+        self._words = (ctypes.c_int64 * _MOST_WORDS)()
+        first = ctypes.addressof(self._words)
+        self._pointers = (ctypes.c_void_p * _MOST_WORDS)(*range(first, first + 8 * _MOST_WORDS, 8))
 
     def __call__(self, grid: tuple[int, int], threads: int, *arguments: Argument, shared_bytes: int = 0) -> None:
         """From one thread at a time. `shared_bytes` is for a kernel that may be given less than its source declares."""
@@ -45,24 +49,25 @@ class Kernel:
         config.sharedMemBytes = shared_bytes or self._shared_bytes
         config.gridDimX, config.gridDimY, config.blockDimX = *grid, threads
         config.hStream = torch.cuda.current_stream(self._device).cuda_stream
-        words = pack(arguments)
-        first = ctypes.addressof(words)
-        pointers = (ctypes.c_void_p * len(words))(*range(first, first + 8 * len(words), 8))
-        checked(self._launch(config, self._function, ctypes.addressof(pointers), 0))
+        pack(arguments, self._words)
+        checked(self._launch(config, self._function, ctypes.addressof(self._pointers), 0))
 
 
-def pack(arguments: tuple[Argument, ...]) -> ctypes.Array[ctypes.c_int64]:
+def pack(arguments: tuple[Argument, ...], words: ctypes.Array[ctypes.c_int64]) -> None:
     """A little-endian word for each argument. The driver reads 4 or 8 bytes of it, as the kernel's signature says."""
-
-    def word(value: Argument) -> int:
-        if isinstance(value, float):
-            return int.from_bytes(struct.pack("<f", value), "little")
-        return value.data_ptr() if isinstance(value, Tensor) else value or 0
-
-    return (ctypes.c_int64 * len(arguments))(*map(word, arguments))
+    values = [value if type(value) is int else _word(value) for value in arguments]
+    struct.pack_into(f"<{len(values)}q", words, 0, *values)
 
 
-@functools.cache
+def _word(value: Argument) -> int:
+    if isinstance(value, Tensor):
+        return value.data_ptr()
+    if isinstance(value, float):
+        return int.from_bytes(struct.pack("<f", value), "little")
+    return value or 0
+
+
+@functools.lru_cache(4096)  # every matrix of weights, and the latest activations
 def tensor_map(address: int, height: int, width: int, box_height: int) -> tuple[int, ...]:
     """Describes a matrix of bytes to the copy engine, which then reads swizzled boxes that are 128 bytes wide.
 

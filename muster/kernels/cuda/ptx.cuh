@@ -46,6 +46,10 @@ INLINE void store_if(bool wanted, void* target, float2 pair) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3};}" ::"r"(int(wanted)), "l"(target),
                "f"(pair.x), "f"(pair.y));
 }
+INLINE void store_if(bool wanted, void* target, uint4 words) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(int(wanted)),
+               "l"(target), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
+}
 
 // Copies 16 bytes to shared memory in the background, or writes zeros and reads nothing.
 INLINE void copy_async(u32 target, const void* source, bool real = true) {
@@ -56,6 +60,7 @@ INLINE void copy_word_async(u32 target, const void* source) {
 }
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;"); }
 template <int PENDING> INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+INLINE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // The tensor copy engine. A lap of an arrival ends when `expected` threads have arrived and their bytes have landed.
 // `expect_bytes` counts as one of them.
@@ -99,6 +104,10 @@ INLINE void load_matrices(u32 (&out)[4], u32 row) {
 INLINE void load_matrices_transposed(u32 (&out)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3]) : "r"(row));
+}
+
+INLINE void store_matrices(u32 row, u32 a, u32 b, u32 c, u32 d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
 
 // c[16 x 8] += a[16 x 16] b[16 x 8], in float16 or bfloat16.
@@ -164,6 +173,11 @@ INLINE float fast_exp2(float x) {
 template <int COUNT> INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> INLINE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
+INLINE void sync_warpgroup() { asm volatile("bar.sync %0, 128;" ::"r"(1 + threadIdx.x / 128) : "memory"); }
+// Two warpgroups, 0 and 1, take turns. This orders no data: it lets one multiply while the other does the rest.
+INLINE void wait_for_turn(int own) { asm volatile("bar.sync %0, 256;" ::"r"(8 + own) : "memory"); }
+INLINE void pass_turn(int own) { asm volatile("bar.arrive %0, 256;" ::"r"(9 - own) : "memory"); }
+
 INLINE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
 }
@@ -191,12 +205,11 @@ INLINE u64 describe(u32 matrix) { return ((matrix & 0x3FFFF) / 16 + (1 << 16)) |
 INLINE u64 moved(u64 matrix, u32 bytes) { return matrix >> 32 << 32 | (u32(matrix) + bytes / 16); }
 
 // c[64 x 2N] (+)= a[64 x 32] b[2N x 32]^T in e4m3. Rows of b are 128 bytes apart, with 16-byte chunk j of row r stored
-// at j ^ (r % 8), from a 1024-byte boundary; `b` is that boundary, and `offset` counts bytes from it.
+// at j ^ (r % 8), from a 1024-byte boundary.
 #define FOUR(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
 #define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
-#define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "r"(int(add))
-template <int N> INLINE void product_fp8(float (&c)[N], const u32 (&a)[4], u32 b, u32 offset, bool add) {
-  const u64 descriptor = moved(describe(b), offset);
+#define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add))
+template <int N> INLINE void product_fp8(float (&c)[N], const u32 (&a)[4], u64 b, bool add) {
   if constexpr (N == 16)
     asm volatile("{.reg .pred p; setp.ne.b32 p, %21, 0; wgmma.mma_async.sync.aligned.m64n32k32.f32.e4m3.e4m3 "
                  "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20, p, 1, 1;}"
@@ -231,12 +244,12 @@ template <bool E4M3, int N> INLINE void product(float (&c)[N], u64 a, u64 b, boo
   PRODUCT(64, 128, SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48));
 }
 
-// c[64 x 256] += a[64 x 16] b[16 x 256], in bfloat16. Each 64 columns of b lie as above, 8,192 bytes after those before.
-// It is two instructions, since ptxas refuses one that needs more than the 128 registers that 512 threads start with.
-INLINE void product_across(float (&sums)[128], uint4 a, u64 b) {
+// c[64 x 2N] += a[64 x 16] b[16 x 2N], in bfloat16. Each 64 columns of b lie as above, 8,192 bytes after those before.
+// An instruction takes 128 columns, since ptxas refuses one that needs more registers than 512 threads start with.
+template <int N> INLINE void product_across(float (&sums)[N], uint4 a, u64 b) {
   b += u64(8192 / 16 - 1) << 16;
 #pragma unroll
-  for (int i = 0; i < 2; i++) {
+  for (int i = 0; i < N / 64; i++) {
     float* c = sums + 64 * i;
     asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "
                  "{%0,%1,%2," NAMES_48 ",%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, "

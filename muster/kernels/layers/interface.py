@@ -51,6 +51,13 @@ class Weight(NamedTuple):
         return self.scale.dtype if self.is_packed and self.scale is not None else self.values.dtype
 
 
+class Normed(NamedTuple):
+    """A block's input. Kernels that round activations keep their FP8 copy with it, so that one pass makes both."""
+
+    values: Tensor
+    rounded: tuple[Tensor, Tensor] | None = None  # e4m3, and a float32 scale for each FP8_BLOCK channels
+
+
 @dataclass(frozen=True)
 class Routing:
     active: int
@@ -129,35 +136,40 @@ class LayerKernels(Protocol):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """x is [tokens, width] or [tokens, heads, width]; weight is float32."""
 
-    def add_rms_norm(self, residual: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Adds `update` to `residual` in place, and returns the norm of the sum."""
+    def add_rms_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, reader: Weight | None = None
+    ) -> Normed:
+        """Adds `update` to `residual` in place, and returns the norm of the sum, ready to be multiplied by `reader`."""
 
-    def rope(
-        self, query: Tensor, key: Tensor, out: Tensor, positions: Tensor, table: Tensor, interleaved: bool
-    ) -> None:
-        """Turns `key` in place and `query` into `out`, which may be `query`. Each is [tokens, heads, width].
+    def rope(self, query: Tensor, key: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
+        """Turns `query` and `key` in place. Each is [tokens, heads, width].
 
         A row of `table` is a position's cosines, then its sines. A negative position counts as 0.
         """
 
-    def linear(self, x: Tensor, weight: Weight) -> Tensor: ...
+    def linear(self, x: Tensor | Normed, weight: Weight) -> Tensor: ...
 
     def normed_linear(self, x: Tensor, gain: Tensor, eps: float, weight: Weight) -> Tensor:
         """`linear` of `rms_norm`."""
 
-    def heads_linear(self, x: Tensor, matrices: Tensor, weight: Weight) -> Tensor:
-        """Each head of x, [tokens, heads, in], through its own matrix, [heads, out, in]; then `linear` of all."""
+    def per_head(self, x: Tensor, matrices: Tensor) -> Tensor:
+        """Each head of x, [tokens, heads, in], through its own matrix, [heads, out, in]: [tokens, heads * out]."""
 
-    def mlp(self, x: Tensor, gate_up: Weight, down: Weight) -> Tensor:
+    def mlp(self, x: Normed, gate_up: Weight, down: Weight) -> Tensor:
         """down(silu(gate x) * up x), where the first half of the rows of `gate_up` is the gate."""
 
     def scores(self, x: Tensor, weight: Tensor) -> Tensor:
         """A product in float32, for results that are ranked."""
 
-    def route(self, x: Tensor, router: Tensor, bias: Tensor | None, routing: Routing) -> Route:
-        """By the `scores` of x and `router`, and `bias`, within the best groups. The lower id wins a tie."""
+    def route(
+        self, x: Tensor, router: Tensor, bias: Tensor | None, routing: Routing, positions: Tensor | None = None
+    ) -> Route:
+        """By the `scores` of x and `router`, and `bias`, within the best groups. The lower id wins a tie.
 
-    def experts(self, x: Tensor, route: Route, gate_up: Weight, down: Weight) -> Tensor:
+        A token at a negative position is padding, and visits no expert.
+        """
+
+    def experts(self, x: Normed, route: Route, gate_up: Weight, down: Weight) -> Tensor:
         """The weighted sum of the gated MLPs that each token visits."""
 
     def delta_rule(self, given: DeltaInput, runs: Runs, state: DeltaState) -> Tensor:

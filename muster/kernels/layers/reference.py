@@ -13,6 +13,7 @@ from muster.kernels.layers.interface import (
     DeltaInput,
     DeltaState,
     Entries,
+    Normed,
     Route,
     Routing,
     Runs,
@@ -30,18 +31,21 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return functional.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
 
 
-def add_rms_norm(residual: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return rms_norm(residual.add_(update), weight, eps)
+def add_rms_norm(
+    residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, reader: Weight | None = None
+) -> Normed:
+    return Normed(rms_norm(residual if update is None else residual.add_(update), weight, eps))
 
 
-def rope(query: Tensor, key: Tensor, out: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
+def rope(query: Tensor, key: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
     cos, sin = table[positions.clamp(min=0), None].chunk(2, -1)
-    for source, target in ((query, out), (key, key)):
+    for source in (query, key):
         a, b = (source[..., 0::2], source[..., 1::2]) if interleaved else source.chunk(2, -1)
-        target.copy_(torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2).flatten(-2))
+        source.copy_(torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2).flatten(-2))
 
 
-def linear(x: Tensor, weight: Weight) -> Tensor:
+def linear(x: Tensor | Normed, weight: Weight) -> Tensor:
+    x = x.values if isinstance(x, Normed) else x
     values, scale, bias = weight
     if scale is not None:
         values = dequantize(unpack(values) if weight.is_packed else values, scale, weight.block).to(x.dtype)
@@ -52,13 +56,13 @@ def normed_linear(x: Tensor, gain: Tensor, eps: float, weight: Weight) -> Tensor
     return linear(rms_norm(x, gain, eps), weight)
 
 
-def heads_linear(x: Tensor, matrices: Tensor, weight: Weight) -> Tensor:
-    return linear(torch.bmm(x.transpose(0, 1), matrices.mT).transpose(0, 1).flatten(1), weight)
+def per_head(x: Tensor, matrices: Tensor) -> Tensor:
+    return torch.bmm(x.transpose(0, 1), matrices.mT).transpose(0, 1).flatten(1)
 
 
-def mlp(x: Tensor, gate_up: Weight, down: Weight) -> Tensor:
+def mlp(x: Normed, gate_up: Weight, down: Weight) -> Tensor:
     gate, up = linear(x, gate_up).float().chunk(2, -1)
-    return linear((functional.silu(gate) * up).to(x.dtype), down)
+    return linear((functional.silu(gate) * up).to(x.values.dtype), down)
 
 
 def scores(x: Tensor, weight: Tensor) -> Tensor:
@@ -67,7 +71,7 @@ def scores(x: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([functional.linear(x.float(), band.float()) for band in weight.split(_BAND_ROWS)], 1)
 
 
-def route(x: Tensor, router: Tensor, bias: Tensor | None, routing: Routing) -> Route:
+def route(x: Tensor, router: Tensor, bias: Tensor | None, routing: Routing, positions: Tensor | None = None) -> Route:
     chances = scores(x, router).softmax(1) if routing.softmax else scores(x, router).sigmoid()
     ranks = chances if bias is None else chances + bias
     if routing.active_groups < routing.groups:
@@ -83,23 +87,23 @@ def route(x: Tensor, router: Tensor, bias: Tensor | None, routing: Routing) -> R
     held = routing.held
     picked = torch.where((picked >= held.start) & (picked < held.stop), picked - held.start, -1).int()
     if routing.shared:
-        return Route(functional.pad(picked, (0, 1), value=len(held)), functional.pad(weights, (0, 1), value=1))
-    return Route(picked, weights)
+        picked, weights = functional.pad(picked, (0, 1), value=len(held)), functional.pad(weights, (0, 1), value=1)
+    return Route(picked if positions is None else picked.where(positions[:, None] >= 0, -1), weights)
 
 
 def _best(values: Tensor, count: int) -> Tensor:
     return values.argsort(dim=1, descending=True, stable=True)[:, :count]
 
 
-def experts(x: Tensor, route: Route, gate_up: Weight, down: Weight) -> Tensor:
-    total = torch.zeros_like(x, dtype=torch.float32)
+def experts(x: Normed, route: Route, gate_up: Weight, down: Weight) -> Tensor:
+    total = torch.zeros_like(x.values, dtype=torch.float32)
     for expert in route.experts[route.experts >= 0].unique().tolist():
         tokens, visits = (route.experts == expert).nonzero(as_tuple=True)
         first, second = (
             Weight(w.values[expert], w.scale if w.scale is None else w.scale[expert]) for w in (gate_up, down)
         )
-        total.index_add_(0, tokens, mlp(x[tokens], first, second) * route.weights[tokens, visits, None])
-    return total.to(x.dtype)
+        total.index_add_(0, tokens, mlp(Normed(x.values[tokens]), first, second) * route.weights[tokens, visits, None])
+    return total.to(x.values.dtype)
 
 
 def delta_rule(given: DeltaInput, runs: Runs, state: DeltaState) -> Tensor:

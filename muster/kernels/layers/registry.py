@@ -2,6 +2,7 @@
 
 import torch
 
+from muster.kernels.card import Card
 from muster.kernels.layers import reference
 from muster.kernels.layers.interface import LayerKernels
 
@@ -10,5 +11,8 @@ def layer_kernels(device: torch.device) -> LayerKernels:
     if device.type != "cuda":
         return reference
     from muster.kernels.layers import gpu
+    from muster.kernels.layers.gpu import hopper
 
+    if hopper.runs_on(Card.of(device)):
+        hopper.compile_ahead()
     return gpu

@@ -64,7 +64,7 @@ class Inputs:
         table[rows, indices] = pages.int()
 
     def plan(self, part: Part, width: int, size: int, *, by_token: bool) -> None:
-        """Stages the part, padded to `size` tokens. `by_token` has each token attend alone, as a graph does."""
+        """Stages the part, padded to `size` tokens. `by_token` has each token attend alone, as in a whole graph."""
         host = np.empty(self._sample_words + size * _FIELDS, np.int64)
         samples, table = host[: self._sample_words].reshape(-1, self.spare_row), host[self._sample_words :]
         samples[0], samples[1:] = self.spare_row, self._spare_place
@@ -109,7 +109,6 @@ class Inputs:
         self._lay_out(entries, None, None)
 
     def _lay_out(self, entries: Entries, spans: tuple[Span, ...] | None, lengths: tuple[int, ...] | None) -> None:
-        backend = self._stage.backend
-        batch = cut(backend.buffers, slice(len(entries.rows)), spans)
+        batch = cut(self._stage.backend.buffers, slice(len(entries.rows)), spans)
         self._stage.kernels.lay_out(entries, self.cursors, self._room, self.tokens, batch)
-        backend.plan(dataclasses.replace(batch, lengths=lengths))
+        self._stage.plan(dataclasses.replace(batch, lengths=lengths))

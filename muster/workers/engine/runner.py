@@ -29,9 +29,10 @@ from muster.workers.sampling.sampler import Sampled, Sampler
 from muster.workers.scheduling.steps import Outcome, Part, Step, has_processor
 
 _SCORED_ROWS = 128  # whose logits exist at once
-# In a graph each token of a chunk reads its context for itself. These are the pairs of a token and a key, in one step,
-# from which that takes longer than launching the step's kernels one by one.
-_SPARSE_PAIRS, _LATENT_PAIRS, _GROUPED_PAIRS = 3 << 23, 1 << 22, 1 << 22  # the last is for one KV head
+_WHOLE_TOKENS = 256  # a larger step keeps the GPU busy while the host launches its attention
+# In a whole graph each token of a chunk reads its context for itself. These are the pairs of a token and a key, in one
+# step, from which a graph in pieces is the faster.
+_SPARSE_PAIRS, _DENSE_PAIRS = 1 << 22, 1 << 19  # the second is for one KV head
 
 
 class _Timer:
@@ -88,6 +89,7 @@ class Runner:
         self.token_sizes: list[int] = []  # of the graphs
         self.batch_sizes: list[int] = []
         self._replays_prefill = False
+        self._whole_tokens = 0  # larger graphs are in pieces, between which attention is launched as in an eager step
         self.uncaptured: deque[Callable[[], None]] = deque()
         self._graphs: dict[tuple[Callable[..., None], tuple[int, ...]], Callable[[], None]] = {}
         self._inputs = inputs = Inputs(stage, self._drafts)
@@ -126,14 +128,14 @@ class Runner:
 
         # Groups exchange equal shapes, so all of them pad to the largest.
         size = max(each.size(step.width) for each in step.parts)
-        replayed = size <= max(self.token_sizes, default=0) and all(map(self._suits_a_graph, step.parts))
-        size = _padded(size, self.token_sizes) if replayed else size
-        self._inputs.plan(part, step.width, size, by_token=replayed or not any(each.chunks for each in step.parts))
+        graph_size = self._graph_size(step, size)
+        size, replayed = graph_size or size, graph_size is not None
+        is_whole = replayed and size <= self._whole_tokens
+        self._inputs.plan(part, step.width, size, by_token=is_whole or not any(each.chunks for each in step.parts))
         if replayed:
             self._run(self._forward, size)
         else:
-            prompt_context = max((chunk.end for chunk in part.chunks), default=0)
-            self._forward(size, prompt_context, self._sight.see(part, step.width))
+            self._forward(size, self._sight.see(part, step.width), self._wanted(part, step.width, size))
         replayed &= (self._forward, (size,)) in self._graphs
         return Launched(step, self._group, size, replayed, timer, scores=list(self._score(part, step.width)))
 
@@ -171,6 +173,8 @@ class Runner:
     def use_graphs(self, token_sizes: list[int], batch_sizes: list[int], recorder: Recorder, prefill: bool) -> None:
         """Pads steps to these sizes. Each runs eagerly until it is captured. Without `prefill` only decodes replay."""
         self.token_sizes, self.batch_sizes, self._replays_prefill = token_sizes, batch_sizes, prefill
+        decode_tokens = max(batch_sizes) * (1 + self._drafts)
+        self._whole_tokens = _padded(max(_WHOLE_TOKENS, decode_tokens), token_sizes)
         for size in reversed(token_sizes):  # the smaller ones then fit in the memory of the largest
             self.uncaptured.append(partial(self._capture_forward, recorder, size))
         self.uncaptured.extend(partial(self._capture_sampling, recorder, size) for size in reversed(batch_sizes))
@@ -181,10 +185,11 @@ class Runner:
         self.uncaptured.popleft()()
 
     def _capture_forward(self, recorder: Recorder, size: int) -> None:
-        self._inputs.plan(Part(), 1, size, by_token=True)
-        self._record(recorder, self._forward, size)
+        in_pieces = size > self._whole_tokens
+        self._inputs.plan(Part(), 1, size, by_token=not in_pieces)
+        self._record(recorder, self._forward, size, in_pieces=in_pieces)
         if isinstance(self._drafter, NextNDrafter):
-            self._record(recorder, self._drafter.extend, size)
+            self._record(recorder, self._drafter.extend, size, in_pieces=in_pieces)
 
     def _capture_sampling(self, recorder: Recorder, samples: int) -> None:
         self._inputs.plan(Part(), 1, self.token_sizes[0], by_token=True)
@@ -193,8 +198,8 @@ class Runner:
             if self._drafter and drafts:
                 self._record(recorder, self._drafter.draft, samples, drafts)
 
-    def _record(self, recorder: Recorder, phase: Callable[..., None], *sizes: int) -> None:
-        self._graphs[phase, sizes] = recorder.record(partial(phase, *sizes))
+    def _record(self, recorder: Recorder, phase: Callable[..., None], *sizes: int, in_pieces: bool = False) -> None:
+        self._graphs[phase, sizes] = recorder.record(partial(phase, *sizes), in_pieces)
 
     def _run(self, phase: Callable[..., None], *sizes: int, eager: bool = False) -> None:
         if not eager and (replay := self._graphs.get((phase, sizes))):
@@ -202,23 +207,36 @@ class Runner:
         else:
             phase(*sizes)
 
-    def _suits_a_graph(self, part: Part) -> bool:
+    def _graph_size(self, step: Step, size: int) -> int | None:
         """From what all ranks know alike, since a graph pads what they exchange."""
-        if not part.chunks:
-            return True
-        geometry = self.stage.geometry
-        if isinstance(geometry.attention, GroupedAttention):
-            most = _GROUPED_PAIRS // -(-geometry.attention.kv_heads // self.stage.peers.group_size)
-        else:
-            most = _SPARSE_PAIRS if geometry.indexer else _LATENT_PAIRS
-        pairs = sum(len(chunk.tokens) * (chunk.start + chunk.end) // 2 for chunk in part.chunks)
-        return self._replays_prefill and pairs <= most and not any(chunk.images for chunk in part.chunks)
+        chunks = [chunk for part in step.parts for chunk in part.chunks]
+        if chunks and (not self._replays_prefill or any(chunk.images for chunk in chunks)):
+            return None
+        if chunks and any(map(self._reaches_far, step.parts)):
+            size = max(size, self._whole_tokens + 1)
+        return _padded(size, self.token_sizes) if size <= max(self.token_sizes, default=0) else None
 
-    def _forward(self, size: int, prompt_context: int = 0, images: Seen = ()) -> None:
+    def _reaches_far(self, part: Part) -> bool:
+        geometry = self.stage.geometry
+        most = _SPARSE_PAIRS if geometry.indexer else _DENSE_PAIRS
+        if isinstance(geometry.attention, GroupedAttention):
+            most //= -(-geometry.attention.kv_heads // self.stage.peers.group_size)
+        return sum(len(chunk.tokens) * (chunk.start + chunk.end) // 2 for chunk in part.chunks) > most
+
+    def _wanted(self, part: Part, width: int, size: int) -> torch.Tensor | None:
+        """The places of the sampled tokens, if nothing reads the others' last hidden states."""
+        stage, are_scored = self.stage, any(chunk.scored for chunk in part.chunks)
+        if are_scored or isinstance(self._drafter, NextNDrafter) or stage.peers.groups > 1:
+            return None
+        if not (stage.is_last and part.chunks):
+            return None
+        return self._inputs.sample_places[:width, : max(1, len(part.sampled_rows()))].flatten().clamp(max=size - 1)
+
+    def _forward(self, size: int, images: Seen = (), wanted: torch.Tensor | None = None) -> None:
         positions = self.stage.backend.buffers.positions[:size]
-        hidden = self.stage.forward(self._inputs.tokens[:size], positions, prompt_context, images)
+        hidden = self.stage.forward(self._inputs.tokens[:size], positions, images, wanted)
         if hidden is not None:
-            self._hidden[:size] = hidden
+            self._hidden[slice(size) if wanted is None else wanted] = hidden
 
     def _sample(self, samples: int, width: int, process: Process | None = None) -> None:
         """Verifies the drafts, samples one token more, and moves each row's cursor past its run."""

@@ -23,6 +23,7 @@ from muster.workers.weights.loader import Loader
 from muster.workers.weights.resident import Resident
 
 _GRAPH_TOKENS = 2048  # a larger step keeps a GPU busy for as long as the host takes to launch it
+_MIXTURE_GRAPH_TOKENS = 4096  # likewise, where a layer has more launches and less arithmetic
 _GROUP_GRAPH_TOKENS = 512  # for each of many attention groups, since few of them may have work
 
 
@@ -42,7 +43,7 @@ def start(spec: WorkerSpec, resident: Resident, peers: Communicator, vitals: Vit
     batches = min(limits.max_requests, limits.max_tokens)
     # In a graph, prefill runs on the decode kernels. A peer's are not made for that, and a flag may name others.
     prefill = bool(peers.least("prefill graphs", int(stage.backend.name in ("hopper", "triton"))))
-    most = max(_GRAPH_TOKENS // peers.groups, _GROUP_GRAPH_TOKENS)
+    most = max((_MIXTURE_GRAPH_TOKENS if spec.geometry.experts else _GRAPH_TOKENS) // peers.groups, _GROUP_GRAPH_TOKENS)
     tokens = min(max(most * prefill, batches * (1 + engine.drafts)), limits.max_tokens)
     sizes = (graph_sizes(tokens), graph_sizes(batches)) if peers.least("graphs", int(wanted)) else ([], [])
     # Requests are waiting for a restart, and its first start has shown that all of this fits and compiles.

@@ -1,13 +1,15 @@
 """The projections around attention. Each returns this rank's term of a sum over its attention group."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from muster.kernels.attention.interface import Allocate, GroupedBackend, IndexerInput, LatentBackend, LayerCache
-from muster.kernels.layers.interface import DeltaInput, DeltaState
+from muster.kernels.layers.interface import DeltaInput, DeltaState, Normed
 from muster.topology.layers import DeltaWeights, GroupedWeights, LatentWeights, Matrix
+from muster.workers.models.graph_breaks import outside_graph
 from muster.workers.models.parts import Flow, Parts
 from muster.workers.models.side_stream import SideStream
 
@@ -20,23 +22,26 @@ class GroupedQuery:
         self._kernels, self._backend, self._eps = parts.kernels, backend, parts.geometry.norm_eps
         self._heads = [len(parts.shard.heads), len(parts.shard.kv_heads), len(parts.shard.kv_heads)]
         self._turned = slice(weights.sizes.rope_dim)
-        self._qkv = parts.matrix(weights.qkv)
+        self._qkv = self.reader = parts.matrix(weights.qkv)
         self._norms = [parts.vector(norm) for norm in weights.norms]
         self._out = parts.matrix(weights.out._replace(bias=weights.out.bias and parts.adds_attention_bias))
 
-    def __call__(self, x: Tensor, flow: Flow) -> Tensor:
+    def __call__(self, x: Normed, flow: Flow) -> Tensor:
         kernels = self._kernels
         query, key, value = kernels.linear(x, self._qkv).unflatten(1, (sum(self._heads), -1)).split(self._heads, 1)
         if self._norms:
             query = kernels.rms_norm(query, self._norms[0], self._eps)
             key = kernels.rms_norm(key, self._norms[1], self._eps)
-        turning = query[..., self._turned]
-        kernels.rope(turning, key[..., self._turned], turning, flow.positions, flow.rope_table, False)
-        return kernels.linear(self._backend.attend(self.cache, query, key, value).flatten(1), self._out)
+        kernels.rope(query[..., self._turned], key[..., self._turned], flow.positions, flow.rope_table, False)
+        mixed = outside_graph(self._attend, query, key, value, place=query.new_empty(query.shape))
+        return kernels.linear(mixed.flatten(1), self._out)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return self._backend.attend(self.cache, query, key, value)
 
 
 class Latent:
-    """Multi-head latent attention in its absorbed form, with the indexer if this layer selects."""
+    """Multi-head latent attention, with the indexer if this layer selects."""
 
     cache: LayerCache
 
@@ -53,20 +58,19 @@ class Latent:
                 self._index_gates = parts.matrix(indexer.gates)
             else:
                 down, gate_width = Matrix(down.parts + indexer.gates.parts), indexer.sizes.heads
-        self._down = parts.matrix(down)
+        self._down = self.reader = parts.matrix(down)
         self._down_widths = [len(down.parts[0].rows), self._index_dim, sizes.kv_lora_rank, sizes.rope_dim, gate_width]
         self._side = SideStream(parts.loader.device)
         self._up = parts.matrix(weights.up) if weights.up else None
         if weights.query_norm:
             self._query_norm = parts.vector(weights.query_norm)
         self._latent_norm = parts.vector(weights.latent_norm)
-        by_head = parts.matrix(weights.expand).values.unflatten(0, (self._heads, -1))
-        self._absorb, self._to_values = by_head.split([sizes.nope_dim, sizes.v_dim], 1)
+        self._expand = parts.matrix(weights.expand).values.unflatten(0, (self._heads, -1))
+        self._absorb, self._to_values = self._expand.split([sizes.nope_dim, sizes.v_dim], 1)
         self._out = parts.matrix(weights.out)
 
-    def __call__(self, x: Tensor, flow: Flow) -> Tensor:
-        kernels, sizes, heads, side, cache = self._kernels, self._sizes, self._heads, self._side, self.cache
-        own_gates = None
+    def __call__(self, x: Normed, flow: Flow) -> Tensor:
+        kernels, sizes, side, own_gates = self._kernels, self._sizes, self._side, None
         if self._index_gates is not None:
             with side.fork():
                 own_gates = kernels.linear(x, self._index_gates)
@@ -75,36 +79,56 @@ class Latent:
             query = kernels.normed_linear(query, self._query_norm, self._eps, self._up)
         side.join()
 
-        query_width = heads * (sizes.nope_dim + sizes.rope_dim)
+        width = self._heads * (sizes.nope_dim + sizes.rope_dim)
+        by_head = query[:, :width].unflatten(1, (self._heads, -1))
+        with side.fork():
+            if sizes.has_rope:
+                turning = by_head[..., sizes.nope_dim :]
+                kernels.rope(turning, rope_key[:, None], flow.positions, flow.rope_table, sizes.rope_interleaved)
+            self._backend.store(self.cache, kernels.rms_norm(latent, self._latent_norm, self._eps), rope_key)
+        prepared: tuple[Tensor, ...] = ()
         if self.indexed:
-            with side.fork():
-                absorbed, latent = self._absorbed(query[:, :query_width], latent, rope_key, flow)
-            index_query = query[:, query_width:].unflatten(1, (-1, self._index_dim))
+            index_query = query[:, width:].unflatten(1, (-1, self._index_dim))
             gates, (weight, bias) = gates if own_gates is None else own_gates, self._index_norm
             indexer = IndexerInput(index_query, index_key, gates, weight, bias, flow.rope_table)
-            if (sharers := flow.sharers) is None:
-                flow.chosen = self._backend.select(cache, indexer)
-            else:
-                flow.chosen = sharers.join_rows(self._backend.select(cache, indexer, sharers.own_rows(len(x))), len(x))
-            side.join()
-        else:
-            absorbed, latent = self._absorbed(query, latent, rope_key, flow)
+            prepared = self._backend.prepare(self.cache, indexer)
+        place = query.new_empty(len(query), self._heads * sizes.v_dim)
+        return kernels.linear(outside_graph(partial(self._attend, flow), by_head, *prepared, place=place), self._out)
 
-        mixed = self._backend.attend(cache, absorbed, latent, rope_key, flow.chosen)
-        return kernels.heads_linear(mixed, self._to_values, self._out)
+    def _attend(self, flow: Flow, query: Tensor, *prepared: Tensor) -> Tensor:
+        """Every head's values: [tokens, heads * v_dim]."""
+        backend, cache, tokens, front = self._backend, self.cache, len(query), self._backend.absorbed
+        if front:
+            with self._side.fork(follows=False):
+                absorbed = self._absorbed(query[:front])
+        if prepared:
+            flow.chosen = self._select(flow, *prepared)
+        self._side.join()
 
-    def _absorbed(self, query: Tensor, latent: Tensor, rope_key: Tensor, flow: Flow) -> tuple[Tensor, Tensor]:
-        """The queries in the latent's space, and the normed latent. Turns `rope_key` in place."""
-        kernels, sizes = self._kernels, self._sizes
-        plain, turning = query.unflatten(1, (self._heads, -1)).split([sizes.nope_dim, sizes.rope_dim], 2)
+        if front == tokens:
+            return self._kernels.per_head(backend.attend(cache, absorbed, flow.chosen), self._to_values)
+        out, rest = query.new_empty(tokens, self._heads * self._sizes.v_dim), flow.chosen
+        if front:
+            first, rest = (None, None) if flow.chosen is None else flow.chosen.tensor_split([front])
+            out[:front] = self._kernels.per_head(backend.attend(cache, absorbed, first), self._to_values)
+        backend.attend_expanded(cache, query[front:], self._expand, rest, out[front:])
+        return out
+
+    def _select(self, flow: Flow, query: Tensor, gates: Tensor) -> Tensor:
+        if (sharers := flow.sharers()) is None:
+            return self._backend.select(self.cache, query, gates)
+        own = self._backend.select(self.cache, query, gates, sharers.own_rows(len(query)))
+        return sharers.join_rows(own, len(query))
+
+    def _absorbed(self, query: Tensor) -> Tensor:
+        """The queries in the latent's space."""
+        sizes = self._sizes
+        plain, turned = query.transpose(0, 1).split_with_sizes([sizes.nope_dim, sizes.rope_dim], 2)
         absorbed = query.new_empty(len(query), self._heads, sizes.kv_lora_rank + sizes.rope_dim)
-        torch.bmm(plain.transpose(0, 1), self._absorb, out=absorbed[..., : sizes.kv_lora_rank].transpose(0, 1))
-        turned = absorbed[..., sizes.kv_lora_rank :]
-        if sizes.has_rope:
-            kernels.rope(turning, rope_key[:, None], turned, flow.positions, flow.rope_table, sizes.rope_interleaved)
-        else:
-            turned.copy_(turning)
-        return absorbed, kernels.rms_norm(latent, self._latent_norm, self._eps)
+        in_latent, as_turned = absorbed.transpose(0, 1).split_with_sizes([sizes.kv_lora_rank, sizes.rope_dim], 2)
+        as_turned.copy_(turned)
+        torch.bmm(plain, self._absorb, out=in_latent)
+        return absorbed
 
 
 class Delta:
@@ -115,6 +139,7 @@ class Delta:
         self._kernels, self._eps, self._width = parts.kernels, parts.geometry.norm_eps, sizes.head_dim
         self._heads = slice(2 * sizes.head_dim + heads.start, 2 * sizes.head_dim + heads.stop)
         self._qkv, self._taps, self._down = map(parts.matrix, (weights.qkv, weights.taps, weights.down))
+        self.reader = self._qkv
         self._decay, self._gate, self._out = map(parts.matrix, (weights.decay, weights.gate, weights.out))
         self._bias, self._rate, self._norm = map(parts.vector, (weights.decay_bias, weights.decay_rate, weights.norm))
         self._layout = (
@@ -126,7 +151,7 @@ class Delta:
     def allocate_state(self, allocate: Allocate) -> None:
         self._state = DeltaState(*(allocate(*each) for each in self._layout))
 
-    def __call__(self, x: Tensor, flow: Flow) -> Tensor:
+    def __call__(self, x: Normed, flow: Flow) -> Tensor:
         assert flow.runs is not None
         kernels, width = self._kernels, self._width
         narrow, qkv = kernels.linear(x, self._down), kernels.linear(x, self._qkv)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from muster.kernels.layers.interface import Routing
+from muster.kernels.layers.interface import Normed, Routing
 from muster.topology.layers import DenseWeights, MixtureWeights
 from muster.workers.models.parts import Parts
 
@@ -10,10 +10,10 @@ from muster.workers.models.parts import Parts
 class Dense:
     def __init__(self, parts: Parts, weights: DenseWeights) -> None:
         self._kernels = parts.kernels
-        self._gate_up = parts.matrix(weights.gate_up)
+        self._gate_up = self.reader = parts.matrix(weights.gate_up)
         self._down = parts.matrix(weights.down._replace(bias=weights.down.bias and parts.adds_mlp_bias))
 
-    def __call__(self, x: Tensor, padding: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Normed, positions: Tensor | None = None) -> Tensor:
         return self._kernels.mlp(x, self._gate_up, self._down)
 
 
@@ -25,13 +25,11 @@ class Mixture:
         self._router_bias = parts.vector(weights.router_bias) if weights.router_bias else None
         self._shared = Dense(parts, weights.shared) if weights.shared else None
         self._gate_up, self._down = parts.stack(weights.gate_up), parts.stack(weights.down)
+        self.reader = self._gate_up
         choice = sizes.active, sizes.groups, sizes.active_groups, sizes.scaling, sizes.normalize
         self._routing = Routing(*choice, held, weights.down.size > len(held), sizes.softmax)
 
-    def __call__(self, x: Tensor, padding: Tensor | None = None) -> Tensor:
-        """The rows that `padding` marks, [tokens, 1], visit no expert."""
-        route = self._kernels.route(x, self._router, self._router_bias, self._routing)
-        if padding is not None:
-            route.experts.masked_fill_(padding, -1)
+    def __call__(self, x: Normed, positions: Tensor | None = None) -> Tensor:
+        route = self._kernels.route(x.values, self._router, self._router_bias, self._routing, positions)
         result = self._kernels.experts(x, route, self._gate_up, self._down)
         return result if self._shared is None else result.add_(self._shared(x))

@@ -1,5 +1,6 @@
 """What every layer of a stage is built from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -48,6 +49,15 @@ class Flow:
 
     positions: Tensor
     rope_table: Tensor
+    sharers: Callable[[], Communicator | None]  # the ranks that each select for some of the planned step's tokens
     runs: Runs | None = None  # for linear attention
     chosen: Tensor | None = None  # the latest selection
-    sharers: Communicator | None = None  # where its group's ranks each select for some of the tokens
+
+    def keep_chosen(self, chosen: Tensor) -> Tensor:
+        """A copy, since what a graph hands out lasts only until the graph goes on."""
+        self.chosen = chosen.clone()
+        return chosen
+
+    def kept_chosen(self) -> Tensor:
+        assert self.chosen is not None
+        return self.chosen.contiguous()

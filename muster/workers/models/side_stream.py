@@ -6,9 +6,11 @@ from contextlib import contextmanager
 
 import torch
 
+from muster.workers.models.graph_breaks import is_breaking
+
 
 class SideStream:
-    """It acts only while a graph is recorded: an eager step's kernels fill the GPU, or are bound by the host.
+    """It acts only while a whole graph is recorded: other steps' kernels fill the GPU, or are bound by the host.
 
     Whatever the side's work reads must stay referenced until `join`, or the main stream could reuse its memory.
     """
@@ -18,12 +20,16 @@ class SideStream:
         self._forked = False
 
     @contextmanager
-    def fork(self) -> Iterator[None]:
-        """What is queued inside runs beside what is queued afterwards, until `join`."""
-        if self._stream is None or not torch.cuda.is_current_stream_capturing():
+    def fork(self, *, follows: bool = True) -> Iterator[None]:
+        """What is queued inside runs beside what is queued afterwards, until `join`.
+
+        Unless it `follows` the main stream, it only continues an earlier fork, and may read only what that could.
+        """
+        if self._stream is None or is_breaking() or not torch.cuda.is_current_stream_capturing():
             yield
             return
-        self._stream.wait_stream(torch.cuda.current_stream())
+        if follows:
+            self._stream.wait_stream(torch.cuda.current_stream())
         self._forked = True
         with torch.cuda.stream(self._stream):
             yield

@@ -14,13 +14,14 @@ from muster.errors import ModelError
 from muster.kernels.attention.interface import (
     Allocate,
     Backend,
+    Batch,
     GroupedShape,
     IndexerShape,
     LatentShape,
     Limits,
 )
 from muster.kernels.attention.registry import open_backend
-from muster.kernels.layers.interface import LayerKernels, Runs
+from muster.kernels.layers.interface import LayerKernels, Normed, Runs
 from muster.topology.layers import (
     DeltaWeights,
     GroupedWeights,
@@ -34,6 +35,7 @@ from muster.topology.layers import (
 from muster.topology.shards import shard
 from muster.workers.distributed.collectives import Communicator
 from muster.workers.models.attention import Delta, GroupedQuery, Latent
+from muster.workers.models.graph_breaks import outside_graph
 from muster.workers.models.mlp import Dense, Mixture
 from muster.workers.models.parts import Flow, Parts
 from muster.workers.models.rope import rope_table
@@ -94,6 +96,7 @@ class Stage:
         self.dtype = loader.dtype
         self._slices_sends = not engine.disable_sliced_sends and peers.group_size > 1
         self._shares_indexer = not engine.disable_shared_indexer and peers.group_size > 1
+        self._prompt_context = 0  # the furthest that a prefill of the planned step reaches
         self._vocabs = [shard(geometry, peers.mesh, tp_rank).vocab for tp_rank in range(peers.group_size)]
         self._takes_selection, self._passes_selection = (_shares(geometry, i) for i in (layers.start, layers.stop))
 
@@ -143,14 +146,18 @@ class Stage:
                 allocate or (lambda shape, dtype: torch.empty(shape, dtype=dtype, device=self.device))
             )
 
-    def forward(self, tokens: Tensor, positions: Tensor, prompt_context: int = 0, images: Seen = ()) -> Tensor | None:
-        """Runs the batch that the backend has planned. Hidden states go on to the next stage; the last returns them.
+    def plan(self, batch: Batch) -> None:
+        self.backend.plan(batch)
+        self._prompt_context = max((span.context for span in batch.spans or () if span.tokens > 1), default=0)
 
-        `prompt_context` is the furthest that a chunk of the batch reaches. A graph does not know it.
+    def forward(
+        self, tokens: Tensor, positions: Tensor, images: Seen = (), wanted: Tensor | None = None
+    ) -> Tensor | None:
+        """Runs the batch that was planned. Hidden states go on to the next stage; the last returns them.
+
+        A last stage without attention groups may be told which tokens are `wanted`. Its last MLP takes only those.
         """
-        flow, indexer = Flow(positions, self._rope_table), self.geometry.indexer
-        if self._shares_indexer and indexer and prompt_context > _SHARED_FROM * indexer.topk:
-            flow.sharers = self.peers
+        flow, indexer = Flow(positions, self._rope_table, self._sharers), self.geometry.indexer
         if self._linear:
             flow.runs = Runs.of(positions, self.backend.buffers.rows[: len(tokens)], self.limits.max_requests)
         if self.is_first:
@@ -159,15 +166,17 @@ class Stage:
             hidden = self._receive(len(tokens), self.geometry.hidden, self.dtype)
         if self._takes_selection:
             assert indexer is not None
-            flow.chosen = self._receive(len(tokens), indexer.topk, torch.int32)
+            received = self._receive(len(tokens), indexer.topk, torch.int32)
+            outside_graph(flow.keep_chosen, received, place=received)
 
-        update = self._run(self._layers[: self._depth], hidden, flow)
+        hidden, update = self._run(self._layers[: self._depth], hidden, flow, wanted)
         if self.is_last:
-            return self.kernels.add_rms_norm(hidden, update, self._norm, self.geometry.norm_eps)
+            return self.kernels.add_rms_norm(hidden, update, self._norm, self.geometry.norm_eps).values
         self._send(hidden.add_(update))
         if self._passes_selection:
-            assert flow.chosen is not None
-            self._send(flow.chosen.contiguous())
+            assert indexer is not None
+            place = hidden.new_empty(len(tokens), indexer.topk, dtype=torch.int32)
+            self._send(outside_graph(flow.kept_chosen, place=place))
         return None
 
     def nextn(self, following: Tensor, hidden: Tensor, positions: Tensor) -> Tensor:
@@ -175,8 +184,10 @@ class Stage:
         kernels, own, eps = self.kernels, self._nextn, self.geometry.norm_eps
         embedded = kernels.rms_norm(self._embed(following), own.token_norm, eps)
         hidden = kernels.linear(torch.cat([embedded, kernels.rms_norm(hidden, own.hidden_norm, eps)], 1), own.join)
-        update = self._run(self._layers[self._depth :], hidden, Flow(positions, self._rope_table))
-        return kernels.add_rms_norm(hidden, update, own.norm, eps)
+        hidden, update = self._run(
+            self._layers[self._depth :], hidden, Flow(positions, self._rope_table, self._sharers)
+        )
+        return kernels.add_rms_norm(hidden, update, own.norm, eps).values
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [tokens, vocab], on the last stage. Only the ranks of one attention group take part."""
@@ -187,27 +198,34 @@ class Stage:
         gathered = self.peers.all_gather(functional.pad(own, (0, widest - own.shape[1])))
         return torch.cat([part[:, : len(vocab)] for part, vocab in zip(gathered, self._vocabs, strict=True)], 1)
 
-    def _run(self, layers: list[_Layer], hidden: Tensor, flow: Flow) -> Tensor:
-        """Adds the layers' updates to `hidden`, but for the last, which it returns."""
+    def _run(
+        self, layers: list[_Layer], hidden: Tensor, flow: Flow, wanted: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The hidden states with all of the layers' updates but the last, and that one."""
         kernels, peers, eps = self.kernels, self.peers, self.geometry.norm_eps
-        padding = peers.gather_groups(flow.positions)[:, None] < 0 if peers.groups > 1 else None
-        update = None
+        positions, update = peers.gather_groups(flow.positions) if peers.groups > 1 else flow.positions, None
         for layer in layers:
-            if update is None:
-                x = kernels.rms_norm(hidden, layer.attention_norm, eps)
-            else:
-                x = kernels.add_rms_norm(hidden, update, layer.attention_norm, eps)
+            x = kernels.add_rms_norm(hidden, update, layer.attention_norm, eps, layer.attention.reader)
             update = peers.all_reduce(layer.attention(x, flow))
-            update = self._mlp(layer, kernels.add_rms_norm(hidden, update, layer.mlp_norm, eps), padding)
+            if wanted is not None and layer is layers[-1]:
+                hidden, update, positions = hidden[wanted], update[wanted], positions[wanted]
+            update = self._mlp(layer, hidden, update, positions)
         assert update is not None
-        return update
+        return hidden, update
 
-    def _mlp(self, layer: _Layer, x: Tensor, padding: Tensor | None) -> Tensor:
+    def _mlp(self, layer: _Layer, hidden: Tensor, update: Tensor, positions: Tensor) -> Tensor:
         """An MLP is spread over the stage, so here alone do the groups' rows meet. An all-to-all would go here."""
         peers = self.peers
+        reader = layer.mlp.reader if peers.groups == 1 else None
+        x = self.kernels.add_rms_norm(hidden, update, layer.mlp_norm, self.geometry.norm_eps, reader)
         if peers.groups == 1:
-            return peers.all_reduce(layer.mlp(x))
-        return peers.all_reduce(peers.scatter_groups(layer.mlp(peers.gather_groups(x), padding)))
+            return peers.all_reduce(layer.mlp(x, positions))
+        return peers.all_reduce(peers.scatter_groups(layer.mlp(Normed(peers.gather_groups(x.values)), positions)))
+
+    def _sharers(self) -> Communicator | None:
+        indexer = self.geometry.indexer
+        is_long = indexer is not None and self._prompt_context > _SHARED_FROM * indexer.topk
+        return self.peers if self._shares_indexer and is_long else None
 
     def _slices(self, rows: int) -> bool:
         return self._slices_sends and rows >= self.peers.group_size
@@ -254,5 +272,6 @@ def _open_backend(
         return open_backend(grouped, limits, parts.loader.device, *names, planned)
     given = parts.geometry.indexer
     indexer = None if given is None else IndexerShape(given.heads, given.head_dim, given.topk, given.rope_interleaved)
-    latent = LatentShape(heads, sizes.kv_lora_rank, sizes.rope_dim, sizes.scale, dtype, fp8_cache, indexer)
+    widths = sizes.nope_dim, sizes.v_dim
+    latent = LatentShape(heads, sizes.kv_lora_rank, sizes.rope_dim, sizes.scale, dtype, fp8_cache, indexer, widths)
     return open_backend(latent, limits, parts.loader.device, *names, planned)

@@ -32,7 +32,7 @@ class _Block:
 
     def __call__(self, x: Tensor, angles: Tensor) -> Tensor:
         qkv = self._qkv(self._attention_norm(x)).unflatten(1, (3, self._heads, -1))
-        self._rope(qkv[:, 0], qkv[:, 1], qkv[:, 0], torch.arange(len(x), device=x.device).int(), angles, True)
+        self._rope(qkv[:, 0], qkv[:, 1], torch.arange(len(x), device=x.device).int(), angles, True)
         mixed = functional.scaled_dot_product_attention(*qkv.permute(1, 2, 0, 3)[:, None])
         x = x + self._out(mixed[0].transpose(0, 1).flatten(1))
         return x + self._down(functional.gelu(self._up(self._mlp_norm(x)), approximate="tanh"))

@@ -48,6 +48,9 @@ CASES = {
     "hopper-128": ("hopper", latent(128)),
     "hopper-64-dense": ("hopper", latent(64, None)),
     "hopper-dense": ("hopper", latent(16, None)),
+    "hopper-llama": ("hopper", grouped(32, 8, 128)),
+    "hopper-fp8-qwen": ("hopper", grouped(16, 1, 128, fp8=True)),
+    "hopper-head-256": ("hopper", grouped(6, 2, 256)),
     "auto-128": ("auto", latent(128)),
     "sgl-kernel-16": ("sgl-kernel", latent(16)),
     "sgl-kernel-glm-bf16": ("sgl-kernel", latent(8, GLM_INDEXER, fp8=False)),
@@ -108,6 +111,22 @@ def test_agrees_with_the_reference_and_replays(case):
     check_graphs(rig)
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [
+        latent(16, widths=(128, 128)),
+        latent(8, GLM_INDEXER, fp8=False, widths=(192, 256)),
+        latent(43, widths=(128, 128)),
+        latent(16, None, widths=(128, 128)),
+    ],
+)
+def test_the_expanded_form_equals_the_absorbed(shape):
+    rig = rig_for("hopper", shape, Limits(4096, 8, 8192))
+    rig.check_expanded([(900, 900)], absorbed=0, padding=130)
+    rig.check_expanded([(3001, 5000)], absorbed=0)
+    rig.check_expanded([(1, 7000), (3, 8192), (1100, 2500), (17, 17), (1025, 1025)], absorbed=4, padding=1)
+
+
 def test_prefill_and_decode_overrides_share_a_cache():
     rig = rig_for("triton", latent(16), prefill="torch", decode="hopper")
     assert rig.backend.name == "torch for prefill, hopper for decode"
@@ -136,7 +155,17 @@ def test_auto_falls_back_and_a_named_backend_refuses(caplog):
 def test_top_k_is_exact(name, k):
     kernels = opened(name, latent(16), Limits(8, 2, 163_840)).kernels
     edges = [(10_240, 2), (10_241, 2)]  # where a cluster takes over from one block
-    for length, copies in [(5000, 1), (163_840, 1), *edges, (40_001, 3), (9000, 6), (20_000, 13), (8191, 40)]:
+    for length, copies in [
+        (5000, 1),
+        (163_840, 1),
+        *edges,
+        (40_001, 3),
+        (9000, 6),
+        (20_000, 13),
+        (100_003, 14),
+        (8191, 40),
+        (30_000, 27),
+    ]:
         check_top_k(kernels, hard_scores(length, GPU).repeat(copies, 1), [length] * 10 * copies, k)
     check_top_k(kernels, hard_scores(4200, GPU), [0, 1, k - 1, k, k + 1, k + 64, 4095, 4096, 4097, 4200], k)
 
@@ -175,14 +204,14 @@ def test_long_prefill_keeps_its_scores_under_the_cap(name):
     rig = rig_for(name, latent(16), Limits(8192, 1, 131_072))
     batch, (indexer, _) = rig.stage([(8192, 131_072)]), rig.inputs(8192)
     rig.backend.plan(batch)
-    prepared = rig.backend.kernels.prepare(rig.cache.index, indexer, batch)
+    prepared = rig.backend.prepare(rig.cache, indexer)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    chosen = rig.backend.choose(rig.cache.index, *prepared)
+    chosen = rig.backend.select(rig.cache, *prepared)
     assert torch.cuda.max_memory_allocated() - before <= SCORE_BYTES + chosen.nbytes
     whole = GpuLatent(name, rig.backend.kernels, score_bytes=8 << 30)
     whole.plan(batch)
-    assert torch.equal(chosen, whole.choose(rig.cache.index, *prepared))
+    assert torch.equal(chosen, whole.select(rig.cache, *prepared))
 
 
 @pytest.mark.parametrize("name", OURS)

@@ -47,6 +47,11 @@ HYBRID |= {"layer_types": ["linear_attention", "full_attention", "linear_attenti
 PACKED = {"model_type": "kimi_k2", "hidden_size": 512, "n_routed_experts": 16, "quantization_config": INT4}
 SMALL = {
     "sparse": PRESETS["demo"],
+    "hopper": replace(
+        PRESETS["demo"],
+        attention=replace(PRESETS["demo"].attention, nope_dim=128, v_dim=128),
+        indexer=replace(PRESETS["demo"].indexer, heads=32, topk=512),
+    ),
     "dense-latent": replace(PRESETS["demo"], indexer=None),
     "llama": parse_geometry(GROUPED | {"model_type": "llama"}, "llama"),
     "qwen3": parse_geometry(GROUPED | {"model_type": "qwen3", "head_dim": 128}, "qwen3"),
@@ -107,12 +112,21 @@ def test_graph_equals_eager(name):
     assert median_error(name, logprob_errors(run_from_graphs(graph, requests), eager.run(requests))) < 0.03
 
 
+@pytest.mark.parametrize("name", ["hopper", "qwen3"])
+def test_prefill_beside_decodes_agrees_with_the_triton_kernels(name):
+    requests = random_requests([3, 900, 60, 2500, 700, 300], 1024, max_tokens=12, logprobs=20)
+    engine = on_gpu(SMALL[name], chunked_prefill_size=1000)
+    outputs = run_from_graphs(engine, requests)
+    assert all(replayed for _, replayed in engine.steps)
+    wanted = on_gpu(SMALL[name], attention_backend="triton", disable_cuda_graph=True).run(requests)
+    assert median_error(name, logprob_errors(outputs, wanted)) < 0.03
+
+
 @pytest.mark.parametrize(
     ("name", "algorithm"), [("hopper", "nextn"), ("sparse", "nextn"), ("dense-latent", "nextn"), ("llama", "ngram")]
 )
 def test_speculation_replays_from_graphs(name, algorithm):
-    demo = PRESETS["demo"]
-    model = replace(demo, indexer=replace(demo.indexer, heads=32)) if name == "hopper" else SMALL[name]
+    model = SMALL[name]
     options = {"speculative_algorithm": algorithm, "speculative_ngram_min": 1, "chunked_prefill_size": 3072}
     graph = on_gpu(model, **options)
     same, plain = without_graphs(graph, model, **options), on_gpu(model, disable_cuda_graph=True)

@@ -10,7 +10,7 @@ from muster.kernels.attention.buffers import new_buffers
 from muster.kernels.attention.interface import Limits
 from muster.kernels.card import Card
 from muster.kernels.layers import reference
-from muster.kernels.layers.interface import DeltaInput, DeltaState, Entries, Routing, Runs, SamplerState, Weight
+from muster.kernels.layers.interface import DeltaInput, DeltaState, Entries, Normed, Routing, Runs, SamplerState, Weight
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -88,7 +88,7 @@ def weight(*shape, dtype, block=(128, 128)):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(3, 144), (2, 5, 64), *large((67, 7168))])
+@pytest.mark.parametrize("shape", [(3, 144), (2, 5, 64), (2, 19, 128), *large((67, 7168))])
 def test_norm_of_strided_rows(gpu, dtype, shape):
     x, gain = noise(*shape[:-1], shape[-1] + 16, dtype=dtype)[..., 16:], noise(shape[-1])
     x[0] *= 1e-3  # where eps matters
@@ -99,10 +99,10 @@ def test_norm_of_strided_rows(gpu, dtype, shape):
 def test_residual_sum_and_norm(gpu, dtype):
     residual, update, gain = noise(5, 576, dtype=dtype), noise(5, 576, dtype=dtype), noise(576)
     expected = residual + update
-    assert (
-        error(gpu.add_rms_norm(residual, update, gain, 1e-6), reference.rms_norm(expected, gain, 1e-6)) < EXACT[dtype]
-    )
-    assert torch.equal(residual, expected)
+    matrix = weight(200, 576, dtype=torch.float8_e4m3fn)
+    got, wanted = gpu.add_rms_norm(residual, update, gain, 1e-6, matrix), reference.rms_norm(expected, gain, 1e-6)
+    assert error(got.values, wanted) < EXACT[dtype] and torch.equal(residual, expected)
+    assert got.rounded and error(gpu.linear(got, matrix), reference.linear(wanted, matrix)) < FP8_ERROR * 1.3
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -114,7 +114,7 @@ def test_rope_turns_only_its_own_channels(gpu, dtype, interleaved, width):
     wanted = got.clone()
     for kernels, x in ((gpu, got), (reference, wanted)):
         query, key = x[:, :18, 16:], x[:, 18:20, 16:]
-        kernels.rope(query, key, query, positions, table, interleaved)
+        kernels.rope(query, key, positions, table, interleaved)
     assert error(got, wanted) < EXACT[dtype]
 
 
@@ -141,7 +141,7 @@ def test_fp8_linear(matmuls, tokens, rows, depth, block):
 @pytest.mark.parametrize(("tokens", "hidden", "width"), [(3, 2048, 128), *large((19, 576, 200), (300, 4096, 1024))])
 def test_mlp_with_biases(matmuls, stored, tokens, hidden, width):
     dtype, limit = working(stored, 3.5)
-    x = noise(tokens, hidden, dtype=dtype)
+    x = Normed(noise(tokens, hidden, dtype=dtype))
     shapes = (2 * width, hidden), (hidden, width)
     weights = [weight(*shape, dtype=stored)._replace(bias=noise(shape[0], dtype=dtype) / 2) for shape in shapes]
     assert error(matmuls.mlp(x, *weights), reference.mlp(x, *weights)) < limit
@@ -155,16 +155,14 @@ def test_normed_linear(matmuls, stored, tokens, width):
     assert error(matmuls.normed_linear(*given), reference.normed_linear(*given)) < limit
 
 
-@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float8_e4m3fn])
 @pytest.mark.parametrize(
     ("tokens", "heads", "width", "depth"),
     [(3, 2, 256, 128), (2, 3, 16, 32), *large((35, 16, 128, 512), (300, 16, 128, 512))],
 )
-def test_heads_linear(matmuls, stored, tokens, heads, width, depth):
-    dtype, limit = working(stored, 1.3)
-    x, matrices = noise(tokens, heads, 2, depth, dtype=dtype)[:, :, 0], noise(heads, 16 + width, depth, dtype=dtype)
-    given = x, matrices[:, 16:], weight(200, heads * width, dtype=stored)
-    assert error(matmuls.heads_linear(*given), reference.heads_linear(*given)) < limit
+def test_per_head(matmuls, tokens, heads, width, depth):
+    x = noise(tokens, heads, 2, depth, dtype=torch.bfloat16)[:, :, 0]
+    matrices = noise(heads, 16 + width, depth, dtype=x.dtype)[:, 16:]
+    assert error(matmuls.per_head(x, matrices), reference.per_head(x, matrices)) < EXACT[x.dtype]
 
 
 def test_scores_are_not_rounded_to_the_input_format(matmuls):
@@ -187,9 +185,9 @@ def test_route(matmuls, routed, routing, tokens):
     x, router = (
         ((size * noise(count, 1024)).round() / 16).to(DTYPES[-1]) for count, size in ((tokens, 4), (routed, 2))
     )
-    bias = 0.1 * noise(routed)
+    bias, positions = 0.1 * noise(routed), torch.arange(tokens, dtype=torch.int32, device=DEVICE) - 1
     for tied in (False, True):
-        given = x * (not tied), router, None if routing.softmax else bias * (not tied), routing
+        given = x * (not tied), router, None if routing.softmax else bias * (not tied), routing, positions
         got, wanted = matmuls.route(*given), reference.route(*given)
         assert torch.equal(got.experts, wanted.experts)
         torch.testing.assert_close(got.weights, wanted.weights)
@@ -208,6 +206,16 @@ def test_nan_scores_still_visit_distinct_experts(gpu):
 )
 def test_experts(matmuls, stored, tokens, hidden, width):
     check_experts(matmuls, tokens, hidden, width, *working(stored, 3.5), stored=stored)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "width"), [(140, 384, 128), *large((777, 4096, 384), (3000, 640, 192), (9000, 7168, 256))]
+)
+def test_many_rows_in_fp8(matmuls, tokens, hidden, width):
+    check_experts(matmuls, tokens, hidden, width, torch.bfloat16, 3.5 * FP8_ERROR, stored=torch.float8_e4m3fn)
+    x = Normed(noise(tokens, hidden, dtype=torch.bfloat16))
+    weights = [weight(*shape, dtype=torch.float8_e4m3fn) for shape in ((2 * width, hidden), (hidden + 8, width))]
+    assert error(matmuls.mlp(x, *weights), reference.mlp(x, *weights)) < 3.5 * FP8_ERROR
 
 
 def test_experts_by_channel(matmuls):
@@ -230,7 +238,7 @@ def check_experts(matmuls, tokens, hidden, width, dtype, limit, *, stored, block
     weights = [weight(5, *shape, dtype=stored, block=block) for shape in ((2 * width, hidden), (hidden, width))]
     padding = torch.arange(tokens, device=DEVICE) % 4 == 1  # of attention groups, which visits no expert
     route.experts[padding] = -1
-    got, wanted = matmuls.experts(x, route, *weights), reference.experts(x, route, *weights)
+    got, wanted = (kernels.experts(Normed(x), route, *weights) for kernels in (matmuls, reference))
     assert error(got[~padding], wanted[~padding]) < limit and not got[padding].any()
 
 
@@ -239,7 +247,7 @@ def test_every_visit_is_in_one_tile_of_its_expert(gpu, tokens, held):
     from muster.kernels.layers.gpu.mixture import _groups
 
     visited = (torch.rand(tokens, held + 1, device=DEVICE).argsort(1)[:, :2] - 1).int()
-    _, height, tiles, counts, members = _groups(visited, held)
+    _, height, tiles, counts, members, _ = _groups(visited, held, 64)
     starts = [start for start in tiles.tolist() if start >= 0]
     assert starts == sorted(starts) == tiles[: len(starts)].tolist()
     found = [

@@ -24,9 +24,9 @@ V32_INDEXER = IndexerShape(heads=64, head_dim=128, topk=2048, rope_interleaved=F
 GLM_INDEXER = IndexerShape(heads=32, head_dim=128, topk=2048, rope_interleaved=True)
 
 
-def latent(heads=16, indexer=V32_INDEXER, fp8=True, topk=None):
+def latent(heads=16, indexer=V32_INDEXER, fp8=True, topk=None, widths=None):
     indexer = dataclasses.replace(indexer, topk=topk) if topk else indexer
-    return LatentShape(heads, 512, 64, 0.1352, torch.bfloat16, fp8, indexer)
+    return LatentShape(heads, 512, 64, 0.1352, torch.bfloat16, fp8, indexer, widths)
 
 
 def grouped(heads, kv_heads, head_dim, dtype=torch.bfloat16, fp8=False):
@@ -37,6 +37,15 @@ def relative_error(found, wanted):
     """The worst of any one token. NaN never passes a comparison."""
     found, wanted = found.float().flatten(1), wanted.float().flatten(1)
     return ((found - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-20)).max().item()
+
+
+def select(backend, cache, indexer, wanted=None):
+    return backend.select(cache, *backend.prepare(cache, indexer), wanted)
+
+
+def attend(backend, cache, query, latents, rope_keys, chosen):
+    backend.store(cache, latents, rope_keys)
+    return backend.attend(cache, query, chosen)
 
 
 class Rig:
@@ -101,8 +110,8 @@ class Rig:
     def run(self, indexer, tensors):
         if isinstance(self.shape, GroupedShape):
             return None, self.backend.attend(self.cache, *tensors)
-        chosen = self.backend.select(self.cache, indexer) if indexer else None
-        return chosen, self.backend.attend(self.cache, *tensors, chosen)
+        chosen = select(self.backend, self.cache, indexer) if indexer else None
+        return chosen, attend(self.backend, self.cache, *tensors, chosen)
 
     def check(self, requests, padding=0):
         """One step must cache, choose and attend as the reference does."""
@@ -113,18 +122,42 @@ class Rig:
         self.reference.plan(batch)
         chosen, out = self.run(indexer, tensors)
         if indexer:
-            self._check_choice(batch, chosen, self.reference.select(twin, indexer))
+            self._check_choice(batch, chosen, select(self.reference, twin, indexer))
             written = batch.slots[batch.slots >= 0].long()
             keys = [formats.read_index_keys(cache.index, written) for cache in (self.cache, twin)]
             assert relative_error(*keys) < 0.04  # a few values may round the other way
             assert (keys[0] == keys[1]).float().mean() > 0.99
         tensors[0] = tensors[0].float()  # so that the reference does not round its output
-        selection = () if isinstance(self.shape, GroupedShape) else (chosen,)
-        wanted = self.reference.attend(twin, *tensors, *selection)
+        if isinstance(self.shape, GroupedShape):
+            wanted = self.reference.attend(twin, *tensors)
+        else:
+            wanted = attend(self.reference, twin, *tensors, chosen)
         assert torch.equal(self.cache.kv.view(torch.uint8), twin.kv.view(torch.uint8))
         assert out.shape == wanted.shape and out.dtype == self.shape.dtype
         assert relative_error(out, wanted) < 1e-2
         assert not out[batch.positions < 0].any()
+
+    def check_expanded(self, requests, absorbed, padding=0):
+        """The backend leaves the tokens after `absorbed` to the expanded form, which equals the absorbed one."""
+        batch, shape, (plain, value) = self.stage(requests, padding), self.shape, self.shape.head_widths
+        indexer, (_, *keys) = self.inputs(tokens := len(batch.positions))
+        query = self.strided(tokens, shape.heads, plain + shape.rope_dim)
+        expand = self.random(shape.heads, plain + value, shape.latent_dim) * shape.latent_dim**-0.5
+        in_latent = torch.einsum("thp,hpl->thl", query[..., :plain].float(), expand[:, :plain].float())
+        whole = torch.cat([in_latent, query[..., plain:]], 2)
+        self.backend.plan(batch)
+        self.reference.plan(batch)
+        assert self.backend.absorbed == absorbed
+        chosen = select(self.backend, self.cache, indexer) if indexer else None
+        first, rest = chosen.tensor_split([absorbed]) if indexer else (None, None)
+        self.backend.store(self.cache, *keys)
+        wanted = self.reference.attend(self.cache, whole, chosen)
+        if absorbed:
+            found = self.backend.attend(self.cache, whole[:absorbed].to(shape.dtype), first)
+            assert relative_error(found, wanted[:absorbed]) < 1e-2
+        out = query.new_full((tokens - absorbed, shape.heads, value), torch.nan)
+        self.backend.attend_expanded(self.cache, query[absorbed:], expand, rest, out.flatten(1))
+        assert relative_error(out, torch.einsum("thl,hvl->thv", wanted[absorbed:], expand[:, plain:].float())) < 1e-2
 
     def check_idle(self):
         """An attention group without work, in a step in which another prefills."""
@@ -135,8 +168,8 @@ class Rig:
         """Selecting for a range of the tokens gives those rows of the whole selection."""
         self.backend.plan(batch := self.stage(requests, padding=1))
         indexer, _ = self.inputs(len(batch.positions))
-        shares = [self.backend.select(self.cache, indexer, slice(*ends)) for ends in itertools.pairwise(edges)]
-        assert torch.equal(torch.cat(shares).sort(1).values, self.backend.select(self.cache, indexer).sort(1).values)
+        shares = [select(self.backend, self.cache, indexer, slice(*ends)) for ends in itertools.pairwise(edges)]
+        assert torch.equal(torch.cat(shares).sort(1).values, select(self.backend, self.cache, indexer).sort(1).values)
 
     def _check_choice(self, batch, chosen, wanted):
         assert torch.equal(chosen < 0, wanted < 0) and chosen.min() >= -1

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from muster.kernels.attention.hopper import backend as hopper
-from muster.kernels.attention.interface import IndexerShape, LatentShape, Limits
+from muster.kernels.attention.hopper import flash
+from muster.kernels.attention.hopper.grouped import HopperGrouped
+from muster.kernels.attention.interface import IndexerShape, LatentShape, Limits, Span
 from muster.kernels.attention.pipeline import GpuLatent
 from muster.kernels.attention.portable import backend as portable
 from muster.kernels.card import Card
@@ -29,6 +31,8 @@ DECODE, MIXED = [(1, 320), (1, 1), (1, 129)], [(1, 200), (5, 5), (6, 131)]
 def simulate(monkeypatch):
     mend_interpreter(monkeypatch)
     monkeypatch.setattr(hopper, "Kernel", EmulatedKernel)
+    monkeypatch.setattr(flash, "Kernel", EmulatedKernel)
+    monkeypatch.setattr(flash, "tensor_map", lambda *fields: fields)
     monkeypatch.setattr(portable, "RAGGED_MIN_TOKENS", 6)
 
 
@@ -77,6 +81,30 @@ def test_hopper_with_many_heads(monkeypatch, fp8, indexer):
     rig.check([(1, 320), (1, 1)], padding=1)
     rig.check([(1, 70)])  # in parts, of which one is empty
     rig.check([(6, 20)])  # from a bfloat16 copy of an FP8 cache
+
+
+def test_hopper_grouped():
+    shape, limits = grouped(2, 2, 128, fp8=True), Limits(140, 2, 320)
+    Rig(HopperGrouped(shape, limits, CPU, H100), shape, limits).check([(1, 70), (131, 140)], padding=1)
+
+
+@pytest.mark.parametrize(("widths", "fp8"), [((128, 128), True), ((192, 256), False)])
+def test_hopper_expanded(monkeypatch, widths, fp8):
+    monkeypatch.setattr(flash, "_PICK_NS", 10)
+    rig = rig_for(hopper.HopperKernels, latent(1, GLM_INDEXER, fp8, 70, widths), Card((9, 0), 1, 232_448))
+    rig.check_expanded([(1, 9), (12, 300), (20, 30)], absorbed=1, padding=1)
+
+
+def test_hopper_flash_takes_the_last_spans_that_gain_and_fit():
+    card = Card((9, 0), 132, 232_448)
+    llama = flash.GroupedFlash(grouped(32, 8, 128), CPU, card)
+    assert llama.first_span([Span(0, 1, 9000), Span(1, 30, 500), Span(2, 900, 900), Span(3, 5, 5)]) == 2
+    assert llama.first_span([Span(row, 128, 100_000) for row in range(64)]) == 62  # 4 KiB a token
+    sparse = flash.LatentFlash(latent(widths=(128, 128)), CPU, card)
+    assert sparse.first_span([Span(0, 1, 90), Span(1, 900, 24_000), Span(2, 3808, 12_000)]) == 2
+    assert sparse.first_span([Span(0, 8192, 100_000)]) == 1
+    dense = flash.LatentFlash(latent(indexer=None, widths=(128, 128)), CPU, card)
+    assert dense.first_span([Span(row, 800, 200_000) for row in range(10)]) == 6
 
 
 def test_hopper_top_k(monkeypatch):

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModel
 from muster.kernels.attention import reference
 from muster.kernels.attention.interface import IndexerInput, IndexerShape, LatentShape, Limits
 from muster.kernels.attention.registry import open_backend
-from tests.kernels.attention.rig import Rig, check_extreme_tiles, grouped, hard_scores, latent
+from tests.kernels.attention.rig import Rig, attend, check_extreme_tiles, grouped, hard_scores, latent, select
 
 CPU = torch.device("cpu")
 LIMITS = Limits(max_tokens=256, max_requests=6, max_context=200)
@@ -72,7 +72,7 @@ def test_the_selection_is_transformers_and_depends_on_the_rope_layout(family, in
     def picked(layout):
         rig = rig_for(exact(layout))
         rig.backend.plan(rig.stage([(64, 64)]))
-        return rig.backend.select(rig.cache, given)[K:] % 64
+        return select(rig.backend, rig.cache, given)[K:] % 64
 
     assert torch.equal(picked(interleaved), wanted.int())
     assert not torch.equal(picked(not interleaved), wanted.int())
@@ -85,7 +85,7 @@ def test_lengths_around_top_k():
     rig.backend.plan(batch)
     indexer, tensors = rig.inputs(5)
     chosen, sparse = rig.run(indexer, tensors)
-    dense = rig.backend.attend(rig.cache, *tensors, None)
+    dense = attend(rig.backend, rig.cache, *tensors, None)
     assert torch.equal(chosen == -1, torch.arange(K) >= torch.tensor([1, K - 1, K, K, 0])[:, None])
     torch.testing.assert_close(sparse[:3], dense[:3])
     assert not torch.allclose(sparse[3], dense[3])

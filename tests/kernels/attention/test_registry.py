@@ -53,7 +53,8 @@ def test_a_missing_or_old_package_comes_with_its_command(monkeypatch):
     [
         ("triton", grouped(4, 2, 64, torch.float32), "bfloat16, not float32"),
         ("triton", dataclasses.replace(latent(), latent_dim=96), "latent width to be a power of two"),
-        ("hopper", grouped(4, 2, 64), "latent attention only"),
+        ("hopper", grouped(4, 2, 64), "head width of 128 or 256"),
+        ("flashinfer", grouped(4, 2, 128), "latent attention only"),
         ("sgl-kernel", latent(topk=512), "top-k of 2048"),
         ("flashinfer", latent(), "cannot read the 656-byte FP8 cache"),
     ],

@@ -50,7 +50,7 @@ struct Warp {
 };
 struct Block {
   alignas(1024) u8 shared[228 << 10];
-  Barrier barrier;
+  Barrier barrier, warpgroups[8];
   Warp warps[32];
 };
 struct Copy {
@@ -84,6 +84,9 @@ inline void meet(Barrier& barrier, int count) {
 }
 inline void __syncthreads() { meet(block->barrier, block_threads); }
 inline void __syncwarp() { meet(block->warps[threadIdx.x / 32].barrier, 32); }
+inline void sync_warpgroup() { meet(block->warpgroups[threadIdx.x / 128], 128); }
+inline void wait_for_turn(int) {}
+inline void pass_turn(int) {}
 inline void sync_cluster() { meet(cluster_barrier, CLUSTER * block_threads); }
 
 inline void run_cluster(std::vector<Fiber>& fibers, u32 first_block) {
@@ -176,6 +179,7 @@ inline void prefetch_word(const void*) {}
 inline void publish_shared() {}
 template <int COUNT> void take_registers() {}
 template <int COUNT> void give_registers() {}
+inline void pin(auto&) {}
 inline void begin_products() {}
 inline void commit_products() {}
 template <int PENDING> void wait_for_products(auto&...) {}
@@ -199,6 +203,8 @@ template <int PENDING> void wait_for_copies() {
     for (const Copy& copy : fiber->copies.front())
       copy.source ? memcpy(copy.target, copy.source, copy.bytes) : memset(copy.target, 0, 16);
 }
+
+inline void wait_for_all_copies() { commit_copies(), wait_for_copies<0>(); }
 
 struct TensorMap {
   const u8* start;
@@ -242,6 +248,11 @@ template <bool TRANSPOSED> void read_matrices(u32 (&out)[4], u32 row) {
 }
 inline void load_matrices(u32 (&out)[4], u32 row) { read_matrices<false>(out, row); }
 inline void load_matrices_transposed(u32 (&out)[4], u32 row) { read_matrices<true>(out, row); }
+inline void store_matrices(u32 row, u32 a, u32 b, u32 c, u32 d) {
+  const auto rows = exchange(row);
+  const u32 words[] = {a, b, c, d};
+  for (int m = 0; m < 4; m++) memcpy(block->shared + rows[8 * m + threadIdx.x % 32 / 4][0] + threadIdx.x % 4 * 4, words + m, 4);
+}
 
 inline float from_fp8(u8 x) {
   const float size = (x & 0x7F) == 0x7F ? NAN : x & 0x78 ? __uint_as_float(((x & 0x7F) + (120 << 3)) << 20) : (x & 7) / 512.f;
@@ -287,13 +298,13 @@ template <bool HALF> void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) 
               value(all[4 * (2 * t + i % 2) + k % 8 / 2][4 + k / 8] >> k % 2 * 16);
 }
 
-template <int N> void product_fp8(float (&c)[N], const u32 (&a)[4], u32 b, u32 offset, bool add) {
+template <int N> void product_fp8(float (&c)[N], const u32 (&a)[4], u64 b, bool add) {
   const auto all = exchange(a[0], a[1], a[2], a[3]);
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int i = 0; i < N; i++) {
     if (!add) c[i] = 0;
     for (int k = 0; k < 32; k++) {
-      const u32 at = b + offset + 128 * (i / 4 * 8 + 2 * t + i % 2) + k;
+      const u32 at = b + 128 * (i / 4 * 8 + 2 * t + i % 2) + k;
       c[i] += from_fp8(all[4 * g + k % 16 / 4][i / 2 % 2 + k / 16 * 2] >> k % 4 * 8) *
               from_fp8(block->shared[at ^ (at >> 7 & 7) << 4]);
     }
@@ -315,10 +326,10 @@ template <bool E4M3, int N> void product(float (&c)[N], u64 a, u64 b, bool add) 
   }
 }
 
-inline void product_across(float (&c)[128], uint4 a, u64 b) {
+template <int N> void product_across(float (&c)[N], uint4 a, u64 b) {
   const auto all = exchange(a.x, a.y, a.z, a.w);
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  for (int i = 0; i < 128; i++)
+  for (int i = 0; i < N; i++)
     for (int k = 0; k < 16; k++) {
       const u32 column = i / 4 * 8 + 2 * t + i % 2, at = b + column / 64 * 8192 + 128 * k + column % 64 * 2;
       c[i] += from_bf16(all[4 * g + k % 8 / 2][i / 2 % 2 + k / 8 * 2] >> k % 2 * 16) *

@@ -266,7 +266,7 @@ def test_decodes_go_on_beside_a_long_prefill():
 
 
 @pytest.mark.parametrize(
-    ("fixed_s", "stages", "size"), [(0.01, 1, 1536), (0.01, 2, 512), (0.15, 1, 1024)], ids=["one", "two", "slow"]
+    ("fixed_s", "stages", "size"), [(0.01, 1, 1536), (0.01, 2, 640), (0.15, 1, 2048)], ids=["one", "two", "slow"]
 )
 def test_chunks_beside_a_decode_keep_to_the_stall_unless_no_chunk_can(fixed_s, stages, size):
     def cost(part, step):

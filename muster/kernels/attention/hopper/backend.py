@@ -10,8 +10,10 @@ from torch import Tensor
 
 from muster.configs.engine import PAGE_TOKENS, pages_for
 from muster.kernels.attention import formats
+from muster.kernels.attention.hopper.flash import LATENT_WIDTHS, Contexts, LatentFlash
 from muster.kernels.attention.interface import Batch, IndexerInput, LatentShape, Limits, Span
 from muster.kernels.attention.portable.backend import TritonKernels
+from muster.kernels.attention.runs import split_at
 from muster.kernels.card import Card
 from muster.kernels.cuda.driver import Kernel
 
@@ -27,6 +29,7 @@ _SCORE_RESIDENT = 5
 _PREFILL_SCORE_RESIDENT = 3
 _PREFILL_SCORE_PAGES = 64  # for one block
 _TOPK_ALONE = 10240  # up to this length, one block takes a row
+_TOPK_SHORT = {1 << 14: 128, 1 << 15: 256}  # the threads for many rows up to these lengths: more blocks are resident
 _TOPK_FILL = 0.75  # a cluster must lie within one group of multiprocessors, so clusters cannot fill them all
 _32_HEADS_FROM = 1024  # tokens times heads, from which a block takes 32 heads and so reads each key half as often
 _WIDE_FROM = 256  # likewise for attend_wide.cu's 64
@@ -39,18 +42,20 @@ def _load(source: str, name: str, device: torch.device, **defines: int) -> Kerne
 
 
 class HopperKernels(TritonKernels):
-    """Dense prefill and the bfloat16 cache's store stay with Triton."""
+    """Dense prefill in the absorbed form and the bfloat16 cache's store stay with Triton."""
 
     bytes_per_score = 4
 
     def __init__(self, shape: LatentShape, limits: Limits, device: torch.device, card: Card) -> None:
         super().__init__(shape, limits, device, card)
-        with ThreadPoolExecutor(4) as pool:
+        with ThreadPoolExecutor(8) as pool:
+            flash = pool.submit(LatentFlash, shape, device, card) if shape.head_widths in LATENT_WIDTHS else None
             loading = {
                 key: pool.submit(_load, source, name, device, **defines)
                 for key, (source, name, defines) in self._variants().items()
             }
         self._kernels = {key: future.result() for key, future in loading.items()}
+        self._flash = flash.result() if flash else None
 
     def _variants(self) -> dict[str, tuple[str, str, dict[str, int]]]:
         """Everything that a step can launch, so that nothing is compiled while serving."""
@@ -83,9 +88,24 @@ class HopperKernels(TritonKernels):
             sizes = {"CLUSTER": cluster, "THREADS": threads, "ALONE": _TOPK_ALONE}
             sizes["SLICE"] = max(longest // cluster, _TOPK_ALONE)
             variants[f"top-k {cluster} x {threads}"] = "topk.cu", "top_k", sizes
+        for length, threads in _TOPK_SHORT.items():
+            sizes = {"CLUSTER": 1, "THREADS": threads, "ALONE": length, "SLICE": length}
+            variants[f"top-k 1 x {threads}"] = "topk.cu", "top_k", sizes
         return variants
 
+    def plan_expanded(self, batch: Batch) -> Batch:
+        if self._flash is None or batch.spans is None:
+            return batch
+        front, back = split_at(batch, self._flash.first_span(batch.spans))
+        self._contexts = Contexts(back) if back else None
+        return front
+
+    def attend_expanded(self, kv: Tensor, query: Tensor, expand: Tensor, chosen: Tensor | None, out: Tensor) -> None:
+        assert self._flash is not None and self._contexts is not None
+        self._flash(kv, query, expand, chosen, self._contexts, out)
+
     def prepare(self, index: Tensor, given: IndexerInput, batch: Batch) -> tuple[Tensor, Tensor]:
+        assert self.shape.indexer is not None
         tokens, heads, width = given.query.shape
         query, gates = index.new_empty(tokens, heads, width), index.new_empty(tokens, heads, dtype=torch.float32)
         self._kernels["prepare"](
@@ -93,7 +113,7 @@ class HopperKernels(TritonKernels):
             given.query, *given.query.stride()[:2], given.key, given.key.stride(0),
             given.gates, *given.gates.stride(), given.gates.dtype == torch.float32, (heads * width) ** -0.5,
             given.norm_weight, given.norm_bias, formats.INDEX_NORM_EPS, given.rope_table,
-            batch.positions, batch.slots, index, query, gates, tokens,
+            batch.positions, batch.slots, index, query, gates, tokens, self.shape.indexer.topk,
         )  # fmt: skip
         return query, gates
 
@@ -118,6 +138,8 @@ class HopperKernels(TritonKernels):
         blocks_each = int(self.card.multiprocessors * _TOPK_FILL) // tokens
         cluster = min(1 << max(blocks_each.bit_length() - 1, 0), 8)
         threads = 1024 if tokens <= self.card.multiprocessors else 512
+        if tokens > 2 * self.card.multiprocessors:
+            threads = next((few for length, few in _TOPK_SHORT.items() if scores.shape[1] <= length), threads)
         kernel = self._kernels[f"top-k {cluster} x {threads}"]
         kernel((tokens * cluster, 1), threads, scores, scores.stride(0), *_lookup(batch), out, k)
 

@@ -41,12 +41,12 @@ extern "C" __global__ void __launch_bounds__(128) prepare_indexer(
     const u16* query, i64 query_token, i64 query_head, const u16* key, i64 key_token,
     const void* gates, i64 gates_token, i64 gates_head, int gates_are_float, float gate_scale,
     const float* weight, const float* bias, float eps, const float* rope_table,
-    const int* positions, const int* slots, u8* index, u8* query_out, float* gates_out, int tokens) {
+    const int* positions, const int* slots, u8* index, u8* query_out, float* gates_out, int tokens, int topk) {
   wait_for_previous_kernel();
   let_next_kernel_start();
   const int lane = threadIdx.x % 32, job = blockIdx.x * 4 + threadIdx.x / 32;
   const int token = job / WARPS_PER_TOKEN, first = job % WARPS_PER_TOKEN * BUNCH;
-  if (token >= tokens) return;
+  if (token >= tokens || (first < HEADS && positions[token] < topk)) return;  // such a token is not scored
   const Angles angles(rope_table + i64(max(positions[token], 0)) * ROPE, lane);
   float x[BUNCH][4], scale;
 

@@ -126,7 +126,7 @@ extern "C" __global__ void __launch_bounds__(128, RESIDENT) score_pages(
       begin_products();
 #pragma unroll
       for (int k = 0; k < 4; k++)
-        product_fp8(dots[q % 2], keys[k], shared_address(shared.queries), q * HEADS * INDEX_DIM + 32 * k, k > 0);
+        product_fp8(dots[q % 2], keys[k], moved(describe(shared_address(shared.queries)), q * HEADS * INDEX_DIM + 32 * k), k > 0);
       commit_products();
     };
     float sums[2][QUERIES];

@@ -11,11 +11,13 @@
 
 constexpr int BINS = 1024, OWN_BINS = BINS / THREADS, WARPS = THREADS / 32;
 constexpr int CANDIDATES = 256, DIGIT_BITS = 10, POSITION_BITS = 28, KEY_BITS = 32 + POSITION_BITS;
+constexpr int GATHERED = 2048;  // slots. Single ones are slow to store, so a lone block writes them together.
 constexpr u32 LAST_POSITION = (1 << POSITION_BITS) - 1;
 
 struct Shared {
   u64 candidates[CANDIDATES];
   int counts[BINS];
+  int slots[GATHERED];
   u32 marks[SLICE / 32];  // a bit for each score of the slice
   int pages[SLICE / PAGE];
   int per_warp[32];
@@ -199,13 +201,17 @@ template <int BLOCKS> INLINE void select_row(const float* scores, const int* tab
   const int each = (slice.groups() + THREADS - 1) / THREADS, from = thread * each, to = min(from + each, slice.groups());
   int taken = 0;
   for (int group = from; group < to; group++) taken += __popc(marks[group]);
-  out += block_scan(shared, taken) + shared.winners_before;
+  const bool gathers = BLOCKS == 1 && k <= GATHERED;
+  int* target = (gathers ? shared.slots : out) + block_scan(shared, taken) + shared.winners_before;
 #pragma unroll
-  for (int peer = 0; peer < BLOCKS - 1; peer++) out += peer < rank ? shared.above[peer] : 0;
+  for (int peer = 0; peer < BLOCKS - 1; peer++) target += peer < rank ? shared.above[peer] : 0;
   for (int group = from; group < to; group++) {
     const int slot = shared.pages[group / 8] * PAGE + group % 8 * 8;
-    for (u32 bits = marks[group]; bits; bits &= bits - 1) *out++ = slot + __ffs(bits) - 1;
+    for (u32 bits = marks[group]; bits; bits &= bits - 1) *target++ = slot + __ffs(bits) - 1;
   }
+  if (!gathers) return;
+  __syncthreads();
+  for (int i = thread; i < k; i += THREADS) out[i] = shared.slots[i];
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)

@@ -12,6 +12,7 @@ from muster.kernels.attention.interface import Batch, GroupedShape, LatentShape
 from muster.kernels.attention.portable.fp8 import PAGE, load_heads, load_latents
 from muster.kernels.card import Card
 from muster.kernels.overlap import follow_previous, let_next_start, overlaps, wait_for_previous
+from muster.kernels.sizes import cdiv, next_power_of_2
 
 MAX_SPLITS = 64
 _LN2 = tl.constexpr(math.log(2))
@@ -31,12 +32,12 @@ class Tiling(NamedTuple):
 def tiling_for(shape: GroupedShape | LatentShape, card: Card, *, shared_keys: bool) -> Tiling:
     roomy = card.shared_bytes > 200_000
     if isinstance(shape, GroupedShape):
-        heads, keys = triton.next_power_of_2(shape.heads // shape.kv_heads), 64 if shape.head_dim <= 128 else 32
+        heads, keys = next_power_of_2(shape.heads // shape.kv_heads), 64 if shape.head_dim <= 128 else 32
         if shared_keys:
             return Tiling(64 // min(heads, 64), min(heads, 64), keys, 4, 3 if roomy else 2, 2)
         return Tiling(1, min(max(heads, 16), 64), keys, 4, 7 if roomy else 2, 2 if roomy else 4)
     most = 64 if roomy else 32 if card.shared_bytes > 128_000 else 16
-    heads = min(triton.next_power_of_2(shape.heads), most)
+    heads = min(next_power_of_2(shape.heads), most)
     rows = most if shared_keys else max(heads, 16)
     tokens = rows // heads if shared_keys else 1
     if rows == 64:
@@ -62,12 +63,12 @@ def attend(
         kv_heads, width, rope = 1, shape.latent_dim, shape.rope_dim
     table = batch.page_table if chosen is None else chosen
     topk = 0 if chosen is None else chosen.shape[1]
-    programs = (tokens if blocks is None else len(blocks)) * kv_heads * triton.cdiv(heads // kv_heads, tiling.heads)
-    turns = triton.cdiv(topk or table.shape[1] * PAGE.value, 2 * tiling.keys)
+    programs = (tokens if blocks is None else len(blocks)) * kv_heads * cdiv(heads // kv_heads, tiling.heads)
+    turns = cdiv(topk or table.shape[1] * PAGE.value, 2 * tiling.keys)
     splits = max(1, min(tiling.resident * card.multiprocessors // programs, turns, MAX_SPLITS))
     parts = query.new_empty(tokens, heads, splits, width)
     part_lse = query.new_empty(tokens, heads, splits, dtype=torch.float32)
-    padded = triton.next_power_of_2(width)
+    padded = next_power_of_2(width)
     _attend[programs, splits](
         query, *query.stride()[:2], kv, table, table.stride(0), batch.positions, batch.rows, blocks, parts, part_lse,
         shape.scale / math.log(2), heads, kv_heads, width, padded, rope, kv.stride(1), topk, kv.dtype == torch.uint8,

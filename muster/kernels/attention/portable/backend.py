@@ -53,11 +53,17 @@ class TritonGrouped(PagedBackend[GroupedShape]):
 
     def plan(self, batch: Batch) -> None:
         super().plan(batch)
-        self._dense.plan(self.batch)
+        self._plan_attention(self.batch)
 
     def attend(self, cache: LayerCache, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         store_pair(cache.kv, self.batch.slots, vector_rows(key), vector_rows(value))
-        return self._dense(cache.kv, vector_rows(query))
+        return self._mix(cache.kv, vector_rows(query))
+
+    def _plan_attention(self, batch: Batch) -> None:
+        self._dense.plan(batch)
+
+    def _mix(self, kv: Tensor, query: Tensor) -> Tensor:
+        return self._dense(kv, query)
 
 
 class TritonKernels:
@@ -70,13 +76,23 @@ class TritonKernels:
         self.tiling = attend.tiling_for(shape, card, shared_keys=False)
         self._dense = DenseAttention(shape, card)
 
+    def plan_expanded(self, batch: Batch) -> Batch:
+        """Takes the step's last tokens for `attend_expanded`, if that is the faster, and returns the others."""
+        return batch
+
+    def attend_expanded(self, kv: Tensor, query: Tensor, expand: Tensor, chosen: Tensor | None, out: Tensor) -> None:
+        raise ValueError("every token of the planned step is absorbed")
+
     def plan(self, batch: Batch) -> None:
-        """Host work for the step, outside any graph."""
+        """Host work for the absorbed tokens, outside any graph."""
         if self.shape.indexer is None:
             self._dense.plan(batch)
 
     def prepare(self, index: Tensor, given: IndexerInput, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Caches the keys. Returns the queries as e4m3 bytes, and float32 gates with the queries' scales in them."""
+        """Caches the keys. Returns the queries as e4m3 bytes, and float32 gates with the queries' scales in them.
+
+        Both are undefined for a token within top-k.
+        """
         assert self.shape.indexer is not None
         return indexer.prepare(index, given, batch, self.shape.indexer)
 

@@ -6,10 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from muster.configs.engine import PAGE_TOKENS
-from muster.kernels.attention.interface import LatentShape
-from muster.kernels.attention.portable.fp8 import PAGE, load_latents, quantize
+from muster.kernels.attention.interface import GroupedShape, LatentShape
+from muster.kernels.attention.portable.fp8 import PAGE, load_heads, load_latents, quantize
 from muster.kernels.card import Card
 from muster.kernels.overlap import follow_previous, overlaps
+from muster.kernels.sizes import cdiv, next_power_of_2
 
 
 def store_pair(kv: Tensor, slots: Tensor, first: Tensor, second: Tensor) -> None:
@@ -18,12 +19,12 @@ def store_pair(kv: Tensor, slots: Tensor, first: Tensor, second: Tensor) -> None
     if kv.dtype == torch.uint8:
         _store_fp8_pair[(len(slots),)](
             kv, slots, first, *first.stride()[:2], second, *second.stride()[:2], heads, width, kv.shape[2],
-            *map(triton.next_power_of_2, (heads, width)), launch_pdl=overlaps(),
+            *map(next_power_of_2, (heads, width)), launch_pdl=overlaps(),
         )  # fmt: skip
         return
     _store_pair[(len(slots),)](
         kv, slots, first, *first.stride()[:2], second, *second.stride()[:2], heads, width, second.shape[2],
-        triton.next_power_of_2(heads * width), launch_pdl=overlaps(),
+        next_power_of_2(heads * width), launch_pdl=overlaps(),
     )  # fmt: skip
 
 
@@ -37,21 +38,37 @@ def store_latents(kv: Tensor, slots: Tensor, latent: Tensor, rope_key: Tensor) -
     )  # fmt: skip
 
 
-def dequantize_pages(kv: Tensor, pages: Tensor, shape: LatentShape, card: Card) -> tuple[Tensor, Tensor]:
-    """A bfloat16 cache of `pages` laid end to end, and the table that says where each page of `kv` went."""
+def dequantize_pages(
+    kv: Tensor, pages: Tensor, shape: LatentShape, card: Card, fills: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """A bfloat16 cache of `pages` laid end to end, and the table that says where each page of `kv` went.
+
+    With `fills`, a page has zeros from that token on.
+    """
     wide = kv.new_empty(len(pages), PAGE_TOKENS, shape.latent_dim + shape.rope_dim, dtype=torch.bfloat16)
     places = pages.new_empty(len(kv))
     _dequantize[len(pages), PAGE_TOKENS // 16](
-        kv, pages, wide, places, shape.latent_dim, shape.rope_dim, kv.shape[2], card.native_fp8, 16
-    )
+        kv, pages, fills, wide, places, shape.latent_dim, shape.rope_dim, kv.shape[2], shape.fp8_cache,
+        card.native_fp8, 16,
+    )  # fmt: skip
     return wide, places
+
+
+def gather_pairs(kv: Tensor, pages: Tensor, fills: Tensor, shape: GroupedShape, card: Card) -> Tensor:
+    """The same for a grouped cache: bfloat16 [tokens, keys and values]."""
+    heads = 2 * shape.kv_heads
+    out = kv.new_empty(len(pages) * PAGE_TOKENS, heads * shape.head_dim, dtype=torch.bfloat16)
+    _gather_pairs[len(pages), heads](
+        kv, pages, fills, out, heads, shape.head_dim, kv.stride(1), shape.fp8_cache, card.native_fp8
+    )
+    return out
 
 
 def repage(indices: Tensor, table: Tensor, rows: Tensor | None = None) -> Tensor:
     """Sends each index's page through `table` (through its token's row of it, given `rows`). -1 stays -1."""
     out = torch.empty_like(indices)
     tokens, width = indices.shape
-    _repage[tokens, triton.cdiv(width, 1024)](indices, table, table.stride(0), rows, out, width, 1024)
+    _repage[tokens, cdiv(width, 1024)](indices, table, table.stride(0), rows, out, width, 1024)
     return out
 
 
@@ -115,15 +132,37 @@ def _store_fp8(
         tl.store((target + LATENT + 4 * TILES).to(tl.pointer_type(tl.bfloat16)) + tl.arange(0, ROPE), turned)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["fills"])
+def _gather_pairs(
+    kv: tl.tensor, pages: tl.tensor, fills: tl.tensor, out: tl.tensor,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, SLOT_STRIDE: tl.constexpr, FP8: tl.constexpr, NATIVE: tl.constexpr,
+) -> None:  # fmt: skip
+    place, head, offset, channel = tl.program_id(0), tl.program_id(1), tl.arange(0, PAGE), tl.arange(0, WIDTH)
+    tokens = kv + (tl.load(pages + place).to(tl.int64) * PAGE + offset) * SLOT_STRIDE
+    valid = offset < tl.load(fills + place)
+    if FP8:
+        values = load_heads(tokens, valid, head, HEADS, WIDTH, WIDTH, NATIVE)
+    else:
+        values = tl.load(tokens[:, None] + head * WIDTH + channel, valid[:, None], 0.0)
+    tl.store(out + ((place.to(tl.int64) * PAGE + offset)[:, None] * HEADS + head) * WIDTH + channel, values)
+
+
+@triton.jit(do_not_specialize=["fills"])
 def _dequantize(
-    kv: tl.tensor, pages: tl.tensor, wide: tl.tensor, places: tl.tensor,
-    LATENT: tl.constexpr, ROPE: tl.constexpr, BYTES: tl.constexpr, NATIVE: tl.constexpr, BLOCK: tl.constexpr,
+    kv: tl.tensor, pages: tl.tensor, fills: tl.tensor, wide: tl.tensor, places: tl.tensor, LATENT: tl.constexpr,
+    ROPE: tl.constexpr, SLOT_STRIDE: tl.constexpr, FP8: tl.constexpr, NATIVE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     place = tl.program_id(0)
     page = tl.load(pages + place).to(tl.int64)
     offset = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    latent, turned = load_latents(kv + (page * PAGE + offset) * BYTES, offset < PAGE, LATENT, ROPE, NATIVE)
+    tokens, valid = kv + (page * PAGE + offset) * SLOT_STRIDE, offset < PAGE
+    if fills is not None:
+        valid = offset < tl.load(fills + place)
+    if FP8:
+        latent, turned = load_latents(tokens, valid, LATENT, ROPE, NATIVE)
+    else:
+        latent = tl.load(tokens[:, None] + tl.arange(0, LATENT), valid[:, None], 0.0)
+        turned = tl.load(tokens[:, None] + LATENT + tl.arange(0, ROPE), valid[:, None], 0.0)
     target = wide + (place.to(tl.int64) * PAGE + offset)[:, None] * (LATENT + ROPE)
     tl.store(target + tl.arange(0, LATENT), latent)
     tl.store(target + LATENT + tl.arange(0, ROPE), turned)

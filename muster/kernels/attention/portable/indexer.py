@@ -11,6 +11,7 @@ from muster.kernels.attention.interface import Batch, IndexerInput, IndexerShape
 from muster.kernels.attention.portable.fp8 import PAGE, quantize, widen
 from muster.kernels.card import Card
 from muster.kernels.overlap import follow_previous, overlaps
+from muster.kernels.sizes import cdiv, next_power_of_2
 
 _EPS = tl.constexpr(formats.INDEX_NORM_EPS)
 _PREPARE_ROWS = 16
@@ -21,7 +22,7 @@ def prepare(index: Tensor, given: IndexerInput, batch: Batch, sizes: IndexerShap
     tokens = len(batch.positions)
     query = index.new_empty(tokens, sizes.heads, sizes.head_dim)
     gates = index.new_empty(tokens, sizes.heads, dtype=torch.float32)
-    programs = triton.cdiv(tokens, _PREPARE_ROWS) + triton.cdiv(tokens * sizes.heads, _PREPARE_ROWS)
+    programs = cdiv(tokens, _PREPARE_ROWS) + cdiv(tokens * sizes.heads, _PREPARE_ROWS)
     _prepare[(programs,)](
         given.query, *given.query.stride()[:2], given.key, given.key.stride(0), given.gates, *given.gates.stride(),
         given.norm_weight, given.norm_bias, given.rope_table, batch.positions, batch.slots, index, query, gates, tokens,
@@ -36,10 +37,10 @@ def score(
 ) -> Tensor:
     tokens, heads, head_dim = query.shape
     scores = gates.new_empty(tokens, pages_for(width) * PAGE_TOKENS)
-    padded = max(16, triton.next_power_of_2(heads))
+    padded = max(16, next_power_of_2(heads))
     queries = max(1, _PREFILL_COLUMNS // padded) if one_request else 1
-    blocks = triton.cdiv(tokens, queries)
-    splits = min(triton.cdiv(8 * card.multiprocessors, blocks), pages_for(width))
+    blocks = cdiv(tokens, queries)
+    splits = min(cdiv(8 * card.multiprocessors, blocks), pages_for(width))
     _score[blocks, splits](
         index, query, gates, batch.positions, batch.rows, batch.page_table, batch.page_table.stride(0), scores,
         scores.stride(0), tokens, topk, heads, head_dim, padded, queries, card.native_fp8, num_stages=4,

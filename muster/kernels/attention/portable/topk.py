@@ -11,6 +11,7 @@ from torch import Tensor
 from muster.kernels.attention.interface import Batch
 from muster.kernels.attention.portable.fp8 import PAGE
 from muster.kernels.overlap import follow_previous, overlaps
+from muster.kernels.sizes import cdiv, next_power_of_2
 
 _CHUNK = 8192
 _LINE = tl.constexpr(16)  # neighbouring scores, which are read together and marked in one word
@@ -20,16 +21,16 @@ _ABSENT = tl.constexpr(-(2**31))
 def top_k(scores: Tensor, batch: Batch, out: Tensor) -> None:
     """The rows of `scores` are padded to whole pages."""
     tokens, k = out.shape
-    chunk, given, rounds = max(_CHUNK, 4 * triton.next_power_of_2(k)), out, 0
+    chunk, given, rounds = max(_CHUNK, 4 * next_power_of_2(k)), out, 0
     while True:
-        chunks = triton.cdiv(scores.shape[1], chunk)
+        chunks = cdiv(scores.shape[1], chunk)
         kept, kept_scores = out, scores
         if chunks > 1:
-            kept = out.new_empty(tokens, triton.cdiv(chunks * k, _LINE.value) * _LINE.value)
+            kept = out.new_empty(tokens, cdiv(chunks * k, _LINE.value) * _LINE.value)
             kept_scores = scores.new_empty(kept.shape)
         _select[tokens, chunks](
             scores, given, scores.stride(0), kept_scores, kept, kept.stride(0), batch.positions, batch.rows,
-            batch.page_table, batch.page_table.stride(0), out, rounds, k, triton.next_power_of_2(k),
+            batch.page_table, batch.page_table.stride(0), out, rounds, k, next_power_of_2(k),
             chunk.bit_length() - 1, num_warps=8, launch_pdl=overlaps(),
         )  # fmt: skip
         if chunks == 1:

@@ -1,7 +1,8 @@
 """The layer kernels for a GPU. They are in Triton, but for the products that matmul.py sends elsewhere."""
 
 from muster.kernels.layers.gpu.delta import delta_rule
-from muster.kernels.layers.gpu.dense import heads_linear, linear, mlp, normed_linear, scores
+from muster.kernels.layers.gpu.dense import linear, mlp, normed_linear, scores
+from muster.kernels.layers.gpu.matmul import per_head
 from muster.kernels.layers.gpu.mixture import experts
 from muster.kernels.layers.gpu.norm import add_rms_norm, rms_norm
 from muster.kernels.layers.gpu.rotary import rope
@@ -13,12 +14,12 @@ __all__ = [
     "add_rms_norm",
     "delta_rule",
     "experts",
-    "heads_linear",
     "lay_out",
     "linear",
     "look_up",
     "mlp",
     "normed_linear",
+    "per_head",
     "rms_norm",
     "rope",
     "route",

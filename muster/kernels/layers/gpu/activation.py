@@ -6,46 +6,46 @@ import triton.language as tl
 from torch import Tensor
 
 from muster.kernels.layers.gpu.operands import MOST_PARTS, ROOMY_REGISTERS, Operand
-from muster.kernels.layers.interface import FP8_BLOCK, FP8_MAX
+from muster.kernels.layers.interface import FP8_BLOCK, FP8_MAX, Normed, Weight
 from muster.kernels.overlap import let_next_start, overlaps, wait_for_previous
+from muster.kernels.sizes import cdiv
 
 _MANY_BLOCKS = 2048  # past this, a program takes 16 of them rather than 8
 _BLOCK, _LARGEST = tl.constexpr(FP8_BLOCK), tl.constexpr(FP8_MAX)
 
 
-def prepare(
-    parts: Tensor, dtype: torch.dtype, bias: Tensor | None = None, *, gated: bool = False, waits_first: bool = False
-) -> Operand:
-    """From `parts`, [count, rows, width], added in a fixed order: atomic sums would differ from run to run.
+def operand(x: Normed, weight: Weight) -> Operand:
+    if x.rounded and weight.takes == x.rounded[0].dtype:
+        return Operand(*x.rounded)
+    return prepare(x.values[None], weight.takes)
 
-    With `waits_first`, the next kernel starts only once all before this one have ended.
-    """
+
+def prepare(parts: Tensor, dtype: torch.dtype, bias: Tensor | None = None, *, gated: bool = False) -> Operand:
+    """From `parts`, [count, rows, width], added in a fixed order: atomic sums would differ from run to run."""
     count, rows, width = parts.shape
     if count == 1 and parts.dtype == dtype and bias is None and not gated:
         return Operand(parts[0], None)
     width //= 2 if gated else 1
     out = Operand.empty(rows, width, dtype, parts.device)
-    blocks = rows * triton.cdiv(width, FP8_BLOCK)
+    blocks = rows * cdiv(width, FP8_BLOCK)
     each = 8 if blocks <= _MANY_BLOCKS else 16
-    _prepare[(triton.cdiv(blocks, each),)](
-        parts, bias, *out, count, rows, width, parts.stride(1), int(waits_first), 1 if count == 1 else MOST_PARTS,
+    _prepare[(cdiv(blocks, each),)](
+        parts, bias, *out, count, rows, width, parts.stride(1), 1 if count == 1 else MOST_PARTS,
         gated, each, maxnreg=ROOMY_REGISTERS, launch_pdl=overlaps(),
     )  # fmt: skip
     return out
 
 
-@triton.jit(do_not_specialize=["count", "rows", "waits_first"])
+@triton.jit(do_not_specialize=["count", "rows"])
 def _prepare(
     parts: tl.tensor, bias: tl.tensor, out: tl.tensor, scales: tl.tensor, count: tl.tensor, rows: tl.tensor,
-    width: tl.tensor, stride: tl.tensor, waits_first: tl.tensor, MOST: tl.constexpr, GATED: tl.constexpr,
+    width: tl.tensor, stride: tl.tensor, MOST: tl.constexpr, GATED: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     job, blocks = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)[:, None], tl.cdiv(width, _BLOCK)
     row, block = (job // blocks).to(tl.int64), job % blocks
     channel = block * _BLOCK + tl.arange(0, _BLOCK)[None, :]
     inside = (row < rows) & (channel < width)
-    if waits_first:
-        wait_for_previous()
     let_next_start()
     wait_for_previous()
     values = _total(parts + row * stride, bias, channel, inside, count, rows * stride, MOST)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from muster.kernels.layers.interface import L2_EPS, DeltaInput, DeltaState, Runs
 from muster.kernels.overlap import follow_previous, overlaps
+from muster.kernels.sizes import cdiv
 
 _TILE = tl.constexpr(16)
 _EPS = tl.constexpr(L2_EPS)
@@ -23,7 +24,7 @@ def delta_rule(given: DeltaInput, runs: Runs, state: DeltaState) -> Tensor:
     (tokens, heads), width, taps = given.strength.shape, state.matrices.shape[-1], given.taps.shape[1]
     solved, out = given.qkv.new_empty(3, tokens, heads, width), given.qkv.new_empty(tokens, heads, width)
     fades, overlap = out.new_empty(out.shape, dtype=torch.float32), out.new_empty(tokens, heads, _TILE.value)
-    _solve[triton.cdiv(tokens, _TILE.value), heads](
+    _solve[cdiv(tokens, _TILE.value), heads](
         *given, given.qkv.stride(0), given.strength.stride(0), runs.numbers, runs.positions, runs.rows, state.tails,
         *solved, out, fades, overlap, tokens, heads, width, taps, launch_pdl=overlaps(),
     )  # fmt: skip

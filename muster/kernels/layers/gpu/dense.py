@@ -3,28 +3,24 @@
 import torch
 from torch import Tensor
 
-from muster.kernels.layers.gpu.activation import prepare
-from muster.kernels.layers.gpu.matmul import matmul, per_head
+from muster.kernels.layers.gpu.activation import operand, prepare
+from muster.kernels.layers.gpu.matmul import gated_matmul, matmul
 from muster.kernels.layers.gpu.norm import normed
 from muster.kernels.layers.gpu.operands import Operand
-from muster.kernels.layers.interface import Weight
+from muster.kernels.layers.interface import Normed, Weight
 
 
-def linear(x: Tensor, weight: Weight) -> Tensor:
-    return _linear(prepare(x[None], weight.takes), weight, x.dtype)
+def linear(x: Tensor | Normed, weight: Weight) -> Tensor:
+    x = x if isinstance(x, Normed) else Normed(x)
+    return _linear(operand(x, weight), weight, x.values.dtype)
 
 
 def normed_linear(x: Tensor, gain: Tensor, eps: float, weight: Weight) -> Tensor:
-    return _linear(normed(x, None, gain, eps, weight.takes), weight, x.dtype)
+    return _linear(normed(x, gain, eps, weight.takes), weight, x.dtype)
 
 
-def heads_linear(x: Tensor, matrices: Tensor, weight: Weight) -> Tensor:
-    return _linear(prepare(per_head(x, matrices), weight.takes), weight, x.dtype)
-
-
-def mlp(x: Tensor, gate_up: Weight, down: Weight) -> Tensor:
-    parts = matmul(prepare(x[None], gate_up.takes), gate_up, x.dtype)
-    return _linear(prepare(parts, down.takes, gate_up.bias, gated=True), down, x.dtype)
+def mlp(x: Normed, gate_up: Weight, down: Weight) -> Tensor:
+    return _linear(gated_matmul(operand(x, gate_up), gate_up, x.values.dtype, down.takes), down, x.values.dtype)
 
 
 def scores(x: Tensor, weight: Tensor) -> Tensor:

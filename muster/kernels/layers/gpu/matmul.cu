@@ -5,12 +5,11 @@
 // exists. A step is 128 bytes of depth, and a stage holds a turn of UNROLL steps. A block takes one of `shares` parts of
 // the turns, for `sweep` tiles of columns.
 // Defines: ROWS (8, 16, 32, 64, 96 or 128), UNROLL (2 or 4), FP8 (or else bfloat16), BY_CHANNEL (its scales are).
-#include "common.cuh"
+#include "tiles.cuh"
 
 constexpr int THREADS = 128, COLUMNS = 64, STEP = 128, MOST_STAGES = 16;
 constexpr int LINES = THREADS / 8, PASSES = (ROWS + LINES - 1) / LINES;  // eight threads copy a step of a row of x
 constexpr int SCALE_PASSES = ((ROWS + 2) * UNROLL + THREADS - 1) / THREADS;
-constexpr u64 EVICT_FIRST = 0x12F0ull << 48, EVICT_NORMAL = 0x1000ull << 48;  // policies of the L2 cache
 
 // Shared memory holds each stage's Operands, then each stage's Scales, then the Rest.
 struct Operands {
@@ -36,13 +35,13 @@ struct Cursor {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) matmul(
     const u8* x, i64 x_row, i64 x_head, const float* x_scale, const float* weight_scale, const int* tiles,
     const int* counts, const int* members, int capacity, int fan_out, u8* out, int out_is_float, int rows, int columns,
-    int height, int pitch, int steps, int shares, int sweep, int stages, int read_once,
+    int height, int pitch, int steps, int shares, int sweep, int stages, int read_once, int new_groups,
     const __grid_constant__ TensorMap weights) {
   Operands* operands = &shared_memory<Operands>();
   Scales* scales = reinterpret_cast<Scales*>(operands + stages);
   Rest& rest = *reinterpret_cast<Rest*>(scales + stages);
   const int thread = thread_index<THREADS>(), line = thread / 8, chunk = thread % 8;
-  if (!FP8 && tiles) wait_for_previous_kernel();  // with FP8, the kernel that rounds x has waited for the groups
+  if (new_groups) wait_for_previous_kernel();
   const int start = tiles ? tiles[blockIdx.y] : 0;
   if (start < 0) return wait_for_previous_kernel();
 

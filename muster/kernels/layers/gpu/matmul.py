@@ -7,10 +7,12 @@ from torch import Tensor
 
 from muster.kernels.card import Card
 from muster.kernels.layers.gpu import hopper, portable
+from muster.kernels.layers.gpu.activation import prepare
 from muster.kernels.layers.gpu.operands import MOST_PARTS, Groups, Operand
 from muster.kernels.layers.interface import Weight
 
 _INTERPRETER = Card((8, 9), 132, 232_448)
+_TALL_FROM = 24  # twice an expert's mean number of rows
 
 
 @functools.cache
@@ -18,11 +20,37 @@ def _card(device: torch.device) -> Card:
     return Card.of(device) if device.type == "cuda" else _INTERPRETER
 
 
+def expert_tile_rows(tokens: int, mean_rows: float, gate_up: Weight, down: Weight, dtype: torch.dtype) -> int:
+    wanted = min(tokens, 2 * mean_rows)  # so that most experts need a single tile
+    is_tall = hopper.runs_on(_card(down.values.device)) and all(hopper.suits_tall(w, dtype) for w in (gate_up, down))
+    if is_tall and wanted > _TALL_FROM:
+        return hopper.TALL_ROWS
+    return 8 if wanted <= 4 else 16 if wanted <= 16 else 32 if wanted <= 64 else 64
+
+
+def _is_tall(x: Operand, weight: Weight, dtype: torch.dtype, groups: Groups | None, card: Card) -> bool:
+    if groups:
+        return groups.tile_rows == hopper.TALL_ROWS
+    return hopper.runs_on(card) and hopper.suits_tall(weight, dtype) and hopper.fills_tall(len(x.values), weight, card)
+
+
+def gated_matmul(
+    x: Operand, weight: Weight, dtype: torch.dtype, takes: torch.dtype, groups: Groups | None = None
+) -> Operand:
+    """silu(gate x) * up x, in the format that the next matrix `takes`."""
+    card = _card(x.values.device)
+    if takes == x.values.dtype and _is_tall(x, weight, dtype, groups, card) and hopper.gates_tall(weight):
+        return hopper.tall_matmul(x, weight, groups, card, gated=True)
+    return prepare(matmul(x, weight, dtype, groups), takes, weight.bias, gated=True)
+
+
 def matmul(
     x: Operand, weight: Weight, dtype: torch.dtype, groups: Groups | None = None, most_parts: int = MOST_PARTS
 ) -> Tensor:
     """[parts, rows, columns], whose sum is the product without its bias. One part is in `dtype`, more in float32."""
     card = _card(x.values.device)
+    if _is_tall(x, weight, dtype, groups, card):
+        return hopper.tall_matmul(x, weight, groups, card).values[None]
     if groups and hopper.runs_on(card) and hopper.suits_packed(weight, groups):
         return hopper.packed_matmul(x.values, weight, groups)
     if hopper.runs_on(card) and hopper.suits(x.values, weight.values, bool(groups)):
@@ -35,10 +63,9 @@ def matmul(
 
 
 def per_head(x: Tensor, matrices: Tensor) -> Tensor:
-    """[tokens, heads, in] through [heads, out, in], as one part: [1, tokens, heads * out]."""
     card = _card(x.device)
     if hopper.runs_on(card) and hopper.suits(x, matrices, False):
-        return hopper.matmul(Operand(x), Weight(matrices), x.dtype, None, 1, card)
+        return hopper.matmul(Operand(x), Weight(matrices), x.dtype, None, 1, card)[0]
     joined = x.new_empty(len(x), *matrices.shape[:2])
     torch.bmm(x.transpose(0, 1), matrices.mT, out=joined.transpose(0, 1))
-    return joined.view(1, len(x), -1)
+    return joined.flatten(1)

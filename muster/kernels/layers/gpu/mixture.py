@@ -4,43 +4,41 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from muster.kernels.layers.gpu.activation import prepare
-from muster.kernels.layers.gpu.matmul import matmul
+from muster.kernels.layers.gpu.activation import operand
+from muster.kernels.layers.gpu.matmul import expert_tile_rows, gated_matmul, matmul
 from muster.kernels.layers.gpu.operands import ROOMY_REGISTERS, Groups
-from muster.kernels.layers.interface import Route, Weight
+from muster.kernels.layers.interface import Normed, Route, Weight
 from muster.kernels.overlap import follow_previous, overlaps
+from muster.kernels.sizes import cdiv, next_power_of_2
 
 _GROUP_BLOCKS = 512, 2048
 _SUM_BLOCK = 1024
 
 
-def experts(x: Tensor, route: Route, gate_up: Weight, down: Weight) -> Tensor:
-    (tokens, hidden), groups = x.shape, _groups(route.experts, len(gate_up.values))
-    given = prepare(x[None], gate_up.takes, waits_first=True)  # so the matmuls may read the groups at once
-    inner = prepare(matmul(given, gate_up, x.dtype, groups), down.takes, gated=True)
-    results, out = matmul(inner, down, x.dtype, groups, most_parts=1), x.new_empty(x.shape)
-    _sum_visits[tokens, triton.cdiv(hidden, _SUM_BLOCK)](
+def experts(x: Normed, route: Route, gate_up: Weight, down: Weight) -> Tensor:
+    (tokens, hidden), dtype, held = x.values.shape, x.values.dtype, len(gate_up.values)
+    given = operand(x, gate_up)
+    groups = _groups(route.experts, held, expert_tile_rows(tokens, route.experts.numel() / held, gate_up, down, dtype))
+    inner = gated_matmul(given, gate_up, dtype, down.takes, groups)
+    results = matmul(inner, down, dtype, groups._replace(are_new=False), most_parts=1)
+    out = results.new_empty(tokens, hidden)
+    _sum_visits[tokens, cdiv(hidden, _SUM_BLOCK)](
         results, *route, out, hidden, route.experts.shape[1], _SUM_BLOCK, maxnreg=ROOMY_REGISTERS, launch_pdl=overlaps()
     )
     return out
 
 
-def _tile_rows(wanted: float) -> int:
-    return 8 if wanted <= 4 else 16 if wanted <= 16 else 32 if wanted <= 64 else 64
-
-
-def _groups(visited: Tensor, held: int) -> Groups:
+def _groups(visited: Tensor, held: int, rows: int) -> Groups:
     tokens, visits = len(visited), visited.numel()
-    rows = _tile_rows(min(tokens, 2 * visits / held))  # twice the mean, so that most experts need a single tile
     if tokens == 1:
         return Groups(visits, rows, visited[0])
     block = _GROUP_BLOCKS[visits > _GROUP_BLOCKS[0]]
-    programs = triton.cdiv(visits, block)
+    programs = cdiv(visits, block)
     tiles = visited.new_empty(min(visits, held + visits // rows))
     counts = (visited.new_empty if programs == 1 else visited.new_zeros)(held + 1)
     members = visited.new_empty(held, tokens)  # a token visits an expert once at most
     _group[(programs,)](
-        visited, tiles, counts, members, visits, len(tiles), tokens, rows, held, triton.next_power_of_2(held), block,
+        visited, tiles, counts, members, visits, len(tiles), tokens, rows, held, next_power_of_2(held), block,
         num_warps=8, launch_pdl=overlaps(),
     )  # fmt: skip
     return Groups(visits, rows, tiles, counts, members)

@@ -7,40 +7,57 @@ from torch import Tensor
 
 from muster.kernels.layers.gpu.activation import store_blocks
 from muster.kernels.layers.gpu.operands import Operand
-from muster.kernels.layers.interface import FP8_BLOCK
+from muster.kernels.layers.interface import FP8_BLOCK, Normed, Weight
 from muster.kernels.overlap import let_next_start, overlaps, wait_for_previous
+from muster.kernels.sizes import cdiv, next_power_of_2
 
 _PER_WARP = 512
+_MOST_HEADS = 16  # in one program
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return normed(x, None, weight, eps, x.dtype).values.view(x.shape)
+    return normed(x, weight, eps, x.dtype).values.view(x.shape)
 
 
-def add_rms_norm(residual: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return normed(residual, update.contiguous(), weight, eps, residual.dtype).values
+def add_rms_norm(
+    residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, reader: Weight | None = None
+) -> Normed:
+    update = None if update is None else update.contiguous()
+    if reader is None or reader.takes != torch.float8_e4m3fn:
+        return Normed(normed(residual, weight, eps, residual.dtype, update).values)
+    plain = residual.new_empty(residual.shape)
+    rounded, scale = normed(residual, weight, eps, reader.takes, update, plain)
+    assert scale is not None
+    return Normed(plain, (rounded, scale))
 
 
-def normed(x: Tensor, update: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype) -> Operand:
+def normed(
+    x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype, update: Tensor | None = None, copy: Tensor | None = None
+) -> Operand:
+    """`update` is first added to x in place. `copy` gets the result too, in its own format."""
     heads, head_stride = (x.shape[1], x.stride(1)) if x.ndim == 3 else (1, 0)
     width = x.shape[-1]
     out = Operand.empty(len(x) * heads, width, dtype, x.device)
-    blocks = triton.next_power_of_2(triton.cdiv(width, FP8_BLOCK))
-    _norm[len(x), heads](
-        x, update, weight, *out, x.stride(0), head_stride, width, eps, blocks, FP8_BLOCK,
-        num_warps=min(16, max(1, blocks * FP8_BLOCK // _PER_WARP)), launch_pdl=overlaps(),
+    blocks = next_power_of_2(cdiv(width, FP8_BLOCK))
+    together = min(_MOST_HEADS, next_power_of_2(heads)) if blocks == 1 else 1
+    _norm[len(x), cdiv(heads, together)](
+        x, update, weight, *out, copy, x.stride(0), head_stride, width, eps, heads, together, blocks, FP8_BLOCK,
+        num_warps=min(16, max(1, together * blocks * FP8_BLOCK // _PER_WARP)), launch_pdl=overlaps(),
     )  # fmt: skip
     return out
 
 
 @triton.jit
 def _norm(
-    x: tl.tensor, update: tl.tensor, weight: tl.tensor, out: tl.tensor, scales: tl.tensor, token_stride: tl.tensor,
-    head_stride: tl.tensor, width: tl.tensor, eps: tl.tensor, BLOCKS: tl.constexpr, BLOCK: tl.constexpr,
+    x: tl.tensor, update: tl.tensor, weight: tl.tensor, out: tl.tensor, scales: tl.tensor, copy: tl.tensor,
+    token_stride: tl.tensor, head_stride: tl.tensor, width: tl.tensor, eps: tl.tensor, HEADS: tl.constexpr,
+    TOGETHER: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, head, block = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCKS)[:, None]
-    channel, row = block * BLOCK + tl.arange(0, BLOCK)[None, :], token * tl.num_programs(1) + head
-    inside = channel < width
+    """Only heads of a single block go TOGETHER."""
+    token, line = tl.program_id(0).to(tl.int64), tl.arange(0, TOGETHER * BLOCKS)[:, None]
+    head, block = tl.program_id(1) * TOGETHER + line // BLOCKS, line % BLOCKS
+    channel, row = block * BLOCK + tl.arange(0, BLOCK)[None, :], token * HEADS + head
+    inside = (channel < width) & (head < HEADS)
     source = x + token * token_stride + head * head_stride + channel
     let_next_start()
     gain = tl.load(weight + channel, inside, 0.0)
@@ -50,5 +67,8 @@ def _norm(
         rounded = (values + tl.load(update + row * width + channel, inside, 0.0).to(tl.float32)).to(x.dtype.element_ty)
         tl.store(source, rounded, inside)
         values = rounded.to(tl.float32)
-    values *= tl.rsqrt(tl.sum(values * values) / width + eps)
-    store_blocks(out, scales, values * gain, row, block, block * BLOCK < width, width)
+    squares = tl.sum(values * values) if TOGETHER == 1 else tl.sum(values * values, 1, keep_dims=True)
+    values = values * tl.rsqrt(squares / width + eps) * gain
+    if copy is not None:
+        tl.store(copy + row * width + channel, values.to(copy.dtype.element_ty), inside)
+    store_blocks(out, scales, values, row, block, (block * BLOCK < width) & (head < HEADS), width)

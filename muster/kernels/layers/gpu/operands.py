@@ -35,6 +35,7 @@ class Groups(NamedTuple):
     tiles: Tensor  # [most tiles]: where in `members` each tile begins; -1 past the last
     counts: Tensor | None = None  # [experts]: each expert's rows
     members: Tensor | None = None  # [experts, capacity]: those rows, in any order
+    are_new: bool = True  # the kernel that writes them may still run when the matmul starts
 
     @property
     def capacity(self) -> int:

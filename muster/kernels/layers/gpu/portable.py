@@ -11,6 +11,7 @@ from muster.kernels.card import Card
 from muster.kernels.layers.gpu.operands import Groups, Operand
 from muster.kernels.layers.interface import FP8_BLOCK, Weight
 from muster.kernels.overlap import overlaps, wait_for_previous
+from muster.kernels.sizes import cdiv
 
 
 class Tile(NamedTuple):
@@ -29,7 +30,7 @@ def _tile_rows(rows: float) -> int:
 
 def _tile_for(rows: int, row_tiles: int, columns: int, steps: int, card: Card, most_parts: int) -> Tile:
     """Measured on an H100. With few rows the time goes into reading weights, so many loads must be in flight."""
-    fill = row_tiles * triton.cdiv(columns, 128) / card.multiprocessors
+    fill = row_tiles * cdiv(columns, 128) / card.multiprocessors
     if steps <= 4:
         return Tile(rows, 128, 8 if rows < 64 else 4, 3)
     if rows < 64 and fill >= 0.6:
@@ -45,16 +46,18 @@ def matmul(
     x: Operand, weight: Weight, dtype: torch.dtype, groups: Groups | None, most_parts: int, card: Card
 ) -> Tensor:
     columns, depth = weight.values.shape[-2], x.values.shape[1]
-    rows, height, tiles, counts, members = groups or (len(x.values), _tile_rows(len(x.values)), None, None, None)
-    row_tiles = triton.cdiv(rows, height) if tiles is None else len(tiles)
+    rows, height, tiles, counts, members = (
+        groups[:5] if groups else (len(x.values), _tile_rows(len(x.values)), None, None, None)
+    )
+    row_tiles = cdiv(rows, height) if tiles is None else len(tiles)
     step = FP8_BLOCK // x.values.element_size()
-    steps = triton.cdiv(depth, step)
+    steps = cdiv(depth, step)
     tile = _tile_for(max(height, 16), row_tiles, columns, steps, card, most_parts)
     splits = max(count for count in range(1, tile.splits + 1) if steps % count == 0)
     fitting = card.shared_bytes // ((tile.rows + tile.columns + 8) * FP8_BLOCK)  # the 8 is for the scales
     stages = min(tile.stages, steps // splits + 1, fitting)
     out = x.values.new_empty(splits, rows, columns, dtype=dtype if splits == 1 else torch.float32)
-    _matmul[triton.cdiv(columns, tile.columns), row_tiles, splits](
+    _matmul[cdiv(columns, tile.columns), row_tiles, splits](
         *x, weight.values, weight.scale, out, tiles, counts, members, rows, rows // len(x.values),
         groups.capacity if groups else 0, height, columns, x.values.stride(0), depth, tile.rows, tile.columns, step,
         splits, stages, weight.is_by_channel, weight.block[1] if weight.is_packed else 0, num_warps=tile.warps,

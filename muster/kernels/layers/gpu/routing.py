@@ -9,34 +9,37 @@ from muster.kernels.layers.gpu.matmul import matmul
 from muster.kernels.layers.gpu.operands import ROOMY_REGISTERS, Operand
 from muster.kernels.layers.interface import Route, Routing, Weight
 from muster.kernels.overlap import follow_previous, overlaps
+from muster.kernels.sizes import next_power_of_2
 
 _MOST_PARTS = 16  # a router is narrow and deep
 
 
-def route(x: Tensor, router: Tensor, bias: Tensor | None, routing: Routing) -> Route:
+def route(x: Tensor, router: Tensor, bias: Tensor | None, routing: Routing, positions: Tensor | None = None) -> Route:
     parts = matmul(Operand(x), Weight(router), torch.float32, most_parts=_MOST_PARTS)
     visits, group_size = routing.active + routing.shared, len(router) // routing.groups
     result = Route(parts.new_empty(len(x), visits, dtype=torch.int32), parts.new_empty(len(x), visits))
     _route[(len(x),)](
-        parts, bias, *result, len(parts), routing.held.start, len(routing.held), routing.scaling,
+        parts, bias, positions, *result, len(parts), routing.held.start, len(routing.held), routing.scaling,
         routing.groups, group_size, routing.active_groups, routing.active, visits, routing.normalize,
-        routing.softmax, _MOST_PARTS, *map(triton.next_power_of_2, (routing.groups, group_size)), num_warps=1,
-        maxnreg=ROOMY_REGISTERS, launch_pdl=overlaps(),
+        routing.softmax, 1 if len(parts) == 1 else _MOST_PARTS, *map(next_power_of_2, (routing.groups, group_size)),
+        num_warps=1, maxnreg=ROOMY_REGISTERS, launch_pdl=overlaps(),
     )  # fmt: skip
     return result
 
 
 @triton.jit(do_not_specialize=["count", "first_held", "held"])
 def _route(
-    parts: tl.tensor, bias: tl.tensor, experts_out: tl.tensor, weights_out: tl.tensor, count: tl.tensor,
-    first_held: tl.tensor, held: tl.tensor, scaling: tl.tensor, GROUPS: tl.constexpr, SIZE: tl.constexpr,
-    ACTIVE_GROUPS: tl.constexpr, ACTIVE: tl.constexpr, VISITS: tl.constexpr, NORMALIZE: tl.constexpr,
-    SOFTMAX: tl.constexpr, MOST: tl.constexpr, GROUP_BLOCK: tl.constexpr, SIZE_BLOCK: tl.constexpr,
+    parts: tl.tensor, bias: tl.tensor, positions: tl.tensor, experts_out: tl.tensor, weights_out: tl.tensor,
+    count: tl.tensor, first_held: tl.tensor, held: tl.tensor, scaling: tl.tensor, GROUPS: tl.constexpr,
+    SIZE: tl.constexpr, ACTIVE_GROUPS: tl.constexpr, ACTIVE: tl.constexpr, VISITS: tl.constexpr,
+    NORMALIZE: tl.constexpr, SOFTMAX: tl.constexpr, MOST: tl.constexpr, GROUP_BLOCK: tl.constexpr,
+    SIZE_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token, group, member = tl.program_id(0), tl.arange(0, GROUP_BLOCK), tl.arange(0, SIZE_BLOCK)[None, :]
     expert, real = group[:, None] * SIZE + member, (group[:, None] < GROUPS) & (member < SIZE)
     lift = 0.0 if bias is None else tl.load(bias + expert, real, 0.0)
     follow_previous()
+    visits = True if positions is None else tl.load(positions + token) >= 0
     score = tl.zeros(expert.shape, tl.float32)
     for part in tl.static_range(MOST):
         at = (part * tl.num_programs(0) + token) * (GROUPS * SIZE) + expert
@@ -66,9 +69,9 @@ def _route(
         key, visit = tl.where(picked, -0x80000000, key), tl.where(picked, place, visit)
     if NORMALIZE:
         chance /= tl.sum(tl.where(visit >= 0, chance, 0.0)) + 1e-20
-    own_number = tl.where((expert >= first_held) & (expert < first_held + held), expert - first_held, -1)
+    own_number = tl.where((expert >= first_held) & (expert < first_held + held) & visits, expert - first_held, -1)
     tl.store(experts_out + token * VISITS + visit, own_number, visit >= 0)
     tl.store(weights_out + token * VISITS + visit, chance * scaling, visit >= 0)
     if VISITS > ACTIVE:
-        tl.store(experts_out + token * VISITS + ACTIVE, held)
+        tl.store(experts_out + token * VISITS + ACTIVE, tl.where(visits, held, -1))
         tl.store(weights_out + token * VISITS + ACTIVE, 1.0)

@@ -8,6 +8,7 @@ from torch import Tensor
 from muster.configs.engine import PAGE_TOKENS
 from muster.kernels.attention.interface import Batch
 from muster.kernels.layers.interface import Entries
+from muster.kernels.sizes import cdiv
 
 _ENTRY_BLOCK = 128
 _TEXT_BLOCK = 4096
@@ -16,7 +17,7 @@ _DRAFT_BLOCK = 16
 
 def lay_out(entries: Entries, cursors: Tensor, room: Tensor, tokens: Tensor, batch: Batch) -> None:
     count = len(entries.rows)
-    _lay_out[(triton.cdiv(count, _ENTRY_BLOCK),)](
+    _lay_out[(cdiv(count, _ENTRY_BLOCK),)](
         *entries[:4], entries.rows.stride(0), cursors, cursors.stride(0), room, batch.page_table,
         batch.page_table.stride(0), tokens, batch.positions, batch.slots, batch.rows, count, PAGE_TOKENS, _ENTRY_BLOCK,
     )  # fmt: skip
