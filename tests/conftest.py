@@ -14,26 +14,36 @@ def _own_state_folder(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
+# By the time that a file or a group takes, as CI's `--durations` shows it.
+LONGEST_FIRST = (
+    "first cluster",
+    "second cluster",
+    "tests/cluster/",
+    "tests/kernels/attention/test_simulated",
+    "tests/kernels/layers/test_layers_interpreted",
+    "tests/simulation/test_schedules",
+    "tests/test_",
+    "tests/launcher/",
+    "tests/front/",
+    "tests/bench",
+    "tests/diagnostics/",
+    "tests/workers/",
+    "",
+)
+ON_THE_SECOND_CLUSTER = ("test_changes.py", "test_recovery.py", "test_submit.py")
+
+
+def group_of(item):
+    """Under xdist a group stays in one process, for the cluster or the deployments that its tests share."""
+    if item.nodeid.startswith("tests/gpu/"):
+        return "gpu"
+    if "ray_cluster" in item.fixturenames:  # a cluster for each process is dear, and one for all would end last
+        return "second cluster" if item.path.name in ON_THE_SECOND_CLUSTER else "first cluster"
+    return item.nodeid.partition("::")[0]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under xdist a file stays in one process, for the deployments that its tests share. Long ones start first."""
-    long = (
-        "tests/cluster/",
-        "tests/test_",
-        "tests/kernels/",
-        "tests/launcher/",
-        "tests/front/",
-        "tests/bench",
-        "tests/workers/",
-        "",
-    )
-    items.sort(key=lambda item: next(place for place, start in enumerate(long) if item.nodeid.startswith(start)))
+    items.sort(key=lambda item: [group_of(item).startswith(start) for start in LONGEST_FIRST].index(True))
     for item in items:
-        file = item.nodeid.partition("::")[0]
-        if file.startswith("tests/gpu/"):
-            group = "gpu"
-        elif file.startswith("tests/cluster/"):  # a cluster for each process is dear, and one for all is the long pole
-            group = "second cluster" if file.endswith(("test_recovery.py", "test_submit.py")) else "first cluster"
-        else:
-            group = file
-        item.add_marker(pytest.mark.xdist_group(group))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
