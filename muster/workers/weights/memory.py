@@ -107,6 +107,7 @@ class Region:
 
     def _tensor(self, start: int, size: int) -> Tensor:
         # The public ways ask the driver whose the address is, which it does not know before the memory is there.
+        # pyproject.toml caps torch's version for the sake of this private name.
         storage = torch._C._construct_storage_from_data_pointer(self._address + start, self._device, size)
         return torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
 
