@@ -105,6 +105,7 @@ def is_downloader(pid):
         return "muster.downloads.download" in psutil.Process(pid).cmdline()
 
 
+@pytest.mark.thorough
 def test_pp_across_three_nodes_with_each_nodes_own_nic(ray_cluster):
     """No node has the driver's NIC. Its torch setting makes each rank leave a file, in a folder of the node's own."""
     drivers = {"GLOO_SOCKET_IFNAME": "ib9", "TORCH_LOGS_OUT": f"{ray_cluster.folder}/ray/torch.log"}
@@ -152,6 +153,7 @@ def test_files_that_a_node_lacks_are_named_before_any_loading(ray_cluster, tmp_p
     assert f"no folder {model} on node2, where this command runs. It needs the model's config" in without_folder.stderr
 
 
+@pytest.mark.thorough
 def test_a_disk_that_is_too_small_is_refused_before_any_weights_are_fetched(ray_cluster, hub):
     ray_cluster[1].run("mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", hub.cache)
     try:

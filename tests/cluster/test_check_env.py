@@ -118,6 +118,7 @@ def test_a_blocked_link_another_version_and_a_small_shm_are_each_pinned(ray_clus
     assert (collective["nodes"], collective["error"]) == (["node0", "node1"], None)
 
 
+@pytest.mark.thorough
 def test_a_node_that_hangs_and_one_without_muster_are_findings(ray_cluster):
     _, one, two = ray_cluster.hosts
     with mounted(two, Path(package.__file__).parent, "-t", "tmpfs", "tmpfs"), frozen(one):

@@ -17,6 +17,7 @@ def flags(cluster, fakes, *layout):
     return MODEL, *own, *layout, "--", "--folder", fakes.folder
 
 
+@pytest.mark.thorough
 def test_a_replica_across_two_nodes_is_started_again_whole_when_its_follower_dies(ray_cluster, tmp_path):
     fakes, (head, *nodes) = Fakes(tmp_path), ray_cluster.hosts
     with Background("launch", *flags(ray_cluster, fakes, "--tp", 4, "--nnodes", 2), host=head).serving() as launch:

@@ -86,6 +86,7 @@ def detached_on_two_nodes(network, name):
         yield leader.serving(), lambda: Detached(name, *flags, 0, host=network[0])
 
 
+@pytest.mark.thorough
 def test_a_detached_cluster_is_formed_anew_around_its_ranks_when_the_controller_is_killed(network):
     with detached_on_two_nodes(network, "formed") as (leader, _):
         before = leader.status()
@@ -140,6 +141,7 @@ def test_a_node_that_never_joins_is_named_on_every_node(network):
     assert_no_trace(network)
 
 
+@pytest.mark.thorough
 def test_a_follower_ends_when_node_0_drops_off_the_network(network):
     flags = ("--pp", 3, "--nnodes", 3, "--dist-init-addr", "node0:5000", "--node-rank")
     with launch_on(network[0], *flags, 0) as leader:

@@ -134,6 +134,7 @@ def test_a_node_that_cannot_be_probed_is_named(drivers, ray_cluster, tmp_path, c
     assert "the cluster has 0" in none and reason in none
 
 
+@pytest.mark.thorough
 def test_a_silent_node_is_not_waited_for_by_a_plan_that_does_without_it(drivers, ray_cluster, tmp_path):
     with in_place_of_muster(ray_cluster[2], HANG, tmp_path):
         (places, refusal), reasons, waited_s = drivers[0].survey_anew(patience_s=60, layouts=[{"tp": 2}, {"pp": 6}])
@@ -159,6 +160,7 @@ def test_a_killed_driver_frees_its_gpus_for_the_one_that_waits(drivers):
     assert len(drivers[0].receive()) == 2
 
 
+@pytest.mark.thorough
 def test_gpu_ids_count_within_the_raylets_own_visible_devices():
     with contextlib.closing(Driver(3, env=os.environ | {"CUDA_VISIBLE_DEVICES": "5,3,6"})) as driver:
         host = socket.gethostname()

@@ -162,6 +162,7 @@ sys.exit(7)
 """
 
 
+@pytest.mark.thorough
 def test_a_job_gets_its_arguments_and_variables_and_is_followed_through_an_outage(ray_cluster, tmp_path):
     arguments, odd = ['{"a": [1, "b c"]}', "it's", 'a "b"', "$HOME `id` ; exit 3", "", "--config"], "hunter2 ${HOME} $X"
     (other_ray := tmp_path / "ray-2.99.0.dist-info").mkdir()

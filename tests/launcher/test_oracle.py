@@ -17,7 +17,9 @@ LAYOUTS = {
 }
 CORE = ("deepseek_v32", "glm_moe_dsa_shared", "llama")  # the others are sharded by the same code
 CASES = [
-    pytest.param(name, layout, marks=() if name in CORE else pytest.mark.thorough)
+    pytest.param(
+        name, layout, marks=() if name == "llama" or (name in CORE and layout == "tp2-pp2") else pytest.mark.thorough
+    )
     for name in NAMES
     for layout in LAYOUTS
     if name in CORE or layout == "tp2-pp2" or (layout == "uneven-tp" and name not in QUANTIZED)

@@ -12,6 +12,7 @@ from tests.support.needs import need_package, need_program
 ROOT = Path(__file__).parents[3]
 
 
+@pytest.mark.thorough
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("family", ["triton", "hopper"])
 def test_kernels_agree_with_the_reference_in_simulation(family):

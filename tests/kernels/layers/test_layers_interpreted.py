@@ -10,6 +10,7 @@ from tests.support.needs import need_package
 CASES = Path(__file__).parents[2] / "gpu" / "engine" / "test_layer_kernels.py"
 
 
+@pytest.mark.thorough
 @pytest.mark.timeout(900)
 def test_triton_layers_equal_the_reference_in_the_interpreter():
     need_package("triton")

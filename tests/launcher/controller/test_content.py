@@ -84,7 +84,7 @@ def test_a_template_that_is_edited_gives_the_same_prompt_until_an_update(tmp_pat
         assert (deployment.status().revision, prompt()) == (2, "New: Hi")
 
 
-@pytest.mark.parametrize("gpus", [1, 2])
+@pytest.mark.parametrize("gpus", [1, pytest.param(2, marks=pytest.mark.thorough)])
 def test_requests_that_a_smaller_cache_could_not_hold_finish_on_the_old_replica(gpus, tmp_path):
     slow = sabotage.slow_steps(0.1, until=tmp_path / "go")
     with llama(logical_gpus=gpus, max_running_requests=1, drain_timeout=0.1, before=slow) as deployment:

@@ -77,8 +77,8 @@ def test_a_segfault_leaves_its_last_words_once():
     ("layout", "act", "where"),
     [
         ({"tp": 2}, sabotage.hang_forever, {}),
-        ({"pp": 2}, sabotage.hang_forever, {"outside_step": True}),
-        ({"tp": 2}, sabotage.spin_holding_the_interpreter_lock, {}),
+        pytest.param({"pp": 2}, sabotage.hang_forever, {"outside_step": True}, marks=pytest.mark.thorough),
+        pytest.param({"tp": 2}, sabotage.spin_holding_the_interpreter_lock, {}, marks=pytest.mark.thorough),
     ],
 )
 def test_a_stuck_rank_is_named_with_its_stack(layout, act, where):
@@ -94,6 +94,7 @@ def test_a_lead_that_hangs_between_steps_is_stuck():
     assert "in hang_forever" in fault.stack
 
 
+@pytest.mark.thorough
 def test_ranks_that_all_hang_in_one_collective_are_stuck():
     fault = fault_of_the_curse(sabotage.every_rank_waits_for_another(), tp=2, step_timeout=STEP_S)
     assert fault.kind == "stuck" and fault.detail.endswith("every rank waits in all-reduce")
@@ -106,6 +107,7 @@ def test_a_deadlock_that_silences_the_heartbeat_does_not_wait_for_the_step_timeo
     assert (fault.kind, fault.rank) == ("frozen", 1)
 
 
+@pytest.mark.thorough
 def test_a_short_step_timeout_does_not_make_a_frozen_rank_stuck():
     with llama(tp=2, step_timeout=STEP_S, heartbeat_timeout=60) as deployment:
         os.kill(deployment.status().ranks[1].pid, signal.SIGSTOP)
@@ -158,6 +160,7 @@ def test_a_start_without_progress_ends_with_the_rank_and_its_stack():
         llama(tp=2, load_timeout=LOAD_S, before=while_loading(sabotage.hang_forever, rank=1))
 
 
+@pytest.mark.thorough
 def test_a_machine_with_every_core_busy_raises_no_alarm():
     """With the default deadlines, and for longer than a heartbeat may be missing."""
     spin = [sys.executable, "-I", "-c", "import time\nend = time.monotonic() + 60\nwhile time.monotonic() < end: pass"]

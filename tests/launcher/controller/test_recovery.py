@@ -110,6 +110,7 @@ def test_a_request_is_not_blamed_for_replicas_that_went_down_together():
         assert stream.result() == EXPECTED
 
 
+@pytest.mark.thorough
 def test_no_stream_is_blamed_when_both_replicas_are_killed_and_then_the_first_one_back():
     with llama(dp=2, before=slow_steps(0.2, starts=2)) as deployment:
         streams = [Stream(deployment.url, PROMPT, NEW_TOKENS).under_way(1) for _ in range(2)]
@@ -130,6 +131,7 @@ def test_a_resumed_request_goes_on_to_the_limit_of_a_replica_that_has_less_room(
         assert reply.result().token_ids[:NEW_TOKENS] == EXPECTED
 
 
+@pytest.mark.thorough
 def test_a_long_request_is_not_blamed_for_crashes_with_progress_between_them():
     with llama(before=slow_steps(0.04, starts=3)) as deployment:
         stream = Stream(deployment.url, PROMPT, 100)
