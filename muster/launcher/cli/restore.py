@@ -45,5 +45,6 @@ def restore(names: tuple[str, ...], address: str | None, no_wait: bool) -> int:
                 click.echo(printable(f"error: {error}"), err=True)
             else:
                 why = "" if status.detail == status.state else f": {status.detail}"
-                err.print(printable(f"{status.name} is {status.state} at {client.record.url}{why}"), soft_wrap=True)
+                where = f" at {client.record.url}" if client.record.url else ""
+                err.print(printable(f"{status.name} is {status.state}{where}{why}"), soft_wrap=True)
     return int(failed)

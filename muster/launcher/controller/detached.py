@@ -66,7 +66,7 @@ def detach(launch: Launch, *, forms_cluster: bool, start: Daemonize = daemonize)
     )
     with contextlib.closing(launch), contextlib.ExitStack() as closers:
         launch.record = replace(launch.record, detached=True, spec=msgspec.Raw(msgspec.json.encode(launch.spec)))
-        if former := forms_cluster and not launch.state.has_served and _left_running(registry, given):
+        if former := forms_cluster and not launch.state.has_served and _left_running(registry, launch):
             own = launch.record
             launch.record = replace(former, pid=own.pid, url=own.url, control=own.control, remote_control=None)
             launch.state = state_of(former)
@@ -103,12 +103,13 @@ def detach(launch: Launch, *, forms_cluster: bool, start: Daemonize = daemonize)
     return Client(registry, Entry(record, running=True))
 
 
-def _left_running(registry: LocalRegistry, settings: Settings) -> Record | None:
+def _left_running(registry: LocalRegistry, launch: Launch) -> Record | None:
     """The deployment on a cluster that this same command formed, before this machine or its processes went down."""
+    settings, program = launch.settings, launch.spec.wanted.program
     for record, running in entries(registry):
         if record.detached and record.final is None and record.latest is not None and not running:
             before = state_of(record).launched_as
-            if before == without_secrets(settings):
+            if before == without_secrets(settings) and spec_of(record).wanted.program == program:
                 return record
             if before is not None and before.cluster.dist_init_addr == settings.cluster.dist_init_addr:
                 raise ConfigError(

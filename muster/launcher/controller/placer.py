@@ -112,13 +112,15 @@ class Placer:
             self._journal.announce("planning and reserving")
             placement = await self._place(workload, pool, layout, timeout_s, self.retired, None, pool.min_dp)
         else:
-            layout = self._for_more(self._state.layouts.get(revision, settings.layout), count)
+            layout = self._state.layouts.get(revision, settings.layout)
+            if pool.kind == "replicated":
+                layout = self._for_more(layout, count)
             try:
-                placement = await self._place(workload, pool, layout, _NOW_S, self.retired, None)
+                placement = await self._place(workload, pool, layout, _NOW_S, self.retired, None, pool.min_dp)
             except NoRoom:
-                if not (self._connection.may_grow and await self._await_gpus(settings, layout)):
+                if not (self._connection.may_grow and await self._await_gpus(settings, _shrunk(layout, pool.min_dp))):
                     raise
-                placement = await self._place(workload, pool, layout, _NOW_S, self.retired, None)
+                placement = await self._place(workload, pool, layout, _NOW_S, self.retired, None, pool.min_dp)
         plan = placement.plan
         parts = [placement]
         dp = plan.dp if layout.dp == "auto" else layout.dp  # a gang may begin with fewer

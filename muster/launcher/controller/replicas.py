@@ -126,6 +126,12 @@ class Replicas:
         for placement in placements:
             new = ReplicaState(id=state.next_replica, pool=grow.pool, revision=grow.revision, placement=placement)
             new.since, new.avoided = now, self._placer.avoided_by(placement)
+            if state.earlier_starts:
+                new.starts, new.free_restarts, new.restart_is_free = (
+                    state.earlier_starts,
+                    state.earlier_starts - 1,
+                    True,
+                )
             state.replicas.append(new)
             self._by_id[new.id] = self._replica(new)
             state.next_replica += 1

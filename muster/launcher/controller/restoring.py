@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from muster.configs.options import with_values
 from muster.configs.settings import Settings
+from muster.configs.wording import listed
 from muster.errors import ConfigError
 from muster.launcher.controller.launch import Launch, Listen
 from muster.launcher.controller.phases import DeploymentPhase
@@ -16,7 +18,7 @@ from muster.launcher.controller.revisions import costing
 from muster.launcher.controller.state import HOME, AgentState, State, state_of
 from muster.protocol.migrations import spec_of
 from muster.protocol.records import Record
-from muster.protocol.spec import without_secrets
+from muster.protocol.spec import StoredProgram, without_secrets
 from muster.version import __version__
 
 _REACH_S = 2
@@ -34,12 +36,23 @@ def relaunch(record: Record, settings: Settings, listen: Listen, *, term: int) -
         )
         launch.spec, launch.state = replace(spec, revisions=revisions, version=__version__), _survivors(state)
         launch.state.term = term
+        if program := spec.wanted.program:
+            launch.program_variables = _variables(program, launch.environment)
+            launch.state.earlier_starts = max(
+                [state.earlier_starts, *(each.starts for each in state_of(record).replicas)]
+            )
         own = launch.record
         launch.record = replace(
             record, url=own.url, host=own.host, pid=own.pid, control=own.control, remote_control=None, term=term
         )
         on_failure.pop_all()
     return launch
+
+
+def _variables(program: StoredProgram, environment: Mapping[str, str]) -> dict[str, str]:
+    if missing := [name for name in program.variable_names if name not in environment]:
+        raise ConfigError(f"the values of its --env are not stored. Set {listed(missing, 50)} for this command")
+    return {name: environment[name] for name in program.variable_names}
 
 
 def _as_before(listen: Listen, record: Record) -> Listen:

@@ -95,6 +95,7 @@ class State(msgspec.Struct, kw_only=True):
     replicas: list[ReplicaState] = []
     fronts: list[FrontState] = []
     next_replica: int = 0
+    earlier_starts: int = 0  # of a gang that was restored, so that its program knows that this is not the first
     restarts: int = 0
     layouts: dict[int, Layout] = {}  # by revision: one replica's, with every `auto` as it was first resolved
     gpu_evidence: dict[str, dict[str, int]] = {}  # by node and device

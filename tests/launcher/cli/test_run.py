@@ -10,6 +10,7 @@ import sys
 import psutil
 import pytest
 
+from muster.system.processes import ProcessId, end_processes
 from tests.support.commands import Background, muster
 from tests.support.deployments import wait_for
 
@@ -80,6 +81,26 @@ def test_a_warning_to_every_process_as_slurm_sends_it_reaches_the_rank_once_and_
         run.wait_for_line("got 12")
         assert run.output.count("got 10") == 1
         assert len(lasting) >= 5 and all(each.status() != psutil.STATUS_ZOMBIE for each in lasting)
+
+
+@pytest.mark.thorough
+def test_a_detached_run_is_restored_with_its_size_and_its_variables_and_then_stopped(tmp_path):
+    state, log = {"XDG_STATE_HOME": str(tmp_path)}, tmp_path / "muster" / "runs" / "kept" / "rank-1.log"
+    flags = ["--detach", "--name", "kept", "--dp", 2, "--device", "cpu", "--skip-preflight", "--env", "WORD=first"]
+    script = "echo start $MUSTER_RESTART_COUNT of $WORLD_SIZE with $WORD; exec sleep 600"
+    with Background("run", *flags, "--", "sh", "-c", script, env=state) as run:
+        try:
+            assert run.process.wait(180) == 0
+            wait_for(log.read_text)
+            end_processes([ProcessId.of(each.pid) for each in run.processes()], 30)
+            refused = muster("restore", env=state)
+            assert refused.returncode == 1 and "Set WORD for this command" in refused.stderr
+            restored = muster("restore", env=state | {"WORD": "second"})
+            assert restored.returncode == 0 and restored.stderr.endswith("kept is serving\n"), restored.stderr
+            wait_for(lambda: log.read_text() == "start 0 of 2 with first\nstart 1 of 2 with second\n", 60, "both lines")
+        finally:
+            muster("stop", "kept", env=state)
+    assert "it ended with exit status 143" in muster("status", "kept", env=state).stdout
 
 
 @pytest.mark.thorough
