@@ -1,6 +1,7 @@
 """The examples in the README and docs. Those that need no cluster or GPU are run, and the rest are parsed."""
 
 import ast
+import json
 import os
 import re
 import shlex
@@ -23,7 +24,8 @@ from muster.launcher.cli.main import cli
 from muster.launcher.cli.peer_flags import set_aside
 from muster.topology.described import read_cluster
 from tests.front.harness import smollm_folder
-from tests.support.commands import Background
+from tests.support.commands import Background, muster
+from tests.support.deployments import wait_for
 from tests.support.needs import need_program
 
 ROOT = Path(__file__).parents[1]
@@ -155,6 +157,20 @@ def spans(text):
     return re.findall(r"`([^`\n]+)`", text)
 
 
+def test_every_link_leads_to_a_file_and_a_heading_and_the_readme_lists_every_page():
+    broken = []
+    for page in (*PAGES, ROOT / "CHANGELOG.md"):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", FENCE.sub("", page.read_text())):
+            target = page.parent / (path or page.name)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor and target.exists() else []
+            anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+            if not target.exists() or anchor not in {"", *anchors}:
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+    listed = re.findall(r"^\| \[.*?\]\((docs/.*?)\)", PAGES[0].read_text(), re.MULTILINE)
+    assert {ROOT / path for path in listed} == set(PAGES[1:])
+
+
 def test_the_architecture_names_files_that_exist_and_orders_packages_as_the_import_check_does():
     page = text_of("architecture.md")
     paths = [span for span in spans(page) if re.fullmatch(r"[\w./]+(/|\.py|\.toml)", span)]
@@ -242,6 +258,32 @@ def test_a_python_launch_uses_the_programs_own_ray_and_leaves_it_running(example
         quiet["RAY_worker_niceness"] = "0"  # or other tests' processes starve its workers
         output = run([sys.executable, "-c", IN_A_RAY_PROGRAM.format(example=example.text)], quiet)
     assert " serving\n" in output and "(raylet)" not in output
+
+
+@pytest.mark.thorough
+def test_the_tutorials_deployment_answers_alike_through_its_faults():
+    need_program("curl")
+    part = text_of("tutorial.md").partition("## 2. ")[2].partition("## 6. ")[0]
+    start, *lines = [line for _, block in FENCE.findall(part) for line in block.splitlines()]
+
+    def status():
+        return json.loads(muster("status", "first", "--json").stdout)
+
+    try:
+        run(["sh", "-c", f"{start} --port 0"])
+        first, answers = status(), []
+        pids = {"RANK_PID": str(first["ranks"][0]["pid"]), "CONTROLLER_PID": str(first["controller"]["pid"])}
+        for line in lines:
+            if line.startswith("muster scale"):
+                wait_for(lambda: (now := status())["state"] == "serving" and now["restarts"] == 1, 240)
+                assert status()["controller"] != first["controller"]
+            output = run(["sh", "-c", line.replace(DEFAULT_URL, first["fronts"][0]["url"])], pids)
+            if line.startswith("curl"):
+                answers.append(json.loads(output)["choices"][0]["token_ids"])
+        assert len(answers) == 2 and len(answers[0]) == 8 and answers[0] == answers[1]
+        assert (status()["state"], status()["revision"]) == ("stopped", 2)
+    finally:
+        muster("stop", "first")
 
 
 def test_the_readmes_chat_serves_every_client_in_the_docs():
