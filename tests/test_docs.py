@@ -167,7 +167,7 @@ def test_every_link_leads_to_a_file_and_a_heading_and_the_readme_lists_every_pag
             if not target.exists() or anchor not in {"", *anchors}:
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert broken == []
-    listed = re.findall(r"^\| \[.*?\]\((docs/.*?)\)", PAGES[0].read_text(), re.MULTILINE)
+    listed = re.findall(r"\]\((docs/.*?)\)", PAGES[0].read_text().partition("## Docs")[2])
     assert {ROOT / path for path in listed} == set(PAGES[1:])
 
 
