@@ -79,4 +79,6 @@ def main(folder: str, name: str = "deepseek-v3.2-rank") -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if sys.argv[1:] else sys.exit(__doc__)
+    if not sys.argv[1:]:
+        sys.exit(__doc__)
+    main(*sys.argv[1:])

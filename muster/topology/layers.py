@@ -246,6 +246,7 @@ def _mixture(sizes: Experts, hidden: int, shard: Shard, *, is_packed: bool) -> M
     held, name = shard.expert_width, "block_sparse_moe" if sizes.mixtral_names else "mlp"
     shared = _dense(f"{name}.shared_experts", hidden, sizes.shared_width, shard.shared_width)
     rides = len(shard.shared_width) == len(held) and not is_packed
+    count = len(shard.experts) + 1 if rides else len(shard.experts)
 
     def expert(place: int) -> DenseWeights:
         if place == len(shard.experts):
@@ -260,8 +261,8 @@ def _mixture(sizes: Experts, hidden: int, shard: Shard, *, is_packed: bool) -> M
         sizes,
         Matrix((router,), plain=True),
         None if sizes.softmax else Vector(f"{name}.gate.e_score_correction_bias", sizes.routed),
-        Stack(len(shard.experts) + rides, lambda place: expert(place).gate_up.parts),
-        Stack(len(shard.experts) + rides, lambda place: expert(place).down.parts),
+        Stack(count, lambda place: expert(place).gate_up.parts),
+        Stack(count, lambda place: expert(place).down.parts),
         shared if shard.shared_width and not rides else None,
     )
 

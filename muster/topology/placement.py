@@ -150,7 +150,7 @@ def _packed(mesh: Mesh, hosts: list[_Host], *, by_nvlink: bool) -> list[Seat]:
     chained: list[Group] = []
     left_over: list[list[Seat]] = []
     for host, count in quota.items():
-        groups, rest = host.carve(tp, count + bool(straddling), by_nvlink=by_nvlink)
+        groups, rest = host.carve(tp, count + 1 if straddling else count, by_nvlink=by_nvlink)
         cut = len(groups) - len(groups) % mesh.pp
         replicas += groups[:cut]
         chained += groups[cut:]

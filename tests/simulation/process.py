@@ -74,7 +74,8 @@ class Channel:
         if world.is_flaky and agent.node != self.process.hostname:
             if (luck := world.random.random()) < 0.15:
                 return
-            self._due[way] = max(self._due[way], world.loop.now + 2 * (luck > 0.8) * world.random.random())
+            delay_s = world.random.uniform(0, 2 if luck > 0.8 else 0)
+            self._due[way] = max(self._due[way], world.loop.now + delay_s)
         if self._due[way] > world.loop.now:
             world.loop.call_at(self._due[way], arrive, agent, message)
         else:
@@ -204,7 +205,7 @@ class ControllerProcess:
     def is_running(self, *arguments):
         if len(arguments) > 1:
             self._need_node(arguments[0])
-        return self.world.agents[arguments[len(arguments) > 1].pid].is_alive
+        return self.world.agents[arguments[1 if len(arguments) > 1 else 0].pid].is_alive
 
     def connect(self, *arguments):
         if isinstance(arguments[0], Endpoint):

@@ -42,7 +42,7 @@ class Weight(NamedTuple):
         """The rows and columns that share a scale."""
         assert self.scale is not None
         if self.is_packed or self.is_by_channel:
-            return 1, self.values.shape[-1] * (1 + self.is_packed) // self.scale.shape[-1]
+            return 1, self.values.shape[-1] * (2 if self.is_packed else 1) // self.scale.shape[-1]
         return FP8_BLOCK, FP8_BLOCK
 
     @property

@@ -41,7 +41,7 @@ class Supervised:
     @classmethod
     def start(cls, watchdog: socket.socket, process: Process, listener: int | None) -> "Supervised":
         ours, theirs = (end.detach() for end in store.pair())
-        pipes = [os.pipe() for _ in range(1 + process.lossless)]
+        pipes = [os.pipe() for _ in range(2 if process.lossless else 1)]
         kept = [in_memory(msgspec.msgpack.encode(process)), ours, *(read for read, _ in pipes)]
         for descriptor in kept[1:]:
             os.set_blocking(descriptor, False)

@@ -102,7 +102,7 @@ class ApplyPlan:
                 await_serving(client, self._on_progress)
             elif client.record.applied_to and _revision_of(client.record).settings == as_stored:
                 return ApplyStep(name, "keep")
-        if not (details := changes.match(client, settings, trial=True).details):
+        if not (details := changes.match(client, settings, dry_run=True).details):
             return ApplyStep(name, "keep", settings=settings, client=client, gpus=_gpus(client.status().ranks))
         plan = self._plan(settings)
         growth = len(plan.ranks) - len(status.ranks) if plan else 0

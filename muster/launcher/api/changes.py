@@ -91,10 +91,10 @@ def update(client: Client, given: Mapping[str, Any], reset: Collection[str] = ()
     return _edit(client, make)
 
 
-def match(client: Client, settings: Settings, *, trial: bool = False) -> Change:
-    """Makes all its settings these. A trial only checks them. The result has no `details` if nothing differs."""
+def match(client: Client, settings: Settings, *, dry_run: bool = False) -> Change:
+    """Makes all its settings these. A dry run only checks them. The result has no `details` if nothing differs."""
     dp, is_fixed = settings.layout.dp, settings.scaling.max_replicas is None
-    edit = replace(_with_model(settings, dp if is_fixed and isinstance(dp, int) else None), dry_run=trial)
+    edit = replace(_with_model(settings, dp if is_fixed and isinstance(dp, int) else None), dry_run=dry_run)
     return _edit(client, lambda: edit)
 
 

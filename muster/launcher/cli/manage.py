@@ -135,7 +135,8 @@ def _show(
     as_json: bool,
     goes_on: Callable[[], bool],
 ) -> None:
-    with showing(render, watch=watch, as_json=as_json) as show, contextlib.suppress(*[KeyboardInterrupt] * watch):
+    until_ctrl_c = contextlib.suppress(KeyboardInterrupt) if watch else contextlib.nullcontext()
+    with showing(render, watch=watch, as_json=as_json) as show, until_ctrl_c:
         while True:
             show(look())
             if not (watch and goes_on()):

@@ -153,7 +153,8 @@ class Replicas:
             self._state.speculation += replica.attempt.usage.speculation
         match order.verb:
             case "start":
-                self._state.restarts += bool(state.starts and not state.restart_is_free)
+                if state.starts and not state.restart_is_free:
+                    self._state.restarts += 1
                 replica.start(*self._plan_around(replica), self._sharers(replica))
             case "move":
                 replica.enter(Phase.MOVING)

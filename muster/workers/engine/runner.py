@@ -267,7 +267,7 @@ class Runner:
         end = len(part.decodes) * width
         for chunk in part.chunks if self.stage.is_last else ():
             end += len(chunk.tokens)
-            stop, pieces = end - (chunk.following is None), []
+            stop, pieces = end - 1 if chunk.following is None else end, []
             for start in range(stop - chunk.scored, stop, _SCORED_ROWS):
                 places = slice(start, min(start + _SCORED_ROWS, stop))
                 logits = self.stage.logits(self._hidden[places])

@@ -44,7 +44,7 @@ def start(spec: WorkerSpec, resident: Resident, peers: Communicator, vitals: Vit
     # In a graph, prefill runs on the decode kernels. A peer's are not made for that, and a flag may name others.
     prefill = bool(peers.least("prefill graphs", int(stage.backend.name in ("hopper", "triton"))))
     most = max((_MIXTURE_GRAPH_TOKENS if spec.geometry.experts else _GRAPH_TOKENS) // peers.groups, _GROUP_GRAPH_TOKENS)
-    tokens = min(max(most * prefill, batches * (1 + engine.drafts)), limits.max_tokens)
+    tokens = min(max(most if prefill else 0, batches * (1 + engine.drafts)), limits.max_tokens)
     sizes = (graph_sizes(tokens), graph_sizes(batches)) if peers.least("graphs", int(wanted)) else ([], [])
     # Requests are waiting for a restart, and its first start has shown that all of this fits and compiles.
     is_hurried = spec.attempt > 0 and resident.all_were_mapped

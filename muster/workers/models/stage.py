@@ -108,14 +108,14 @@ class Stage:
             layer, weights = nextn_of(geometry, own)
             declared.append(layer)
             self._nextn = _NextN(parts.of_layer(geometry.layers), weights)  # as does a checkpoint without it
-        held = range(layers.start, layers.stop + drafts)
+        held = range(layers.start, layers.stop + 1 if drafts else layers.stop)
         self._layers = [_Layer(parts.of_layer(index), declared[index], self.backend, limits) for index in held]
         self._depth = len(layers)  # a NextN layer follows these
         self._paged = [layer.attention for layer in self._layers if not isinstance(layer.attention, Delta)]
         self._linear = [layer.attention for layer in self._layers if isinstance(layer.attention, Delta)]
         sizes = geometry.attention
         turns = isinstance(sizes, GroupedAttention) or sizes.has_rope
-        self._rope_table = rope_table(geometry.rope, sizes.rope_dim, limits.max_context * turns, self.device)
+        self._rope_table = rope_table(geometry.rope, sizes.rope_dim, limits.max_context if turns else 0, self.device)
         self.tower = Tower(parts, geometry.vision) if geometry.vision and own.sees and self.is_first else None
 
         @functools.cache

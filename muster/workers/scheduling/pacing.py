@@ -11,7 +11,7 @@ LEAST_CHUNK = 256
 _FIRST_CHUNK = 512
 
 _STINT = 4  # steps in a row with one number of drafts. The first verifies another number's, and says nothing.
-_TRIAL_EVERY = 64  # stints
+_PROBE_EVERY = 64  # stints
 _KEPT_TIMES = 5
 _FADE = 0.98  # of what is known about acceptance, at each step
 _HOPE = 0.5  # accepted drafts that are always counted in, and prevail once the real ones have faded
@@ -44,7 +44,7 @@ class ChunkLimit:
 class DraftCount:
     """The number of drafts that yields the most tokens a second, for each size of batch. It may be none.
 
-    A new size tries every number in turn. A rare trial then keeps the times fresh. Drafts that were given up are tried
+    A new size tries every number in turn. A rare probe then keeps the times fresh. Drafts that were given up are tried
     again as their failures fade, which is the sooner the less they cost.
     """
 
@@ -62,8 +62,8 @@ class DraftCount:
         stint, self._steps[size] = self._steps[size] // _STINT, self._steps[size] + 1
         if stint <= self._most:
             return self._most - stint
-        if stint % _TRIAL_EVERY == 0:
-            return self._most - (stint // _TRIAL_EVERY - 1) % (self._most + 1)
+        if stint % _PROBE_EVERY == 0:
+            return self._most - (stint // _PROBE_EVERY - 1) % (self._most + 1)
         counts = zip(self._accepted, self._reached, strict=True)
         chances = ((accepted + _HOPE) / (reached + _HOPE) for accepted, reached in counts)
         yields = accumulate(accumulate(chances, mul), initial=1.0)

@@ -187,7 +187,8 @@ def test_route(matmuls, routed, routing, tokens):
     )
     bias, positions = 0.1 * noise(routed), torch.arange(tokens, dtype=torch.int32, device=DEVICE) - 1
     for tied in (False, True):
-        given = x * (not tied), router, None if routing.softmax else bias * (not tied), routing, positions
+        scale = 0 if tied else 1
+        given = x * scale, router, None if routing.softmax else bias * scale, routing, positions
         got, wanted = matmuls.route(*given), reference.route(*given)
         assert torch.equal(got.experts, wanted.experts)
         torch.testing.assert_close(got.weights, wanted.weights)

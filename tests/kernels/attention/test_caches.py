@@ -45,7 +45,7 @@ def test_an_index_page_has_all_its_keys_before_their_scales():
     index = torch.zeros(2, 8448, dtype=torch.uint8)
     formats.write_index_keys(index, torch.tensor([64 + 5]), torch.full((1, 128), 224.0))
     assert index[1, :8192].nonzero().flatten().tolist() == list(range(5 * 128, 6 * 128))
-    assert index[1, 8192:].view(torch.float32).tolist() == [0.5 * (i == 5) for i in range(64)]
+    assert index[1, 8192:].view(torch.float32).tolist() == [0.5 if i == 5 else 0 for i in range(64)]
 
 
 def test_hadamard_is_sylvesters_matrix():

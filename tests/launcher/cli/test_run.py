@@ -60,8 +60,10 @@ def test_a_run_ends_though_nobody_reads_its_output(end, tmp_path):
         assert (status["name"], status["kind"], status["state"]) == ("loud", "run", "serving")
         if end == "muster stop":
             assert muster("stop", env=state).stderr == "loud is stopped.\n"
+        elif end == "SIGTERM":
+            run.process.terminate()
         else:
-            run.process.terminate() if end == "SIGTERM" else reader.close()
+            reader.close()
         assert run.process.wait(60) == 128 + signal.SIGTERM
         wait_for(lambda: not run.processes(), 30, "all of its processes to end")
 

@@ -152,10 +152,10 @@ def test_new_files_in_the_same_folder_are_a_new_revision(tmp_path):
     shutil.copytree(MODEL, folder := tmp_path / "model")
     with deploy(folder, max_total_tokens=1024) as deployment:
         same = load_settings({"model": str(folder), "port": 0, "device": "cpu", "max_total_tokens": 1024})
-        assert changes.match(deployment._client, same, trial=True).details == ()
+        assert changes.match(deployment._client, same, dry_run=True).details == ()
         shutil.rmtree(folder)
         shutil.copytree(OTHER, folder)
-        assert changes.match(deployment._client, same, trial=True).details == ("the model's files: changed",)
+        assert changes.match(deployment._client, same, dry_run=True).details == ("the model's files: changed",)
         assert answer(deployment) == OLD
         deployment.update()
         assert (deployment.status().revision, answer(deployment)) == (2, others_answer())

@@ -205,7 +205,8 @@ def _wide_splits(blocks: int, multiprocessors: int) -> int:
 
     def cost(splits: int) -> float:
         waves = math.ceil(blocks * splits / multiprocessors)
-        return waves * (math.ceil(_USUAL_TILES / splits) + _START_TILES) + (splits > 1) * _MERGE_TILES * waves
+        merge = _MERGE_TILES if splits > 1 else 0
+        return waves * (math.ceil(_USUAL_TILES / splits) + _START_TILES + merge)
 
     return min(range(1, _USUAL_TILES // 2 + 1), key=cost)
 

@@ -16,7 +16,8 @@ _MOST_PARTS = 16  # a router is narrow and deep
 
 def route(x: Tensor, router: Tensor, bias: Tensor | None, routing: Routing, positions: Tensor | None = None) -> Route:
     parts = matmul(Operand(x), Weight(router), torch.float32, most_parts=_MOST_PARTS)
-    visits, group_size = routing.active + routing.shared, len(router) // routing.groups
+    visits = routing.active + 1 if routing.shared else routing.active
+    group_size = len(router) // routing.groups
     result = Route(parts.new_empty(len(x), visits, dtype=torch.int32), parts.new_empty(len(x), visits))
     _route[(len(x),)](
         parts, bias, positions, *result, len(parts), routing.held.start, len(routing.held), routing.scaling,
