@@ -1,5 +1,6 @@
 # DeepSeek-V3.2 on two pods of eight GPUs, under a head with none. Needs KubeRay 1.5.1 or later.
-# Untested: this has never been run on Kubernetes.
+# It serves for as long as the job runs; kubernetes/ has a cluster that stays up, and what RDMA needs.
+# An API server has validated this file. No pod has run from it.
 #
 #   kubectl create secret generic muster --from-literal=api-key=KEY
 #   kubectl apply -f examples/kuberay-rayjob.yaml
@@ -23,7 +24,7 @@ spec:
         spec:
           containers:
             - name: ray-head
-              image: &image YOUR_REGISTRY/muster:TAG  # with CUDA's torch, muster, gcc, Python's headers and rdma-core
+              image: &image YOUR_REGISTRY/muster:TAG  # built from the Dockerfile
               env:
                 - name: MUSTER_API_KEY
                   valueFrom:
@@ -44,19 +45,15 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            securityContext: {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}  # so that its user can write /models
             containers:
               - name: ray-worker
                 image: *image
-                # RDMA locks memory. KubeRay runs this before `ray start`; it needs a root user.
-                command: ["ulimit -l unlimited"]
-                securityContext:
-                  capabilities:
-                    add: [IPC_LOCK, SYS_RESOURCE]
                 env:
                   - {name: HF_HOME, value: /models}
                 resources:
-                  # Without the RDMA resource, NCCL uses TCP. `kubectl describe node` shows its name on your cluster.
-                  limits: {cpu: "64", memory: 512Gi, nvidia.com/gpu: "8", rdma/rdma_shared_device_a: "1"}
+                  # NCCL uses TCP between these pods.
+                  limits: {cpu: "64", memory: 512Gi, nvidia.com/gpu: "8"}
                 volumeMounts:
                   - {name: models, mountPath: /models}
                   - {name: shm, mountPath: /dev/shm}
