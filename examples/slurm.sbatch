@@ -1,6 +1,6 @@
 #!/bin/bash
 # DeepSeek-V3.2 on two nodes of eight GPUs: sbatch examples/slurm.sbatch
-# Untested: this has never been run under a real Slurm.
+# The tests submit this script to Slurm 22.05, with a tiny model on CPUs. It has not run on GPUs or with this model.
 #SBATCH --job-name=muster
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1

@@ -75,6 +75,9 @@ class SimulatedNodes:
     def look(self) -> View:
         return View({node.name: node.name for node in self._nodes})
 
+    def occupy(self, nodes: object) -> None:
+        """No autoscaler takes them."""
+
     def reserve(self, workload: Workload, request: PlacementRequest) -> Placement:
         plan = make_plan(request.settings, self._nodes, workload.geometry)
         return Placement(plan, {place.node: Site(address=LOOPBACK) for place in plan.ranks})

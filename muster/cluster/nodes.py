@@ -22,7 +22,9 @@ T = TypeVar("T")
 Row = dict[str, Any]  # of `ray.nodes()`
 
 NODE_ID_LABEL = "ray.io/node-id"
+_NODE_GROUP_LABEL = "ray.io/node-group"  # on the nodes that KubeRay or Ray's cluster launcher started
 CALL_S = 60  # a first call starts a Python on the node
+_LINGER_S = 5  # after a caller's last answer, since calls come in runs
 _LOOK_S = 0.25
 
 
@@ -37,6 +39,12 @@ class Member:
     hostname: str = ""
     node_rank: int | None = None  # in a cluster that muster formed
     is_head: bool = False
+    is_managed: bool = False  # an autoscaler may have started it
+
+    @property
+    def is_reclaimable(self) -> bool:
+        """Whether an autoscaler may take it back once it is idle."""
+        return self.is_managed and not self.is_head
 
     @property
     def selector(self) -> dict[str, str]:
@@ -44,7 +52,7 @@ class Member:
 
 
 class Caller:
-    """Runs functions on its node, side by side. It holds no resources."""
+    """Runs functions on its node, side by side. It holds no resources, but Ray counts its node as busy."""
 
     def call(self, function: Callable[..., T], *args: object) -> T:
         return function(*args)
@@ -53,12 +61,39 @@ class Caller:
 _CallerActor: Any = ray.remote(Caller)  # made once, since Ray stores each such class in the cluster for good
 
 
+class _Line:
+    """To one node's `Caller`."""
+
+    def __init__(self, member: Member) -> None:
+        options = {"num_cpus": 0, "max_concurrency": 64, "max_restarts": -1, "label_selector": member.selector}
+        self._caller = _CallerActor.options(**options).remote()
+        self._open: list[ray.ObjectRef[Any]] = []
+        self.used_at = time.monotonic()
+
+    def call(self, function: Callable[..., T], *args: object) -> "ray.ObjectRef[T]":
+        self._forget_answered()
+        self._open.append(call := self._caller.call.remote(function, *args))
+        return call
+
+    def idle_s(self) -> float:
+        self._forget_answered()
+        return time.monotonic() - self.used_at
+
+    def close(self) -> None:
+        ray.kill(self._caller)
+
+    def _forget_answered(self) -> None:
+        if self._open:
+            self.used_at = time.monotonic()
+            self._open = ray.wait(self._open, num_returns=len(self._open), timeout=0, fetch_local=False)[1]
+
+
 class Cluster:
     def __init__(self, private: PrivateRay | None, interrupted: threading.Event | None = None) -> None:
         self.private, self.interrupted = private, interrupted or threading.Event()
         self.address: str = ray.get_runtime_context().gcs_address
         self.own_address: str = ray.util.get_node_ip_address()
-        self._callers: dict[str, Any] = {}
+        self._lines: dict[str, _Line] = {}  # by node id
         # By node id. A node keeps its name when a namesake comes or goes, and gets it back if it returns.
         self.names: dict[str, str] = {}
         self.former_names: Collection[str] = ()  # in a cluster that is formed anew, whose nodes call one by one
@@ -78,13 +113,16 @@ class Cluster:
                 host, node_id, address = row["NodeManagerHostname"], row["NodeID"], row["NodeManagerAddress"]
                 label = row["Labels"].get(NODE_RANK_LABEL)
                 if node_id not in self.names:
-                    longer = [f"{host}@{label or address}", f"{host}@{node_id[:8]}"]
-                    choices = [host] * (hosts[host] == 1 and longer[0] not in self.former_names) + longer
+                    choices = [f"{host}@{each}" for each in (label or address, node_id[:8], node_id[-8:], node_id)]
+                    if hosts[host] == 1 and choices[0] not in self.former_names:
+                        choices.insert(0, host)
                     self.names[node_id] = next(name for name in choices if name not in taken)
                     taken.add(self.names[node_id])
                 gpus, node_rank = int(row["Resources"].get("GPU", 0)), int(label) if label else None
-                is_head = HEAD_RESOURCE in row["Resources"]
-                members.append(Member(self.names[node_id], node_id, address, gpus, host, node_rank, is_head))
+                is_head, is_managed = HEAD_RESOURCE in row["Resources"], _NODE_GROUP_LABEL in row["Labels"]
+                members.append(
+                    Member(self.names[node_id], node_id, address, gpus, host, node_rank, is_head, is_managed)
+                )
         return sorted(members, key=lambda one: (one.node_rank or 0, one.address != self.own_address, _order(one.name)))
 
     def _without_replaced(self, rows: list[Row]) -> list[Row]:
@@ -101,10 +139,30 @@ class Cluster:
         """Runs `function(*args)` on the node. The reference is for `collect`."""
         self.check()
         with self._lock:
-            if member.id not in self._callers:
-                options = {"num_cpus": 0, "max_concurrency": 64, "max_restarts": -1, "label_selector": member.selector}
-                self._callers[member.id] = _CallerActor.options(**options).remote()
-            return self._callers[member.id].call.remote(function, *args)
+            return self._line(member).call(function, *args)
+
+    def has_caller(self, member: Member) -> bool:
+        """Otherwise the next call must start a Python there."""
+        return member.id in self._lines
+
+    def occupy(self, nodes: Collection[str]) -> None:
+        """Keeps the autoscaler from taking these nodes back, and lets it have the others. Call it again and again.
+
+        Ray knows nothing of muster's agents, fronts and controller. It does see a caller.
+        """
+        members = {member.id: member for member in self.members()}
+        with self._lock:
+            for member in members.values():
+                if member.is_reclaimable and member.name in nodes:
+                    self._line(member).used_at = time.monotonic()
+            for node_id, line in list(self._lines.items()):
+                if node_id not in members or (members[node_id].is_reclaimable and line.idle_s() > _LINGER_S):
+                    self._lines.pop(node_id).close()
+
+    def _line(self, member: Member) -> _Line:
+        if member.id not in self._lines:
+            self._lines[member.id] = _Line(member)
+        return self._lines[member.id]
 
     def collect(
         self, calls: "Mapping[Member, ray.ObjectRef[T]]", timeout_s: float = CALL_S
@@ -147,14 +205,14 @@ class Cluster:
 
     def abandon(self) -> None:
         """Before `close`, if the head is down."""
-        self._callers.clear()
+        self._lines.clear()
         abandon_session()
 
     def close(self) -> None:
         with self._lock:
-            for caller in self._callers.values():
-                ray.kill(caller)
-            self._callers.clear()
+            for line in self._lines.values():
+                line.close()
+            self._lines.clear()
 
 
 def _refuses(row: Row) -> bool:

@@ -74,7 +74,7 @@ class OwnNode:
             try:
                 self._address = str(self.process.receive(time.monotonic() + self._timeout_s))
             except NoAnswer as error:
-                within = f" within {self._timeout_s:g} s (--cluster-timeout)" * (error.kind != "failed")
+                within = "" if error.kind == "failed" else f" within {self._timeout_s:g} s (--cluster-timeout)"
                 raise ClusterError(f"Ray did not start{within}: {error}") from None
         return self._address
 

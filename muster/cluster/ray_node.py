@@ -20,6 +20,7 @@ import msgspec
 from muster.cluster.ray_internals import node_starter
 from muster.errors import ClusterError
 from muster.system.processes import ProcessId, end_processes, own_id
+from muster.system.signals import block_slurms_sigterm
 
 T = TypeVar("T")
 
@@ -37,6 +38,7 @@ class NodeSpec(msgspec.Struct, frozen=True, kw_only=True):
 
 def main(folder: str) -> Iterator[str]:
     signal.signal(signal.SIGTERM, lambda *_: None)  # the parent alone decides when this ends
+    block_slurms_sigterm()
     specs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     taking_down = threading.Lock()
     threading.Thread(target=_leave_with_parent, args=(folder, specs, taking_down), daemon=True).start()

@@ -9,7 +9,7 @@ import logging
 import random
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
@@ -52,12 +52,14 @@ class Reservation:
         without_nodes: Collection[str] = (),
         without_gpus: Collection[GpuKey] = (),
         vacated: Collection[GpuKey] = (),
+        crowding: Mapping[str, int] = {},
         dry_run: bool = False,
     ) -> Plan:
         """A plan whose GPUs are all held. It may use those held already; follow it with `keep_only`.
 
         Raises PlanError at once if the whole cluster is too small, and ClusterError if it stays too busy. A trial
         only plans, as if all GPUs were free. The memory that is in use on `vacated` GPUs counts as free.
+        `crowding` counts the ranks that the deployment has on each node already.
         """
         self._holdings.keep_on(self._cluster.members())
         deadline, shortfall, before = None, None, self._holdings.keys
@@ -65,6 +67,7 @@ class Reservation:
         while True:
             hardware = self.survey.hardware_for(settings, geometry, without_nodes)
             hardware = idle(only(hardware, all_keys(hardware) - set(without_gpus)), vacated)
+            hardware = tuple(replace(node, own_ranks=crowding.get(node.name, 0)) for node in hardware)
             deadline = deadline or time.monotonic() + timeout_s
             ideal, hardware = self._plan_on_idle_cluster(settings, hardware, geometry)
             if ideal.device == "cpu" or dry_run:
@@ -80,8 +83,9 @@ class Reservation:
                     self.keep_only(before | gpu_keys(plan.ranks))
                     return self._with_warning(plan)
             if time.monotonic() > deadline:
-                waited = f"the GPUs were not granted within {timeout_s:g} s (--cluster-timeout): "
-                raise ClusterError(waited * (timeout_s == settings.cluster.cluster_timeout) + missing)
+                if timeout_s == settings.cluster.cluster_timeout:
+                    missing = f"the GPUs were not granted within {timeout_s:g} s (--cluster-timeout): {missing}"
+                raise ClusterError(missing)
             if missing != shortfall:
                 log.warning("Waiting for GPUs: %s", shortfall := missing)
             self._wait_for_more(counts, min(deadline, time.monotonic() + _RETRY_S * (0.5 + random.random())))

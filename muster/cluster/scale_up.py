@@ -1,12 +1,13 @@
 """A cluster whose autoscaler has not added the GPUs yet."""
 
+import os
 import time
 from collections.abc import Callable
 
-import ray
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 
-from muster.cluster.nodes import Cluster
+from muster.cluster.draining import marked_nodes
+from muster.cluster.nodes import NODE_ID_LABEL, Cluster
 from muster.configs.settings import Settings
 from muster.configs.wording import counted
 from muster.errors import ClusterError
@@ -15,8 +16,6 @@ NO_GPU = (
     "the cluster has no GPU, so the ranks run on its CPUs. "
     "With --device cuda, muster asks Ray's autoscaler for GPUs and waits for them"
 )
-
-_NODE_GROUP_LABEL = "ray.io/node-group"  # on the nodes that KubeRay or Ray's cluster launcher started
 
 
 def is_shared(cluster: Cluster) -> bool:
@@ -27,7 +26,7 @@ def is_shared(cluster: Cluster) -> bool:
 def may_supply(cluster: Cluster, settings: Settings) -> bool:
     if settings.layout.device != "cuda" or not is_shared(cluster):
         return False
-    return not _gpus(cluster) or any(_NODE_GROUP_LABEL in row["Labels"] for row in ray.nodes())
+    return not _gpus(cluster) or any(member.is_managed for member in cluster.members())
 
 
 def await_gpus(cluster: Cluster, settings: Settings, announce: Callable[[str], None]) -> bool:
@@ -41,7 +40,11 @@ def await_gpus(cluster: Cluster, settings: Settings, announce: Callable[[str], N
     layout, timeout_s = settings.layout, settings.cluster.cluster_timeout
     tp, pp, dp = (size if isinstance(size, int) else 1 for size in (layout.tp, layout.pp, layout.dp))
     wanted = -(-tp * pp * dp // layout.ranks_per_gpu)
-    request, deadline, seen = placement_group([{"GPU": 1}] * wanted), time.monotonic() + timeout_s, None
+    unusable = {*marked_nodes(), *layout.exclude}  # free GPUs there must not pass for those that are asked for
+    ids = ",".join(member.id for member in cluster.members() if member.name in unusable)
+    selectors = [{NODE_ID_LABEL: f"!in({ids})"}] * wanted if ids else None
+    request = placement_group([{"GPU": 1}] * wanted, bundle_label_selector=selectors)
+    deadline, seen = time.monotonic() + timeout_s, None
     try:
         while not request.wait(1):
             cluster.check()
@@ -54,6 +57,9 @@ def await_gpus(cluster: Cluster, settings: Settings, announce: Callable[[str], N
                 raise ClusterError(
                     f"waited {timeout_s:g} s (--cluster-timeout) for {state}. See `ray status` for its autoscaler"
                 )
+        # Nodes that came early have been idle for long, and the autoscaler would take them the moment this ends.
+        granted = set(placement_group_table(request)["bundles_to_node_id"].values())
+        cluster.ask([each for each in cluster.members() if each.id in granted and each.is_reclaimable], os.getpid)
     finally:
         remove_placement_group(request)
     return True

@@ -52,7 +52,7 @@ def probe_node(member: Member) -> NodeFacts:
         replace(seen.get(index, Gpu(id=index, device=device)), device=device) for index, device in enumerate(devices)
     )
     return NodeFacts(
-        node=replace(node, name=member.name, gpus=gpus),
+        node=replace(node, name=member.name, gpus=gpus, is_reclaimable=member.is_reclaimable),
         address=resolve_host(member.address),
         interfaces=local_interfaces(),
         variables=own_variables(),
@@ -86,8 +86,9 @@ class Survey:
         for member, call in list(self._overdue.items()):
             if ray.wait([call], timeout=0)[0]:
                 del self._overdue[member]
+        prompt = {each for each in members if each == self.members.get(each.name) and self._cluster.has_caller(each)}
         calls = {each: self._cluster.submit(each, probe_node, each) for each in members if each not in self._overdue}
-        silent = {member: call for member, call in calls.items() if member != self.members.get(member.name)}
+        silent = {member: call for member, call in calls.items() if member not in prompt}
         began, told = time.monotonic(), False
         self._record({each: call for each, call in calls.items() if each not in silent}, min(timeout_s, _AGAIN_S))
 

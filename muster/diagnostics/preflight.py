@@ -64,7 +64,8 @@ def preflight(
             log.warning("%s", mask(f"{_sentence(finding)}. Fix: {finding.fix}"))
     if errors := [finding for finding in findings if finding.level == "error"]:
         lines = [f"  {_sentence(finding)}\n    fix: {finding.fix}" for finding in errors[:_MOST_ERRORS]]
-        lines += [f"  and {len(errors) - _MOST_ERRORS} more"] * (len(errors) > _MOST_ERRORS)
+        if len(errors) > _MOST_ERRORS:
+            lines.append(f"  and {len(errors) - _MOST_ERRORS} more")
         advice = "`muster check-env --network` shows more, and --skip-preflight starts regardless."
         raise ClusterError(mask("\n".join(["the planned nodes failed the preflight:", *lines, advice])))
 
@@ -85,7 +86,7 @@ def _findings(
     host = own_host(cluster, settings.cluster.nic)
     members = [reservation.survey.members[node] for node in dict.fromkeys(place.node for place in plan.ranks)]
     reach = OverRay(cluster, members)
-    parts = ("software", "limits", *_GPU_PARTS * (plan.device == "cuda"))
+    parts = ("software", "limits", *(_GPU_PARTS if plan.device == "cuda" else ()))
     answers = ask(reach, {each.name: partial(glance, each.name, parts) for each in members}, TIMEOUT_S)
     nodes = [node_or_gap(name, answer) for name, answer in answers.items()]
     nodes = [msgspec.structs.replace(node, variables=(node.variables or {}) | forwarded()) for node in nodes]

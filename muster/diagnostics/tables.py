@@ -84,7 +84,7 @@ def _fact_tables(nodes: Sequence[NodeReport]) -> Iterator[TextTable]:
             for number, (value, names) in enumerate(groups):
                 place = _common_location([node for node in among if node.name in names], section, label)
                 if len(groups) == 1:
-                    shared.append((label, value + place * (label in _LOCATED)))
+                    shared.append((label, value + place if label in _LOCATED else value))
                     continue
                 outnumbered = len(names) < len(groups[0][1])
                 odd |= {len(differences)} if outnumbered else set()

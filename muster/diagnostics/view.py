@@ -72,7 +72,9 @@ def _flowed(rows: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:
     missing = [name for name, value in rows if value == "not installed"]
     lines = [f"{name} {value}" for name, value in rows if " " in value and name not in missing]
     return [
-        (line,) for line in (*lines, "  ".join(brief), "not installed: " * bool(missing) + ", ".join(missing)) if line
+        (line,)
+        for line in (*lines, "  ".join(brief), f"not installed: {', '.join(missing)}" if missing else "")
+        if line
     ]
 
 

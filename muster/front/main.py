@@ -52,7 +52,8 @@ async def _serve(spec: FrontSpec, listener: socket.socket) -> None:
         await server.hand_over(_LAST_REQUESTS_S)
 
     tasks = [asyncio.create_task(front.run()), asyncio.create_task(retire())]
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, tasks[0].cancel)
+    for number in (signal.SIGINT, signal.SIGTERM):  # its agent sends the first, as a Slurm job has the second blocked
+        asyncio.get_running_loop().add_signal_handler(number, tasks[0].cancel)
     try:
         for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
             if not task.cancelled():

@@ -40,6 +40,7 @@ class Process(msgspec.Struct, frozen=True, kw_only=True):
     listener: str | None = None  # the key of a port that it inherits
     beat_s: float | None = None  # how often it posts; one that is overdue is looked at
     lossless: bool = False  # its two streams stay apart, and it waits for their reader
+    needs_sigterm: bool = False  # in a Slurm job, the others have it blocked
     grace_s: float = 2  # from its first signal until it is killed
     lease_s: float | None = None  # it is killed when an attached controller has been silent for this long
     shard: str | None = None  # whose spare it may be run in

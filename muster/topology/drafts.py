@@ -75,8 +75,11 @@ def draft(problem: Problem, mesh: Mesh) -> Draft:
 
 def _on(nodes: Inventory, problem: Problem, mesh: Mesh) -> Draft:
     place = place_on_gpus if problem.device == "cuda" else place_on_cpus
-    seats = place(mesh, nodes, problem.layout)
-    return Draft(mesh, seats, None if problem.workload is None else fit(problem.workload, mesh, seats))
+    return seated(mesh, place(mesh, nodes, problem.layout), problem.workload)
+
+
+def seated(mesh: Mesh, seats: list[Seat], workload: Workload | None) -> Draft:
+    return Draft(mesh, seats, None if workload is None else fit(workload, mesh, seats))
 
 
 def _larger_gpus(problem: Problem) -> list[Inventory]:

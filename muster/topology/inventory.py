@@ -23,6 +23,8 @@ class Node(msgspec.Struct, frozen=True, kw_only=True):
     memory_bytes: int | None = None  # available host memory
     cpus: int | None = None
     taken_gpus: int = 0  # held by others, and so not in `gpus`; a full GPU cluster must not pass for a CPU one
+    own_ranks: int = 0  # of the deployment's other replicas
+    is_reclaimable: bool = False  # an autoscaler may take it back while it is empty
 
 
 Inventory = tuple[Node, ...]

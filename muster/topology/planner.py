@@ -21,6 +21,7 @@ from muster.topology.inventory import Inventory
 from muster.topology.placement import Reach, runs_of
 from muster.topology.plan import Plan, RankPlan
 from muster.topology.sizing import alternatives, choose, idle_gpus
+from muster.topology.spreading import spread
 from muster.topology.usable import is_pinned, without_excluded
 
 LEAST_KV_TOKENS = 4096  # with no size asked for, a smaller cache than this counts as not fitting
@@ -69,6 +70,8 @@ def make_plan(settings: Settings, inventory: Inventory, geometry: Geometry | Non
     chosen, choice, workload = _solve(problem, wanted_tokens)
     if workload != problem.workload:
         warnings.append(_DEQUANTISED)
+    if device == "cuda" and (geometry is not None or is_relayed):  # a program's ranks fail together anyway
+        chosen = spread(chosen, nodes, layout, workload)
     hint = None
     if workload and layout.attn_dp_size == "auto":
         chosen = best_grouping(chosen, workload, wanted_tokens) if device == "cuda" else chosen

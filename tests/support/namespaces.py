@@ -203,7 +203,9 @@ class RayCluster(Network):
 
     def python(self, script, host=0):
         """What `script` prints, run as a driver with `ray` imported and connected."""
-        start = f"import ray; ray.init({self.address!r}, logging_level='ERROR', log_to_driver=False)\n"
+        start = (
+            f"import ray; ray.init({self.address!r}, namespace='test', logging_level='ERROR', log_to_driver=False)\n"
+        )
         return self[host].run(sys.executable, "-c", start + script).stdout.strip()
 
 

@@ -155,7 +155,7 @@ class Follower:
         while not self._is_due():
             if self._leave_at is not None and not told:
                 told = True
-                log.info("Leaving when node 0 has finished its requests; signal again to leave now.")
+                log.info("Leaving when node 0 has finished its requests; Ctrl-C leaves now.")
             if ready := select.select(sources, [], [], _POLL_S)[0]:
                 return ready[0]
         return None

@@ -28,7 +28,9 @@ def slurm_step(environ: Mapping[str, str], *, or_job: bool) -> Step | None:
 
     A batch script runs once, though its job has many nodes, so the job stands in for a step only with `or_job`.
     """
-    names = ["SLURM_STEP_NODELIST", *["SLURM_JOB_NODELIST", "SLURM_NODELIST"] * or_job]
+    names = ["SLURM_STEP_NODELIST"]
+    if or_job:
+        names += ["SLURM_JOB_NODELIST", "SLURM_NODELIST"]
     name = next((name for name in names if environ.get(name)), None)
     if name is None or len(hosts := expand_hosts(environ[name], name)) < 2:
         return None

@@ -15,7 +15,9 @@ def pairings(nodes: Sequence[str], *, all_pairs: bool) -> list[list[Pair]]:
     """The rounds of a round-robin tournament: all of them, or the first 1 + log2(nodes)."""
     if len(nodes) < 2:
         return []
-    seats: list[str | None] = [*nodes, *[None] * (len(nodes) % 2)]
+    seats: list[str | None] = [*nodes]
+    if len(seats) % 2:
+        seats.append(None)
     count = len(seats) - 1 if all_pairs else min(len(seats) - 1, 1 + math.ceil(math.log2(len(nodes))))
     rounds = []
     for _ in range(count):

@@ -312,7 +312,7 @@ class Agent:
             if name == CONTROLLER:
                 process.kill_alone()
             else:
-                process.signal(signal.SIGTERM if process.process.listener else signal.SIGKILL)
+                process.signal(signal.SIGINT if process.process.listener else signal.SIGKILL)
         deadline = time.monotonic() + _END_S
         while time.monotonic() < deadline and not all(process.life.cleared for process in self._processes.values()):
             time.sleep(0.01)

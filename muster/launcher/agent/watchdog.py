@@ -31,6 +31,7 @@ from muster.system.processes import (
     raise_descriptor_limit,
     with_muster,
 )
+from muster.system.signals import block_slurms_sigterm, unblock_sigterm_for_children
 
 _MODULE = "muster.launcher.agent.watchdog"  # which an older watchdog runs to become this one
 _HUNG_S = 30
@@ -62,6 +63,7 @@ def _watch(orders: Orders, held: store.Store, start: Spawn) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
+    block_slurms_sigterm()
     if orders.from_ray and "RAY_worker_niceness" not in os.environ:  # or the priority is one that somebody chose
         with contextlib.suppress(OSError):  # only root may raise it
             os.setpriority(os.PRIO_PROCESS, 0, 0)
@@ -150,10 +152,10 @@ class _Watchdog:
             self._held[request.kind, request.name] = kept
 
     def _be_reaper(self, described: int, link: int, stdout: int, stderr: int, listener: int | None = None) -> None:
-        environment = as_text(self._orders.environment)
-        Reaper(socket.socket(fileno=link), read_file(described, Process)).run(
-            self._start, environment, stdout, stderr, listener
-        )
+        environment, process = as_text(self._orders.environment), read_file(described, Process)
+        if process.needs_sigterm:
+            unblock_sigterm_for_children()
+        Reaper(socket.socket(fileno=link), process).run(self._start, environment, stdout, stderr, listener)
 
 
 def _status(wait_status: int) -> int:

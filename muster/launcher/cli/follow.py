@@ -16,10 +16,12 @@ from muster.launcher.registry.local import LocalRegistry
 from muster.protocol.status import StoredError
 from muster.system.children import Child, NoAnswer, read_order
 from muster.system.signals import stop_signals
+from muster.system.slurm import kill_wait_s
 
 log = logging.getLogger(__name__)
 
 _STOP_S = 10  # what node 0 may need after its last request
+_SHARE_OF_KILL_WAIT = 0.9  # more than node 0 gives its requests
 _RAY_START_S = 150
 
 
@@ -35,8 +37,9 @@ def follow(settings: Settings) -> int | None:
         return _detach(roster, timeout_s)
     joined = "Joined as %s. Node 0 shows the output; this command ends when it does."
     follower = Follower(roster, token, timeout_s, _runs_here, lambda host: log.info(joined, host))
+    patience_s = min(settings.health.drain_timeout + _STOP_S, kill_wait_s() * _SHARE_OF_KILL_WAIT)
     with stop_signals() as signals:
-        signals.on_sigterm = lambda: follower.leave_within(settings.health.drain_timeout + _STOP_S)
+        signals.on_sigterm = lambda: follower.leave_within(patience_s)
         return follower.run()
 
 

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import socket
+import threading
+from typing import TYPE_CHECKING
 
 import click
 
@@ -21,6 +23,12 @@ from muster.launcher.cli.options import setting_options
 from muster.launcher.cli.peer_flags import SettingsCommand
 from muster.launcher.cli.terminal import err, out
 from muster.system.signals import stop_signals
+from muster.system.slurm import kill_wait_s
+
+if TYPE_CHECKING:
+    from muster.launcher.controller.attached import Attached
+
+_SHARE_OF_KILL_WAIT = 2 / 3  # for open requests; the rest is for taking everything down
 
 
 @click.command(cls=SettingsCommand)
@@ -72,6 +80,15 @@ def _check_folder_is_here(settings: Settings) -> None:
         )
 
 
+def _drain(attached: "Attached", limit_s: float) -> None:
+    """For --drain-timeout, or for `limit_s` if that is less."""
+    attached.stop(drain=True)
+    if limit_s < threading.TIMEOUT_MAX:
+        cut = threading.Timer(limit_s, lambda: attached.stop(drain=False))
+        cut.daemon = True
+        cut.start()
+
+
 def _serve(settings: Settings) -> bool:
     """Whether it is left running."""
     with stop_signals() as signals:
@@ -83,7 +100,8 @@ def _serve(settings: Settings) -> bool:
             deployment = start(settings, on_progress=progress)
         try:
             if (attached := deployment._attached) is not None:
-                signals.on_sigterm = lambda: attached.stop(drain=True)
+                limit_s = kill_wait_s() * _SHARE_OF_KILL_WAIT
+                signals.on_sigterm = lambda: _drain(attached, limit_s)
             status = deployment.status()
             if status.ranks:
                 out.print(render_plan(deployment.plan, started=True))

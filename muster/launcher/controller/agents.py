@@ -232,6 +232,10 @@ class Agents:
         agent = self._state.agents.get(link.key)
         return agent is not None and agent.hostname == self._machine.hostname
 
+    def _may_keep_our_record(self, link: Link) -> bool:
+        """Of several Ray nodes on one machine, the first that had an agent does."""
+        return self._is_here(link) and self._state.controller_at != HOME
+
     def _connect(self, link: Link) -> None:
         agent = self._state.agents[link.key]
         endpoint = agent.address.endpoint if self._is_local(link) else agent.remote or agent.address.endpoint
@@ -340,7 +344,7 @@ class Agents:
             if link.report is None:
                 silence_s += _FIRST_WORD_S
             link.task = self._work.start(self._ask_after(link, silence_s))
-        elif not needed and not self._is_here(link) and link.report is not None and not link.report.processes:
+        elif not needed and not self._may_keep_our_record(link) and link.report and not link.report.processes:
             link.connection.send(End(self._state.term, b""))
             self._disconnect(link, flush=True)
             del self.links[link.key], self._state.agents[link.key]

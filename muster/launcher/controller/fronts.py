@@ -213,7 +213,7 @@ class Fronts:
                 self._replace(front, state.node, "its own node is back", now)
             elif isinstance(refusal := self._agents.port(member.node, HTTP_PORT), str):
                 self._on_refusal(member.node, refusal, now)
-        self._renew(now)
+        self._renew(now, refuge)
 
     def declare(self, now: float) -> None:
         server = self._settings.server
@@ -373,8 +373,8 @@ class Fronts:
         has_started = front.beat is not None and (front.beat.models or front.beat.failures)
         return bool(front.state.retiring) and not has_started and not front.short_lives
 
-    def _renew(self, now: float) -> None:
-        """One at a time. The old one accepts connections until the new one, on the same socket, can serve."""
+    def _renew(self, now: float, refuge: Callable[[], str | None]) -> None:
+        """One at a time. The old one accepts connections until the new one can serve."""
         for old in list(self._retiring):
             if old.member.gone:
                 self._retiring.remove(old)
@@ -383,13 +383,27 @@ class Fronts:
             elif (beat := self._fronts[old.number].beat) and beat.models:
                 self._agents.mail(old.member, Retire())
         outdated = (each for each in self._fronts if each.is_live and each.state.made_for != self._digest())
-        if (old_one := next(outdated, None)) and not any(map(self._is_taking_over, self._fronts)):
-            state = old_one.state
-            state.retiring.append(state.starts)
-            state.starts, state.made_for = state.starts + 1, self._digest()
-            self._retiring.append(old_one)
-            self._fronts[old_one.number] = _Front(old_one.number, state, state.starts, now)
-            self._journal.note(f"Replacing front {old_one.number}", aloud=False)
+        if any(map(self._is_taking_over, self._fronts)):
+            return
+        if old_one := next(outdated, None):
+            self._succeed(old_one, old_one.state.at, now)
+        elif guest := next(filter(self._is_a_guest, self._fronts), None):
+            taken = {self._state.home_node, None, *(each.state.at for each in self._fronts)}
+            if (node := refuge()) not in taken:  # such as one that came in place of its own
+                self._succeed(guest, node, now)
+
+    def _is_a_guest(self, front: _Front) -> bool:
+        """Whether it has lost its own node, and shares that of another front."""
+        is_shared = sum(each.state.at == front.state.at for each in self._fronts) > 1
+        return front.is_live and front.state.at != front.state.node and is_shared
+
+    def _succeed(self, old: _Front, node: str | None, now: float) -> None:
+        state = old.state
+        state.retiring.append(state.starts)
+        state.at, state.starts, state.made_for = node, state.starts + 1, self._digest()
+        self._retiring.append(old)
+        self._fronts[old.number] = _Front(old.number, state, state.starts, now)
+        self._journal.note(f"Replacing front {old.number}", aloud=False)
 
     def _replace(self, front: _Front, node: str | None, cause: str, now: float) -> None:
         if front.member.lost and self._agents.lost(node):

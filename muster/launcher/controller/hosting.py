@@ -56,6 +56,7 @@ class View(NamedTuple):
     marked: frozenset[str] = frozenset()  # by `muster drain`
     leaving: frozenset[str] = frozenset()  # Ray drains these itself
     head_id: str | None = None
+    is_autoscaled: bool = False
 
     @property
     def drained(self) -> frozenset[str]:
@@ -74,6 +75,9 @@ class Hosting(Protocol):
 
     def look(self) -> View:
         """Raises ClusterError, or does not return, if Ray's head does not answer."""
+
+    def occupy(self, nodes: Collection[str]) -> None:
+        """After each look at a cluster that is autoscaled. Its autoscaler may take back any node but these."""
 
     def await_gpus(self, settings: Settings, announce: Announce) -> bool:
         """Whether the cluster is one that can grow, and now has them."""

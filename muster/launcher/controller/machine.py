@@ -7,6 +7,7 @@ import secrets
 import socket
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from typing import ParamSpec, Protocol, TypeVar
 
@@ -78,6 +79,8 @@ class ThisMachine:
         def run() -> None:
             try:
                 outcome: tuple[Callable[..., None], object] = future.set_result, function(*arguments, **keywords)
+            except StopIteration as error:  # a future refuses this one, and would never be done
+                outcome = future.set_exception, RuntimeError("".join(traceback.format_exception(error)))
             except Exception as error:
                 outcome = future.set_exception, error
             self._threads.discard(thread)

@@ -76,6 +76,9 @@ class RayConnection:
         while True:
             with contextlib.suppress(ClusterError):
                 await self._look()
+                if self.view.is_autoscaled:
+                    nodes = {key or state.home_node or "" for key in (*state.agents, state.controller_at)}
+                    await self._work.call(self._hosting.occupy, nodes)
             await asyncio.sleep(_LOOK_S)
 
     async def mark(self, node: str, *, drained: bool) -> None:

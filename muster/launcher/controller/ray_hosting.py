@@ -3,7 +3,7 @@
 import contextlib
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
@@ -79,7 +79,12 @@ class RayHosting:
         marked = marked_nodes()  # first, since it has a deadline
         members = self._cluster.members()
         head_id = next((member.id for member in members if member.is_head), None)
-        return View({member.id: member.name for member in members}, marked, leaving_nodes(members), head_id)
+        names, is_autoscaled = {each.id: each.name for each in members}, any(each.is_managed for each in members)
+        return View(names, marked, leaving_nodes(members), head_id, is_autoscaled)
+
+    def occupy(self, nodes: Collection[str]) -> None:
+        if not self._reserving.locked():  # a plan in the making may want any of the nodes that it has asked
+            self._cluster.occupy(nodes)
 
     def await_gpus(self, settings: Settings, announce: Announce) -> bool:
         from muster.cluster.scale_up import await_gpus
@@ -113,6 +118,7 @@ class RayHosting:
                 without_nodes=without,
                 without_gpus=request.without_gpus,
                 vacated=request.vacated,
+                crowding=request.crowding,
                 dry_run=request.dry_run,
             )
         sites = Sites(self._cluster, dict.fromkeys(place.node for place in plan.ranks), survey.facts, self._nic)

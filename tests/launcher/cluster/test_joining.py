@@ -2,12 +2,14 @@
 
 import socket
 import threading
+from types import SimpleNamespace
 
 import pytest
+import ray
 from ray._private import services
 
 from muster.cluster.access import ClusterAccess
-from muster.cluster.nodes import Member
+from muster.cluster.nodes import Cluster, Member
 from muster.cluster.session import ray_session
 from muster.cluster.survey import each_gpu_once
 from muster.configs.options import load_settings
@@ -55,6 +57,24 @@ def test_submit_names_the_variable_that_holds_no_url(monkeypatch, variable):
 def test_several_nodes_need_a_cluster():
     with pytest.raises(ConfigError, match=r"--nnodes 2 needs a cluster.*--address.*--dist-init-addr"):
         ClusterAccess(load_settings({"nnodes": 2, "tp": 2}), None)
+
+
+def test_nodes_of_one_machine_whose_ids_begin_and_end_alike_each_get_a_name(monkeypatch):
+    row = {
+        "Alive": True,
+        "NodeManagerHostname": "box",
+        "NodeManagerAddress": "127.0.0.1",
+        "Labels": {},
+        "Resources": {},
+    }
+    with socket.create_server(("127.0.0.1", 0)) as raylet:
+        row["NodeManagerPort"] = raylet.getsockname()[1]
+        monkeypatch.setattr(ray, "nodes", lambda: [row | {"NodeID": f"{'f' * 27}{n}{'0' * 28}"} for n in range(5)])
+        monkeypatch.setattr(ray, "get_runtime_context", lambda: SimpleNamespace(gcs_address="127.0.0.1:1"))
+        monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "127.0.0.1")
+        cluster = Cluster(None)
+        members = cluster.members()
+        assert len({member.name for member in members}) == 5 and cluster.members() == members
 
 
 def test_two_ray_nodes_on_one_machine_do_not_both_offer_a_gpu():

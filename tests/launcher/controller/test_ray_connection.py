@@ -3,6 +3,8 @@
 import asyncio
 import threading
 
+import pytest
+
 from muster.launcher.controller import ray_connection
 from muster.launcher.controller.hosting import Joined, View
 from muster.launcher.controller.machine import ThisMachine
@@ -30,6 +32,22 @@ class Head:
             self.is_awaited.set()
         assert self.is_up.wait(60)
         return View({"id": "node1"})
+
+
+@pytest.mark.parametrize("bug", [StopIteration, KeyError])
+def test_a_bug_in_a_look_is_not_taken_for_a_silent_head(bug):
+    class Buggy(Head):
+        def look(self):
+            raise bug
+
+    async def watch():
+        work = Work(ThisMachine(None), lambda task: None)
+        link = ray_connection.RayConnection(State(), Buggy(), work, Journal(aloud=False), lambda: None)
+        await asyncio.wait_for(link.run(lambda joined: asyncio.sleep(0)), 30)
+
+    with pytest.raises((RuntimeError, KeyError)) as caught:
+        asyncio.run(watch())
+    assert bug.__name__ in repr(caught.value)
 
 
 def test_a_head_that_has_died_is_named_once_within_10_s_and_so_is_its_return(monkeypatch):

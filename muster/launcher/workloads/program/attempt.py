@@ -52,6 +52,7 @@ class ProgramAttempt(Attempt):
             environment=as_variables(command.environment),
             folder=self._program.folder,
             lossless=True,
+            needs_sigterm=True,
             grace_s=self._health.drain_timeout,
             lease_s=None if around.is_controllers else self._health.orphan_timeout,
         )
