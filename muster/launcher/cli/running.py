@@ -26,6 +26,7 @@ from muster.launcher.workloads.program.program import Program
 from muster.launcher.workloads.program.report import ProgramError
 from muster.launcher.workloads.program.workload import ProgramWorkload
 from muster.system.processes import WARNINGS
+from muster.system.signals import SlurmRepeats
 
 _TICK_S = 0.1
 _TERMINAL_S = 2  # that a run which was stopped waits for its reader
@@ -70,7 +71,7 @@ def _leave_running(client: Client, folder: Path) -> int:
 
 
 def _attend(attached: Attached, workload: ProgramWorkload, output: RunOutput) -> int:
-    received, shown = signal.SIGTERM.value, threading.Event()
+    received, shown, repeats = signal.SIGTERM.value, threading.Event(), SlurmRepeats()
 
     def exit_status() -> int:
         if (attempt := workload.latest) is None:
@@ -82,6 +83,8 @@ def _attend(attached: Attached, workload: ProgramWorkload, output: RunOutput) ->
 
     def on_signal(number: int, _: object = None) -> None:
         nonlocal received
+        if repeats.is_one(number):
+            return
         received = number
         attached.stop(drain=False, number=signal.SIGTERM if number == signal.SIGHUP else number)
 
