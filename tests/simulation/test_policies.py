@@ -336,3 +336,18 @@ async def test_a_record_that_is_lost_with_its_controller_on_a_full_disk_is_put_b
     it.kill_controller()
     await it.settle()
     assert it.world.live_ranks == ranks
+
+
+@scene(nodes=2)
+async def test_an_upgrade_and_an_update_do_not_overlap(it):
+    await it.start()
+    it.world.installed = dict.fromkeys(it.world.installed, "9")
+    await asyncio.sleep(2)
+    update = it.update(max_running_requests=5)
+    await it.until(lambda: it.spec.is_rolling, 5, "the roll-out")
+    assert "a roll-out is under way" in (await it.outcome(it.edit(Upgrade, version="9")))[0]
+    assert (await it.outcome(update))[0] is None
+    upgrade = it.edit(Upgrade, version="9")
+    await it.until(lambda: it.spec.is_rolling, 5, "the upgrade")
+    assert "an upgrade is under way" in (await it.outcome(it.update(max_running_requests=6)))[0]
+    assert (await it.outcome(upgrade))[0] is None

@@ -33,6 +33,8 @@ def edited(spec: Spec, edit: Scale | Update | Rollback | Upgrade) -> Spec:
             raise ConfigError(f"--dp {replicas} is past the {MAX_RANKS:,} ranks that muster plans for")
     if is_new or replicas != before or scaling != current.settings.scaling:
         _check_free_to_change(spec, revision, starts_replicas=is_new or replicas > before or bool(scaling.max_replicas))
+    if is_new and spec.is_rolling:
+        _check_no_upgrade_overlaps(spec, edit)
     if isinstance(edit, Upgrade):
         summary, spec = f"upgrading to muster {edit.version}", replace(spec, version=edit.version)
     elif is_new:
@@ -104,6 +106,16 @@ def _check_free_to_change(spec: Spec, revision: Revision, *, starts_replicas: bo
         raise DeploymentError(
             "its weights came from a trainer, so a new replica has nowhere to load them from; "
             "save them, and update its weights from that folder"
+        )
+
+
+def _check_no_upgrade_overlaps(spec: Spec, edit: Scale | Update | Rollback | Upgrade) -> None:
+    """Either would take the other's revision on trust, and could not tell whose fault a failure was."""
+    assert spec.fallback is not None
+    is_upgrading = spec.revision(spec.fallback.revision).version != spec.wanted.version
+    if isinstance(edit, Upgrade) or (is_upgrading and isinstance(edit, Update)):
+        raise DeploymentError(
+            f"{'an upgrade' if is_upgrading else 'a roll-out'} is under way; try again when it has ended"
         )
 
 
