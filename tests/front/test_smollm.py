@@ -125,6 +125,7 @@ def test_a_forced_call_of_a_strict_tool_fits_its_schema(client, choice):
     assert (choice.finish_reason, type(call.function.parsed_arguments)) == ("tool_calls", City)
 
 
+@pytest.mark.thorough
 def test_responses_parses_a_streamed_format(client):
     with client.responses.stream(model=SMOLLM, input=CHATS[0], text_format=City, temperature=0) as stream:
         assert type(stream.get_final_response().output_parsed) is City
@@ -144,6 +145,7 @@ def test_anthropics_client_gets_the_chats_text_and_a_forced_call(client, expecte
     City.model_validate(message.content[0].input)
 
 
+@pytest.mark.thorough
 def test_an_agent_calls_its_tool_and_answers(client):
     import agents
 

@@ -92,6 +92,7 @@ class Crowd:
             await reader.readuntil(b'"output_ids"')
 
 
+@pytest.mark.thorough
 @pytest.mark.timeout(300 + REQUESTS // 10)
 def test_a_soak_ends_with_no_page_held_and_flat_memory(folder, caplog):
     with deploy(folder, max_total_tokens=8192) as deployment:
