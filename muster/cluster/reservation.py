@@ -57,7 +57,7 @@ class Reservation:
     ) -> Plan:
         """A plan whose GPUs are all held. It may use those held already; follow it with `keep_only`.
 
-        Raises PlanError at once if the whole cluster is too small, and ClusterError if it stays too busy. A trial
+        Raises PlanError at once if the whole cluster is too small, and ClusterError if it stays too busy. A dry run
         only plans, as if all GPUs were free. The memory that is in use on `vacated` GPUs counts as free.
         `crowding` counts the ranks that the deployment has on each node already.
         """
@@ -138,7 +138,7 @@ class Reservation:
             plan = make_plan(settings, only(hardware, guess), geometry)
             if not (lacking := Counter(node for node, _ in gpu_keys(plan.ranks) - held)):
                 return plan
-            # If Ray then grants others than those wished for, taking all that is free there gives the planner its pick.
+            # If Ray then grants others than those asked for, taking all that is free there gives the planner its pick.
             asked = {node: untaken[node] if node in tried else count for node, count in lacking.items()}
             self._holdings.take({self.survey.members[node]: count for node, count in asked.items()})
             untaken.subtract(asked)

@@ -34,6 +34,7 @@ REQUIRED = {
     "uvloop": "0.21",
     "yarl": "1.12",
     "pillow": "11",
+    "referencing": "0.35",
 }
 NCCL = ("nvidia-nccl-cu12", "nvidia-nccl-cu13")
 KERNELS = {  # each with the attention backend that uses it
