@@ -10,6 +10,7 @@ from muster.errors import ConfigError
 PAGE_TOKENS = 64
 
 UpTo16 = Annotated[int, msgspec.Meta(ge=1, le=16)]
+_GPU_SHARE, _STEP_TOKENS = 0.88, 8192
 
 
 def pages_for(tokens: int) -> int:
@@ -22,15 +23,24 @@ class EngineSettings(Section, frozen=True):
         about("Usable KV tokens of a replica, or of each attention group; by default, what fits.", cost="model"),
     ] = None
     gpu_memory_utilization: Annotated[
-        Annotated[float, msgspec.Meta(gt=0, le=1)],
-        about("The share of a GPU's memory for weights and cache.", "mem-fraction-static", cost="model"),
-    ] = 0.88
+        Annotated[float, msgspec.Meta(gt=0, le=1)] | None,
+        about(
+            f"The share of a GPU's memory for weights and cache; by default {_GPU_SHARE}, or another engine's own.",
+            "mem-fraction-static",
+            cost="model",
+        ),
+    ] = None
     max_running_requests: Annotated[
         Count, about("Requests that a replica runs at once.", "max-num-seqs", cost="rollout")
     ] = 128
     chunked_prefill_size: Annotated[
-        Count, about("The most tokens in one step.", "max-num-batched-tokens", cost="rollout")
-    ] = 8192
+        Count | None,
+        about(
+            f"The most tokens in one step; by default {_STEP_TOKENS}, or another engine's own.",
+            "max-num-batched-tokens",
+            cost="rollout",
+        ),
+    ] = None
     max_decode_stall: Annotated[
         Seconds, about("The seconds that prefill may hold up a decoding request.", cost="rollout")
     ] = 0.1
@@ -106,8 +116,16 @@ class EngineSettings(Section, frozen=True):
         return msgspec.structs.replace(
             self,
             max_running_requests=-(-self.max_running_requests // groups),
-            chunked_prefill_size=-(-self.chunked_prefill_size // groups),
+            chunked_prefill_size=-(-self.step_tokens // groups),
         )
+
+    @property
+    def gpu_share(self) -> float:
+        return self.gpu_memory_utilization or _GPU_SHARE
+
+    @property
+    def step_tokens(self) -> int:
+        return self.chunked_prefill_size or _STEP_TOKENS
 
     @property
     def drafts(self) -> int:

@@ -232,7 +232,7 @@ def with_layout_switches(given: Values) -> dict[str, Any]:
     if not switches.dp_attention:
         values["tp"] = tp = tp * groups
         for name in values.keys() & {"max_running_requests", "chunked_prefill_size"}:
-            values[name] *= groups
+            values[name] = values[name] and values[name] * groups
     if switches.expert_parallel:
         meant["ep"] = tp
     for name, size in meant.items():

@@ -22,7 +22,6 @@ OPTIONS: tuple[Field, ...] = tuple(field for section in SECTIONS.values() for fi
 _BY_SPELLING = by_spelling(OPTIONS)
 _BY_NAME = {field.name: field for field in (*OPTIONS, *fields_of(LayoutSwitches))}
 _HARDWARE_SOURCES = ({"cluster"}, {"address"}, {"gpu", "gpus_per_node", "gpu_memory_gib"})
-_OWN_DEFAULTS = ("gpu_memory_utilization", "chunked_prefill_size")  # SGLang and vLLM choose these by the GPU
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +50,6 @@ def read_options(
         raise ConfigError(all_of(problems))
     idle = flags.without_effect + file.without_effect
     lost = idle + flags.layout_switches + file.layout_switches
-    if values.get("engine") in ("sglang", "vllm"):
-        at_default = [name for name in _OWN_DEFAULTS if values.get(name) == _BY_NAME[name].default]
-        lost += [f"--{dashed(name)} {values[name]}, which is muster's default," for name in at_default]
     if values.get("engine", "muster") != "muster" and lost:
         raise ConfigError(f"{', '.join(lost)} would not reach the other engine; give its own flags after --")
     if idle:

@@ -9,6 +9,8 @@ from muster.protocol.spec import MAIN, Spec
 
 Json = dict[str, Any]
 
+_DEFAULTS_OF_1 = {"gpu_memory_utilization": 0.88, "chunked_prefill_size": 4096}  # no other engine was given these
+
 
 def spec_of(record: Record) -> Spec:
     """Of a detached deployment."""
@@ -22,6 +24,10 @@ def _from_1(spec: Json, sources: Json) -> Json:
     """Version 1 kept each revision's source in the controller's state, and had neither pools nor digests."""
 
     def revision(old: Json) -> Json:
+        engine = old["settings"]["engine"]
+        for name, default in _DEFAULTS_OF_1.items():
+            if engine[name] == default and old["settings"]["workload"]["engine"] != "muster":
+                engine[name] = None
         content = {"source": sources.get(str(old["model"])), "weights": old["files"].partition(" ")[0]}
         return old | {"compatibility_id": old["model"], "content": content, "version": "0.1.0"}
 

@@ -62,7 +62,7 @@ def attention_backends(
 
 def _demand(workload: Workload, heads: int, engine: EngineSettings, context: int) -> Demand:
     sizes, indexer, precision = workload.geometry.attention, workload.geometry.indexer, workload.precision
-    limits = engine.chunked_prefill_size, min(context, engine.max_total_tokens or context)
+    limits = engine.step_tokens, min(context, engine.max_total_tokens or context)
     if isinstance(sizes, GroupedAttention):
         return Demand(precision.dtype, heads, sizes.head_dim, *limits)
     selects = None if indexer is None else IndexerSizes(indexer.heads, indexer.head_dim, indexer.topk)

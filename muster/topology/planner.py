@@ -60,7 +60,7 @@ def make_plan(settings: Settings, inventory: Inventory, geometry: Geometry | Non
             geometry=geometry,
             precision=_precision(settings, geometry, device, nodes),
             kv_tokens=-(-(asked or min(context, LEAST_KV_TOKENS)) // PAGE_TOKENS) * PAGE_TOKENS,
-            gpu_share=settings.engine.gpu_memory_utilization,
+            gpu_share=settings.engine.gpu_share,
             pp_layers=layout.pp_layers,
             nextn=_drafts_with_nextn(settings.engine, geometry),
             requests=settings.engine.max_running_requests,

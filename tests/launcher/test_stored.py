@@ -106,4 +106,13 @@ def test_an_apply_file_gives_the_settings_that_it_gave():
     stored = json.loads((V1 / "detached" / "record.json").read_text())["spec"]["revisions"][0]["settings"]
     (settings,) = read_apply_file(V1 / "detached" / "models.yaml", {}, {})[2].values()
     assert stored["server"].pop("sampling_defaults") == "openai"  # the default, which is now the model's
+    assert [stored["engine"].pop(name) for name in ("gpu_memory_utilization", "chunked_prefill_size")] == [0.88, 4096]
     assert within(stored, json.loads(msgspec.json.encode(settings)))
+
+
+def test_another_engine_of_a_stored_spec_keeps_its_own_defaults():
+    stored = json.loads((V1 / "detached" / "record.json").read_text())
+    for revision in stored["spec"]["revisions"]:
+        revision["settings"]["workload"]["engine"] = "sglang"
+    engine = spec_of(msgspec.json.decode(json.dumps(stored), type=Record)).wanted.settings.engine
+    assert (engine.gpu_memory_utilization, engine.chunked_prefill_size) == (None, None)

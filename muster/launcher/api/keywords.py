@@ -29,7 +29,7 @@ class LaunchKeywords(TypedDict, total=False):
     kv_cache_dtype: Literal["auto", "fp8_e4m3", "bfloat16"]
     context_length: int | None
     max_total_tokens: int | None
-    gpu_memory_utilization: float
+    gpu_memory_utilization: float | None
     speculative_algorithm: Literal["nextn", "ngram"] | None
     address: str | None
     cluster_timeout: float
@@ -57,7 +57,7 @@ class LaunchKeywords(TypedDict, total=False):
     tool_call_parser: str
     reasoning_parser: str
     max_running_requests: int
-    chunked_prefill_size: int
+    chunked_prefill_size: int | None
     max_decode_stall: float
     disable_cuda_graph: bool
     disable_prefix_cache: bool

@@ -48,7 +48,7 @@ def _gpu_room(spec: WorkerSpec, device: torch.device, mapped_bytes: int) -> int:
     sharers = [rank for rank in spec.plan.ranks if (rank.node, rank.gpu_id) == (own.node, own.gpu_id)]
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    allowed = spec.engine.gpu_memory_utilization * total
+    allowed = spec.engine.gpu_share * total
     # Other replicas may not have loaded yet, or may have their caches already: the fair share covers the first case,
     # and what is really free covers the second, along with other programs.
     fair = allowed / len(sharers) - torch.cuda.memory_reserved(device) - mapped_bytes

@@ -93,9 +93,7 @@ def _load(spec: WorkerSpec, resident: Resident, peers: Communicator, vitals: Vit
     if precision.fp8_weights and device.type == "cuda" and torch.cuda.get_device_capability(device) < FP8_CAPABILITY:
         raise PlanError(f"the plan keeps FP8 weights, but the GPU of rank {spec.rank} has no FP8 matmul; use --exclude")
     context = spec.plan.context_length or geometry.max_positions
-    limits = Limits(
-        engine.chunked_prefill_size, engine.max_running_requests, min(context, engine.max_total_tokens or context)
-    )
+    limits = Limits(engine.step_tokens, engine.max_running_requests, min(context, engine.max_total_tokens or context))
 
     def build(loader: Loader) -> Stage:
         return Stage(

@@ -35,6 +35,12 @@ def test_sglang_across_two_nodes():
         assert each["environment"]["SGLANG_PP_LAYER_PARTITION"] == "31,30"
 
 
+@pytest.mark.parametrize("flag", ["--mem-fraction-static 0.88", "--chunked-prefill-size 8192"])
+def test_a_value_reaches_the_engine_though_musters_own_engine_would_choose_it_too(flag):
+    given, left_out = (commands(f"{TWO_NODES} --engine sglang {words}")[0]["arguments"] for words in (flag, ""))
+    assert given == left_out + flag.split()
+
+
 def test_vllm_across_two_nodes_serves_on_the_first():
     first, second = commands(f"{TWO_NODES} --engine vllm --python /v/python --served-model-name a --disable-cuda-graph")
     shared = "/v/python -m vllm.entrypoints.cli.main serve deepseek-v3.2 --tensor-parallel-size 8"
@@ -114,7 +120,6 @@ def test_flags_that_agree_with_the_plan_pass():
         ("--engine sglang -- --ssl-keyfile-password hush", "would be stored"),
         ("--engine command -- serve {port} --hf_token=hush", "--hf-token after -- would be stored"),
         ("--engine sglang --disable-cuda-graph -- --disable-prefill-cuda-graph", "repeats --disable-cuda-graph"),
-        ("--engine sglang --mem-fraction-static 0.88", "0.88, which is muster's default, would not reach"),
         ("--engine vllm --max-total-tokens 4096", "is for muster's own engine"),
         ("--engine command -- serve --port 8000", "takes {port}"),
         ("--engine command --python python -- serve {port}", "--python is for"),
