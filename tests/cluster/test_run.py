@@ -114,12 +114,13 @@ def test_a_ddp_job_loses_a_node_gains_it_again_and_finishes_every_step(ray_clust
         (tmp_path / "hurry").touch()
         assert run.process.wait(180) == 0
         starts = run.output.split("Starting again, which costs no restart.")
-    saved = 0
+    saved = reached = 0
     for start, ranks in zip(starts, "212", strict=True):
         made = re.findall(r"step (\d+): loss (\S+) over (\d) ranks", start)
-        assert [(int(step), over) for step, _, over in made] == [(saved + each, ranks) for each in range(len(made))]
-        saved = int(re.findall(r"saved after (\d+) steps", start)[-1])
-    assert saved == steps and float(made[-1][1]) < 0.1
+        assert saved <= (first := int(made[0][0])) <= reached  # a kill may come between a save and its line
+        saved, reached = int(re.findall(r"saved after (\d+) steps", start)[-1]), first + len(made)
+        assert [(int(step), over) for step, _, over in made] == [(step, ranks) for step in range(first, reached)]
+    assert saved == reached == steps and float(made[-1][1]) < 0.1
 
 
 def test_a_detached_run_outlives_its_controller_leaves_a_drained_node_and_keeps_its_exit_status(ray_cluster, tmp_path):

@@ -127,7 +127,7 @@ def test_it_begins_with_all_that_is_free_and_takes_the_rest_when_that_is(play, f
 
 
 @pytest.mark.parametrize("min_dp", [None, 3])
-def test_with_too_few_nodes_it_is_pending_until_one_returns(play, min_dp):
+def test_with_too_few_nodes_it_is_pending_until_one_returns_with_free_gpus(play, min_dp):
     async def script(it):
         await it.begin(4, min_dp=min_dp)
         reboot = it.crash("n2")
@@ -136,7 +136,11 @@ def test_with_too_few_nodes_it_is_pending_until_one_returns(play, min_dp):
         it.kill_controller()
         await asyncio.sleep(120)
         assert it.status.state == "pending" and it.world.asked_for_gpus and not it.world.live_ranks
+        it.world.others = {("n2", "0"), ("n2", "1")}  # who were quicker to ask
         reboot()
+        await asyncio.sleep(60)
+        assert it.status.state == "pending"
+        it.world.others.clear()
         await it.runs_with(4, 30)
         assert it.status.restarts == 0
 

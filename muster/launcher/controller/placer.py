@@ -156,15 +156,16 @@ class Placer:
         if lost and not policy.can_be_replaced:  # otherwise its replacement asks
             await self._ask_for_more(replica, workload, _shrunk(layout, pool.min_dp))
         for names, gpus in tries:
+            without = f" without {', '.join(names)}" if names else ""
             try:
                 replica.placement = await self._place(
                     workload, pool, layout, policy.search_s, gpus, replica, pool.min_dp
                 )
             except (MusterError, NoRoom) as error:
-                reason = f"The cluster does not suffice without {', '.join(names)}: {error}"
+                reason = f"The cluster does not suffice{without}: {error}"
             else:
                 replica.shortfall, replica.avoided = None, self.avoided_by(replica.placement)
-                self._journal.note(f"{who} is planned again without {', '.join(names)}", "warning")
+                self._journal.note(f"{who} is planned again{without}", "warning")
                 return
         if replica.shortfall is None and not lost:
             self._journal.note(f"{who} stays where it is. {reason}", "warning")
@@ -221,11 +222,8 @@ class Placer:
         if replica.shortfall is not None and self._connection.may_grow and self._connection.is_up:
             plan, avoided = replica.placement.plan, self.avoided
             kept = sum(place.node not in avoided for place in plan.ranks) // plan.mesh.replica_size
-            try:
-                with contextlib.suppress(NoRoom):
-                    await self._await_gpus(workload.settings, replace(layout, dp=max(1, int(layout.dp) - kept)))
-            finally:
-                self._held = None  # the request may have had, for a moment, the GPUs of a node that came back
+            with contextlib.suppress(NoRoom):
+                await self._await_gpus(workload.settings, replace(layout, dp=max(1, int(layout.dp) - kept)))
 
     def _in_use(self, but_for: ReplicaState | None = None) -> list[Placement]:
         replicas = [

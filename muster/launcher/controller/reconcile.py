@@ -157,8 +157,9 @@ def _keep(seen: ReplicaView, is_watched: bool, now: float) -> Order | None:
         return Order("give_up", state.id)
     if state.next_placement or (state.shortfall is None and (state.lost_since is not None or seen.doubtful)):
         return Order("move", state.id)
-    if state.lost_since is not None and state.shortfall is not None:
-        if now >= state.lost_since + policy.node_patience_s:
+    # A gang may have waited for long, so it is planned anew even if its node is back: others may have the GPUs by now.
+    if state.shortfall is not None and (state.lost_since is not None or not policy.can_be_replaced):
+        if now >= (state.lost_since or state.shortfall.at) + policy.node_patience_s:
             return Order("give_up", state.id)
         return Order("move", state.id) if now >= state.shortfall.at + RETRY_S else None
     if state.fault and state.lives and now < state.lives[-1].ended + back_off_s(state.lives, policy):

@@ -218,6 +218,7 @@ class StatusBuilder:
         """Of a gang that runs with fewer ranks."""
         for each in filter(self.state.is_short, self.state.replicas):
             reason = f": {each.shortfall.error.message}".partition("\n")[0] if each.shortfall else ""
+            reason = reason.partition("; ")[0]  # the planner's advice to lower --dp is not for this case
             return f"it runs with --dp {each.placement.plan.dp} of {self.state.layouts[each.revision].dp}{reason}"
         return None
 
