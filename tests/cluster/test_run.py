@@ -117,7 +117,8 @@ def test_a_ddp_job_loses_a_node_gains_it_again_and_finishes_every_step(ray_clust
     saved = reached = 0
     for start, ranks in zip(starts, "212", strict=True):
         made = re.findall(r"step (\d+): loss (\S+) over (\d) ranks", start)
-        assert saved <= (first := int(made[0][0])) <= reached  # a kill may come between a save and its line
+        first = int(made[0][0])
+        assert saved <= first <= reached  # a kill may come between a save and its line
         saved, reached = int(re.findall(r"saved after (\d+) steps", start)[-1]), first + len(made)
         assert [(int(step), over) for step, _, over in made] == [(step, ranks) for step in range(first, reached)]
     assert saved == reached == steps and float(made[-1][1]) < 0.1

@@ -121,7 +121,8 @@ class RayConnection:
             if trouble := self.trouble:
                 raise ClusterError(trouble)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._connected.wait(), _LOOK_S)
+                async with asyncio.timeout(_LOOK_S):  # Python 3.11's `wait_for` can swallow a cancellation
+                    await self._connected.wait()
 
     def announcer(self) -> Announce:
         """For another thread."""

@@ -122,10 +122,8 @@ class Replica:
         """It has a `next_placement`."""
         state = self.state
         assert state.next_placement is not None
-        ranks, nodes = (
-            counted(len(state.next_placement.plan.ranks), "rank"),
-            listed(list(state.next_placement.sites), 8),
-        )
+        ranks = counted(len(state.next_placement.plan.ranks), "rank")
+        nodes = listed(list(state.next_placement.sites), 8)
         self._journal.note(f"{self.workload.called(state.id)} is warned to save, and goes on with {ranks} on {nodes}")
         state.restart_is_free = True
         self.clear(self.workload.policy.warning_signal)

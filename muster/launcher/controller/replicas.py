@@ -127,11 +127,8 @@ class Replicas:
             new = ReplicaState(id=state.next_replica, pool=grow.pool, revision=grow.revision, placement=placement)
             new.since, new.avoided = now, self._placer.avoided_by(placement)
             if state.earlier_starts:
-                new.starts, new.free_restarts, new.restart_is_free = (
-                    state.earlier_starts,
-                    state.earlier_starts - 1,
-                    True,
-                )
+                new.starts, new.free_restarts = state.earlier_starts, state.earlier_starts - 1
+                new.restart_is_free = True
             state.replicas.append(new)
             self._by_id[new.id] = self._replica(new)
             state.next_replica += 1
