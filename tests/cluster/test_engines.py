@@ -52,6 +52,7 @@ def test_a_new_controller_adopts_the_engines_and_goes_on_watching_them(ray_clust
     fakes, head = Fakes(tmp_path), ray_cluster[0]
     with Detached("adopted", *flags(ray_cluster, fakes, "--dp", 2), host=head).serving() as launch:
         before = launch.status()
+        assert [rank["node"] for rank in before["ranks"]] == ["node1", "node2"]
         with head.network():
             stream = Stream(launch.url, "Hi", 300).under_way()
         os.kill(before["controller"]["pid"], signal.SIGKILL)

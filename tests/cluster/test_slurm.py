@@ -23,7 +23,7 @@ URL, KEY = "http://127.0.0.1:8000", {"Authorization": "Bearer sesame"}
 FLAGS = ["--device", "cpu", "--port", 8000, "--skip-preflight", "--heartbeat-timeout", 120, "--orphan-timeout", 120]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def slurm():
     with contextlib.closing(SlurmCluster(2)) as cluster:
         yield cluster
@@ -89,7 +89,7 @@ def test_the_example_finishes_its_requests_at_a_requeue_and_at_its_time_limit(sl
     job.will_launch(relaying.MODEL, "--dp", 2, *fake(tmp_path))
     slurm.run("scontrol", "update", f"JobId={job.id}", "StartTime=now")
     streams = job.open_streams(2, [1, 2], 200)
-    slurm.run("scontrol", "update", f"JobId={job.id}", "EndTime=now")
+    slurm.run("scontrol", "update", f"JobId={job.id}", "EndTime=now+3")
     assert [stream.result() for stream in streams] == [fake_engine.following([1, 2], 200)] * 2
     assert job.ended() == {"node0": "0", "node1": "0"} and "DUE TO TIME LIMIT" in job.output
 
