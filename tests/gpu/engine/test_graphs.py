@@ -209,5 +209,5 @@ def test_cache_takes_its_share_of_the_gpu():
     if free < 0.95 * total:
         pytest.skip("other programs are using the GPU")
     options = {"max_total_tokens": None, "max_running_requests": 1024, "disable_cuda_graph": True}
-    ready = on_gpu(PRESETS["demo"], gpu_memory_utilization=0.1, **options).ready
-    assert 0.1 * total - (total - free) - 2**28 < ready.kv_bytes + ready.weight_bytes <= 0.1 * total
+    ready = on_gpu(PRESETS["demo"], gpu_memory_utilization=0.05, **options).ready
+    assert 0.05 * total - (total - free) - 2**28 < ready.kv_bytes + ready.weight_bytes <= 0.05 * total
