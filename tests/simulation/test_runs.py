@@ -112,6 +112,18 @@ def test_it_goes_on_without_a_lost_node_and_grows_when_that_returns(play, node):
     play(script, nodes=3, gpus=2)
 
 
+def test_a_node_that_kills_its_ranks_as_it_goes_down_is_lost_all_the_same(play):
+    async def script(it):
+        await it.begin(2, min_dp=1)
+        next(rank for rank in it.world.live_ranks if rank.agent.node == "n2").end(-signal.SIGKILL)
+        await asyncio.sleep(0.5)
+        it.crash("n2")
+        await it.runs_with(1, 60)
+        assert it.status.restarts == 0
+
+    play(script, nodes=2)
+
+
 @pytest.mark.parametrize("free", range(2, 10))
 def test_it_begins_with_all_that_is_free_and_takes_the_rest_when_that_is(play, free):
     async def script(it):

@@ -1,5 +1,6 @@
 """One replica under supervision: it follows its processes from phase to phase, and leaves decisions to `reconcile`."""
 
+import signal
 from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
@@ -23,6 +24,8 @@ from muster.topology.plan import Plan, RankPlan
 
 _SLOW_TO_GO_S = 30
 _LEFT_BEHIND_S = 120
+_GOING_DOWN_S = 5
+_KILLED = (128 + signal.SIGKILL, 128 + signal.SIGTERM)
 _SPARE_AFTER_S = 5  # of serving, so that the spares' imports do not slow the requests that have waited
 
 
@@ -243,6 +246,14 @@ class Replica:
         self._journal.faults.append(fault)
         self.clear()
 
+    def _may_be_losing_a_node(self, attempt: Attempt) -> bool:
+        """A node that goes down may report its ranks as killed first. A start there would waste a restart."""
+        policy, waited_s = self.workload.policy, self._clock.time() - self.state.since
+        if attempt.exit_status not in _KILLED or not (policy.restarts or self._excuses_lost_nodes):
+            return False
+        is_silent = any(not (member.current or member.lost) for member in attempt.members)
+        return waited_s < _GOING_DOWN_S + (policy.silence_s if is_silent else 0)
+
     def _finish_clearing(self, attempt: Attempt) -> Verdict | None:
         """A killed process may hold its GPU's memory for a while, and the next start would not find it free."""
         state, policy, waited_s = self.state, self.workload.policy, self._clock.time() - self.state.since
@@ -262,6 +273,8 @@ class Replica:
                 return None
             self._journal.note(f"Going on without waiting for {who}, which may still hold memory", "warning")
         first_sight = state.fault if state.lives and state.lives[-1].attempt == state.starts - 1 else None
+        if first_sight and self._may_be_losing_a_node(attempt):
+            return None
         verdict = attempt.conclude(None if self._adopted_fault else first_sight)
         state.exit_status = attempt.exit_status
         if first_sight and self._excuses_lost_nodes and (first_sight.kind == "unreachable" or attempt.has_lost_node):

@@ -83,8 +83,7 @@ class ProgramAttempt(Attempt):
 
     @property
     def has_lost_node(self) -> bool:
-        outcome = self.outcome
-        return bool(outcome.lost) or any(map(_went_with_its_node, outcome.exits.values()))
+        return any(each.lost or (each.exit and _went_with_its_node(each.exit)) for each in self.members)
 
     @property
     def outcome(self) -> RunResult:
