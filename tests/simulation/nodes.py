@@ -280,9 +280,9 @@ class Agent:
             self.world.loop.call_soon(self._report)
 
     def restart(self):
-        """Its watchdog keeps its processes, shards and term."""
+        """Its watchdog keeps its processes, shards, term and latest record."""
         self.pid = next(self.world.numbers)
-        self.channel = self.assignment = self._kept = self._latest = None
+        self.channel = self.assignment = self._kept = None
 
     def die(self):
         self.is_alive, self.channel = False, None

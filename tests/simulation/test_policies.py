@@ -345,9 +345,9 @@ async def test_an_upgrade_and_an_update_do_not_overlap(it):
     await asyncio.sleep(2)
     update = it.update(max_running_requests=5)
     await it.until(lambda: it.spec.is_rolling, 5, "the roll-out")
-    assert "a roll-out is under way" in (await it.outcome(it.edit(Upgrade, version="9")))[0]
+    assert "it is rolling out revision 2" in (await it.outcome(it.edit(Upgrade, version="9")))[0]
     assert (await it.outcome(update))[0] is None
     upgrade = it.edit(Upgrade, version="9")
     await it.until(lambda: it.spec.is_rolling, 5, "the upgrade")
-    assert "an upgrade is under way" in (await it.outcome(it.update(max_running_requests=6)))[0]
+    assert "it is upgrading to muster 9" in (await it.outcome(it.update(max_running_requests=6)))[0]
     assert (await it.outcome(upgrade))[0] is None

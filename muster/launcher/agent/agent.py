@@ -76,7 +76,7 @@ class Agent:
         self._output_at = self._report_at = 0.0
         self._standby = Standby(time.monotonic(), first=orders.first and not self._processes, jitter_s=random.random())
         self._kept = b""  # the record that a controller elsewhere last sent
-        self._latest = b""  # likewise, of any controller
+        self._latest = read_file(last[0], bytes) if (last := held.get(("record", ""))) else b""  # of any controller
         self._end: tuple[bytes | None, End] | None = None  # with who asked
 
     def run(self) -> None:
@@ -137,7 +137,8 @@ class Agent:
                     self._unheard = self._unheard or (self._sent if self._received != self._batch else [])
                     self._controller, self._batch, self._report_at = peer, message.received, 0
                 if message.term != self._term:
-                    self._keep_term(message.term)
+                    self._term = message.term
+                    self._pass_on("term", message.term)
                 self._received, self._silence_s = message.received, 0.0
                 self._standby.hear(time.monotonic())
                 self._assign(message)
@@ -147,6 +148,7 @@ class Agent:
                 self._listener.send(message.process.encode(), msgspec.Raw(message.payload))
             case Keep():
                 self._latest = message.record
+                self._pass_on("record", message.record)
                 if not message.is_on_disk:
                     self._kept = message.record
                     self._keep(message.record)
@@ -155,10 +157,11 @@ class Agent:
             case End():
                 self._end = peer, message
 
-    def _keep_term(self, term: int) -> None:
-        """So that the next agent, too, refuses a controller that has been replaced."""
-        self._term, descriptor = term, in_memory(msgspec.msgpack.encode(term))
-        store.ask(self._watchdog, store.Request("keep", "term", "", 1), [descriptor])
+    def _pass_on(self, kind: store.Kind, value: int | bytes) -> None:
+        """To the next agent, by way of the watchdog."""
+        descriptor = in_memory(msgspec.msgpack.encode(value))
+        with contextlib.suppress(OSError):  # the next tick finds that it is gone
+            store.ask(self._watchdog, store.Request("keep", kind, "", 1), [descriptor])
         os.close(descriptor)
 
     def _assign(self, assignment: Assignment) -> None:

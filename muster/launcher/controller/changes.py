@@ -114,9 +114,7 @@ def _check_no_upgrade_overlaps(spec: Spec, edit: Scale | Update | Rollback | Upg
     assert spec.fallback is not None
     is_upgrading = spec.revision(spec.fallback.revision).version != spec.wanted.version
     if isinstance(edit, Upgrade) or (is_upgrading and isinstance(edit, Update)):
-        raise DeploymentError(
-            f"{'an upgrade' if is_upgrading else 'a roll-out'} is under way; try again when it has ended"
-        )
+        raise DeploymentError(f"it is {spec.open_changes[-1].summary}; try again when that is over")
 
 
 def _revision(spec: Spec, edit: Scale | Update | Rollback | Upgrade) -> Revision:
