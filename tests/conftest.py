@@ -14,7 +14,7 @@ def _own_state_folder(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
-# By the time that a file or a group takes, as CI's `--durations` shows it.
+# Groups and files. CI prints `--durations`, by which to keep this in order.
 LONGEST_FIRST = (
     "first cluster",
     "second cluster",
@@ -30,7 +30,7 @@ LONGEST_FIRST = (
     "tests/workers/",
     "",
 )
-ON_THE_SECOND_CLUSTER = ("test_changes.py", "test_recovery.py", "test_submit.py")
+ON_THE_SECOND_CLUSTER = ("test_changes.py", "test_recovery.py", "test_run.py", "test_submit.py")
 
 
 def group_of(item):
