@@ -135,7 +135,8 @@ def judge_plan(plan: Plan, nodes: Sequence[NodeReport], *, serving: bool) -> Ite
         yield from check_gaps(node)
         if MUSTER in node.packages and (found := node.packages[MUSTER]).version != __version__:
             message = f"muster is {found.version} here ({found.path}), and {__version__} on {_DRIVER}"
-            yield error(node.name, "versions", message, f"install muster {__version__} on that node")
+            fix = "install one version on every node; `muster upgrade NAME` then moves a running deployment to it"
+            yield error(node.name, "versions", message, fix)
         if serving and node.software and "torch" not in node.packages:
             yield error(node.name, "packages", "torch is not installed", "on that node, pip install torch")
         if len(places) > 1:

@@ -111,3 +111,8 @@ def test_a_programs_collective_runs_on_its_gpus_or_else_over_gloo():
     assert collective_ranks(plan(), logical) == {"a": (None,), "b": (None,)}
     assert collective_ranks(plan(), [glanced("a"), glanced("b", packages={"torch": None})]) == {}
     assert collective_ranks(plan("a0", tp=1), [glanced("a")]) == {}
+
+
+def test_a_node_with_a_newer_muster_is_not_told_to_go_back():
+    (finding,) = judge_plan(plan(), [glanced("a"), glanced("b", packages={MUSTER: "9.9"})], serving=True)
+    assert "muster upgrade" in finding.fix
