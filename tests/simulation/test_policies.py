@@ -68,6 +68,7 @@ async def test_a_roll_out_keeps_all_replicas_if_a_gpu_is_spare_and_else_all_but_
     assert (error is not None, fewest) == (is_broken, replicas - 1 + spare)
     assert [each.revision for each in it.serving] == [1 if is_broken else 2] * replicas
     assert it.spec.previous == (None if is_broken else 1)
+    assert not any("another starts" in line for line in it.world.log)
 
 
 @pytest.mark.parametrize("replicas", [1, 2, 3])

@@ -261,7 +261,8 @@ class Replicas:
         else:
             delay_s, when, state.waits_for = 0, "when there is room", f"hardware. {message.splitlines()[-1]}"
         replica.replace_at = now + delay_s
-        self._journal.note(f"Replica {replica.id} is given up, and another starts {when}: {message}", "error")
+        if replica.has_served or self._editor.spec.fallback is None:  # otherwise its change is undone, and says why
+            self._journal.note(f"Replica {replica.id} is given up, and another starts {when}: {message}", "error")
 
     async def _move(self, replica: Replica) -> None:
         before = replica.state.placement
