@@ -59,6 +59,7 @@ def test_ipv6_nodes_serve_the_right_tokens_and_end_when_node_0_is_killed(network
 def test_under_slurm_nodes_need_no_flags_and_drain_together(network):
     """Node 0's name means 127.0.1.1 on node 0. Ranks 1 and 2 share a host, so they also show that two do not clash."""
     step = {"SLURM_JOB_ID": "9", "SLURM_STEP_NODELIST": "node[0-2]", "SLURM_STEP_NUM_TASKS": "3"}
+    step["SLURM_CONF"] = os.devnull  # or `scontrol` asks DNS for its controller
     with contextlib.ExitStack() as closers:
         nodes = [
             closers.enter_context(launch_on(network[min(rank, 1)], "--pp", 3, env=step | {"SLURM_NODEID": str(rank)}))

@@ -51,7 +51,7 @@ def test_a_whole_cluster_is_killed_and_restored_with_its_revisions_log_and_drain
             assert answer_at(head, launch.url) == EXPECTED and cluster.python(HELD) != "[]"
             assert launch.muster("logs").stdout.startswith(before)
             nodes = json.loads(muster("status", "--all", "--json", *at, host=cluster[2]).stdout)["nodes"]
-            assert [node["drained"] for node in nodes] == [False, True, False]
+            assert [node["name"] for node in nodes if node["drained"]] == ["node1"]
 
 
 def test_an_upgrade_waits_for_every_node_to_have_the_version_and_loses_no_request(ray_cluster, tmp_path):
