@@ -180,7 +180,7 @@ def test_changes_failures_and_losses_of_one_leave_the_other_serving(tmp_path, po
         assert not end_processes([ProcessId.of(watchdog.pid)], 30)
         assert all(answers("b") for _ in range(5))
         wait_for(lambda: Stream(url, PROMPT, 5, model="a").ended().status == 404)
-        assert applied.apply(file, **common).startswith("start  a") and answers("a")
+        assert applied.apply(file, **common).startswith("restore a") and answers("a")
 
 
 def test_prune_stops_only_what_its_own_file_has_named_last(tmp_path, port):
