@@ -98,14 +98,14 @@ class Queries:
         return outcome
 
     def _progress(self) -> Progress:
-        controller, view, stored = self._controller, self._controller.connection.view, self._controller.recorder.stored
+        controller, state, stored = self._controller, self._controller.state, self._controller.recorder.stored
         return Progress(
             status=controller.status.status(),
             error=controller.state.error,
             spec=controller.spec,
             stored=stored.changes if stored else None,
             unstored=controller.recorder.trouble or controller.connection.trouble,
-            nodes=tuple(sorted({*view.nodes.values(), *view.marked})),
+            nodes=tuple(sorted({*state.names.values(), *state.drained})),  # as stored, since it may not reach Ray yet
             obstacle=controller.status.obstacle(),
         )
 

@@ -1,6 +1,7 @@
 """A deployment that outlives its launcher and its controllers, on a private Ray."""
 
 import json
+import os
 import signal
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import muster
 from muster.launcher.registry import client
 from muster.launcher.registry.local import LocalRegistry
 from muster.system.processes import ProcessId
+from tests.support import commands
 from tests.support.commands import Detached, suspended
 from tests.support.deployments import wait_for
 from tests.support.llama import EXPECTED, MODEL, PROMPT
@@ -126,3 +128,12 @@ def test_a_record_that_is_lost_comes_back_also_with_its_controller():
             record.unlink()
         wait_for(lambda: LocalRegistry().find("lost"), 120)
         assert pids(serving_under_another(deployment, first.controller).ranks) == pids(first.ranks)
+
+
+@pytest.mark.thorough
+def test_a_new_controller_knows_its_nodes_before_it_has_reached_ray():
+    with Detached("known", MODEL, "--device", "cpu", "--port", 0, "--max-total-tokens", 1024).serving() as launch:
+        before = launch.status()["controller"]
+        os.kill(before["pid"], signal.SIGKILL)
+        done = commands.muster("undrain", before["node"])
+        assert done.returncode == 0, done.stderr
