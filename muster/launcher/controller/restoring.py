@@ -34,13 +34,11 @@ def relaunch(record: Record, settings: Settings, listen: Listen, *, term: int) -
         revisions = tuple(
             replace(each, settings=with_values(each.settings, fixed), version=__version__) for each in spec.revisions
         )
-        launch.spec, launch.state = replace(spec, revisions=revisions, version=__version__), _survivors(state)
-        launch.state.term = term
         if program := spec.wanted.program:
             launch.program_variables = _variables(program, launch.environment)
-            launch.state.earlier_starts = max(
-                [state.earlier_starts, *(each.starts for each in state_of(record).replicas)]
-            )
+            state.earlier_starts = max([state.earlier_starts, *(each.starts for each in state.replicas)])
+        launch.spec, launch.state = replace(spec, revisions=revisions, version=__version__), _survivors(state)
+        launch.state.term = term
         own = launch.record
         launch.record = replace(
             record, url=own.url, host=own.host, pid=own.pid, control=own.control, remote_control=None, term=term
