@@ -300,8 +300,7 @@ async def test_an_upgrade_needs_every_node_and_then_moves_all_with_no_replica_le
     it.world.installed |= dict.fromkeys(it.world.nodes, "9")
     await asyncio.sleep(2)
     assert f"n0 has {__version__}" in (await it.outcome(it.edit(Upgrade, version="9")))[0]
-    it.world.installed["n0"] = "9"
-    await asyncio.sleep(2)
+    it.world.installed["n0"] = "9"  # which its agent has yet to report
     assert await it.outcome(it.edit(Upgrade, version="9")) == (None, 2)
     await it.settle()
     everything = [*it.world.running, *it.world.agents.values(), *it.world.fronts, *it.world.live_ranks]

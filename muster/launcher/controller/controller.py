@@ -277,10 +277,10 @@ class Controller:
             self._revert(error, for_lack_of_room=False)
         return self._upgrader.are_behind(version)
 
-    def _check_upgrade(self, version: str) -> None:
+    async def _check_upgrade(self, version: str) -> None:
         if not self.recorder.record.detached or self.context.settings.cluster.dist_init_addr is not None:
             raise ConfigError("it runs inside the commands that launched it; stop it and launch it again")
-        self._upgrader.check(version)
+        await self._upgrader.check(version)
 
     def _act(self, action: Action) -> None:
         match action:

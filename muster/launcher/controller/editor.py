@@ -7,7 +7,7 @@ effect at once, and is stored afterwards. Either is told to whoever asked only f
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 
 from msgspec.structs import replace
 
@@ -53,7 +53,7 @@ class SpecEditor:
         clock: Clock,
         journal: Journal,
         on_edit: Callable[[Edit], None],
-        check_upgrade: Callable[[str], None],
+        check_upgrade: Callable[[str], Awaitable[None]],
     ) -> None:
         self._spec, self._state, self._launched, self._recorder = spec, state, launched, recorder
         self._connection, self._work, self._clock, self._journal = connection, work, clock, journal
@@ -168,6 +168,8 @@ class SpecEditor:
             return await self._drain(edit)
         change = functools.partial(self._changed, edit, self._clock.time())
         changed = change(self._spec)
+        if isinstance(edit, Upgrade):
+            await self._check_upgrade(edit.version)
         if isinstance(edit, Update) and edit.dry_run:
             return Outcome(change=changed.changes[-1])
         self._spec = await self._recorder.commit(edit.id, change)
@@ -190,8 +192,6 @@ class SpecEditor:
                 return replace(spec, target=spec.target.resized(edit.replicas))
             case Maintain():
                 return begun(spec, edit, sum(len(each.placement.plan.ranks) for each in self._state.replicas), now)
-            case Upgrade():
-                self._check_upgrade(edit.version)
             case Update():
                 key = {"api_key": self._launched.server.api_key} if edit.keeps_key else {}
                 check_fixed(self._launched, with_values(edit.settings, key))
