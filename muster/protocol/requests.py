@@ -49,7 +49,9 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     logit_bias: tuple[tuple[int, float], ...] = ()
     min_p: float = 0.0
     min_tokens: int = 0  # before which `stop_ids` are not sampled
-    priority: int = 0  # the lower goes first
+    key: str = ""  # the name of the caller's. Keys share a replica by their weights.
+    weight: float = 1.0
+    priority: int = 0  # the lower goes first among its key's
     cache_salt: bytes = b""  # only requests with the same share pages
     images: tuple[Image, ...] = ()  # in the prompt, in order. They go no further than the lead's scheduler.
 

@@ -162,7 +162,7 @@ def test_a_prompts_scores_are_transformers_with_chunks_a_warm_cache_and_preempti
         if (chunks := step.parts[0].chunks) and chunks[0].start == 80 and not scheduler.preemptions:
             scheduler.preemptions, victim = 1, scheduler._requests[0]
             scheduler._evict(victim)
-            scheduler._waiting.append(victim)
+            scheduler._waiting.add(victim)
         return launch(step)
 
     monkeypatch.setattr(engine.runner, "launch", preempt_once)

@@ -1,11 +1,10 @@
 """Continuous batching with chunked prefill, a prefix cache and preemption.
 
-Requests are served strictly by age: none starts while an older one waits, and an older request takes pages from younger
-ones of its attention group when there are no others. Each request fits in a group's cache alone, so the oldest can
-always go on and nobody starves. A request with a lower `priority` counts as older.
+Keys take turns by weight. One key's requests are served strictly by age, and one with a lower `priority` counts as
+older. An older request takes pages from younger ones of its attention group when there are no others. Each request fits
+in a group's cache alone, so the oldest can always go on and nobody starves.
 """
 
-import bisect
 import itertools
 import math
 from collections import deque
@@ -18,6 +17,7 @@ from msgspec.structs import replace
 
 from muster.configs.engine import PAGE_TOKENS, pages_for
 from muster.protocol.requests import Admitted, Image, Refused, Sampling, Submit, Token
+from muster.system.fair_queue import ADVANCE_TOKENS, FairQueue
 from muster.workers.scheduling.pacing import LEAST_CHUNK, ChunkLimit, DraftCount
 from muster.workers.scheduling.pages import PagePool, page_key
 from muster.workers.scheduling.steps import (
@@ -64,6 +64,9 @@ class _Request:
     arrival: tuple[int, int]  # its priority, and its number
     unscored: int  # the first token of its prompt that a step has yet to score
     images: tuple[Image, ...]
+    key: str
+    weight: float
+    billed: int = 0
     scores: bytearray = field(default_factory=bytearray)
     keys: list[bytes] = field(default_factory=list)  # of its full pages
     # Steps in flight will add from `awaited` to `reserved` tokens.
@@ -87,6 +90,11 @@ class _Request:
     @property
     def final_length(self) -> int:
         return self.prompt_length + self.sampling.max_tokens
+
+    @property
+    def expected_tokens(self) -> int:
+        """That are computed for it since it was admitted, with the next few."""
+        return min(len(self.tokens) + ADVANCE_TOKENS, self.final_length) - self.reused
 
     @property
     def wants_decode(self) -> bool:
@@ -133,6 +141,13 @@ class _Group:
             wanting.pop()
         return wanting
 
+    def seat(self, request: _Request) -> None:
+        """As the youngest. Its priority moves it only among the places of its own key."""
+        self.running.append(request)
+        places = [place for place, each in enumerate(self.running) if each.key == request.key]
+        for place, each in zip(places, sorted((self.running[at] for at in places), key=_ARRIVAL), strict=True):
+            self.running[place] = each
+
     def has_room(self, length: int, reused: list[int]) -> bool:
         # A request that was let in only to be preempted at the next page edge would waste its prefill.
         growing = sum(len(other.pages) < pages_for(other.final_length - 1) for other in self.running)
@@ -166,7 +181,7 @@ class Scheduler:
             _Group(number, PagePool(pages_for(capacity.kv_tokens)), list(reversed(range(capacity.requests))))
             for number in range(capacity.groups)
         ]
-        self._waiting: deque[_Request] = deque()  # oldest first
+        self._waiting = FairQueue[_Request]()
         self._arrivals, self._admissions = itertools.count(), itertools.count()
         self._by_admission: dict[int, _Request] = {}
         self._in_flight: deque[_InFlight] = deque()
@@ -195,9 +210,10 @@ class Scheduler:
         sampling, length = submit.sampling, len(submit.prompt)
         unscored = length if sampling.prompt_logprobs is None or submit.generated else min(sampling.scored_from, length)
         arrival, images = (sampling.priority, next(self._arrivals)), sampling.images
-        request = _Request(submit.request, replace(sampling, images=()), length, tokens, arrival, unscored, images)
+        bare, key, weight = replace(sampling, images=()), sampling.key, sampling.weight
+        request = _Request(submit.request, bare, length, tokens, arrival, unscored, images, key, weight)
         self._requests[request.id] = request
-        bisect.insort(self._waiting, request, key=_ARRIVAL)
+        self._waiting.add(request)
         return None
 
     def abort(self, request_id: int) -> None:
@@ -239,10 +255,18 @@ class Scheduler:
             if rooms[request.group] and not request.decoding:
                 rooms[request.group] -= self._prefill(request, rooms[request.group], flight)
 
-        for request in self._all_running():
+        def admit(below: float) -> None:
+            """For the keys whose bills are."""
+            while roomy and any(rooms) and waiting and waiting.bill_of(waiting.first()) < below:
+                if (admitted := self._admit(parts)) is None:
+                    return
+                prefill(admitted)
+
+        waiting = self._waiting
+        for request in sorted((each for each in self._all_running() if not each.decoding), key=waiting.bill_of):
+            admit(below=waiting.bill_of(request))  # so that one key's long prompt does not hold up another key
             prefill(request)
-        while roomy and any(rooms) and self._waiting and (admitted := self._admit(parts)):
-            prefill(admitted)
+        admit(below=math.inf)
 
         if not any(part.decodes or part.chunks for part in parts):
             return None if roomy else self.next_step()
@@ -295,7 +319,7 @@ class Scheduler:
         lacking = request.lacking(step.width - 1 + step.drafts)  # a NextN layer caches as it drafts
         while lacking > pool.free and (youngest := group.running[-1]) is not request:
             self._evict(youngest)
-            bisect.insort(self._waiting, youngest, key=_ARRIVAL)
+            self._waiting.add(youngest)
             self.preemptions += 1
         if lacking <= pool.free:
             for _ in range(lacking):
@@ -312,8 +336,8 @@ class Scheduler:
         return limit
 
     def _admit(self, parts: list[Part]) -> _Request | None:
-        """Starts the oldest waiting request, if a group has room for all that it has so far."""
-        request, capacity = self._waiting[0], self.capacity
+        """Starts the waiting request whose turn it is, if a group has room for all that it has so far."""
+        request, capacity = self._waiting.first(), self.capacity
         if request.awaited or (place := self._place(request, parts)) is None:
             return None
         group, reused = place
@@ -326,7 +350,8 @@ class Scheduler:
             self.admitted.append(Admitted(request.id, request.cached))
         request.group, part = group.number, parts[group.number]
         request.row = row = group.rows.pop()
-        bisect.insort(group.running, self._waiting.popleft(), key=_ARRIVAL)
+        self._waiting.start(request, request.expected_tokens)
+        group.seat(request)
         request.admission, request.samples = next(self._admissions), 0
         request.allowance = 1 if request.sampling.grammar else None
         self._by_admission[request.admission] = request
@@ -402,6 +427,8 @@ class Scheduler:
         if request.decoding:
             request.cached = len(request.tokens) - 1
             self._publish(request)
+            if request.cached - request.reused > request.billed:
+                self._waiting.bill(request, request.expected_tokens)
         if finish:
             self.abort(request.id)
         return tokens
@@ -429,6 +456,7 @@ class Scheduler:
         assert request.row is not None
         group = self._groups[request.group]
         del self._by_admission[request.admission]
+        self._waiting.bill(request, request.cached - request.reused)
         group.running.remove(request)
         group.rows.append(request.row)
         group.pool.release(request.pages)
@@ -485,6 +513,7 @@ def _sampling_objection(sampling: Sampling) -> str | None:
         "prompt_logprobs": (0, math.inf),
         "scored_from": (1, math.inf),
         "min_p": (0, 1),
+        "weight": (1e-30, 1e30),
     }
     for name, (low, high) in ranges.items():
         value = getattr(sampling, name)
