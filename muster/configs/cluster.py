@@ -3,12 +3,17 @@
 import re
 from typing import Annotated
 
+import msgspec
+
 from muster.configs.gpus import GpuName
 from muster.configs.section import Count, GpuGib, Index, Seconds, Section, about
 from muster.configs.wording import quoted
 from muster.errors import ConfigError
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
+
+Team = Annotated[str, msgspec.Meta(min_length=1, max_length=63)]
+Priority = Annotated[int, msgspec.Meta(ge=-1_000_000, le=1_000_000)]
 
 
 class InventorySettings(Section, frozen=True):
@@ -49,6 +54,14 @@ class ClusterSettings(Section, frozen=True):
     cluster_timeout: Annotated[
         Seconds, about("Seconds to wait for nodes to join and for GPUs to be granted.", cost="nothing")
     ] = 120.0
+    team: Annotated[
+        Team | None, about("Whose quota its GPUs count against; your user name by default.", cost="relaunch")
+    ] = None
+    job_priority: Annotated[
+        Priority, about("A higher one gets GPUs first, and takes them from what is --preemptible.", cost="nothing")
+    ] = 0
+    preemptible: Annotated[bool, about("Give GPUs up to a higher --job-priority, and wait.", cost="nothing")] = False
+    queue: Annotated[bool, about("Wait for GPUs for as long as it takes.", cost="nothing")] = False
 
 
 def check_name(name: str, source: str) -> None:

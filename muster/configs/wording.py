@@ -61,3 +61,7 @@ def all_of(problems: Sequence[str]) -> str:
     if len(problems) > _MOST_PROBLEMS:
         lines.append("...")
     return "\n  ".join([f"{len(problems):,} things cannot be used as given:", *lines])
+
+
+def asked_by(user: str | None) -> str:
+    return f", as asked by {user}" if user else ""

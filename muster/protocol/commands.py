@@ -71,6 +71,7 @@ class AskAccess(Ask[Access], frozen=True):
 
 class AskToStop(Ask[Stopping], frozen=True):
     drain: bool = True
+    by: str | None = None  # a user
 
 
 class AskToEdit(Ask[Outcome], frozen=True):

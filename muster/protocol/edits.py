@@ -12,6 +12,7 @@ from muster.protocol.status import StoredError
 
 class _Edit(msgspec.Struct, frozen=True, kw_only=True, tag=True, forbid_unknown_fields=True):
     id: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))  # it is made once, however often it is sent
+    by: str | None = None  # the user whose command it is
 
 
 class Scale(_Edit, frozen=True, kw_only=True):

@@ -53,6 +53,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     kind: Kind = "launch"
     error: StoredError | None = None  # why it failed
     remote_control: Endpoint | None = None  # for other machines, where `control` is a Unix socket
+    owner: str | None = None  # the user who launched it
     # Of one that `muster apply` has made.
     applied_to: str | None = None  # a `Registry.address`
     as_sibling: Sibling | None = None  # unless it took any free port

@@ -174,3 +174,5 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     weights_version: int = 0  # counts the updates in place
     version: str | None = None  # of muster, which all its processes are to run
     exit_status: int | None = None  # of a run's program, once the run has ended
+    owner: str | None = None
+    team: str | None = None

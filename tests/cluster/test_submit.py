@@ -218,6 +218,7 @@ def test_a_submitted_launch_serves_keeps_its_secrets_and_stops_by_name(ray_clust
                 assert "hunter2" not in " ".join(psutil.Process(pid).cmdline())
         again = muster("submit", *at, "launch", "demo", "--name", "chat", host=here)
         assert again.returncode == 2 and "already running" in again.stderr
+        assert "belongs to" in muster("stop", *at, "chat", host=here, env={"MUSTER_USER": "guest"}).stderr
         assert muster("stop", *at, "chat", host=here).returncode == 0
         assert watch.process.wait(60) == 0
         assert json.loads(watch.output.splitlines()[-1])["state"] == "stopped"

@@ -15,7 +15,6 @@ from muster.launcher.controller.detached import detach
 from muster.launcher.controller.launch import with_absolute_paths
 from muster.launcher.controller.siblings import siblings_of
 from muster.launcher.registry.client import Client, NoController
-from muster.protocol.commands import AskToStop
 from muster.protocol.records import Registry, entries
 
 log = logging.getLogger(__name__)
@@ -51,7 +50,7 @@ def carry_out(registry: Registry, plan: ApplyPlan, *, wait: bool, on_progress: O
 
 def _ask_to_stop(client: Client, wait: bool) -> None:
     try:
-        client.ask(AskToStop())
+        client.ask_to_stop()
     except NoController:
         if not wait:  # `stop` has a way to do without it
             raise

@@ -53,10 +53,11 @@ class ApplyPlan:
     """Making one raises ConfigError with all that is wrong. Until it is closed, it holds the new deployments' ports."""
 
     def __init__(
-        self, registry: Registry, file: ApplyFile, *, prune: bool, wait: bool, on_progress: OnProgress
+        self, registry: Registry, file: ApplyFile, *, prune: bool, wait: bool, force: bool, on_progress: OnProgress
     ) -> None:
         """With `wait`, a deployment that is still starting is awaited first."""
         self._registry, self._wait, self._on_progress = registry, wait, on_progress
+        self._force = force
         self._is_local = isinstance(registry, LocalRegistry)
         self._scope, wanted = registry.address, file.deployments
         self._listeners: dict[int, socket.socket] = {}
@@ -70,6 +71,8 @@ class ApplyPlan:
             dropped = [name for name, each in unnamed.items() if each.settings.cluster.apply_set == file.apply_set]
             pruned, self.left_alone = (dropped, []) if prune else ([], dropped)
             self.steps = [ApplyStep(name, "stop", client=self._running[name]) for name in pruned]
+            for name in pruned:
+                self._running[name].check_owner()
             staying = {name: each for name, each in unnamed.items() if name not in pruned}
             problems = list(_clashes(staying | {name: Revision(settings=each) for name, each in wanted.items()}))
             for name, settings in wanted.items():
@@ -90,7 +93,8 @@ class ApplyPlan:
         for registry in (local, self._registry):
             for entry in entries(registry):
                 if entry.running and (registry is self._registry or entry.record.applied_to == self._scope):
-                    found[entry.record.name] = self._closers.enter_context(contextlib.closing(Client(registry, entry)))
+                    client = Client(registry, entry, force=self._force)
+                    found[entry.record.name] = self._closers.enter_context(contextlib.closing(client))
         return found
 
     def _check(self, name: str, settings: Settings) -> ApplyStep:
@@ -103,7 +107,9 @@ class ApplyPlan:
             elif client.record.applied_to and _revision_of(client.record).settings == as_stored:
                 return ApplyStep(name, "keep")
         if not (details := changes.match(client, settings, dry_run=True).details):
-            return ApplyStep(name, "keep", settings=settings, client=client, gpus=_gpus(client.status().ranks))
+            own = client if client.may_change else None
+            return ApplyStep(name, "keep", settings=settings, client=own, gpus=_gpus(client.status().ranks))
+        client.check_owner()
         plan = self._plan(settings)
         growth = len(plan.ranks) - len(status.ranks) if plan else 0
         return ApplyStep(

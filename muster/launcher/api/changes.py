@@ -20,6 +20,7 @@ from muster.protocol.directives import CheckFolder
 from muster.protocol.edits import Drain, Edit, Maintain, Rollback, Scale, Update, Upgrade
 from muster.protocol.spec import Change, Spec
 from muster.protocol.status import Status, StoredError
+from muster.system.users import current_user
 from muster.version import __version__
 
 POLL_S = 0.1
@@ -95,7 +96,7 @@ def match(client: Client, settings: Settings, *, dry_run: bool = False) -> Chang
     """Makes all its settings these. A dry run only checks them. The result has no `details` if nothing differs."""
     dp, is_fixed = settings.layout.dp, settings.scaling.max_replicas is None
     edit = replace(_with_model(settings, dp if is_fixed and isinstance(dp, int) else None), dry_run=dry_run)
-    return _edit(client, lambda: edit)
+    return _edit(client, lambda: edit, dry_run=dry_run)
 
 
 def drain(client: Client, node: str, *, drained: bool) -> Change:
@@ -149,7 +150,9 @@ def _with_model(settings: Settings, replicas: int | None) -> Update:
     return Update(settings=settings, content=content_of(settings, source), replicas=replicas)
 
 
-def _edit(client: Client, make: Callable[[], Edit]) -> Change:
+def _edit(client: Client, make: Callable[[], Edit], *, dry_run: bool = False) -> Change:
+    if not dry_run:
+        client.check_owner()
     if client.record.kind == "run":
         raise ConfigError(f"{client.record.name} is a run, and only a launch can be changed")
     return _offer(client, make)
@@ -158,7 +161,7 @@ def _edit(client: Client, make: Callable[[], Edit]) -> Change:
 def _offer(client: Client, make: Callable[[], Edit]) -> Change:
     """Returns once the edit is stored."""
     for _ in range(_TRIES):
-        question = AskToEdit(msgspec.json.encode(make()))
+        question = AskToEdit(msgspec.json.encode(replace(make(), by=current_user())))
         patience = Patience(f"it is not known whether {client.record.name} has taken the change")
         while not (outcome := _ask(client, question)).is_outdated:
             if outcome.refusal is not None:

@@ -53,8 +53,11 @@ def launch(
     return start(build_settings({"port": 0} | given))
 
 
-def connect(name: str, address: str | None = None) -> "Deployment":
-    """A deployment that runs: on this machine, or on the cluster at `address`. Closing the result leaves it running."""
+def connect(name: str, address: str | None = None, *, force: bool = False) -> "Deployment":
+    """A deployment that runs: on this machine, or on the cluster at `address`. Closing the result leaves it running.
+
+    With `force`, the result can change or stop a deployment of another user's.
+    """
     from muster.launcher.api.deployment import Deployment
     from muster.launcher.registry.client import Client, choose, open_registry
 
@@ -62,4 +65,4 @@ def connect(name: str, address: str | None = None) -> "Deployment":
         registry = closers.enter_context(open_registry(address))
         if not (entry := choose(registry, name)).running:
             raise DeploymentError(f"{name} has ended; `muster logs {name}` shows how")
-        return Deployment(Client(registry, entry), closers=closers.pop_all())
+        return Deployment(Client(registry, entry, force=force), closers=closers.pop_all())

@@ -36,6 +36,10 @@ class LaunchKeywords(TypedDict, total=False):
     name: str | None
     detach: bool
     nic: str | None
+    team: str | None
+    job_priority: int
+    preemptible: bool
+    queue: bool
     skip_preflight: bool
     host: str
     port: int

@@ -11,7 +11,7 @@ from muster.configs.apply_file import read_apply_file
 from muster.configs.options import read_options
 from muster.configs.wording import listed
 from muster.errors import ConfigError
-from muster.launcher.cli.manage import jobs_url
+from muster.launcher.cli.manage import force_option, jobs_url
 from muster.launcher.cli.progress import ChangeProgress
 from muster.launcher.cli.terminal import err, out
 from muster.launcher.registry.client import open_registry
@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 @click.option("--dry-run", is_flag=True, help="Check FILE and show what would change.")
 @click.option("--address", metavar="HOST:PORT", help="The Ray cluster; FILE's, or RAY_ADDRESS, by default.")
 @click.option("--no-wait", is_flag=True, help="Return once the changes have begun.")
-def apply(file: Path, prune: bool, dry_run: bool, address: str | None, no_wait: bool) -> int:
+@force_option
+def apply(file: Path, prune: bool, dry_run: bool, address: str | None, no_wait: bool, force: bool) -> int:
     """Start and change detached deployments until they match FILE.
 
     FILE has `deployments:`, a map from each name to its settings. Settings at its top are defaults for all.
@@ -44,7 +45,9 @@ def apply(file: Path, prune: bool, dry_run: bool, address: str | None, no_wait: 
     wait, progress = not (no_wait or dry_run), ChangeProgress()
     with (
         open_registry(wanted.address) as registry,
-        contextlib.closing(ApplyPlan(registry, wanted, prune=prune, wait=wait, on_progress=progress)) as plan,
+        contextlib.closing(
+            ApplyPlan(registry, wanted, prune=prune, wait=wait, force=force, on_progress=progress)
+        ) as plan,
     ):
         for step in plan.steps:
             out.print(printable(f"{step.verb:<6} {step.name}{_details(step)}"), soft_wrap=True)

@@ -35,6 +35,8 @@ class DeploymentRow(msgspec.Struct, frozen=True, kw_only=True):
     pid: int
     started: float
     detached: bool
+    owner: str | None
+    team: str | None = None
     revision: int | None = None
     change: str | None = None
     replicas: int = 0
@@ -63,7 +65,7 @@ def take_census(registry: Registry) -> Census:
 
 
 def as_recorded(record: Record) -> dict[str, Any]:
-    fields = ("name", "model", "url", "host", "pid", "started", "kind", "detached")
+    fields = ("name", "model", "url", "host", "pid", "started", "kind", "detached", "owner")
     return {field: getattr(record, field) for field in fields}
 
 
@@ -82,6 +84,7 @@ def _ask(registry: Registry, entry: Entry) -> tuple[DeploymentRow, Status | None
         **recorded,
         state=status.state,
         detail=status.detail,
+        team=status.team,
         revision=status.revision,
         change=status.change,
         replicas=len(status.replicas),

@@ -10,7 +10,7 @@ import click
 from muster.configs.cluster import InventorySettings
 from muster.configs.options import SECTIONS, names_of
 from muster.configs.wording import counted
-from muster.launcher.cli.manage import jobs_url
+from muster.launcher.cli.manage import force_option, jobs_url
 from muster.launcher.cli.options import setting_options
 from muster.launcher.cli.peer_flags import SettingsCommand
 from muster.launcher.cli.progress import ChangeProgress
@@ -35,11 +35,12 @@ _no_wait = click.option("--no-wait", is_flag=True, help="Return once the change 
 @click.option("--dp", "--replicas", "replicas", type=int, required=True, metavar="N", help="The count of replicas.")
 @_address
 @_no_wait
-def scale(name: str, replicas: int, address: str | None, no_wait: bool) -> None:
+@force_option
+def scale(name: str, replicas: int, address: str | None, no_wait: bool, force: bool) -> None:
     """Add or remove replicas of a deployment that serves. If the new ones do not all fit, nothing changes."""
     from muster.launcher.api import changes
 
-    _change(name, address, no_wait, lambda client: changes.scale(client, replicas))
+    _change(name, address, no_wait, force, lambda client: changes.scale(client, replicas))
 
 
 @click.command(cls=SettingsCommand)
@@ -47,7 +48,8 @@ def scale(name: str, replicas: int, address: str | None, no_wait: bool) -> None:
 @setting_options(*SECTIONS.values(), leave_out={"name", "detach", *InventorySettings.__struct_fields__}, as_given=True)
 @click.option("--reset", multiple=True, metavar="SETTING", help="Put a setting back to its default.")
 @_no_wait
-def update(name: str, given: dict[str, Any], reset: tuple[str, ...], no_wait: bool) -> None:
+@force_option
+def update(name: str, given: dict[str, Any], reset: tuple[str, ...], no_wait: bool, force: bool) -> None:
     """Roll a new model or new flags out, replica by replica. What is not given stays as it is.
 
     If a new replica fails, the old revision serves on, and the exit status is 1.
@@ -57,29 +59,31 @@ def update(name: str, given: dict[str, Any], reset: tuple[str, ...], no_wait: bo
     if given.get("api_key") == os.environ.get(API_KEY_VARIABLE):  # that may be meant for another deployment
         given.pop("api_key", None)
     address, names = given.pop("address", None), names_of(reset)
-    _change(name, address, no_wait, lambda client: changes.update(client, given, names))
+    _change(name, address, no_wait, force, lambda client: changes.update(client, given, names))
 
 
 @click.command()
 @click.argument("name")
 @_address
 @_no_wait
-def rollback(name: str, address: str | None, no_wait: bool) -> None:
+@force_option
+def rollback(name: str, address: str | None, no_wait: bool, force: bool) -> None:
     """Return to the revision that served before. During a roll-out, that undoes the roll-out."""
     from muster.launcher.api import changes
 
-    _change(name, address, no_wait, changes.rollback)
+    _change(name, address, no_wait, force, changes.rollback)
 
 
 @click.command()
 @click.argument("name")
 @_address
 @_no_wait
-def upgrade(name: str, address: str | None, no_wait: bool) -> None:
+@force_option
+def upgrade(name: str, address: str | None, no_wait: bool, force: bool) -> None:
     """Move a detached deployment's processes to this version of muster, one by one. Install it on every node first."""
     from muster.launcher.api import changes
 
-    _change(name, address, no_wait, changes.upgrade, f"runs muster {__version__}")
+    _change(name, address, no_wait, force, changes.upgrade, f"runs muster {__version__}")
 
 
 @click.command()
@@ -87,22 +91,24 @@ def upgrade(name: str, address: str | None, no_wait: bool) -> None:
 @click.option("--drop-weights", is_flag=True, help="Keep no copy on the host; waking then reads the checkpoint.")
 @_address
 @_no_wait
-def sleep(name: str, drop_weights: bool, address: str | None, no_wait: bool) -> None:
+@force_option
+def sleep(name: str, drop_weights: bool, address: str | None, no_wait: bool, force: bool) -> None:
     """Let open requests finish, then free the GPUs' memory for other work. The GPUs stay reserved."""
     from muster.launcher.api import changes
 
-    _change(name, address, no_wait, lambda client: changes.sleep(client, drop_weights=drop_weights), "is asleep")
+    _change(name, address, no_wait, force, lambda client: changes.sleep(client, drop_weights=drop_weights), "is asleep")
 
 
 @click.command()
 @click.argument("name")
 @_address
 @_no_wait
-def wake(name: str, address: str | None, no_wait: bool) -> None:
+@force_option
+def wake(name: str, address: str | None, no_wait: bool, force: bool) -> None:
     """Have a sleeping deployment serve again. If the memory cannot be had, it sleeps on, and the exit status is 1."""
     from muster.launcher.api import changes
 
-    _change(name, address, no_wait, changes.wake, "is awake")
+    _change(name, address, no_wait, force, changes.wake, "is awake")
 
 
 @click.command()
@@ -142,10 +148,15 @@ def _registry(address: str | None) -> contextlib.AbstractContextManager[Registry
     return open_registry(address)
 
 
-def _change(name: str, address: str | None, no_wait: bool, begin: Callable[[Client], "Change"], done: str = "") -> None:
+def _change(
+    name: str, address: str | None, no_wait: bool, force: bool, begin: Callable[[Client], "Change"], done: str = ""
+) -> None:
     from muster.launcher.api.changes import follow
 
-    with _registry(address) as registry, contextlib.closing(Client(registry, choose(registry, name))) as client:
+    with (
+        _registry(address) as registry,
+        contextlib.closing(Client(registry, choose(registry, name), force=force)) as client,
+    ):
         progress, change = ChangeProgress(), begin(client)
         if no_wait:
             return err.print(f"{name} is {change.summary}; `muster status {name}` shows how far it is.", soft_wrap=True)

@@ -27,6 +27,7 @@ from muster.launcher.jobs.submission import STOP_WAIT_VARIABLE
 from muster.protocol.status import Status
 from muster.system.keys import API_KEY_VARIABLE
 from muster.system.printable import printable
+from muster.system.users import is_yours, not_yours
 
 _FRONT_S = 3
 _STOP_S = 30  # past the time that Ray itself gives the job
@@ -60,8 +61,8 @@ def show_logs(url: str, name: str | None, *, rank: int | None, follow: bool) -> 
         asyncio.run(_show_logs(url, name, rank, follow))
 
 
-def stop_job(url: str, name: str | None) -> None:
-    asyncio.run(_stop(url, name))
+def stop_job(url: str, name: str | None, *, force: bool) -> None:
+    asyncio.run(_stop(url, name, force))
 
 
 async def _show_status(url: str, name: str | None, as_json: bool, watch: bool) -> None:
@@ -103,12 +104,14 @@ async def _show_logs(url: str, name: str | None, rank: int | None, follow: bool)
             show(await server.logs(job.id))
 
 
-async def _stop(url: str, name: str | None) -> None:
+async def _stop(url: str, name: str | None, force: bool) -> None:
     async with connect(url) as server:
         job = _choose(server, await server.jobs(), name)
         if job.over:
             err.print(f"{job.name or job.id} had already ended.")
             return
+        if not (force or is_yours(job.owner)):
+            raise not_yours(job.name or job.id, job.owner)
         await server.stop(job.id)
         rays_wait = ((job.runtime_env or {}).get("env_vars") or {}).get(STOP_WAIT_VARIABLE, "")
         allowed_s = _STOP_S + (int(rays_wait) if rays_wait.isdecimal() else 0)

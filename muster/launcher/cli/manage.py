@@ -21,6 +21,8 @@ from muster.system.printable import printable
 
 T = TypeVar("T")
 
+force_option = click.option("--force", is_flag=True, help="Go ahead although the deployment is another user's.")
+
 
 def _names_a_deployment(command: Callable[..., None]) -> Callable[..., None]:
     help = "The Ray cluster that it runs on, or the URL that it was submitted to; RAY_ADDRESS by default."
@@ -88,7 +90,8 @@ def logs(name: str | None, address: str | None, rank: int | None, requests: bool
 
 @click.command()
 @_names_a_deployment
-def stop(name: str | None, address: str | None) -> None:
+@force_option
+def stop(name: str | None, address: str | None, force: bool) -> None:
     """Let a deployment's open requests finish, end it, and wait until its GPUs are free.
 
     Without NAME, takes the only one that runs.
@@ -96,8 +99,8 @@ def stop(name: str | None, address: str | None) -> None:
     if url := jobs_url(address):
         from muster.launcher.cli.jobs import stop_job
 
-        return stop_job(url, name)
-    with open_registry(address) as registry, _chosen(registry, name) as deployment:
+        return stop_job(url, name, force=force)
+    with open_registry(address) as registry, _chosen(registry, name, force=force) as deployment:
         was_running = deployment.running or (deployment.record.detached and deployment.record.final is None)
         deployment.stop()
         final = deployment.record.final
@@ -116,8 +119,10 @@ def _running(registry: Registry) -> list[Entry]:
     return [entry for entry in entries(registry) if entry.running]
 
 
-def _chosen(registry: Registry, name: str | None, *, or_last: bool = False) -> contextlib.closing[Client]:
-    return contextlib.closing(Client(registry, choose(registry, name, or_last=or_last)))
+def _chosen(
+    registry: Registry, name: str | None, *, or_last: bool = False, force: bool = False
+) -> contextlib.closing[Client]:
+    return contextlib.closing(Client(registry, choose(registry, name, or_last=or_last), force=force))
 
 
 def _list(running: list[Entry], as_json: bool) -> None:

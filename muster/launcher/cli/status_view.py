@@ -35,6 +35,8 @@ def render_status(status: Status, url: str | None = None) -> RenderableType:
     parts: list[RenderableType] = [heading]
     if status.detail != status.state:
         parts.append(_text(status.detail))
+    if status.owner:
+        parts.append(_text(f"Owned by {_owner(status.owner, status.team)}"))
     if status.change:
         parts.append(_text(status.change, "yellow"))
     if versions := _versions(status):
@@ -111,10 +113,10 @@ def render_census(census: Census) -> RenderableType:
         if node.drained:
             name.append(" drained", "yellow")
         nodes.add_row(name, str(node.gpus), str(node.free_gpus), _text(", ".join(holds) or "-"))
-    deployments, notes = plain_table("name", "kind", "state", "replicas", "revision", "up"), []
+    deployments, notes = plain_table("name", "kind", "state", "replicas", "revision", "up", "owner"), []
     for each in census.deployments:
         age, replicas = _duration(max(0, time.time() - each.started)), f"{each.serving} of {each.replicas}"
-        facts = replicas if each.replicas else "-", str(each.revision or "-"), age
+        facts = replicas if each.replicas else "-", str(each.revision or "-"), age, _owner(each.owner or "-", each.team)
         deployments.add_row(
             _text(each.name), each.kind, _deployment_state(each.state, each.replicas), *map(_text, facts)
         )
@@ -125,6 +127,10 @@ def render_census(census: Census) -> RenderableType:
         notes.append(f"The last to end: {listed(ended)}")
     running = [deployments, Text()] if census.deployments else [Text("Nothing runs.")]
     return Group(nodes, Text(), *running, *map(_text, notes))
+
+
+def _owner(owner: str, team: str | None) -> str:
+    return owner if team in (None, owner) else f"{owner} of team {team}"
 
 
 def _versions(status: Status) -> str:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from muster.configs.options import with_values
 from muster.configs.settings import Settings
-from muster.configs.wording import counted
+from muster.configs.wording import asked_by, counted
 from muster.errors import DeploymentError, MusterError
 from muster.launcher.controller.autoscaler import Autoscaler, Demand
 from muster.launcher.controller.changes import edited, pruned, reverted, settled
@@ -173,8 +173,9 @@ class SpecEditor:
         if isinstance(edit, Update) and edit.dry_run:
             return Outcome(change=changed.changes[-1])
         self._spec = await self._recorder.commit(edit.id, change)
-        if (made := self._spec.change(edit.id)) and made.details:
-            self._journal.note(f"{made.summary.capitalize()} ({'; '.join(made.details)})")
+        if (made := self._spec.change(edit.id)) and (made.details or (edit.by and isinstance(edit, Maintain))):
+            details = f" ({'; '.join(made.details)})" if made.details else ""
+            self._journal.note(f"{made.summary[0].upper()}{made.summary[1:]}{details}{asked_by(edit.by)}")
         self._on_edit(edit)
         return None
 
@@ -201,6 +202,7 @@ class SpecEditor:
         """The mark is the cluster's, and the record keeps a copy. Once it may be there, nothing is refused."""
         await self._recorder.flush()
         await self._connection.mark(edit.node, drained=edit.drained)
+        self._journal.note(f"Node {edit.node} is {'drained' if edit.drained else 'undrained'}{asked_by(edit.by)}")
         self._on_edit(edit)
         while True:
             with contextlib.suppress(NotStored):

@@ -39,6 +39,7 @@ from muster.protocol.status import Kind
 from muster.protocol.wire import Endpoint
 from muster.system.network import Address, bind
 from muster.system.paths import deployment_name
+from muster.system.users import current_user
 
 Listen = Callable[[str, int], socket.socket]
 
@@ -62,6 +63,7 @@ class Launch:
             started=time.time(),
             control=Endpoint("", b""),
             kind=kind,
+            owner=current_user(),
         )
 
     @classmethod

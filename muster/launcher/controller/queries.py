@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from muster.configs.wording import asked_by
 from muster.errors import ClusterError, ConfigError
 from muster.launcher.controller.controller import Controller
 from muster.launcher.controller.hosting import Joined
@@ -82,7 +83,7 @@ class Queries:
                 reply(self._offer(question.edit))
             case AskToStop():
                 if controller.spec.stop_by is None:
-                    controller.journal.note("Stopping, as asked by muster stop")
+                    controller.journal.note(f"Stopping{asked_by(question.by)}")
                 controller.stop(drain=question.drain)
                 reply(Stopping(controller.spec.wanted.settings.health.drain_timeout))
 

@@ -197,6 +197,8 @@ class StatusBuilder:
             fronts=self.fronts.statuses(),
             version=spec.version,
             exit_status=self._exit_status,
+            owner=record.owner,
+            team=spec.wanted.settings.cluster.team or record.owner,
         )
 
     @property

@@ -59,6 +59,10 @@ class Job(msgspec.Struct, frozen=True):
     def command(self) -> str | None:
         return (self.metadata or {}).get("muster.command")
 
+    @property
+    def owner(self) -> str | None:
+        return (self.metadata or {}).get("muster.owner")
+
 
 class _Version(msgspec.Struct):
     ray_version: str

@@ -15,6 +15,7 @@ from muster.errors import ClusterError, ConfigError
 from muster.launcher.jobs.archives import own_code, working_folder
 from muster.launcher.jobs.entry import Parcel, parcel_name
 from muster.launcher.jobs.server import JobServer, Unavailable
+from muster.system.users import USER_VARIABLE, current_user
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ async def submit_job(server: JobServer, submission: Submission) -> str:
             raise ConfigError(f"{submission.name} is already running there, as job {job.id}; choose another --name")
 
     job_id, parcel = f"{submission.name}-{secrets.token_hex(4)}", submission.parcel
+    parcel = parcel._replace(own_variables=parcel.own_variables | {USER_VARIABLE: (owner := current_user())})
     stop_wait = parcel.variables.get(STOP_WAIT_VARIABLE, str(submission.stop_wait_s))
     runtime_env: dict[str, object] = {"env_vars": {STOP_WAIT_VARIABLE: stop_wait}}
     if submission.working_dir is not None:
@@ -51,7 +53,7 @@ async def submit_job(server: JobServer, submission: Submission) -> str:
         "submission_id": job_id,
         "entrypoint": shlex.join(["exec", submission.python, "-P", "-m", "muster.launcher.jobs.entry", job_id]),
         "runtime_env": runtime_env,
-        "metadata": {"muster.name": submission.name, "muster.command": parcel.arguments[0]},
+        "metadata": {"muster.name": submission.name, "muster.command": parcel.arguments[0], "muster.owner": owner},
     }
     try:
         await server.submit(request)

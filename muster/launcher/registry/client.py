@@ -15,14 +15,15 @@ from msgspec.structs import replace
 
 from muster.cluster.session import ray_session, shared_address
 from muster.configs.cluster import ClusterSettings
-from muster.configs.wording import did_you_mean, listed, quoted
+from muster.configs.wording import asked_by, did_you_mean, listed, quoted
 from muster.errors import ConfigError, DeploymentError
 from muster.launcher.registry.local import LocalRegistry
 from muster.protocol.agents import End, Ended
-from muster.protocol.commands import PAGE_LINES, A, Answer, Ask, AskLines, AskStatus, AskToStop
+from muster.protocol.commands import PAGE_LINES, A, Answer, Ask, AskLines, AskStatus, AskToStop, Stopping
 from muster.protocol.records import Entry, LogLine, Record, Registry, entries, is_wanted
 from muster.protocol.status import Status
 from muster.protocol.wire import Connection, Endpoint, Session
+from muster.system.users import current_user, is_yours, not_yours
 
 _ANSWER_S = 15
 _POLL_S = 0.25
@@ -67,10 +68,13 @@ def choose(registry: Registry, name: str | None, *, or_last: bool = False) -> En
 
 
 class Client:
-    """Any thread may use it. It follows a detached deployment from one controller to the next."""
+    """Any thread may use it. It follows a detached deployment from one controller to the next.
 
-    def __init__(self, registry: Registry, entry: Entry, *, follow: bool = True) -> None:
-        self._registry, self._follow = registry, follow
+    With `force`, it may change or stop another user's.
+    """
+
+    def __init__(self, registry: Registry, entry: Entry, *, follow: bool = True, force: bool = False) -> None:
+        self._registry, self._follow, self._force = registry, follow, force
         self.record, self.running = entry
         self._link: tuple[Endpoint, Connection[Answer]] | None = None
         self._lock = threading.Lock()
@@ -109,10 +113,18 @@ class Client:
                 time.sleep(_POLL_S)
         yield [line for line in self._registry.kept_lines(self.record) if line.number > seen]
 
+    def check_owner(self) -> None:
+        if not self.may_change:
+            raise not_yours(self.record.name, self.record.owner)
+
+    def ask_to_stop(self, *, drain: bool = True) -> Stopping | None:
+        self.check_owner()
+        return self.ask(AskToStop(drain, current_user()))
+
     def stop(self, *, drain: bool = True) -> None:
         """Returns when it has ended and given everything back."""
         try:
-            answer = self.ask(AskToStop(drain))
+            answer = self.ask_to_stop(drain=drain)
         except NoController:
             if not self.record.detached:
                 raise
@@ -166,6 +178,10 @@ class Client:
             self._disconnect()
 
     @property
+    def may_change(self) -> bool:
+        return self._force or self.record.final is not None or is_yours(self.record.owner)
+
+    @property
     def is_here(self) -> bool:
         return self.record.host == socket.gethostname()
 
@@ -191,8 +207,8 @@ class Client:
 
     def _end_without_controller(self) -> None:
         """Tells every agent that can be reached. Open requests get an error."""
-        record = self.record
-        stopped = record.latest and replace(record.latest, state="stopped", detail="stopped without its controller")
+        record, how = self.record, f"stopped without its controller{asked_by(current_user())}"
+        stopped = record.latest and replace(record.latest, state="stopped", detail=how)
         final = record.ended(stopped)
         links = [Session[Ended](agent, _new_name(), Ended) for agent in record.agents]
         for link in links:

@@ -27,7 +27,7 @@ SAMPLING = "max_tokens temperature top_p top_k seed stop stop_token_ids ignore_e
 PARAMETERS = {
     "plan": "model config keywords",
     "launch": "model config keywords",
-    "connect": "name address",
+    "connect": "name address force",
     "check_env": "address network all_pairs nic timeout",
 }
 

@@ -183,7 +183,7 @@ def test_changes_failures_and_losses_of_one_leave_the_other_serving(tmp_path, po
         assert applied.apply(file, **common).startswith("restore a") and answers("a")
 
 
-def test_prune_stops_only_what_its_own_file_has_named_last(tmp_path, port):
+def test_prune_stops_only_what_its_own_file_has_named_last(tmp_path, port, monkeypatch):
     common = {"port": port, "device": "cpu", "skip-preflight": True}
     file = {"a": Fakes(tmp_path).options("command") | {"model": "a"}}
     with Applied(tmp_path) as applied:
@@ -197,6 +197,14 @@ def test_prune_stops_only_what_its_own_file_has_named_last(tmp_path, port):
         assert applied.apply({}, "--prune") == "Nothing to change.\n"
         assert pids(applied.status("a")) == before
         assert check(tmp_path, {}, "--prune").output.startswith("stop   a\n")
+
+        applied.apply(file, **common)
+        with monkeypatch.context() as as_guest:
+            as_guest.setenv("MUSTER_USER", "guest")
+            for deployments in (file, {"a": file["a"] | {"dp": 2}}):
+                with pytest.raises(ConfigError, match="a: it belongs to"):
+                    check(tmp_path, deployments, **common)
+            assert check(tmp_path, file, "--force", "--dry-run", **common).output.startswith("change a")
 
 
 def check(tmp_path, deployments, *flags, **defaults):

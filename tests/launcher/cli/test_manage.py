@@ -14,6 +14,7 @@ import msgspec
 import pytest
 from click.testing import CliRunner
 
+from muster import connect
 from muster.errors import ConfigError, MusterError
 from muster.launcher.cli import census
 from muster.launcher.cli.main import cli
@@ -244,3 +245,22 @@ def test_an_awkward_state_folder_does_not_stop_a_launch(folder, tmp_path, monkey
     with llama() as deployment:
         warned = any("will not find this deployment" in event.message for event in deployment.status().events)
         assert warned == (folder == "a file") == isinstance(run("status"), ConfigError)
+
+
+def test_another_users_deployment_needs_force_and_the_log_says_who_asked(monkeypatch):
+    monkeypatch.setenv("MUSTER_USER", "owner")
+    with llama(name="chat", team="search") as deployment:
+        monkeypatch.setenv("MUSTER_USER", "guest")
+        assert "Owned by owner of team search" in run("status")
+        for command in (["scale", "--dp", "2"], ["update", "--job-priority", "3"], ["rollback"], ["sleep"], ["stop"]):
+            refusal = run(command[0], "chat", *command[1:])
+            assert str(refusal) == "chat: it belongs to 'owner', not to 'guest'; --force overrides that"
+        with connect("chat") as theirs, pytest.raises(ConfigError, match="belongs to"):
+            theirs.stop()
+        assert (deployment.status().state, deployment.status().owner) == ("serving", "owner")
+        run("update", "chat", "--job-priority", "3", "--force")
+        with connect("chat", force=True) as theirs:
+            theirs.sleep()
+        run("stop", "chat", "--force")
+    asked = [line.partition("[muster] ")[2] for line in run("logs", "chat").splitlines() if "asked by guest" in line]
+    assert [line.split()[0] for line in asked] == ["Changing", "Going", "Stopping,"] and "0 -> 3" in asked[0]
