@@ -32,8 +32,17 @@ class DeploymentError(MusterError):
 class RequestError(MusterError):
     """One request was refused or failed; `status` is the HTTP status that says so."""
 
-    def __init__(self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int = 400,
+        param: str | None = None,
+        code: str | None = None,
+        retry_after_s: int = 1,
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.param = param
         self.code = code
+        self.retry_after_s = retry_after_s  # of a 429 or a 503

@@ -29,7 +29,7 @@ class ServerSettings(Section, frozen=True):
         about("prefix prefers a replica that has the start of the prompt cached.", cost="nothing"),
     ] = "prefix"
     api_key: Annotated[
-        str | None, about("Every route but /health and /live then needs this key.", cost="relaunch", secret=True)
+        str | None, about("Every route but /health and /live then needs this key.", cost="nothing", secret=True)
     ] = None
     enable_trainer_routes: Annotated[
         bool, about("Let any client that may generate also change the weights.", cost="relaunch")

@@ -29,6 +29,8 @@ from muster.front.http.exchange import (
     error_response,
     json_response,
 )
+from muster.front.keys.keyring import Keyring
+from muster.front.keys.meter import Meter
 from muster.front.params import CALL_PATH
 from muster.front.routes import about
 from muster.front.routes.anthropic import count_tokens, create_message
@@ -52,12 +54,14 @@ class Catalog(Protocol):
     async def listed(self) -> Served | Relayed: ...
 
 
-def build_app(catalog: Catalog, settings: ServerSettings, token: str) -> Starlette:
+def build_app(
+    catalog: Catalog, settings: ServerSettings, token: str, keyring: Keyring | None = None, meter: Meter | None = None
+) -> Starlette:
     """A route that is added later may raise RequestError too, and is behind the API key like these."""
     app = Starlette()
     for kind in (RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
-    app.add_middleware(RequireKey, key=settings.api_key and settings.api_key.strip(), token=token)
+    app.add_middleware(RequireKey, keyring=keyring or Keyring(settings.api_key), token=token, meter=meter)
     if origins := settings.allowed_origins:  # around the key's check, since a browser's preflight has no key
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
 

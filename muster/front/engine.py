@@ -10,6 +10,7 @@ class TokenStream(Protocol):
     cached: int  # tokens of its prompt that were not computed, known with its first token
     rid: str | None  # of one that /abort_request ends with what it has so far
     is_aborted: bool
+    wanted: int | None  # its reader sets how many of its tokens it has used, at the end
 
     def __aiter__(self) -> AsyncIterator[list[Token]]:
         """Yields what has arrived since the last time, until a token has `finish` set.

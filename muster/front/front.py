@@ -12,6 +12,9 @@ from muster.front.backends.http.engines import Engines
 from muster.front.backends.leads import Leads
 from muster.front.http.request_log import RequestLog
 from muster.front.http.shared_port import SharedPort
+from muster.front.keys.keyring import Keyring
+from muster.front.keys.limits import Limits
+from muster.front.keys.meter import Meter
 from muster.front.log_relay import LogRelay
 from muster.front.metrics import Metrics
 from muster.front.models import Models, pending
@@ -28,15 +31,18 @@ from muster.protocol.fronts import (
     Retire,
     RoutingTable,
     Snapshot,
+    SpentElsewhere,
     ToFront,
     Totals,
 )
+from muster.protocol.keys import Usage
 from muster.protocol.sockets import Driven
 from muster.protocol.status import State, Status, StoredError
 from muster.system.network import parse_address
 
 _NEWS_S = 0.02  # the least time between two beats
 _LOOK_S = 0.25
+_COUNT_S = 1  # between two counts of the open requests' tokens
 _ANSWER_S = 2
 _UNSUPERVISED_S = 4
 _REFRESH_S = 10  # of the status that is shown when the controller is gone
@@ -48,8 +54,10 @@ class Front:
         self._spec, self._loop = spec, asyncio.get_running_loop()
         self._metrics = Metrics()
         self.router = Router(self._metrics, time.monotonic, self._loop.call_soon)
-        self.requests = RequestLog()
-        self.router.on_change, self.router.on_admit = self._on_load, self.requests.admitted
+        self.keyring, self._limits = Keyring(spec.server.api_key, awaits_table=True), Limits(time.monotonic)
+        self.meter = Meter(self._limits, self._metrics, self._on_load)
+        self.requests = RequestLog(self.meter.end)
+        self.router.on_change, self.router.on_admit = self._on_load, self.meter.admit
         self.engines = Engines(self.router)
         self.models = Models(self.router, self.engines, spec.health, self._on_load, self._on_model)
         self._leads = Leads(self.router, spec.health, spec.name, self.models.vocabulary)
@@ -71,10 +79,15 @@ class Front:
 
     async def run(self) -> None:
         """Until it is cancelled."""
-        watching = asyncio.create_task(self._watch_head())
+        watching, counted_at = asyncio.create_task(self._watch_head()), 0.0
         try:
             while True:
-                if (now := time.monotonic()) - self._beat_at >= self._spec.tick_s:
+                if (now := time.monotonic()) - counted_at >= _COUNT_S:
+                    counted_at = now
+                    self.meter.count_open()
+                    self.router.bill_running()
+                    self._on_load()
+                if now - self._beat_at >= self._spec.tick_s:
                     if now - self._snapshot_at > _REFRESH_S:
                         self._question += 1
                     self._beat()
@@ -123,6 +136,11 @@ class Front:
                 tokens_per_s=round(self._metrics.tokens_per_s(time.monotonic()), 1),
             )
         return self._as_seen_alone(status) if self._unsupervised else status, totals
+
+    @property
+    def usage(self) -> dict[str, Usage]:
+        """By key, as of the last snapshot."""
+        return self._snapshot.usage if self._snapshot else {}
 
     @property
     def is_steerable(self) -> bool:
@@ -213,7 +231,8 @@ class Front:
         self._heard_at, self._head_is_down = time.monotonic(), False
         match message:
             case Pulse():
-                self.router.others = message.others
+                self.router.others, self._limits.open_elsewhere = message.others, message.others.calls
+                self.meter.reported = message.usage_heard
                 if message.question != self._answered:
                     self._answered = message.question
                     self._beat()
@@ -222,6 +241,10 @@ class Front:
             case PlacedElsewhere():
                 for placed in message.prompts:
                     self.router.prefixes.learn(placed)
+            case SpentElsewhere():
+                for name, spent in message.by_key.items():
+                    if key := self.keyring.by_name.get(name):
+                        self._limits.learn(key, spent)
             case AbortRequests():
                 for prefix in message.prefixes:
                     self.router.abort(prefix)
@@ -236,6 +259,7 @@ class Front:
         router, changed, self._table = self.router, table.state != self._table.state, table
         router.capacity, router.max_queued, router.refusal = table.capacity, table.max_queued, table.refusal
         router.by_prefix = table.by_prefix
+        self.keyring.follow(table)
         router.quarantine(table.quarantine)
         if table.ending:
             router.end(table.refusal or "")
@@ -271,7 +295,7 @@ class Front:
         self._beat_at, self._beat_due = time.monotonic(), False
         aborts, self._aborts = self._aborts, []
         placed = self.router.prefixes.take_news()
-        load: Load = self.router.load()
+        load: Load = replace(self.router.load(), calls=dict(self._limits.open))
         beat = FrontBeat(
             table=self._table.version,
             models=list(self.models.served),
@@ -290,6 +314,8 @@ class Front:
             placed=placed if self._table.urgent else [],
             aborts=aborts,
             requests=self.requests.take(),
+            spent=self._limits.take_news(),
+            usage=self.meter.report(),
         )
         if not self._link.socket.socket.closed:
             self._link.send(beat)

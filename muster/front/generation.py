@@ -91,7 +91,7 @@ class _Choice:
             delta.text = self._release(self._stops, rest, delta) if self._stops else rest
         self.token_count += len(delta.tokens)
         if delta.finish:
-            self.finished = True
+            self.finished, self.stream.wanted = True, self.token_count
             self.stream.close(finished=True)  # before the last delta goes out, to free the pages at once
         else:
             delta.behind = start + _DELTA_TOKENS < len(arrived)

@@ -38,7 +38,7 @@ async def _serve(spec: FrontSpec, listener: socket.socket) -> None:
     front = Front(spec)
     logging.getLogger("muster").addHandler(front.log)
     logging.getLogger("muster").setLevel(logging.INFO)
-    app = build_app(front.models, spec.server, spec.token)
+    app = build_app(front.models, spec.server, spec.token, front.keyring, front.meter)
     app.routes.extend(health_routes(front))
     app.routes.extend(maintenance_routes(front, spec.server, app.router.default))
     app.routes.extend(trainer_routes(front, app.router.default))

@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from muster.protocol.fronts import LATENCY_BUCKETS_S, Totals
+from muster.protocol.keys import Usage
 from muster.protocol.status import State, Status
 
 T = TypeVar("T")
@@ -30,7 +31,14 @@ _MODEL_COUNTERS = {
     "prefix_hit": ("muster_prefix_cache_hit_tokens", "Those of them that were in the cache, and not computed."),
 }
 _DRAFTS = {"drafted": "Speculative tokens that were verified.", "accepted": "Those of them that were right."}
-_OUTCOMES = ("finished", "failed", "cancelled")
+_OUTCOMES = ("finished", "failed", "cancelled", "rejected")
+_BY_KEY = {
+    "requests": "HTTP requests that were queued.",
+    "rejected": "HTTP requests that got a 429.",
+    "prompt_tokens": "Tokens in the prompts that were computed.",
+    "cached_tokens": "Those of them that were in the cache.",
+    "generated_tokens": "Tokens generated.",
+}
 
 
 class Metrics:
@@ -73,8 +81,8 @@ class Metrics:
         return sum(tokens for second, tokens in self._seconds if second >= first) / (now - first)
 
 
-def exposition(status: Status, totals: Totals) -> bytes:
-    return generate_latest(_Collector(status, totals))
+def exposition(status: Status, totals: Totals, usage: Mapping[str, Usage]) -> bytes:
+    return generate_latest(_Collector(status, totals)) + generate_latest(_UsageCollector(usage))
 
 
 def _empty_histogram() -> list[float]:
@@ -89,6 +97,18 @@ def _buckets(histogram: list[float]) -> tuple[list[tuple[str, float]], float]:
 
 def _by_model(key: str, sums: Mapping[str, T]) -> list[tuple[str, T]]:
     return [(name.removeprefix(f"{key}/"), value) for name, value in sums.items() if name.startswith(f"{key}/")]
+
+
+class _UsageCollector(Collector):
+    def __init__(self, usage: Mapping[str, Usage]) -> None:
+        self._usage = usage
+
+    def collect(self) -> Iterator[Metric]:
+        for field, about in _BY_KEY.items():
+            family = CounterMetricFamily(f"muster_key_{field}", about, labels=["key"])
+            for name, usage in self._usage.items():
+                family.add_metric([name], getattr(usage, field))
+            yield family
 
 
 class _Collector(Collector):

@@ -21,6 +21,7 @@ from muster.front.backends.http.relayed import Relayed
 from muster.front.backends.lead import open_requests
 from muster.front.engine import TokenStream
 from muster.front.generation import Generator, Served
+from muster.front.keys.call import calling_key
 from muster.front.router.policy import least_loaded
 from muster.front.router.router import Router
 from muster.front.text.language import load_text
@@ -54,7 +55,7 @@ class _Engine:
         return limit
 
     def open(self, requests: Sequence[tuple[list[int], Sampling]]) -> Sequence[TokenStream]:
-        return open_requests(self._router, self._model, requests)
+        return open_requests(self._router, self._model, requests, calling_key())
 
 
 class Models:
@@ -147,11 +148,11 @@ class Models:
 
     async def _hold(self, relayed: bool) -> int:
         """Through a pause, and until a replica serves: only then is it known which tokenizer to use."""
-        router = self._router
-        router.check_room(1)
+        router, key = self._router, calling_key().name
+        router.check_room(1, key)
         if not self._table.has_served:
             raise RequestError(_LOADING, status=503, code="unavailable")
-        router.held += 1
+        router.held[key] += 1
         self._on_change()
         began = time.monotonic()
         try:
@@ -161,7 +162,7 @@ class Models:
                     await asyncio.wait_for(self._changed.wait(), _AGAIN_S)
                 router.check_room(0, waiting=True)
         finally:
-            router.held -= 1
+            router.held -= Counter([key])
             self._on_change()
         return number
 

@@ -5,6 +5,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from muster.protocol.edits import Outcome
+from muster.protocol.keys import Usage
 from muster.protocol.records import LogLine
 from muster.protocol.spec import Change, Spec
 from muster.protocol.status import Status, StoredError
@@ -49,6 +50,16 @@ class Stopping(_Tagged, frozen=True):
     drain_timeout_s: float
 
 
+class KeysTaken(_Tagged, frozen=True):
+    trouble: str | None = None  # why its fronts or its record may lack the registry's keys
+    cluster: str | None = None  # the address of the one whose keys it admits; None for those of its machine
+    has_own_key: bool = False
+
+
+class Used(_Tagged, frozen=True):
+    by_key: dict[str, Usage]
+
+
 class Ask(_Tagged, Generic[A], frozen=True):
     pass
 
@@ -80,5 +91,13 @@ class AskToEdit(Ask[Outcome], frozen=True):
     edit: bytes  # as JSON, so that a controller can say which setting it does not know
 
 
-Question = AskStatus | AskProgress | AskLines | AskAccess | AskToStop | AskToEdit
-Answer = Condition | Progress | Lines | Access | Stopping | Outcome
+class AskToTakeKeys(Ask[KeysTaken], frozen=True):
+    """From the registry, now."""
+
+
+class AskUsage(Ask[Used], frozen=True):
+    pass
+
+
+Question = AskStatus | AskProgress | AskLines | AskAccess | AskToStop | AskToEdit | AskToTakeKeys | AskUsage
+Answer = Condition | Progress | Lines | Access | Stopping | Outcome | KeysTaken | Used

@@ -14,6 +14,7 @@ from muster.configs.model import ModelSettings
 from muster.configs.server import ServerSettings
 from muster.configs.workload import WorkloadSettings
 from muster.protocol.edits import Edit
+from muster.protocol.keys import ChangedKey, Usage
 from muster.protocol.records import Sibling
 from muster.protocol.requests import Image, Message
 from muster.protocol.spec import Content
@@ -97,6 +98,8 @@ class RoutingTable(Message, frozen=True, kw_only=True):
     ending: bool = False  # open requests fail too
     head: str | None = None  # the address of Ray's head, on a cluster
     on_port: tuple[Sibling, ...] = ()  # this deployment and those that share its port, once they are known
+    keys: bytes = b""  # the named `Key`s that it admits, as a MessagePack list, which is read only when it changes
+    own_key: ChangedKey | None = None
 
 
 class Load(msgspec.Struct, frozen=True):
@@ -108,6 +111,8 @@ class Load(msgspec.Struct, frozen=True):
     attended: dict[int, int] = {}  # HTTP requests that have not had their last byte, by model
     advances: dict[int, int] = {}  # a count of the signs that requests get on, by replica of another engine
     longest: dict[int, int] = {}  # the most tokens that an open request may come to, by model
+    by_key: dict[str, int] = {}  # the open requests again, by the name of their key
+    calls: dict[str, int] = {}  # open HTTP requests, of the keys that have a limit on those
 
     @staticmethod
     def total(loads: Iterable["Load"]) -> "Load":
@@ -149,6 +154,22 @@ class Placed(NamedTuple):
     keys: list[int]  # of its blocks
 
 
+class Spent(NamedTuple):
+    """Of a key's limits."""
+
+    requests: int = 0
+    tokens: int = 0
+
+
+class UsageReport(NamedTuple):
+    """A front numbers the changes to its usage, and repeats each until the controller has it."""
+
+    source: str = ""  # tells this front from any other that there has been
+    after: int = 0
+    up_to: int = 0
+    by_key: dict[str, Usage] = {}  # its sums for the keys that changed between those two
+
+
 class Note(NamedTuple):
     level: int  # as in `logging`
     text: str
@@ -162,18 +183,26 @@ class Pulse(Message, frozen=True):
 
     others: Load
     question: int  # the front beats at once if this is new
+    usage_heard: int = 0  # the front's last change up to which the controller has all
 
 
 class Snapshot(Message, frozen=True):
     question: int  # the front's own
     status: Status
     others: Totals  # of all other fronts, past and present
+    usage: dict[str, Usage] = {}  # of all fronts, by key
 
 
 class PlacedElsewhere(Message, frozen=True):
     """From another front's beat."""
 
     prompts: list[Placed]
+
+
+class SpentElsewhere(Message, frozen=True):
+    """From another front's beat."""
+
+    by_key: dict[str, Spent]
 
 
 class AbortRequests(Message, frozen=True):
@@ -186,7 +215,7 @@ class Retire(Message, frozen=True):
     """Another front has taken its place. It accepts no more connections, and ends when its own have closed."""
 
 
-ToFront = RoutingTable | Pulse | Snapshot | PlacedElsewhere | AbortRequests | Retire
+ToFront = RoutingTable | Pulse | Snapshot | PlacedElsewhere | SpentElsewhere | AbortRequests | Retire
 
 
 # Front to controller.
@@ -212,6 +241,8 @@ class FrontBeat(Message, frozen=True, kw_only=True):
     aborts: list[str] = []
     requests: list[str] = []  # lines for the request log
     version: str = __version__
+    spent: dict[str, Spent] = {}  # since its last beat
+    usage: UsageReport = UsageReport()
 
 
 def fingerprint(prompt: Sequence[int], images: Sequence[Image] = ()) -> bytes:

@@ -54,11 +54,12 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     error: StoredError | None = None  # why it failed
     remote_control: Endpoint | None = None  # for other machines, where `control` is a Unix socket
     owner: str | None = None  # the user who launched it
+    usage: msgspec.Raw = _NOTHING  # by front, and by key
     # Of one that `muster apply` has made.
     applied_to: str | None = None  # a `Registry.address`
     as_sibling: Sibling | None = None  # unless it took any free port
     siblings: tuple[Sibling, ...] | None = None  # once it has looked for them
-    # Of a detached deployment. The last two are for its next controller, and nothing else needs to understand them.
+    # Of a detached deployment. The last three are for its next controller, and nothing else needs to understand them.
     detached: bool = False
     term: int = 0  # of the controller that wrote it
     version: int = 0  # of several copies with one term, the highest is the newest
@@ -66,13 +67,14 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     latest: Status | None = None  # without its ranks
     spec: msgspec.Raw = _NOTHING
     state: msgspec.Raw = _NOTHING
+    keys: msgspec.Raw = _NOTHING  # a copy of the registry's
 
     @property
     def id(self) -> str:
         return f"muster/{self.name}/{self.started:.6f}"
 
     def ended(self, final: Status | None, error: StoredError | None = None) -> "Record":
-        cleared = {"agents": (), "latest": None, "state": _NOTHING}
+        cleared = {"agents": (), "latest": None, "state": _NOTHING, "keys": _NOTHING}
         return msgspec.structs.replace(self, final=final, error=error, version=self.version + 1, **cleared)
 
 

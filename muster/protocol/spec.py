@@ -121,6 +121,7 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     weights: dict[str, WeightSet] = {}  # by `Revision.origin`, once a rank has read them
     maintenance: Maintenance | None = None  # under way; the last of the changes is its own
     maintained: str = ""  # the id of the last that the ranks were told to keep or to undo
+    key_digest: str | None = None  # of its API key, once that is no longer the one that it was launched with
 
     @property
     def open_changes(self) -> list[Change]:

@@ -24,7 +24,7 @@ def private_folder(folder: Path) -> Path:
     return folder
 
 
-def write_private(path: Path, data: bytes) -> None:
+def write_private(path: Path, data: bytes, *, overwrite: bool = True) -> None:
     """For this user alone. A reader finds the old file or the new one, never a part, also after a power cut."""
     descriptor, draft = tempfile.mkstemp(dir=path.parent)
     try:
@@ -32,7 +32,10 @@ def write_private(path: Path, data: bytes) -> None:
             file.write(data)
             file.flush()
             os.fsync(descriptor)
-        Path(draft).replace(path)
+        if overwrite:
+            Path(draft).replace(path)
+        else:
+            path.hardlink_to(draft)
     finally:
         Path(draft).unlink(missing_ok=True)
     with contextlib.suppress(OSError), contextlib.ExitStack() as closers:  # the new file is in place either way

@@ -10,6 +10,7 @@ from muster.front.router.router import Router
 from muster.front.router.work import Prompt, Work
 from muster.protocol.fronts import Route
 from muster.protocol.inbox import Alone, FromLead, Returned, RunIsolated, ToLead
+from muster.protocol.keys import OWN_KEY, Key
 from muster.protocol.requests import Abort, Admitted, Refused, Sampling, Submit, Token, Tokens
 
 _OTHER_WEIGHTS = "The model's weights were replaced before this request could finish."
@@ -18,9 +19,11 @@ _OTHER_WEIGHTS = "The model's weights were replaced before this request could fi
 class TokenRequest(Work):
     """The front's `TokenStream`. It is kept as its prompt and its tokens so far."""
 
-    def __init__(self, router: Router, model: int, ids: list[int], prompt: Prompt, sampling: Sampling) -> None:
+    def __init__(
+        self, router: Router, model: int, ids: list[int], prompt: Prompt, sampling: Sampling, key: Key
+    ) -> None:
         longest = len(ids) + sampling.max_tokens
-        super().__init__(model, prompt, router.clock(), priority=sampling.priority, longest=longest)
+        super().__init__(model, prompt, router.clock(), key, priority=sampling.priority, longest=longest)
         self._router, self.ids, self.sampling, self.prompt_tokens = router, ids, sampling, len(ids)
         self.generated: list[int] = []
         self.weights = 0  # the version that its tokens have come from
@@ -53,10 +56,17 @@ class TokenRequest(Work):
         self.wake()
 
 
-def open_requests(router: Router, model: int, asked: Sequence[tuple[list[int], Sampling]]) -> list[TokenRequest]:
+def open_requests(
+    router: Router, model: int, asked: Sequence[tuple[list[int], Sampling]], key: Key = OWN_KEY
+) -> list[TokenRequest]:
     """All of them, or none. The choices of one prompt have the same list."""
-    prompts = {id(ids): Prompt(ids, sampling.images) for ids, sampling in asked}
-    requests = [TokenRequest(router, model, ids, prompts[id(ids)], sampling) for ids, sampling in asked]
+    if key is not OWN_KEY:
+        asked = [
+            (ids, replace(sampling, key=key.name, weight=key.weight, cache_salt=key.salted(sampling.cache_salt)))
+            for ids, sampling in asked
+        ]
+    prompts = {id(ids): Prompt(ids, sampling.images, sampling.cache_salt) for ids, sampling in asked}
+    requests = [TokenRequest(router, model, ids, prompts[id(ids)], sampling, key) for ids, sampling in asked]
     router.admit(requests)
     return requests
 
@@ -64,7 +74,7 @@ def open_requests(router: Router, model: int, asked: Sequence[tuple[list[int], S
 class Lead:
     """Making one adds it to the router."""
 
-    isolates = True
+    isolates = shares = True
 
     def __init__(self, router: Router, route: Route, send: Callable[[ToLead], None]) -> None:
         self._router, self._send = router, send

@@ -38,7 +38,7 @@ def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | No
 
 
 def error_response(error: RequestError, path: str, headers: Mapping[str, str] | None = None) -> Response:
-    retry = {"Retry-After": "1"} if error.status in (429, 503) else {}
+    retry = {"Retry-After": str(error.retry_after_s)} if error.status in (429, 503) else {}
     return json_response(error_body(error, path), error.status, {**retry, **(headers or {})})
 
 

@@ -18,9 +18,9 @@ def block_ends() -> Iterator[int]:
         yield end
 
 
-def block_keys(prompt: Sequence[int]) -> list[int]:
+def block_keys(prompt: Sequence[int], salt: bytes = b"") -> list[int]:
     """Names each whole block by its tokens and all before them. Python hashes numbers alike in every process."""
-    keys, key, start = [], 0, 0
+    keys, key, start = [], int.from_bytes(salt), 0
     for end in takewhile(len(prompt).__ge__, block_ends()):
         key, start = hash((key, tuple(prompt[start:end]))), end
         keys.append(key)

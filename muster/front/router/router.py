@@ -4,7 +4,6 @@ import itertools
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from operator import attrgetter
 
 from muster.errors import RequestError
 from muster.front.metrics import Metrics
@@ -12,9 +11,10 @@ from muster.front.router.policy import PrefixPolicy, least_loaded
 from muster.front.router.work import CRASHES_TO_SUSPECT, Backend, Link, Work
 from muster.protocol.fronts import NO_MODEL, Load, PoisonPrompt, Route, Start
 from muster.protocol.inbox import TOKENS_TO_CLEAR
+from muster.protocol.keys import OWN
+from muster.system.fair_queue import ADVANCE_TOKENS, FairQueue
 
 _TOKENS_A_TURN = 1 << 20  # of prompts sent before other work gets a turn
-_PRIORITY = attrgetter("priority")
 _CRASHED = "request_crashed_replica"
 _BANNED = "This prompt has crashed a replica when it ran alone, and is refused."
 
@@ -33,11 +33,11 @@ class Router:
         self.refusal: str | None = None
         self._quarantine: frozenset[bytes] = frozenset()
         self.convictions: list[PoisonPrompt] = []
-        self.held = 0  # requests that wait for a model before they are opened
+        self.held: Counter[str] = Counter()  # by key: requests that wait for a model before they are opened
         self._ended = False
         self.on_change: Callable[[], None] = lambda: None
-        self.on_admit: Callable[[Sequence[Work]], None] = lambda works: None
-        self._queues: dict[int, dict[Work, None]] = defaultdict(dict)  # by model; ordered sets
+        self.on_admit: Callable[[Sequence[Work]], None] = lambda works: None  # may raise RequestError
+        self._queues: dict[int, FairQueue[Work]] = defaultdict(FairQueue)  # by model
         self._limits: dict[int, int] = {}
         self._tickets = itertools.count(secrets.randbits(62))
 
@@ -46,7 +46,8 @@ class Router:
         return self._limits.get(model)
 
     def load(self) -> Load:
-        open_requests = Counter({NO_MODEL: self.held} | {model: len(queue) for model, queue in self._queues.items()})
+        open_requests = Counter({model: len(queue) for model, queue in self._queues.items()})
+        open_requests[NO_MODEL] += self.held.total()
         for link in self.links.values():
             open_requests[link.route.model] += len(link.requests)
         busy = {start.replica: link for start, link in self.links.items() if link.requests}
@@ -59,6 +60,7 @@ class Router:
             {replica: len(link.requests) for replica, link in busy.items()},
             {replica: link.tokens for replica, link in busy.items()},
             longest=longest,
+            by_key=self._open_by_key(),
         )
 
     def requests(self) -> list[Work]:
@@ -69,7 +71,7 @@ class Router:
 
     # For whoever has work.
 
-    def check_room(self, count: int, *, waiting: bool = False) -> None:
+    def check_room(self, count: int, key: str = OWN, *, waiting: bool = False) -> None:
         """Counts the requests of all fronts. One that is `waiting` has been let in, and minds only the end."""
         if self.refusal and (self._ended or not waiting):
             raise RequestError(self.refusal, status=503, code="unavailable")
@@ -78,21 +80,21 @@ class Router:
         if count > (most := self.max_queued + self.capacity):
             raise RequestError(f"This asks for {count} choices, and at most {most} may run or wait at once.")
         room = self.max_queued + sum(link.route.width for link in self.links.values())
-        if sum(self.load().open.values()) + sum(self.others.open.values()) + count > room:
+        own = sum(map(len, self._queues.values())) + sum(len(link.requests) for link in self.links.values())
+        total = self.held.total() + own + sum(self.others.open.values()) + count
+        if total > 2 * room or (total > room and not self._is_within_share(key, count, room)):
             message = f"The queue is full: at most {self.max_queued} requests may wait. Try again shortly."
             raise RequestError(message, status=429, code="queue_full")
 
     def admit(self, works: Sequence[Work]) -> None:
         """Queues all of them, or raises RequestError and queues none."""
-        self.check_room(len(works))
+        self.check_room(len(works), works[0].key)
         if self._banned(works):
             raise RequestError(_BANNED, code=_CRASHED)
+        self.on_admit(works)
         self.metrics.count("prompt_tokens", sum(work.prompt_tokens or 0 for work in works))
         for work in works:
-            self._queues[work.model][work] = None
-        for model in {work.model for work in works}:
-            self._order(model, len(works))
-        self.on_admit(works)
+            self._queues[work.model].add(work)
         self.route()
 
     def close(self, work: Work, *, finished: bool = False) -> None:
@@ -152,16 +154,13 @@ class Router:
         self.take_back(link, list(link.requests.values()), crash)
 
     def take_back(self, link: Link, works: Iterable[Work], crash: str | None = None) -> None:
-        """To the head of the queue. `crash` describes a fault that one of them may have caused."""
-        returning = []
+        """To their old places in the queue. `crash` describes a fault that one of them may have caused."""
         for work in works:
             self._leave(work)
             if crash is not None and (error := self._judge(work, link, crash)):
                 self._fail(work, error)
             else:
-                returning.append(work)
-        for model, alike in itertools.groupby(returning, attrgetter("model")):
-            self._queues[model] = dict.fromkeys(alike) | self._queues[model]
+                self._queues[work.model].add(work)
         if crash is not None:
             self._refuse_banned()
 
@@ -198,22 +197,36 @@ class Router:
         sent = 0
         for model, queue in self._queues.items():
             links = self._usable_links(model) if queue else []
-            passed_over: dict[Work, None] = {}
-            while queue and any(map(_has_room, links)) and sent <= _TOKENS_A_TURN:
-                work = next(iter(queue))
-                if fitting := list(filter(_has_room, _fitting(work, links))):
-                    del queue[work]
-                    self._submit(work, self._choose(work, fitting))
-                    sent += work.cost
-                elif any(map(_has_room, _preferred(links))):  # it waits for a replica with a larger cache
-                    passed_over[work] = queue.pop(work)
-                else:
-                    break
-            if passed_over:
-                self._queues[model] = passed_over | queue
+            passed_over: set[Work] = set()
+            while links and sent <= _TOKENS_A_TURN and (found := _next(queue, links, passed_over)):
+                work, fitting = found
+                self._submit(work, self._choose(work, fitting))
+                sent += work.cost
         if sent > _TOKENS_A_TURN:
             self._later(self.route)
         self.on_change()
+
+    def bill_running(self) -> None:
+        """Every now and then, so that a long reply counts against its key before it ends."""
+        for link in self.links.values():
+            for work in link.requests.values():
+                if work.computed_tokens > work.billed:
+                    self._queues[work.model].bill(work, work.computed_tokens)
+
+    def _open_by_key(self) -> dict[str, int]:
+        counts = +self.held
+        for line in (line for queue in self._queues.values() for line in queue.lines()):
+            counts[line[0].key] += len(line)
+        for link in self.links.values():
+            counts.update(link.by_key)
+        return dict(counts)
+
+    def _is_within_share(self, key: str, count: int, room: int) -> bool:
+        """A queue that one key has filled is not full for the others."""
+        counts = Counter({key: count})
+        counts.update(self._open_by_key())
+        counts.update(self.others.by_key)
+        return len(counts) > 1 and counts[key] <= room / len(counts)
 
     def _usable_links(self, model: int) -> list[Link]:
         return [link for link in self.links.values() if link.route.model == model and link.usable]
@@ -259,20 +272,20 @@ class Router:
         link.turn, work.replica = work.ticket, link.route.start.replica
         work.cleared_at = work.made + TOKENS_TO_CLEAR
         link.requests[work.ticket] = work
+        link.by_key[work.key] += 1
         link.tokens += work.cost
+        self._queues[work.model].start(work, work.computed_tokens + ADVANCE_TOKENS)
         link.backend.start(work)
-
-    def _order(self, model: int, added: int) -> None:
-        """Sorts a queue by priority, if its newest requests are out of place."""
-        newest = list(map(_PRIORITY, itertools.islice(reversed(self._queues[model]), added + 1)))
-        if newest != sorted(newest, reverse=True):
-            self._queues[model] = dict.fromkeys(sorted(self._queues[model], key=_PRIORITY))
 
     def _leave(self, work: Work) -> None:
         link, work.link = work.link, None
         assert link is not None
         del link.requests[work.ticket]
+        link.by_key[work.key] -= 1
+        if not link.by_key[work.key]:
+            del link.by_key[work.key]
         link.tokens -= work.cost
+        self._queues[work.model].bill(work, work.computed_tokens)
 
     def _withdraw(self, work: Work) -> bool:
         """Takes it from wherever it is. False if it had already ended."""
@@ -280,7 +293,7 @@ class Router:
             work.link.backend.stop(work)
             self._leave(work)
             return True
-        return self._queues[work.model].pop(work, False) is None
+        return self._queues[work.model].remove(work)
 
     def _count_finished(self, work: Work) -> None:
         self.metrics.count("finished")
@@ -294,6 +307,24 @@ class Router:
 
 def unfinished(cause: str) -> RequestError:
     return RequestError(f"The request could not be finished: {cause}.", status=502, code="replica_failed")
+
+
+def _next(queue: FairQueue[Work], links: list[Link], passed_over: set[Work]) -> tuple[Work, list[Link]] | None:
+    """What goes next, and where it may go. A replica that shares by itself takes as many of each key as it can run."""
+    if not any(link.backend.shares or _has_room(link) for link in links):
+        return None
+    for line in queue.lines():
+        key = line[0].key
+        taking = {
+            each for each in links if _has_room(each) or (each.backend.shares and each.by_key[key] < each.route.width)
+        }
+        for work in itertools.filterfalse(passed_over.__contains__, line) if taking else ():
+            if fitting := [link for link in _fitting(work, links) if link in taking]:
+                return work, list(filter(_has_room, fitting)) or fitting
+            if taking.isdisjoint(_preferred(links)):
+                break
+            passed_over.add(work)  # it waits for a replica with a larger cache
+    return None
 
 
 def _has_room(link: Link) -> bool:

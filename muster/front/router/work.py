@@ -1,6 +1,8 @@
 """What the router moves, and what it moves that to. It knows neither what the work is nor how it is done."""
 
 import asyncio
+import itertools
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,20 +11,22 @@ from typing import Protocol
 from muster.errors import RequestError
 from muster.front.router.prefixes import block_keys
 from muster.protocol.fronts import Route, Start, fingerprint
+from muster.protocol.keys import OWN_KEY, Key
 from muster.protocol.requests import Image
 
 CRASHES_TO_SUSPECT = 2
+_ARRIVALS = itertools.count()
 
 
 class Prompt:
     """Numbers that are about as many as a prompt's tokens, and begin alike where prompts do. Choices share one."""
 
-    def __init__(self, numbers: Sequence[int], images: Sequence[Image] = ()) -> None:
-        self._numbers, self._images, self.size = numbers, images, len(numbers)
+    def __init__(self, numbers: Sequence[int], images: Sequence[Image] = (), salt: bytes = b"") -> None:
+        self._numbers, self._images, self._salt, self.size = numbers, images, salt, len(numbers)
 
     @cached_property
     def keys(self) -> list[int]:
-        return block_keys(self._numbers)
+        return block_keys(self._numbers, self._salt)
 
     @cached_property
     def fingerprint(self) -> bytes:
@@ -32,11 +36,15 @@ class Prompt:
 class Work:
     """An open request. Any replica of its model can take it up where another has left off."""
 
-    def __init__(self, model: int, prompt: Prompt, now: float, *, priority: int = 0, longest: int = 0) -> None:
-        self.model, self.prompt, self.priority = model, prompt, priority  # the lower priority goes first
+    def __init__(
+        self, model: int, prompt: Prompt, now: float, key: Key = OWN_KEY, *, priority: int = 0, longest: int = 0
+    ) -> None:
+        self.model, self.prompt, self.key, self.weight = model, prompt, key.name, key.weight
+        self.arrival, self.billed = (priority, next(_ARRIVALS)), 0  # as in `Queued`
         self.longest = longest  # the tokens that it may come to, where that is known
         self.prompt_tokens: int | None = None  # once they have been counted
         self.made = 0  # tokens
+        self.wanted: int | None = None  # of those, if its reader has stopped short
         self.cached = 0  # tokens of its prompt that its replica did not compute
         self.opened_at = self.last_progress = now
         self.first_token_at: float | None = None  # stays None if its reply comes whole
@@ -56,6 +64,25 @@ class Work:
     def cost(self) -> int:
         """The tokens that it holds."""
         return self.prompt.size + self.made
+
+    @property
+    def prompt_size(self) -> int:
+        """In tokens. A guess, until they have been counted."""
+        return self.prompt_tokens or self.prompt.size
+
+    @property
+    def computed_tokens(self) -> int:
+        return self.prompt_size - self.cached + self.made
+
+    @property
+    def generated_tokens(self) -> int:
+        """That its client gets."""
+        return self.made if self.wanted is None else self.wanted
+
+    @property
+    def has_counts(self) -> bool:
+        """Whether its tokens may go into its key's usage, from which nothing is taken back."""
+        return self.made > 0
 
     @property
     def suspect(self) -> bool:
@@ -83,6 +110,7 @@ class Backend(Protocol):
     """One start of a replica. It tells the router how its work gets on."""
 
     isolates: bool  # it runs a suspect alone, and so shows whether that is to blame
+    shares: bool  # keys take turns in its own queue
 
     def start(self, work: Work) -> None: ...
 
@@ -97,6 +125,7 @@ class Link:
     backend: Backend
     heard_at: float  # its last tokens, or when it last got work while it had none
     requests: dict[int, Work] = field(default_factory=dict)  # by ticket
+    by_key: Counter[str] = field(default_factory=Counter)  # how many of those each has
     tokens: int = 0  # that those hold
     turn: int = -1  # grows with each request that is sent anywhere
     usable: bool = True  # not while its connection is broken, or while it is stalled with no controller to judge it

@@ -1,5 +1,6 @@
 """The HTTP routes that tell how a deployment is doing."""
 
+import asyncio
 import base64
 import hashlib
 import re
@@ -33,7 +34,8 @@ def health_routes(front: Front) -> list[Route]:
         return _json((await front.snapshot())[0])
 
     async def metrics(_: Request) -> Response:
-        return Response(exposition(*await front.snapshot()), media_type=CONTENT_TYPE_LATEST)
+        text = await asyncio.to_thread(exposition, *await front.snapshot(), front.usage)  # long, with many keys
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     handlers = {"/": status_page, "/live": live, "/health": health, "/status": status, "/metrics": metrics}
     return [Route(path, handle) for path, handle in handlers.items()]

@@ -194,8 +194,8 @@ def _check_allowed(front: Front, settings: ServerSettings, request: Request) -> 
     if request.method != "POST" and path not in _ANSWER_GET:
         raise RequestError(f"{path} takes POST", status=405)
     is_from_a_page = not {"origin", "sec-fetch-site"}.isdisjoint(request.headers)  # which any site can send to loopback
-    if settings.api_key is None and is_from_a_page:
+    if not front.keyring.has_own and is_from_a_page:
         raise RequestError(f"{path} is served to a browser only with --api-key", status=403, code="admin_route")
-    if settings.api_key is None and not (settings.enable_trainer_routes or is_loopback(settings.host)):
+    if not front.keyring.has_own and not (settings.enable_trainer_routes or is_loopback(settings.host)):
         message = f"{path} is served on {settings.host} only with --api-key, or with --enable-trainer-routes to anyone"
         raise RequestError(message, status=403, code="admin_route")

@@ -90,7 +90,7 @@ def _key(record: Record, environment: Mapping[str, str]) -> str | None:
     """A deployment that had a key never comes back without one, or with another's, unless that is asked for by name."""
     if (own := environment.get(variable := key_variable(record.name))) is not None:
         return own if own.strip() else None
-    digest, common = state_of(record).key_digest, environment.get(API_KEY_VARIABLE)
+    digest, common = spec_of(record).key_digest or state_of(record).key_digest, environment.get(API_KEY_VARIABLE)
     if digest is None:
         raise ConfigError(f"its record does not say whether it had an API key. Set {variable} to that, or to nothing")
     if digest and not (common and is_same_key(common, digest)):

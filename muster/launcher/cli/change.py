@@ -1,7 +1,6 @@
 """`muster scale`, `update`, `rollback`, `upgrade`, `sleep`, `wake`, `drain` and `undrain`."""
 
 import contextlib
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -17,14 +16,13 @@ from muster.launcher.cli.progress import ChangeProgress
 from muster.launcher.cli.terminal import err
 from muster.launcher.registry.client import Client, choose, open_registry
 from muster.protocol.records import Registry
-from muster.system.keys import API_KEY_VARIABLE
 from muster.system.printable import printable
 from muster.version import __version__
 
 if TYPE_CHECKING:
     from muster.protocol.spec import Change
 
-_address = click.option(
+address_option = click.option(
     "--address", metavar="TEXT", help="The Ray cluster, or the URL of its dashboard; RAY_ADDRESS by default."
 )
 _no_wait = click.option("--no-wait", is_flag=True, help="Return once the change has begun.")
@@ -33,7 +31,7 @@ _no_wait = click.option("--no-wait", is_flag=True, help="Return once the change 
 @click.command()
 @click.argument("name")
 @click.option("--dp", "--replicas", "replicas", type=int, required=True, metavar="N", help="The count of replicas.")
-@_address
+@address_option
 @_no_wait
 @force_option
 def scale(name: str, replicas: int, address: str | None, no_wait: bool, force: bool) -> None:
@@ -56,15 +54,13 @@ def update(name: str, given: dict[str, Any], reset: tuple[str, ...], no_wait: bo
     """
     from muster.launcher.api import changes
 
-    if given.get("api_key") == os.environ.get(API_KEY_VARIABLE):  # that may be meant for another deployment
-        given.pop("api_key", None)
     address, names = given.pop("address", None), names_of(reset)
     _change(name, address, no_wait, force, lambda client: changes.update(client, given, names))
 
 
 @click.command()
 @click.argument("name")
-@_address
+@address_option
 @_no_wait
 @force_option
 def rollback(name: str, address: str | None, no_wait: bool, force: bool) -> None:
@@ -76,7 +72,7 @@ def rollback(name: str, address: str | None, no_wait: bool, force: bool) -> None
 
 @click.command()
 @click.argument("name")
-@_address
+@address_option
 @_no_wait
 @force_option
 def upgrade(name: str, address: str | None, no_wait: bool, force: bool) -> None:
@@ -89,7 +85,7 @@ def upgrade(name: str, address: str | None, no_wait: bool, force: bool) -> None:
 @click.command()
 @click.argument("name")
 @click.option("--drop-weights", is_flag=True, help="Keep no copy on the host; waking then reads the checkpoint.")
-@_address
+@address_option
 @_no_wait
 @force_option
 def sleep(name: str, drop_weights: bool, address: str | None, no_wait: bool, force: bool) -> None:
@@ -101,7 +97,7 @@ def sleep(name: str, drop_weights: bool, address: str | None, no_wait: bool, for
 
 @click.command()
 @click.argument("name")
-@_address
+@address_option
 @_no_wait
 @force_option
 def wake(name: str, address: str | None, no_wait: bool, force: bool) -> None:
@@ -113,7 +109,7 @@ def wake(name: str, address: str | None, no_wait: bool, force: bool) -> None:
 
 @click.command()
 @click.argument("node")
-@_address
+@address_option
 @_no_wait
 def drain(node: str, address: str | None, no_wait: bool) -> None:
     """Move every deployment's replicas off a node, and keep new ones away until `muster undrain`.
@@ -122,25 +118,25 @@ def drain(node: str, address: str | None, no_wait: bool) -> None:
     """
     from muster.launcher.api.drain import drain as empty
 
-    with _registry(address) as registry:
+    with registry_at(address) as registry:
         empty(registry, node, wait=not no_wait, on_progress=ChangeProgress())
     err.print(f"{printable(node)} is {'being drained' if no_wait else 'drained'}.")
 
 
 @click.command()
 @click.argument("node")
-@_address
+@address_option
 @_no_wait
 def undrain(node: str, address: str | None, no_wait: bool) -> None:
     """Let a node have replicas again, also on its GPUs that were retired after faults."""
     from muster.launcher.api.drain import undrain as give_back
 
-    with _registry(address) as registry:
+    with registry_at(address) as registry:
         give_back(registry, node)
     err.print(f"{printable(node)} takes replicas again.")
 
 
-def _registry(address: str | None) -> contextlib.AbstractContextManager[Registry]:
+def registry_at(address: str | None) -> contextlib.AbstractContextManager[Registry]:
     if url := jobs_url(address):
         from muster.launcher.cli.submit import submit_change
 
@@ -154,7 +150,7 @@ def _change(
     from muster.launcher.api.changes import follow
 
     with (
-        _registry(address) as registry,
+        registry_at(address) as registry,
         contextlib.closing(Client(registry, choose(registry, name), force=force)) as client,
     ):
         progress, change = ChangeProgress(), begin(client)

@@ -34,6 +34,8 @@ _COMMANDS = {
     "wake": "muster.launcher.cli.change:wake",
     "drain": "muster.launcher.cli.change:drain",
     "undrain": "muster.launcher.cli.change:undrain",
+    "keys": "muster.launcher.cli.keys:keys",
+    "usage": "muster.launcher.cli.keys:usage",
     "bench": "muster.launcher.cli.main:bench",
 }
 _BENCHMARKS = {

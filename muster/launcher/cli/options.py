@@ -37,7 +37,7 @@ def setting_options(
 
     `leave_out` and `defaults` are keyed by field name. A config file may hold any setting, so that one file serves
     every command; those in `leave_out` are dropped from it. With `as_given`, the command gets only the values that
-    were given, as `given`.
+    were given, as `given`, and so no key from the environment, which may be another deployment's.
     """
     own_defaults = dict(defaults or {})
     fields = [field for field in OPTIONS if field.owner in sections and field.name not in leave_out]
@@ -53,7 +53,7 @@ def setting_options(
                     flags["--" + name.removeprefix(_PREFIX).replace("_", "-")] = value
             if (model := parameters.pop("model_argument", None)) is not None:
                 flags["MODEL"] = model
-            if "--api-key" not in flags and any(field.name == "api_key" for field in fields):
+            if "--api-key" not in flags and not as_given and any(field.name == "api_key" for field in fields):
                 flags["--api-key"] = os.environ.get(API_KEY_VARIABLE) or None
             offered = {dashed(flag) for parameter in context.command.params for flag in parameter.opts if "--" in flag}
             offered.update(spelling for field in fields for spelling in field.spellings)
@@ -88,7 +88,7 @@ def _flags(field: Field, default: object) -> Iterator[Callable[[Command], Comman
         "shell_complete": functools.partial(_complete_value, field),
     }
     notes = [f"default: {default}"] if default is not None and default is not False and default != () else []
-    notes += [f"or {API_KEY_VARIABLE}"] if field.name == "api_key" else []
+    notes += [f"or {API_KEY_VARIABLE} at a launch"] if field.name == "api_key" else []
     notes += ["also " + ", ".join(f"--{alias}" for alias in field.aliases)] if field.aliases else []
     yield click.option(
         f"--{field.spellings[0]}",

@@ -80,13 +80,13 @@ def submit(
     context.exit(asyncio.run(_submit(address, submission, settings.server, wait=not no_wait)))
 
 
-def submit_change(url: str) -> NoReturn:
+def submit_change(url: str, *more_flags: str) -> NoReturn:
     """Runs the present command, which changes a deployment, as a job there. Its paths are then the head's."""
     context = click.get_current_context()
     words = sys.argv[1:]
     own = words.index("--") if "--" in words else len(words)
     flags, kind = _without("--config", _without("--address", words[:own])), context.command.name or ""
-    parcel = Parcel([*flags, *words[own:]], _settings_in(context.params.get("config")), {}, {})
+    parcel = Parcel([*flags, *more_flags, *words[own:]], _settings_in(context.params.get("config")), {}, {})
 
     import asyncio
 
@@ -166,7 +166,7 @@ async def _submit(address: str, submission: "Submission", front: ServerSettings,
     from muster.launcher.jobs.submission import submit_job
 
     kind, *flags = submission.parcel.arguments
-    serves, as_json = kind == "launch", kind == "check-env" and "--json" in flags
+    serves, as_json = kind == "launch", kind in ("check-env", "keys", "usage") and "--json" in flags
     held: list[str] = []
     async with connect(address) as server:
         job_id = await submit_job(server, submission)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from muster.errors import ClusterError, DeploymentError
 from muster.launcher.controller.controller import Context, Controller, tick_s
 from muster.launcher.controller.hosting import Hosting
+from muster.launcher.controller.keys import open_keys
 from muster.launcher.controller.launch import Launch, agent_orders
 from muster.launcher.controller.machine import ThisMachine
 from muster.launcher.controller.queries import Queries
@@ -58,6 +59,7 @@ class Attached:
             orders,
             tick_s(settings),
             awaits_stop=bool(url),  # so that its fronts can say why it has failed
+            open_keys=open_keys,
         )
         threading.Thread(target=self._run, args=(launch, context), name="muster", daemon=True).start()
         try:

@@ -17,6 +17,7 @@ from muster.launcher.controller.editor import SpecEditor
 from muster.launcher.controller.fronts import Fronts
 from muster.launcher.controller.growth import Growth
 from muster.launcher.controller.hosting import Hosting, Joined
+from muster.launcher.controller.keys import Keys, OpenKeys
 from muster.launcher.controller.machine import Machine
 from muster.launcher.controller.observer import Observer
 from muster.launcher.controller.phases import DeploymentPhase as Phase
@@ -31,6 +32,7 @@ from muster.launcher.controller.siblings import Siblings
 from muster.launcher.controller.state import ELSEWHERE, HOME, State
 from muster.launcher.controller.status_builder import StatusBuilder
 from muster.launcher.controller.upgrade import Upgrader
+from muster.launcher.controller.usage import UsageBook
 from muster.launcher.controller.work import Signal, Work
 from muster.launcher.registry.journal import Journal
 from muster.launcher.workloads.base import Workload
@@ -49,7 +51,7 @@ _LAST_LOOK_S = 2  # that an open status page is given to fetch a failure
 
 
 class Context(NamedTuple):
-    """What a controller is given, and does not store. It reaches nothing but through the first three."""
+    """What a controller is given, and does not store. It reaches nothing but through the first three and the last."""
 
     machine: Machine  # the clock, and the way to the agents and through them to the fronts
     hosting: Hosting  # the cluster and its store
@@ -63,6 +65,7 @@ class Context(NamedTuple):
     tick_s: float
     awaits_stop: bool = False  # after a failure it answers on, until it is told to stop
     version: str = __version__
+    open_keys: OpenKeys | None = None  # the registry's
 
 
 class Replaced(Exception):
@@ -130,7 +133,9 @@ class Controller:
             context.token,
             context.tick_s,
             self.with_status,
+            UsageBook(record),
         )
+        self.keys = Keys(context.open_keys if context.url else None, recorder, connection, fronts, work, journal)
         self._siblings = Siblings(recorder, fronts, work, clock, on_a_cluster=not hosting.starts_ray)
         self.replicas = replicas = Replicas(
             state, editor, recorder, placer, agents, fronts, work, clock, journal, self.workload
@@ -199,6 +204,7 @@ class Controller:
         self.work.start(self.connection.run(self._join))
         self.work.start(self.recorder.run())
         self.work.start(self._siblings.follow())
+        self.work.start(self.keys.follow())
         before, tick_s = self._clock.monotonic(), self.context.tick_s
         try:
             while not self._is_over():
@@ -385,6 +391,8 @@ class Controller:
     def _record(self, now: float) -> None:
         """Hardware is neither used nor given back before the stored record says so."""
         recorder = self.recorder
+        if self.fronts.usage.is_due(now):
+            recorder.update(usage=self.fronts.usage.to_store(now))
         if recorder.record.detached:
             recorder.remember(self.fronts.statuses())
             self.agents.share(recorder.record, now)
@@ -444,6 +452,7 @@ class Controller:
         if self.error and self.state.has_served and self._clock.monotonic() - self.fronts.asked_at < _LAST_LOOK_S:
             await asyncio.sleep(_LAST_LOOK_S)
         final = recorder.record.ended(self.status.status(), self.state.error)
+        final = msgspec.structs.replace(final, usage=self.fronts.usage.to_store(self._clock.monotonic()))
         encoded = msgspec.json.encode(final)
         status, reason = (self.error.exit_status, str(self.error)) if self.error else (self.exit_status(), "")
         threads_s = _THREADS_S if self.connection.is_up else 0

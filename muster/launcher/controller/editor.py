@@ -11,13 +11,13 @@ from collections.abc import Awaitable, Callable, Collection
 
 from msgspec.structs import replace
 
-from muster.configs.options import with_values
 from muster.configs.settings import Settings
 from muster.configs.wording import asked_by, counted
 from muster.errors import DeploymentError, MusterError
 from muster.launcher.controller.autoscaler import Autoscaler, Demand
 from muster.launcher.controller.changes import edited, pruned, reverted, settled
 from muster.launcher.controller.maintenance import after_draining, begun, kept, undone
+from muster.launcher.controller.own_key import changed_key, with_key
 from muster.launcher.controller.ray_connection import RayConnection
 from muster.launcher.controller.recorder import NotStored, Recorder
 from muster.launcher.controller.revisions import check_fixed
@@ -27,6 +27,7 @@ from muster.launcher.registry.journal import Journal
 from muster.launcher.workloads.base import Workload
 from muster.protocol.directives import CheckFolder, JoinTrainer, Mode, ReceiveTensors
 from muster.protocol.edits import Autoscale, Drain, Edit, Maintain, Outcome, Update, Upgrade
+from muster.protocol.keys import ChangedKey
 from muster.protocol.spec import Change, Revision, Spec
 from muster.protocol.status import StoredError
 from muster.system.clock import Clock
@@ -61,10 +62,15 @@ class SpecEditor:
         self._queue: dict[str, Edit] = {}  # by id; the first may be under way
         self._outcomes: dict[str, Outcome] = {}  # of those that left no change in the spec
         self._task: asyncio.Task[None] | None = None
+        self.own_key = ChangedKey(spec.key_digest) if spec.key_digest else None
 
     @property
     def spec(self) -> Spec:
         return self._spec
+
+    @property
+    def has_own_key(self) -> bool:
+        return bool(self._launched.server.api_key or self.own_key)
 
     @property
     def is_busy(self) -> bool:
@@ -166,20 +172,24 @@ class SpecEditor:
     async def _make(self, edit: Edit) -> Outcome | None:
         if isinstance(edit, Drain):
             return await self._drain(edit)
-        change = functools.partial(self._changed, edit, self._clock.time())
+        key, launched = None, self._launched.server.api_key
+        if isinstance(edit, Update) and not edit.keeps_key and (edit.settings.server.api_key or self.has_own_key):
+            key = await self._work.call(changed_key, edit.settings.server.api_key, self._spec, launched)
+        change = functools.partial(self._changed, edit, key, self._clock.time())
         changed = change(self._spec)
         if isinstance(edit, Upgrade):
             await self._check_upgrade(edit.version)
         if isinstance(edit, Update) and edit.dry_run:
             return Outcome(change=changed.changes[-1])
         self._spec = await self._recorder.commit(edit.id, change)
+        self.own_key = key or self.own_key
         if (made := self._spec.change(edit.id)) and (made.details or (edit.by and isinstance(edit, Maintain))):
             details = f" ({'; '.join(made.details)})" if made.details else ""
             self._journal.note(f"{made.summary[0].upper()}{made.summary[1:]}{details}{asked_by(edit.by)}")
         self._on_edit(edit)
         return None
 
-    def _changed(self, edit: Edit, now: float, spec: Spec) -> Spec:
+    def _changed(self, edit: Edit, key: ChangedKey | None, now: float, spec: Spec) -> Spec:
         if not self._state.has_served:
             raise DeploymentError("it is still starting")
         if spec.stop_by is not None or self._state.error is not None:
@@ -194,9 +204,8 @@ class SpecEditor:
             case Maintain():
                 return begun(spec, edit, sum(len(each.placement.plan.ranks) for each in self._state.replicas), now)
             case Update():
-                key = {"api_key": self._launched.server.api_key} if edit.keeps_key else {}
-                check_fixed(self._launched, with_values(edit.settings, key))
-        return edited(spec, edit)
+                check_fixed(self._launched, edit.settings)
+        return edited(spec, edit) if key is None else with_key(edited(spec, edit), key)
 
     async def _drain(self, edit: Drain) -> Outcome:
         """The mark is the cluster's, and the record keeps a copy. Once it may be there, nothing is refused."""

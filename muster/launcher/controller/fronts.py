@@ -20,6 +20,7 @@ from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.history import History
 from muster.launcher.controller.revisions import costing
 from muster.launcher.controller.state import HOME, FrontState, State
+from muster.launcher.controller.usage import UsageBook
 from muster.launcher.registry.journal import Journal, level_of
 from muster.launcher.workloads.base import Member, Surroundings, ending
 from muster.launcher.workloads.output import LastLines
@@ -36,6 +37,7 @@ from muster.protocol.fronts import (
     Retire,
     RoutingTable,
     Snapshot,
+    SpentElsewhere,
     Start,
     Totals,
 )
@@ -88,6 +90,7 @@ class Fronts:
         token: str,
         tick_s: float,
         on_question: Callable[[Callable[[Status], None]], None],
+        usage: UsageBook,
     ) -> None:
         """`settings` have the API key, and `url` the port that the launcher has bound."""
         self._home_port, self._shared_in = urlsplit(url).port or 0, shared_in
@@ -105,7 +108,8 @@ class Fronts:
         self._question = 0
         self._heard = asyncio.Event()
         self._unbound: dict[str | None, float] = {}  # nodes whose port was refused, and when
-        self.history = History(clock)
+        self.history, self.usage = History(clock), usage
+        self.keys = b""  # as in the table
         self.convictions: list[PoisonPrompt] = []
         self.asked_at = -math.inf  # for a status
         self.failure: MusterError | None = None  # of a first start
@@ -166,14 +170,19 @@ class Fronts:
         self._journal.served(beat.requests)
         if beat.placed:
             self._tell_others(front, PlacedElsewhere(beat.placed))
+        if beat.spent:
+            self._tell_others(front, SpentElsewhere(beat.spent))
+        self.usage.hear(beat.usage)
         if beat.aborts:
             self._tell_others(front, AbortRequests(beat.aborts))
         self.convictions += [each for each in beat.convictions if each not in before.convictions]
         if beat.question != front.asked:
             front.asked, self.asked_at = beat.question, now
-            self._on_question(
-                lambda status: self._agents.mail(member, Snapshot(beat.question, status, self.totals(front)))
-            )
+
+            def answer(status: Status) -> None:
+                self._agents.mail(member, Snapshot(beat.question, status, self.totals(front), self.usage.total))
+
+            self._on_question(answer)
         self._heard.set()
         self._heard = asyncio.Event()
         urgent = self._table.urgent and beat.load != before.load
@@ -214,6 +223,8 @@ class Fronts:
             elif isinstance(refusal := self._agents.port(member.node, HTTP_PORT), str):
                 self._on_refusal(member.node, refusal, now)
         self._renew(now, refuge)
+        if all(each.beat for each in self._all()):
+            self.usage.keep_apart([each.beat.usage.source for each in self._all() if each.beat])
 
     def declare(self, now: float) -> None:
         server = self._settings.server
@@ -227,7 +238,8 @@ class Fronts:
             self._agents.run(front.member, self, front.stop_signal)
 
     def publish(self, table: RoutingTable, now: float) -> None:
-        """`table` may have any version."""
+        """`table` may have any version, and gets the keys here."""
+        table = msgspec.structs.replace(table, keys=self.keys)
         if msgspec.structs.replace(table, version=self._table.version) != self._table:
             self._table = msgspec.structs.replace(table, version=self._table.version + 1)
         live = self._live()
@@ -237,9 +249,8 @@ class Fronts:
             if front.beat.table != self._table.version and (version != self._table.version or now - told_at > 1):
                 front.told = self._table.version, now
                 self._agents.mail(front.member, self._table)
-            pulse = Pulse(
-                Load.total(each.beat.load for each in live if each is not front and each.beat), self._question
-            )
+            others = Load.total(each.beat.load for each in live if each is not front and each.beat)
+            pulse = Pulse(others, self._question, self.usage.heard(front.beat.usage))
             if pulse != front.pulse[0] or now - front.pulse[1] >= self._tick_s:
                 front.pulse = pulse, now
                 self._agents.mail(front.member, pulse)
@@ -274,7 +285,9 @@ class Fronts:
     def are_renewed(self) -> bool:
         """Whether each has the spec's settings, or has failed to start with them."""
         outdated = (each for each in self._fronts if each.is_live and each.state.made_for != self._digest())
-        return not any(outdated) and not any(map(self._is_taking_over, self._fronts))
+        digest, told = self._spec().key_digest, self._table.own_key
+        have_key = digest is None or (told is not None and told.slow_digest == digest and self.all_have())
+        return have_key and not any(outdated) and not any(map(self._is_taking_over, self._fronts))
 
     def serve(self, model: int) -> bool:
         return all(each.beat and each.is_live and model in each.beat.models for each in self._fronts)

@@ -22,6 +22,7 @@ from muster.launcher.agent.start import daemonize
 from muster.launcher.controller.controller import Context, Controller, Outdated, Replaced, tick_s
 from muster.launcher.controller.detached import ControllerSpec, standby_orders
 from muster.launcher.controller.election import Over, elect
+from muster.launcher.controller.keys import open_keys
 from muster.launcher.controller.launch import workloads
 from muster.launcher.controller.machine import Machine, ThisMachine
 from muster.launcher.controller.queries import Queries
@@ -150,7 +151,7 @@ async def _control(spec: ControllerSpec, record: Record, state: State, machine: 
     workload = workloads(as_text(spec.program_variables))
     context = Context(
         machine, hosting, folder, journal, settings, spec.url, spec.token, workload, orders, tick_s(settings)
-    )
+    )._replace(open_keys=open_keys)
     record = replace(record, host=socket.gethostname(), pid=os.getpid())
     controller = Controller(record, spec_of(record), state, context)
 

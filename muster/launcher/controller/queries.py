@@ -6,12 +6,13 @@ deployment's record can finish its handshake.
 
 import contextlib
 import secrets
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
 from muster.configs.wording import asked_by
-from muster.errors import ClusterError, ConfigError
+from muster.errors import ClusterError, ConfigError, MusterError
 from muster.launcher.controller.controller import Controller
 from muster.launcher.controller.hosting import Joined
 from muster.protocol.commands import (
@@ -24,11 +25,15 @@ from muster.protocol.commands import (
     AskStatus,
     AskToEdit,
     AskToStop,
+    AskToTakeKeys,
+    AskUsage,
     Condition,
+    KeysTaken,
     Lines,
     Progress,
     Question,
     Stopping,
+    Used,
 )
 from muster.protocol.edits import Edit, Outcome
 from muster.protocol.sockets import Driven
@@ -81,11 +86,24 @@ class Queries:
                 reply(Access(controller.replicas.plan(), controller.context.token))
             case AskToEdit():
                 reply(self._offer(question.edit))
+            case AskToTakeKeys():
+                controller.work.start(self._take_keys(reply))
+            case AskUsage():
+                controller.with_status(lambda _: reply(Used(controller.fronts.usage.total)))
             case AskToStop():
                 if controller.spec.stop_by is None:
                     controller.journal.note(f"Stopping{asked_by(question.by)}")
                 controller.stop(drain=question.drain)
                 reply(Stopping(controller.spec.wanted.settings.health.drain_timeout))
+
+    async def _take_keys(self, reply: Callable[[Answer], None]) -> None:
+        keys = self._controller.keys
+        try:
+            await keys.take_up()
+        except MusterError as error:
+            reply(KeysTaken(trouble=str(error)))
+        else:
+            reply(KeysTaken(cluster=keys.cluster, has_own_key=self._controller.editor.has_own_key))
 
     def _offer(self, edit: bytes) -> Outcome:
         try:

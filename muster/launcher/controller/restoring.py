@@ -19,6 +19,7 @@ from muster.launcher.controller.state import HOME, AgentState, State, state_of
 from muster.protocol.migrations import spec_of
 from muster.protocol.records import Record
 from muster.protocol.spec import StoredProgram, without_secrets
+from muster.system.keys import key_digest
 from muster.version import __version__
 
 _REACH_S = 2
@@ -37,7 +38,9 @@ def relaunch(record: Record, settings: Settings, listen: Listen, *, term: int) -
         if program := spec.wanted.program:
             launch.program_variables = _variables(program, launch.environment)
             state.earlier_starts = max([state.earlier_starts, *(each.starts for each in state.replicas)])
-        launch.spec, launch.state = replace(spec, revisions=revisions, version=__version__), _survivors(state)
+        digest = key_digest(key) if spec.key_digest and (key := settings.server.api_key) else None
+        launch.spec = replace(spec, revisions=revisions, version=__version__, key_digest=digest)
+        launch.state = _survivors(state)
         launch.state.term = term
         own = launch.record
         launch.record = replace(

@@ -53,6 +53,7 @@ def routing_table(status: StatusBuilder) -> RoutingTable:
         refusal=_refusal(status),
         ending=state.phase.is_ending,
         head=state.head,
+        own_key=status.editor.own_key,
     )
 
 

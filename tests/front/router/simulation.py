@@ -10,6 +10,7 @@ from muster.front.metrics import Metrics
 from muster.front.router.router import Router
 from muster.protocol import inbox
 from muster.protocol.fronts import Load, Route, Start
+from muster.protocol.keys import OWN_KEY
 from muster.protocol.requests import Abort, Sampling, Tokens
 from muster.protocol.wire import Endpoint
 from muster.workers.scheduling.scheduler import Capacity, Scheduler
@@ -108,10 +109,10 @@ class World:
         for replica, model in enumerate(models):
             self.start(Start(replica, 0), model)
 
-    def open(self, prompt=(1, 2, 3), max_tokens=4, *, front=0, model=1, seed=0, choices=1):
+    def open(self, prompt=(1, 2, 3), max_tokens=4, *, front=0, model=1, seed=0, choices=1, key=OWN_KEY, **sampling):
         prompt = list(prompt)
-        asked = [(prompt, Sampling(max_tokens=max_tokens, seed=seed + choice)) for choice in range(choices)]
-        opened = backend.open_requests(self.routers[front], model, asked)
+        asked = [(prompt, Sampling(max_tokens=max_tokens, seed=seed + choice, **sampling)) for choice in range(choices)]
+        opened = backend.open_requests(self.routers[front], model, asked, key)
         return opened[0] if choices == 1 else opened
 
     def start(self, start, model, **sizes):

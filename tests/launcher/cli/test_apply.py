@@ -152,9 +152,9 @@ def test_changes_failures_and_losses_of_one_leave_the_other_serving(tmp_path, po
         assert listed(url) == ["a", "b"] and answers("a") and answers("b")
         before = [pids(applied.status(name)) for name in file]
 
-        bad = {"a": file["a"] | {"dp": 2}, "b": file["b"] | {"api-key": "new"}, "c": {"model": "/no/such"}}
+        bad = {"a": file["a"] | {"dp": 2}, "b": file["b"] | {"fronts": 2}, "c": {"model": "/no/such"}}
         complaint = applied.apply(bad, "--prune", exits=2, **common)
-        assert "b: --api-key cannot change while it runs" in complaint and "c: there is no" in complaint
+        assert "b: --fronts cannot change while it runs" in complaint and "c: there is no" in complaint
         shown = applied.apply({"a": bad["a"]}, "--prune", "--dry-run", **common)
         assert shown == "stop   b\nchange a: replicas: 1 -> 2\n"
         assert [pids(applied.status(name)) for name in file] == before

@@ -120,7 +120,7 @@ def test_what_can_be_known_beforehand_takes_no_replica_down(tmp_path):
             (DeploymentError, "safetensors", {"model": tmp_path}),
             (DeploymentError, "template", {"chat_template": template}),
             (ModelError, "there is no folder", {"model": tmp_path / "absent"}),
-            (ConfigError, r"(?s)--api-key cannot change.*--port cannot change", {"port": 1234, "api_key": "other"}),
+            (ConfigError, r"(?s)--host cannot change.*--port cannot change", {"port": 1234, "host": "::1"}),
             (ConfigError, "--min-replicas needs --max-replicas", {"min_replicas": 0}),
             (ConfigError, "tensor_parallel", {"tensor_parallel": 2}),
             (ConfigError, "--dp auto is for a launch", {"dp": "auto"}),

@@ -20,7 +20,7 @@ _COUNTS = [
 class Engines:
     """The `Backend` of them all."""
 
-    isolates = False
+    isolates = shares = False
 
     def __init__(self, router: Router) -> None:
         self.router, self.client = router, Client()

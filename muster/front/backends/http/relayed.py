@@ -9,16 +9,19 @@ import msgspec
 
 from muster.errors import RequestError
 from muster.front.backends.http.admin import is_admin
+from muster.front.backends.http.apart import kept_apart
 from muster.front.backends.http.client import Broken, Message, Reply, Unreachable
 from muster.front.backends.http.engines import FAILED, SHUN_S, Engines
 from muster.front.backends.http.request import RelayedRequest
 from muster.front.backends.http.resume import Diverged, resumable
 from muster.front.http.connections import WRITE_CHUNK
 from muster.front.http.exchange import Exchange, Json, error_body
+from muster.front.keys.call import calling_key
 from muster.front.params import CALL_PATH
 from muster.front.router.router import unfinished
 from muster.front.router.work import Link
 from muster.protocol.fronts import Model
+from muster.protocol.keys import OWN_KEY
 
 _UNREACHABLE_S = 60
 _HEALTH_S = 2
@@ -61,10 +64,12 @@ class _Relay:
         self._path, self._message = exchange.scope["path"], Message.of(exchange.scope, exchange.body)
         self._write_chunk, self._health_path = exchange.scope["state"][WRITE_CHUNK], model.workload.health_path
         self._is_work = self._message.method == "POST" and "token" not in self._path  # that a hung engine cannot do
-        self._resumable = resumable(model.workload.engine, self._path, exchange.body)
+        if (key := calling_key()) is not OWN_KEY:
+            self._message = kept_apart(self._message, self._path, key, model.workload.engine)
+        self._resumable = resumable(model.workload.engine, self._path, self._message.body)
         if self._resumable is not None and self._resumable.is_changed:
             self._message = self._with_body(self._resumable.body)
-        self._request = RelayedRequest(model.number, exchange.body, self._router.clock())
+        self._request = RelayedRequest(model.number, exchange.body, self._router.clock(), key)
         self._begun: Reply | None = None  # the reply whose head the client has
         self._unsent = b""  # counted as the client's, but still waiting for it to read on
         self._last = b""  # the latest events

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 import msgspec
 
 from muster.front.router.work import Link, Prompt, Work
+from muster.protocol.keys import Key
 
 _TOKEN_BYTES = 4  # about, in English
 _MOST_BYTES = 1 << 20
@@ -29,19 +30,24 @@ class _Prompts(msgspec.Struct):
 _read_prompts = msgspec.json.Decoder(_Prompts).decode
 
 
-def _prompt_of(body: bytes) -> Prompt:
+def _prompt_of(body: bytes, salt: bytes) -> Prompt:
     """A front has no tokenizer for another engine, so it goes by the prompt's bytes."""
     try:
         text = b"".join(msgspec.structs.astuple(_read_prompts(body)))[:_MOST_BYTES]
     except (ValueError, RecursionError):
         text = b""
-    return Prompt(array("I", text[: len(text) - len(text) % _TOKEN_BYTES]))
+    return Prompt(array("I", text[: len(text) - len(text) % _TOKEN_BYTES]), salt=salt)
 
 
 class RelayedRequest(Work):
-    def __init__(self, model: int, body: bytes, now: float) -> None:
-        super().__init__(model, _prompt_of(body), now)
+    def __init__(self, model: int, body: bytes, now: float, key: Key) -> None:
+        super().__init__(model, _prompt_of(body, key.salted(b"")), now, key)
         self._stay: asyncio.Timeout | None = None
+
+    @property
+    def has_counts(self) -> bool:
+        """The engine gives its own at the end."""
+        return (self.is_cut_short or self.error is not None) and bool(self.made or self.prompt_tokens)
 
     @contextlib.asynccontextmanager
     async def on_a_replica(self) -> AsyncIterator[Link]:

@@ -17,6 +17,7 @@ _STATELESS = frozenset(
     {"model", "prompt", "messages", "text", "input_ids", "sampling_params", "stream", "stream_options", "user"}
     | {"max_tokens", "max_completion_tokens", "max_new_tokens", "temperature", "top_p", "top_k", "min_p", "priority"}
     | {"ignore_eos", "stop_token_ids", "logit_bias", "skip_special_tokens", "return_token_ids", "chat_template_kwargs"}
+    | {"cache_salt"}
 )
 _MOST_BYTES = 4 << 20  # of a request, which is read while other streams wait
 _ONE_IS_NEUTRAL = ("n", "best_of", "repetition_penalty")

@@ -1,0 +1,1 @@
+"""Who calls, what each caller may use, and what each has used."""
