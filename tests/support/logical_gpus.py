@@ -14,6 +14,7 @@ from muster.cluster.access import ClusterAccess
 from muster.launcher.controller import detached
 from muster.launcher.controller.ray_hosting import RayHosting
 from muster.launcher.workloads.native import attempt
+from muster.protocol.agents import Process
 from muster.protocol.rank import WorkerSpec
 
 MUSTER = [sys.executable, "-m", "tests.support.logical_gpus"]
@@ -44,6 +45,10 @@ def ranks_on_logical_gpus():
         yield
 
 
+def paced(**fields):
+    return Process(**fields | {"module": "tests.support.paced_rank"})
+
+
 if __name__ == "__main__":
-    with ranks_on_logical_gpus():
+    with ranks_on_logical_gpus(), mock.patch.object(attempt, "Process", paced):
         runpy.run_module("muster" if sys.argv[1:] else "muster.launcher.controller.main", run_name="__main__")

@@ -55,7 +55,11 @@ def _import_worker() -> ModuleType:
     return worker
 
 
-if __name__ == "__main__":
+def main() -> None:
     if is_spare := LISTENER_VARIABLE in os.environ:
         _import_worker().preload_kernels()
     run_rank(await_spec(WorkerSpec) if is_spare else read_spec(WorkerSpec))
+
+
+if __name__ == "__main__":
+    main()
