@@ -77,7 +77,7 @@ def measure_streaming(through: str, front: Subject, streams: int, tokens: int, *
                     raise DeploymentError(f"a stream failed: {key.data[-500:].decode(errors='replace')}")
             ended = any(DONE in key.data[-32:] for key, _ in ready)
             if ended or (not marks and all(_count_events(each[:_HEAD_BYTES]) for each in received)):
-                marks.append((_cpu_s(front.process), sum(map(_count_events, received))))
+                marks.append((cpu_s(front.process), sum(map(_count_events, received))))
             if ended and len(marks) < 2:
                 raise DeploymentError("a stream ended before the last had begun; ask for more tokens")
     whole = [each for each in received if DONE in each[-32:]]
@@ -194,5 +194,5 @@ def _slowest_health(front: Subject, over: threading.Event) -> float:
     return slowest
 
 
-def _cpu_s(process: psutil.Process) -> float:
+def cpu_s(process: psutil.Process) -> float:
     return sum(process.cpu_times()[:2])

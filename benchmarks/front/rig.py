@@ -42,9 +42,11 @@ def stand_in(model: str) -> Iterator[tuple[str, list[int]]]:
 
 
 @contextlib.contextmanager
-def scripted_front(model: str) -> Iterator[Subject]:
+def scripted_front(model: str, **options: object) -> Iterator[Subject]:
     with stand_in(model) as (folder, script):
-        deployment, _ = simulated_deployment(1, script, model=folder, load_format="dummy", max_running_requests=256)
+        deployment, _ = simulated_deployment(
+            1, script, model=folder, load_format="dummy", max_running_requests=256, **options
+        )
         with _front_of(deployment) as front:
             yield front
 

@@ -244,7 +244,7 @@ class Front:
             case SpentElsewhere():
                 for name, spent in message.by_key.items():
                     if key := self.keyring.by_name.get(name):
-                        self._limits.learn(key, spent)
+                        self._limits.learn(key, *spent)
             case AbortRequests():
                 for prefix in message.prefixes:
                     self.router.abort(prefix)

@@ -23,6 +23,7 @@ from muster.protocol.wire import Endpoint
 from muster.version import __version__
 
 BackendKind = Literal["lead", "http"]
+Spent = tuple[int, int]  # requests and tokens, of a key's limits
 
 NO_MODEL = 0
 LATENCY_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -152,13 +153,6 @@ class Placed(NamedTuple):
 
     start: Start
     keys: list[int]  # of its blocks
-
-
-class Spent(NamedTuple):
-    """Of a key's limits."""
-
-    requests: int = 0
-    tokens: int = 0
 
 
 class UsageReport(NamedTuple):

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping
 
 from muster.configs.wording import counted
@@ -15,83 +15,82 @@ _MINUTE_S = 60
 _PLACE_S, _LOOK_S = 0.5, 0.02
 
 
-class _Allowance:
-    """It fills steadily, up to a minute's worth, and can be overdrawn."""
+class _Allowances:
+    """One for each key. It fills steadily, up to a minute's worth, and can be overdrawn."""
 
-    def __init__(self) -> None:
-        self._used = self._at = 0.0
+    def __init__(self, unit: str, clock: Callable[[], float]) -> None:
+        self._unit, self._clock = unit, clock
+        self._used: dict[str, tuple[float, float]] = {}  # by key: how much, and when
 
-    def spend(self, amount: int, limit: int, now: float) -> None:
-        self._used = max(0, max(0, self._used - (now - self._at) * limit / _MINUTE_S) + amount)
-        self._at = now
+    def spend(self, name: str, amount: int, limit: int) -> None:
+        now = self._clock()
+        self._used[name] = self._used_at(now, name, limit) + amount, now
 
-    def wait_s(self, limit: int, now: float) -> float:
-        """Until one more may be spent."""
-        self.spend(0, limit, now)
-        return (self._used + 1 - limit) * _MINUTE_S / limit
+    def check(self, name: str, limit: int) -> None:
+        """That one more may be spent."""
+        if (lacking := self._used_at(self._clock(), name, limit) + 1 - limit) > 0:
+            raise _over(name, f"{counted(limit, self._unit)} a minute", math.ceil(lacking * _MINUTE_S / limit))
+
+    def _used_at(self, now: float, name: str, limit: int) -> float:
+        used, then = self._used.get(name, (0, now))
+        used -= (now - then) * limit / _MINUTE_S
+        return used if used > 0 else 0
 
 
 class Limits:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._requests: dict[str, _Allowance] = defaultdict(_Allowance)
-        self._tokens: dict[str, _Allowance] = defaultdict(_Allowance)
+        self._requests, self._tokens = _Allowances("request", clock), _Allowances("token", clock)
         self._waiting: Counter[str] = Counter()  # for a place
         self._news: dict[str, Spent] = {}
-        self.open: Counter[str] = Counter()  # HTTP requests of the keys that have a limit on those
+        self.open: dict[str, int] = {}  # HTTP requests of the keys that have a limit on those
         self.open_elsewhere: Mapping[str, int] = {}
 
     async def enter(self, key: Key) -> None:
         """Raises RequestError. Otherwise `leave` must follow."""
-        if key.max_concurrent is not None:
-            await self._await_place(key, key.max_concurrent)
-        self._check(key)
-        if key.max_concurrent is not None:
-            self.open[key.name] += 1
-        self.spend(key, Spent(requests=1))
+        name, most = key.name, key.max_concurrent
+        if most is not None and self._count_open(name) >= most:
+            await self._await_place(name, most)
+        self.check_tokens(key)
+        if key.requests_per_minute is not None:
+            self._requests.check(name, key.requests_per_minute)
+            self.spend(key, 1, 0)
+        if most is not None:
+            self.open[name] = self.open.get(name, 0) + 1
 
     def leave(self, key: Key) -> None:
-        if key.max_concurrent is not None:
-            self.open[key.name] -= 1
-            if not self.open[key.name]:
-                del self.open[key.name]
+        if key.max_concurrent is not None and (left := self.open.pop(key.name) - 1):
+            self.open[key.name] = left
 
     def check_tokens(self, key: Key) -> None:
         if key.tokens_per_minute is not None:
-            self._check_allowance(key, self._tokens[key.name], key.tokens_per_minute, "token")
+            self._tokens.check(key.name, key.tokens_per_minute)
 
-    def spend(self, key: Key, spent: Spent) -> None:
-        if key.requests_per_minute is not None or key.tokens_per_minute is not None:
-            self.learn(key, spent)
-            before = self._news.get(key.name, Spent())
-            self._news[key.name] = Spent(before.requests + spent.requests, before.tokens + spent.tokens)
+    def spend(self, key: Key, requests: int, tokens: int) -> None:
+        self.learn(key, requests, tokens)
+        before = self._news.get(key.name, (0, 0))
+        self._news[key.name] = before[0] + requests, before[1] + tokens
 
-    def learn(self, key: Key, spent: Spent) -> None:
-        """Of any front."""
-        if key.requests_per_minute is not None:
-            self._requests[key.name].spend(spent.requests, key.requests_per_minute, self._clock())
-        if key.tokens_per_minute is not None:
-            self._tokens[key.name].spend(spent.tokens, key.tokens_per_minute, self._clock())
+    def learn(self, key: Key, requests: int, tokens: int) -> None:
+        """What any front has spent."""
+        if requests and key.requests_per_minute is not None:
+            self._requests.spend(key.name, requests, key.requests_per_minute)
+        if tokens and key.tokens_per_minute is not None:
+            self._tokens.spend(key.name, tokens, key.tokens_per_minute)
 
     def take_news(self) -> dict[str, Spent]:
         """For the other fronts to learn."""
         news, self._news = self._news, {}
         return news
 
-    def _check(self, key: Key) -> None:
-        self.check_tokens(key)
-        if key.requests_per_minute is not None:
-            self._check_allowance(key, self._requests[key.name], key.requests_per_minute, "request")
+    def _count_open(self, name: str) -> int:
+        return self.open.get(name, 0) + self.open_elsewhere.get(name, 0)
 
-    def _check_allowance(self, key: Key, allowance: _Allowance, limit: int, unit: str) -> None:
-        if (wait_s := allowance.wait_s(limit, self._clock())) > 0:
-            raise _over(key, f"{counted(limit, unit)} a minute", math.ceil(wait_s))
-
-    async def _await_place(self, key: Key, most: int) -> None:
-        name, deadline = key.name, self._clock() + _PLACE_S
-        while self.open[name] + self.open_elsewhere.get(name, 0) >= most:
+    async def _await_place(self, name: str, most: int) -> None:
+        deadline = self._clock() + _PLACE_S
+        while self._count_open(name) >= most:
             if self._waiting[name] >= most or self._clock() > deadline:
-                raise _over(key, f"{most:,} at once", 1)
+                raise _over(name, f"{most:,} at once", 1)
             self._waiting[name] += 1
             try:
                 await asyncio.sleep(_LOOK_S)
@@ -99,6 +98,6 @@ class Limits:
                 self._waiting[name] -= 1
 
 
-def _over(key: Key, limit: str, wait_s: int) -> RequestError:
-    message = f"The key {key.name} is at its limit of {limit}. Try again in {wait_s} s."
+def _over(name: str, limit: str, wait_s: int) -> RequestError:
+    message = f"The key {name} is at its limit of {limit}. Try again in {wait_s} s."
     return RequestError(message, status=429, code="rate_limit_exceeded", retry_after_s=wait_s)

@@ -8,7 +8,7 @@ from muster.front.keys.call import CALL, HttpCall
 from muster.front.keys.limits import Limits
 from muster.front.metrics import Metrics
 from muster.front.router.work import Work
-from muster.protocol.fronts import Spent, UsageReport
+from muster.protocol.fronts import UsageReport
 from muster.protocol.keys import NO_USAGE, Key, Usage
 
 _REJECTED = 429
@@ -52,7 +52,7 @@ class Meter:
             self._add(call.key, Usage(rejected=1))
         if key := self._open.pop(call, None):
             self._count(call, key)
-            self._spend(call, key, call.counted.prompt_tokens + call.counted.generated_tokens)
+            self._spend(call, key, is_over=True)
             self._limits.leave(key)
             self._on_change()
 
@@ -71,10 +71,11 @@ class Meter:
             self._add(key, usage - call.counted)
             call.counted = usage
 
-    def _spend(self, call: HttpCall, key: Key, tokens: int | None = None) -> None:
+    def _spend(self, call: HttpCall, key: Key, *, is_over: bool = False) -> None:
+        """In the end it has spent what its usage counts."""
         if key.tokens_per_minute is not None:
-            tokens = call.tokens() if tokens is None else tokens
-            self._limits.spend(key, Spent(tokens=tokens - call.spent))
+            tokens = call.counted.prompt_tokens + call.counted.generated_tokens if is_over else call.tokens()
+            self._limits.spend(key, 0, tokens - call.spent)
             call.spent = tokens
 
     def _add(self, key: Key, more: Usage) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
@@ -131,6 +131,8 @@ class Link:
     usable: bool = True  # not while its connection is broken, or while it is stalled with no controller to judge it
 
 
-def by_prompt(works: Iterable[Work]) -> list[Work]:
+def by_prompt(works: Sequence[Work]) -> Sequence[Work]:
     """One for each prompt, as in `usage`: what its choices take from each other does not count as cached."""
+    if len(works) == 1:
+        return works
     return list({work.prompt: work for work in sorted(works, key=lambda work: -work.cached)}.values())

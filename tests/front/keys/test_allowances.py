@@ -6,7 +6,6 @@ import pytest
 
 from muster.errors import RequestError
 from muster.front.keys.limits import Limits
-from muster.protocol.fronts import Spent
 from muster.protocol.keys import Key
 
 
@@ -27,7 +26,7 @@ class Fronts:
     def gossip(self):
         for limits, other in (self.limits, reversed(self.limits)):
             for spent in limits.take_news().values():
-                other.learn(self.key, spent)
+                other.learn(self.key, *spent)
 
 
 def test_two_fronts_have_one_allowance_of_requests_which_fills_steadily_up_to_a_minutes_worth():
@@ -55,9 +54,9 @@ def test_what_fronts_admit_before_they_hear_of_each_other_is_paid_back():
 
 def test_tokens_can_be_overdrawn_and_the_wait_is_as_long_as_the_debt():
     fronts = Fronts(tokens_per_minute=600)
-    fronts.limits[0].spend(fronts.key, Spent(tokens=599))
+    fronts.limits[0].spend(fronts.key, 0, 599)
     assert fronts.ask() == 0
-    fronts.limits[0].spend(fronts.key, Spent(tokens=1200))
+    fronts.limits[0].spend(fronts.key, 0, 1200)
     fronts.gossip()
     assert fronts.ask(1) == 120
     fronts.now += 120

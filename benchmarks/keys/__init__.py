@@ -1,0 +1,1 @@
+"""What named keys cost a front, and how they share a replica: `python -m benchmarks.keys`."""
