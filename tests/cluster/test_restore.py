@@ -9,6 +9,7 @@ from tests.cluster.test_detached import FLAGS, HELD, KEY, answer_at, on_gpus, st
 from tests.support import logical_gpus
 from tests.support.commands import NEXT_VERSION, PACKAGE, Detached, go_down, install, muster, versions
 from tests.support.deployments import wait_for
+from tests.support.keys import bearer
 from tests.support.llama import EXPECTED, MODEL, PROMPT
 from tests.support.namespaces import RayCluster
 from tests.support.streams import Load
@@ -32,13 +33,18 @@ def test_without_its_node_it_is_pending_and_says_when_to_retry_and_it_serves_whe
         assert answer_at(home, launch.url) == EXPECTED
 
 
-def test_a_whole_cluster_is_killed_and_restored_with_its_revisions_log_and_drained_nodes():
+def test_a_whole_cluster_is_killed_and_restored_with_its_revisions_log_keys_and_drained_nodes():
     with contextlib.closing(RayCluster(gpus=(0, 2, 2))) as cluster:
         head, at = cluster[0], ["--address", cluster.address]
         flags = [*FLAGS, *at, "--device", "cuda", "--dtype", "float32"]
         assert muster("drain", "node1", *at, host=head).returncode == 0
         with Detached("back", MODEL, *flags, host=head, program=logical_gpus.MUSTER).serving() as launch:
             assert launch.muster("update", "--max-running-requests", 7).returncode == 0
+            refused = muster("keys", "add", "kept", "--deployments", "back", host=head)
+            assert f"add --address {cluster.address}" in refused.stderr and not refused.stdout
+            added = (muster("keys", "add", name, "--deployments", "back", *at, host=cluster[1]) for name in "ab")
+            keys = [bearer(each.stdout.strip()) for each in added]
+            assert muster("keys", "revoke", "b", *at, host=head).returncode == 0
             before = launch.muster("logs").stdout
             go_down(launch.processes)
             for host in cluster.hosts:
@@ -50,6 +56,9 @@ def test_a_whole_cluster_is_killed_and_restored_with_its_revisions_log_and_drain
             assert (after["revision"], [rank["node"] for rank in after["ranks"]]) == (2, ["node2"])
             assert answer_at(head, launch.url) == EXPECTED and cluster.python(HELD) != "[]"
             assert launch.muster("logs").stdout.startswith(before)
+            assert [launch.request("GET", "/v1/models", headers=each).status_code for each in keys] == [200, 401]
+            listed = json.loads(muster("keys", "list", "--json", *at, host=cluster[2]).stdout)["keys"]
+            assert [each["name"] for each in listed] == ["a"]
             nodes = json.loads(muster("status", "--all", "--json", *at, host=cluster[2]).stdout)["nodes"]
             assert [node["name"] for node in nodes if node["drained"]] == ["node1"]
 

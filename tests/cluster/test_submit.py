@@ -212,6 +212,10 @@ def test_a_submitted_launch_serves_keeps_its_secrets_and_stops_by_name(ray_clust
             assert client.post("/v1/completions", json=body).status_code == 401
             key = {"Authorization": "Bearer hunter2-key"}
             assert client.post("/v1/completions", json=body, headers=key).status_code == 200
+            added = muster("keys", "add", "far", "--deployments", "chat", *at, host=here)
+            (secret,), (its_job,) = added.stdout.splitlines(), re.findall(r"as job (\S+)", added.stderr)
+            assert client.post("/v1/completions", json=body, headers={"X-Api-Key": secret}).status_code == 200
+        assert secret not in all_that_ray_shows(ray_cluster, its_job)
         assert "hunter2" not in all_that_ray_shows(ray_cluster, job_id)
         for pid in ray_cluster[0].processes():
             with contextlib.suppress(psutil.Error):

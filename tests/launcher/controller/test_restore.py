@@ -8,12 +8,15 @@ import time
 import psutil
 import pytest
 
+from muster.launcher.controller.usage import UsageBook
 from muster.launcher.registry.local import LocalRegistry
+from muster.protocol.keys import NO_USAGE
 from muster.version import __version__
 from tests.launcher.test_stored import V1
 from tests.support.applying import Applied
 from tests.support.commands import NEXT_VERSION, Background, Detached, go_down, install, muster, versions
 from tests.support.deployments import wait_for
+from tests.support.keys import add_key, bearer, usage_of
 from tests.support.llama import EXPECTED, MODEL, PROMPT
 from tests.support.retrained import by_transformers, retrained
 from tests.support.streams import Load, Stream
@@ -31,20 +34,26 @@ def status(name):
     return json.loads(muster("status", name, "--json").stdout)
 
 
-def test_a_deployment_comes_back_with_its_port_key_revisions_weights_and_log(tmp_path):
-    with Detached("chat", *FLAGS, "--api-key", "sesame", "--enable-memory-saver").serving() as launch:
-        assert launch.muster("update", "--max-running-requests", 7).returncode == 0
+def test_a_deployment_comes_back_with_its_port_keys_usage_revisions_weights_and_log(tmp_path):
+    with Detached("chat", *FLAGS, "--api-key", "first", "--enable-memory-saver").serving() as launch:
+        assert launch.muster("update", "--max-running-requests", 7, "--api-key", "sesame").returncode == 0
+        named = add_key("named", "chat")
+        assert Stream(launch.url, PROMPT, 3, headers=named).result() == EXPECTED[:3]
+        wait_for(
+            lambda: UsageBook(LocalRegistry().find("chat").record).total.get("named", NO_USAGE).generated_tokens == 3
+        )
         body = {"model_path": str(retrained("llama", tmp_path / "new"))}
         assert launch.request("POST", "/update_weights_from_disk", json=body, headers=KEY).json()["success"]
         assert muster("restore").stderr == "Nothing to restore.\n"
         before = launch.muster("logs").stdout
         go_down(launch.processes)
 
-        refused = launch.muster("restore", env={"MUSTER_API_KEY": "another's"})
+        refused = launch.muster("restore", env={"MUSTER_API_KEY": "first"})
         assert refused.returncode == 1 and "it had an API key" in refused.stderr and not launch.processes()
         done = launch.muster("restore", env={"MUSTER_API_KEY": "sesame"})
         assert done.returncode == 0 and f"chat is serving at {launch.url}" in done.stderr
-        assert launch.request("GET", "/status").status_code == 401
+        assert launch.request("GET", "/status", headers=bearer("first")).status_code == 401
+        assert len(Stream(launch.url, PROMPT, 2, headers=named).result()) == 2
         assert Stream(launch.url, PROMPT, len(EXPECTED), headers=KEY).result() == by_transformers(
             tmp_path / "new", PROMPT
         )
@@ -53,6 +62,7 @@ def test_a_deployment_comes_back_with_its_port_key_revisions_weights_and_log(tmp
         assert status("chat")["revision"] == 1
         assert not any(b"sesame" in file.read_bytes() for file in (tmp_path / "state").rglob("*.json*"))
     assert muster("restore").stderr == "Nothing to restore.\n"
+    assert [usage_of("chat")["named"][field] for field in ("requests", "generated_tokens")] == [2, 5]
     assert "chat is not wanted" in muster("restore", "chat").stderr
 
 
