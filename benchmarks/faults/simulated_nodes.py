@@ -78,6 +78,9 @@ class SimulatedNodes:
     def occupy(self, nodes: object) -> None:
         """No autoscaler takes them."""
 
+    def remember(self, incidents: object) -> None:
+        """Its nodes have none."""
+
     def reserve(self, workload: Workload, request: PlacementRequest) -> Placement:
         plan = make_plan(request.settings, self._nodes, workload.geometry)
         return Placement(plan, {place.node: Site(address=LOOPBACK) for place in plan.ranks})

@@ -12,6 +12,7 @@ from muster.topology.inventory import Gpu, Inventory, Node
 from muster.topology.plan import Plan, RankPlan
 
 GpuKey = tuple[str, str]  # node name, Gpu.device
+ALL_GPUS = "*"  # in place of a device, for `without`
 
 _THREADS_BESIDE_A_GPU = 4
 
@@ -49,6 +50,18 @@ def gpu_keys(places: Iterable[RankPlan]) -> set[GpuKey]:
 
 def all_keys(inventory: Inventory) -> set[GpuKey]:
     return {(node.name, gpu.device) for node in inventory for gpu in node.gpus}
+
+
+def without(inventory: Inventory, keys: Collection[GpuKey]) -> Inventory:
+    """A key may also name a GPU by its UUID, whichever node has it now, or all GPUs of a node."""
+    names = {name for _, name in keys}
+    kept = {
+        (node.name, gpu.device)
+        for node in inventory
+        for gpu in node.gpus
+        if (node.name, gpu.device) not in keys and (node.name, ALL_GPUS) not in keys and gpu.uuid not in names
+    }
+    return only(inventory, kept)
 
 
 def only(inventory: Inventory, keys: Collection[GpuKey]) -> Inventory:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from muster.cluster.holdings import Holdings, turn
 from muster.cluster.nodes import Cluster
-from muster.cluster.placement import GpuKey, all_keys, gpu_keys, idle, only
+from muster.cluster.placement import GpuKey, all_keys, gpu_keys, idle, only, without
 from muster.cluster.ray_internals import free_gpus_by_node_id
 from muster.cluster.survey import Survey
 from muster.configs.geometry import Geometry
@@ -66,7 +66,7 @@ class Reservation:
         settings = self.survey.with_device(settings)
         while True:
             hardware = self.survey.hardware_for(settings, geometry, without_nodes)
-            hardware = idle(only(hardware, all_keys(hardware) - set(without_gpus)), vacated)
+            hardware = idle(without(hardware, without_gpus), vacated)
             hardware = tuple(replace(node, own_ranks=crowding.get(node.name, 0)) for node in hardware)
             deadline = deadline or time.monotonic() + timeout_s
             ideal, hardware = self._plan_on_idle_cluster(settings, hardware, geometry)

@@ -9,9 +9,12 @@ import msgspec
 import ray
 from msgspec.structs import replace
 
+from muster.cluster import placement
 from muster.cluster.draining import drained_nodes
 from muster.cluster.environment import own_variables
+from muster.cluster.history import retired_keys, unwell
 from muster.cluster.holdings import Holdings, turn
+from muster.cluster.incidents import IncidentLog
 from muster.cluster.nodes import CALL_S, Cluster, Member, open_cluster
 from muster.cluster.placement import all_keys, only
 from muster.cluster.ray_internals import free_gpus_by_node_id, raylets_visible_gpus
@@ -197,4 +200,8 @@ def live_plan(address: str, settings: Settings, geometry: Geometry | None) -> Pl
         survey = Survey(cluster)
         settings = survey.with_device(settings)
         hardware = survey.hardware_for(settings, geometry, drained_nodes(cluster))
-        return survey.plan(settings, survey.free(hardware), geometry)
+        free, counts = survey.free(hardware), {each.name: each.gpus for each in cluster.members()}
+        if retired := retired_keys(unwell(IncidentLog.of(cluster).read(), counts)):
+            with contextlib.suppress(PlanError):  # as a launch does
+                return survey.plan(settings, placement.without(free, retired), geometry)
+        return survey.plan(settings, free, geometry)

@@ -42,7 +42,7 @@ def check_env(
 ) -> Report:
     """Checks the cluster that the settings name, or this machine. Raises only if the cluster cannot be joined."""
     try:
-        with _open(cluster) as (reach, targets, findings):
+        with open_nodes(cluster) as (reach, targets, findings):
             began = time.monotonic()
             environments = dict.fromkeys(targets, launcher_variables())
             addresses = {name: target.address for name, target in targets.items()}
@@ -75,7 +75,7 @@ def build_report(nodes: Sequence[NodeReport], network: Network | None = None, mo
 
 
 @contextlib.contextmanager
-def _open(settings: ClusterSettings) -> Iterator[tuple[Reach, dict[str, Target], list[Finding]]]:
+def open_nodes(settings: ClusterSettings) -> Iterator[tuple[Reach, dict[str, Target], list[Finding]]]:
     if (address := shared_address(settings)) is None:
         yield InThreads(), {socket.gethostname(): Target()}, []
         return

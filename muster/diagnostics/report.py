@@ -115,6 +115,9 @@ class Gpu(Record, frozen=True, kw_only=True):
     ecc: bool | None = None
     uncorrected_ecc_errors: int | None = None  # since the driver was loaded
     row_remap: Literal["pending", "failed"] | None = None
+    recovery_action: int | None = None  # NVML's; 0 is none
+    slowed_by: tuple[str, ...] = ()  # its hardware, at that moment
+    pcie_replays: int | None = None
     compute_mode: str | None = None
     nvlinks: int = 0  # active
     mig: tuple[MigInstance, ...] | None = None  # None outside MIG mode

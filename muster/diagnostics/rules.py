@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from muster.configs.wording import GIB, counted, in_units, listed
+from muster.diagnostics.health.signals import SIGNALS, at_a_look, fix_for
 from muster.diagnostics.rdma import check_locked_memory, check_ports
 from muster.diagnostics.report import Finding, Gap, Gpu, NodeReport, error, passed, warning
 from muster.diagnostics.requirements import check_packages, satisfies
@@ -32,7 +33,7 @@ def judge(node: NodeReport) -> Iterator[Finding]:
         yield from or_passed(check_packages(node), name, "packages", "all are there, recent, and fit each other")
     if node.gpus:
         well = f"{counted(len(node.gpus), 'GPU')} in good order and free"
-        yield from or_passed([*check_gpus(node, node.gpus), *_check_nvlinks(node)], name, "gpus", well)
+        yield from or_passed([*check_gpus(node, node.gpus), *check_nvlinks(node, node.gpus)], name, "gpus", well)
         if node.software and node.torch:
             found = [*check_driver(node), *_check_torch_on_gpus(node), *_check_nvcc(node)]
             yield from or_passed(found, name, "cuda", "the driver, torch and the GPUs fit each other")
@@ -100,18 +101,15 @@ def check_shm(node: NodeReport, gpu_ranks: int) -> Iterator[Finding]:
 
 def check_gpus(node: NodeReport, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     for gpu in gpus:
-        it, reset = f"GPU {gpu.index}", f"drain it and run nvidia-smi --gpu-reset -i {gpu.index}"
+        it = f"GPU {gpu.index}"
         # One that CUDA_VISIBLE_DEVICES hides has been taken out of use already.
-        serious = error if gpu.device or gpu.mig else warning
-        if gpu.fault:
-            yield error(node.name, "gpus", f"{it} cannot be reached: {gpu.fault}", "look for Xid in dmesg, and reboot")
-        if gpu.row_remap == "failed":
-            yield serious(node.name, "gpus", f"{it} has no spare rows for its faulty memory", "have it replaced")
-        elif gpu.uncorrected_ecc_errors:
-            errors = counted(gpu.uncorrected_ecc_errors, "uncorrectable ECC error")
-            yield serious(node.name, "gpus", f"{it} has had {errors}", reset)
-        elif gpu.row_remap == "pending":
-            yield warning(node.name, "gpus", f"{it} has faulty memory that waits to be remapped", reset)
+        serious = error if gpu.device or gpu.mig or gpu.fault else warning
+        for signal, detail in at_a_look(gpu):
+            finding = serious if SIGNALS[signal].level == "error" else warning
+            yield finding(node.name, "gpus", f"{it} {detail}", fix_for(signal, gpu.index))
+        if gpu.slowed_by:
+            message = f"{it} is held back now: {listed(gpu.slowed_by)}"
+            yield warning(node.name, "gpus", message, fix_for("slowdown", gpu.index))
         if gpu.compute_mode == "prohibited":
             fix = f"nvidia-smi -i {gpu.index} -c DEFAULT"
             yield serious(node.name, "gpus", f"{it} is set to refuse all compute work", fix)
@@ -129,12 +127,12 @@ def _pids(gpu: Gpu) -> str:
     return f", pid {listed([user.pid for user in gpu.users], 2)}" if gpu.users else ""
 
 
-def _check_nvlinks(node: NodeReport) -> Iterator[Finding]:
+def check_nvlinks(node: NodeReport, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     whole = [gpu for gpu in node.gpus if gpu.mig is None and not gpu.fault]  # MIG turns NVLink off
-    for gpu in whole:
-        if 0 < gpu.nvlinks < (most := max(other.nvlinks for other in whole if other.name == gpu.name)):
+    for gpu in gpus:
+        if gpu in whole and 0 < gpu.nvlinks < (most := max(other.nvlinks for other in whole if other.name == gpu.name)):
             message = f"GPU {gpu.index} has {counted(gpu.nvlinks, 'active NVLink')}, where its like have {most}"
-            yield warning(node.name, "gpus", message, f"see nvidia-smi nvlink --status -i {gpu.index}")
+            yield warning(node.name, "gpus", message, fix_for("nvlink_down", gpu.index))
 
 
 def _check_visibility(node: NodeReport) -> Iterator[Finding]:

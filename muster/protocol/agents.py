@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from muster.protocol.health import NodeWatch
 from muster.protocol.requests import Message
 from muster.protocol.wire import Endpoint, Keys
 from muster.system.processes import Activity, ProcessId
@@ -155,6 +156,7 @@ class AgentReport(Message, frozen=True):
     output: list[Output]
     version: str = __version__
     installed: str | None = __version__  # that a process would have which was started there now
+    watch: NodeWatch | None = None  # once it has run something on a GPU
 
 
 class Posts(Message, frozen=True):

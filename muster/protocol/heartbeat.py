@@ -18,7 +18,7 @@ from muster.protocol.rank import WorkerSpec
 from muster.protocol.requests import Message, Ready
 from muster.protocol.vitals import Phase, Vitals
 from muster.protocol.wire import Endpoint
-from muster.system.gauges import Gauges, Reading
+from muster.system.gauges import LatestGauges, Reading
 from muster.version import __version__
 
 log = logging.getLogger(__name__)
@@ -117,7 +117,7 @@ class Heart(threading.Thread):
     def _beat(self) -> None:
         spec, interval_s = self._spec, beat_interval_s(self._spec.health)
         link: AgentLink[Rendezvous | Directive] = AgentLink(spec.agent, spec.name, Rendezvous | Directive)
-        gauges, poller = Gauges(spec.plan.ranks[spec.rank].gpu_device), zmq.Poller()
+        gauges, poller = LatestGauges(spec.plan.ranks[spec.rank].gpu_device, interval_s), zmq.Poller()
         poller.register(link.socket, zmq.POLLIN)
         poller.register(self._news, zmq.POLLIN)
         dump_after_s = max(0.75 * min(spec.health.step_timeout, spec.health.load_timeout), 2 * interval_s)

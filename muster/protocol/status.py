@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from muster import errors
+from muster.protocol.health import Incident, Unwell
 from muster.protocol.vitals import Phase
 from muster.system.gauges import GpuReading
 from muster.system.printable import printable
@@ -176,3 +177,5 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     exit_status: int | None = None  # of a run's program, once the run has ended
     owner: str | None = None
     team: str | None = None
+    unwell: tuple[Unwell, ...] = ()  # the retired and suspect GPUs and nodes of its cluster
+    incidents: tuple[Incident, ...] = ()  # the latest on its nodes, oldest first

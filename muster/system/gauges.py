@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +14,8 @@ import pynvml
 log = logging.getLogger(__name__)
 
 # NVML's clock-event bits that mean the card is being held back. Idling and application clocks are left out.
-_THROTTLES = {
-    0x4: "power cap",
-    0x8: "hardware slowdown",
-    0x20: "thermal",
-    0x40: "hardware thermal",
-    0x80: "power brake",
-}
+HARDWARE_SLOWDOWNS = {0x8: "hardware slowdown", 0x40: "hardware thermal", 0x80: "power brake"}
+_THROTTLES = {0x4: "power cap", 0x20: "thermal"} | HARDWARE_SLOWDOWNS
 
 
 class GpuReading(msgspec.Struct, frozen=True, kw_only=True):
@@ -67,6 +64,25 @@ class Gauges:
             ),
             throttled=tuple(name for bit, name in _THROTTLES.items() if reasons & bit),
         )
+
+
+class LatestGauges:
+    """Reads the GPU on a thread of its own, so that a call which hangs in the driver holds up no heartbeat."""
+
+    def __init__(self, gpu_device: str | None, interval_s: float) -> None:
+        self._process = Gauges(None)
+        self._gpu: GpuReading | None = None
+        if gpu_device is not None:
+            threading.Thread(target=self._follow, args=[gpu_device, interval_s], name="gauges", daemon=True).start()
+
+    def read(self) -> Reading:
+        return msgspec.structs.replace(self._process.read(), gpu=self._gpu)
+
+    def _follow(self, gpu_device: str, interval_s: float) -> None:
+        gauges = Gauges(gpu_device)
+        while (reading := gauges.read().gpu) is not None:
+            self._gpu = reading
+            time.sleep(interval_s)
 
 
 def _open_gpu(device: str) -> Any:

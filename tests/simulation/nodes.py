@@ -326,6 +326,7 @@ class Agent:
                 [],
                 self.version,
                 self.world.installed[self.node],
+                self.world.watches.get(self.node),
             )
         )
 
@@ -357,6 +358,10 @@ class Agent:
                     disk.keep(self._latest)
                 self._standby.lacks_record = bool(self._latest) and disk.record is None
                 self.controller = self.world.start_controller(self)
+
+
+def uuid_of(gpu):
+    return "GPU-" + "-".join(gpu)
 
 
 def moved(place, rank, gpu):

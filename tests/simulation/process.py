@@ -8,7 +8,7 @@ import os
 import msgspec
 from msgspec.structs import replace
 
-from muster.cluster.placement import Placement, Site
+from muster.cluster.placement import ALL_GPUS, Placement, Site
 from muster.configs.options import load_settings
 from muster.configs.presets import PRESETS
 from muster.errors import ClusterError, ModelError, PlanError
@@ -25,7 +25,7 @@ from muster.protocol.spec import Spec
 from muster.protocol.wire import Endpoint
 from muster.topology.described import equal_nodes
 from muster.topology.planner import make_plan
-from tests.simulation.nodes import FILE, TICK_S, Agent, moved
+from tests.simulation.nodes import FILE, TICK_S, Agent, moved, uuid_of
 
 HEAD = "n0"
 SETTINGS = load_settings({"model": "demo", "device": "cuda", "drain_timeout": 3, "max_restarts": 2})
@@ -236,7 +236,12 @@ class ControllerProcess:
     def look(self):
         self._need_head()
         world = self.world
-        return View(dict(world.members), frozenset(world.marks), head_id=world.head_id)
+        known = {"head_id": world.head_id, "gpus": world.gpu_counts, "incidents": tuple(world.incidents)}
+        return View(dict(world.members), frozenset(world.marks), **known)
+
+    def remember(self, incidents):
+        self._need_head()
+        self.world.incidents += [each for each in incidents if each not in self.world.incidents]
 
     def mark(self, node, *, drained):
         self._need_head()
@@ -259,7 +264,7 @@ class ControllerProcess:
             if gpu[0] in world.members.values()
             and gpu[0] not in request.without_nodes
             and world.can_reach(HEAD, gpu[0])
-            if gpu not in request.without_gpus and gpu not in taken
+            if gpu not in taken and {gpu, (gpu[0], uuid_of(gpu)), (gpu[0], ALL_GPUS)}.isdisjoint(request.without_gpus)
         ]
         if len(free) < count:
             raise PlanError("too few GPUs")

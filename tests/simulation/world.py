@@ -36,10 +36,12 @@ class World:
         # Ray's.
         self.members = {node: node for node in (self.nodes if self.is_private else [HEAD, *self.nodes])}
         self.store, self.last_record, self.marks = {}, None, set()
+        self.incidents, self.gpu_counts = [], dict.fromkeys(self.nodes, gpus)
         self.reserved, self.others = set(), set()  # GPUs, for the deployment and for somebody else
         self.head_id, self.asked_for_gpus = "head", False
         self.url, self.workload = "http://h:1", None  # a run has no front, and a workload of its own
         # Faults.
+        self.watches = {}  # by node: what its agent sees of its GPUs
         self.dying = set()  # nodes that still answer
         self.away, self.is_head_down, self.is_flaky, self.fuses = set(), False, False, []
         # What was said.

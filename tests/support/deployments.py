@@ -15,7 +15,7 @@ import msgspec
 import psutil
 
 from muster.cluster.environment import network_environment
-from muster.cluster.placement import Placement, Site, all_keys, only
+from muster.cluster.placement import Placement, Site, without
 from muster.configs.options import load_settings
 from muster.downloads import local_checkpoint
 from muster.errors import PlanError
@@ -127,7 +127,7 @@ class ProcessHosting:
     def __init__(self, before=None, logical_gpus=0):
         self._spawn = functools.partial(_fork, before, bool(logical_gpus))
         self._nodes = equal_nodes(1, logical_gpus) if logical_gpus else (local_node(),)
-        self.held, self._drained = set(), frozenset()
+        self.held, self._drained, self._incidents = set(), frozenset(), ()
 
     def daemonize(self, orders, ports, held):
         ports = {key: _Inherited(descriptor) for key, descriptor in ports.items()}
@@ -139,13 +139,17 @@ class ProcessHosting:
         return None
 
     def look(self):
-        return View({node.name: node.name for node in self._nodes}, self._drained)
+        gpus = {node.name: len(node.gpus) for node in self._nodes}
+        return View({name: name for name in gpus}, self._drained, gpus=gpus, incidents=self._incidents)
+
+    def remember(self, incidents):
+        self._incidents += tuple(incidents)
 
     def mark(self, node, *, drained):
         self._drained = self._drained | {node} if drained else self._drained - {node}
 
     def reserve(self, workload, request):
-        nodes = only(self._nodes, all_keys(self._nodes) - set(request.without_gpus))
+        nodes = without(self._nodes, request.without_gpus)
         if not (nodes := tuple(node for node in nodes if node.name not in request.without_nodes)):
             raise PlanError("no node is left")
         plan = make_plan(request.settings, nodes, workload.geometry)

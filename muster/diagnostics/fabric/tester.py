@@ -31,7 +31,7 @@ _FORKS = multiprocessing.get_context("fork")
 _CHECKED_VALUES = 1 << 16
 _TIMED_BYTES = {"cuda": 128 << 20, "cpu": 4 << 20}
 _TIMED_CALLS = 3
-_MATMUL_SIDE, _MATMUL_CALLS = 4096, 20
+MATMUL_SIDE, _MATMUL_CALLS = 4096, 20
 _GRACE_S = 5
 
 
@@ -123,7 +123,7 @@ def _take_part(task: CollectiveTask, local: int, result: RankResult, enter: Call
         torch.zeros(1, device=device).item()
         if task.measure:
             enter(GPU_STAGES[1])
-            result.tflops = matmul_tflops(device, _MATMUL_SIDE)
+            result.tflops = matmul_tflops(device, MATMUL_SIDE)
 
     enter("meeting its peers")
     timeout = timedelta(seconds=task.timeout_s + _GRACE_S)  # so that the parent's deadline comes first

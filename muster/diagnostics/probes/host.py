@@ -8,6 +8,7 @@ import re
 import resource
 import shutil
 import socket
+from collections.abc import Iterable
 from pathlib import Path
 
 import psutil
@@ -82,6 +83,15 @@ def infiniband(root: Path = _ROOT) -> tuple[InfinibandPort, ...]:
         )
         for port in sorted(root.glob("sys/class/infiniband/*/ports/*"))
     )
+
+
+def port_counters(port: str, names: Iterable[str], root: Path = _ROOT) -> dict[str, int]:
+    """Those that the port has."""
+    adapter, _, number = port.rpartition(":")
+    texts = {
+        name: _text(root / "sys/class/infiniband" / adapter / "ports" / number / "counters" / name) for name in names
+    }
+    return {name: int(text) for name, text in texts.items() if text and text.isdecimal()}
 
 
 def verbs(root: Path = _ROOT) -> Verbs:

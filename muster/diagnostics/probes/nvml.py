@@ -1,12 +1,13 @@
 """The driver and its GPUs. No CUDA context is made."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import pynvml
 
 from muster.diagnostics.report import Gpu, GpuUser, MigInstance, Nvidia
+from muster.system.gauges import HARDWARE_SLOWDOWNS
 from muster.topology import inventory
 from muster.topology.probe import local_node
 
@@ -28,6 +29,10 @@ _PCIE_PATHS = {
     pynvml.NVML_TOPOLOGY_SYSTEM: "SYS",
 }
 _SWITCH = "switch"
+# NVML's field ids, of which older bindings lack the names.
+_RECOVERY_ACTION = 230
+_NVLINK_ERRORS = (161, 162, 208, 215)  # replays and recoveries up to Hopper; receive errors and recoveries after it
+_VALUE_MEMBERS = {1: "uiVal", 2: "ulVal", 3: "ullVal", 4: "sllVal", 5: "siVal", 6: "usVal"}
 
 _Visible = dict[str | None, inventory.Gpu]  # by UUID
 
@@ -43,22 +48,67 @@ def nvidia() -> Nvidia:
         visible: _Visible = {gpu.uuid: gpu for gpu in local_node().gpus if gpu.uuid}
         cards = [_Card(index, visible) for index in range(pynvml.nvmlDeviceGetCount())]
         # The second form asks the CUDA library, and so knows of a forward-compatibility package.
-        cuda = _or_none(pynvml.nvmlSystemGetCudaDriverVersion_v2) or _or_none(pynvml.nvmlSystemGetCudaDriverVersion)
+        cuda = or_none(pynvml.nvmlSystemGetCudaDriverVersion_v2) or or_none(pynvml.nvmlSystemGetCudaDriverVersion)
         return Nvidia(
-            driver=_or_none(pynvml.nvmlSystemGetDriverVersion),
+            driver=or_none(pynvml.nvmlSystemGetDriverVersion),
             cuda=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
             gpus=tuple(card.gpu for card in cards),
             matrix=tuple(tuple(card.path_to(other) for other in cards) for card in cards),
         )
     finally:
-        _or_none(pynvml.nvmlShutdown)
+        or_none(pynvml.nvmlShutdown)
 
 
-def _or_none(query: Callable[..., Any], *arguments: object) -> Any:
+def or_none(query: Callable[..., Any], *arguments: object) -> Any:
     with contextlib.suppress(pynvml.NVMLError):
         value = query(*arguments)
         return value.decode() if isinstance(value, bytes) else value
     return None
+
+
+def health(handle: Any) -> dict[str, Any]:
+    """The fields of a `Gpu` that the agent reads again and again."""
+    try:
+        pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU)
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+            return {"fault": str(error)}
+    _, _, pending, failed = or_none(pynvml.nvmlDeviceGetRemappedRows, handle) or (0, 0, 0, 0)
+    reasons = or_none(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0
+    return {
+        "uncorrected_ecc_errors": or_none(
+            pynvml.nvmlDeviceGetTotalEccErrors,
+            handle,
+            pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
+            pynvml.NVML_VOLATILE_ECC,
+        ),
+        "row_remap": "failed" if failed else "pending" if pending else None,
+        "recovery_action": next(iter(_fields(handle, [_RECOVERY_ACTION])), None),
+        "slowed_by": tuple(name for bit, name in HARDWARE_SLOWDOWNS.items() if reasons & bit),
+        "pcie_replays": or_none(pynvml.nvmlDeviceGetPcieReplayCounter, handle),
+    }
+
+
+def nvlinks(handle: Any) -> dict[int, bool]:
+    """Whether each link is up, of those that tell."""
+    states = {
+        link: or_none(pynvml.nvmlDeviceGetNvLinkState, handle, link) for link in range(pynvml.NVML_NVLINK_MAX_LINKS)
+    }
+    return {link: state != pynvml.NVML_FEATURE_DISABLED for link, state in states.items() if state is not None}
+
+
+def nvlink_errors(handle: Any, links: Sequence[int]) -> int | None:
+    counts = _fields(handle, [(field, link) for link in links for field in _NVLINK_ERRORS]) if links else []
+    return sum(counts) if counts else None
+
+
+def _fields(handle: Any, fields: Sequence[int | tuple[int, int]]) -> list[int]:
+    """The values of those that the GPU has. A field may come with the number of a link."""
+    return [
+        getattr(each.value, _VALUE_MEMBERS[each.valueType])
+        for each in or_none(pynvml.nvmlDeviceGetFieldValues, handle, fields) or ()
+        if each.nvmlReturn == pynvml.NVML_SUCCESS and each.valueType in _VALUE_MEMBERS
+    ]
 
 
 class _Card:
@@ -71,7 +121,7 @@ class _Card:
         except pynvml.NVMLError as error:
             self.gpu = Gpu(index=index, fault=str(error))
             return
-        self._link_ends = [self._far_end(link) for link in range(pynvml.NVML_NVLINK_MAX_LINKS) if self._is_up(link)]
+        self._link_ends = [self._far_end(link) for link, is_up in nvlinks(self._handle).items() if is_up]
         memory, ecc = self._ask(pynvml.nvmlDeviceGetMemoryInfo), self._ask(pynvml.nvmlDeviceGetEccMode)
         self.gpu = Gpu(
             index=index,
@@ -84,10 +134,6 @@ class _Card:
             memory_bytes=None if memory is None else memory.total,
             free_bytes=None if memory is None else memory.free,
             ecc=None if ecc is None else ecc[0] == pynvml.NVML_FEATURE_ENABLED,
-            uncorrected_ecc_errors=self._ask(
-                pynvml.nvmlDeviceGetTotalEccErrors, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
-            ),
-            row_remap=self._row_remap(),
             compute_mode=_COMPUTE_MODES.get(self._ask(pynvml.nvmlDeviceGetComputeMode)),
             nvlinks=len(self._link_ends),
             mig=self._mig(),
@@ -95,6 +141,7 @@ class _Card:
                 GpuUser(pid=process.pid, memory_bytes=process.usedGpuMemory)
                 for process in self._ask(pynvml.nvmlDeviceGetComputeRunningProcesses_v3) or ()
             ),
+            **health(self._handle),
         )
 
     def path_to(self, other: "_Card") -> str:
@@ -108,19 +155,12 @@ class _Card:
         return _PCIE_PATHS.get(self._ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, other._handle), "?")
 
     def _ask(self, query: Callable[..., Any], *arguments: object) -> Any:
-        return _or_none(query, self._handle, *arguments)
-
-    def _is_up(self, link: int) -> bool:
-        return self._ask(pynvml.nvmlDeviceGetNvLinkState, link) == pynvml.NVML_FEATURE_ENABLED
+        return or_none(query, self._handle, *arguments)
 
     def _far_end(self, link: int) -> str | None:
         if self._ask(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, link) == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
             return _SWITCH
         return _bus(self._ask(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, link))
-
-    def _row_remap(self) -> Literal["pending", "failed"] | None:
-        _, _, pending, failed = self._ask(pynvml.nvmlDeviceGetRemappedRows) or (0, 0, 0, 0)
-        return "failed" if failed else "pending" if pending else None
 
     def _mig(self) -> tuple[MigInstance, ...] | None:
         if (mode := self._ask(pynvml.nvmlDeviceGetMigMode)) is None or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
@@ -128,8 +168,8 @@ class _Card:
         instances = []
         for slot in range(self._ask(pynvml.nvmlDeviceGetMaxMigDeviceCount) or 0):
             if (handle := self._ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, slot)) is not None:
-                uuid = _or_none(pynvml.nvmlDeviceGetUUID, handle)
-                memory = _or_none(pynvml.nvmlDeviceGetMemoryInfo, handle)
+                uuid = or_none(pynvml.nvmlDeviceGetUUID, handle)
+                memory = or_none(pynvml.nvmlDeviceGetMemoryInfo, handle)
                 instances.append(
                     MigInstance(
                         uuid=uuid,

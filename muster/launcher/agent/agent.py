@@ -15,6 +15,7 @@ import zmq
 
 from muster.errors import MusterError
 from muster.launcher.agent import store
+from muster.launcher.agent.gpu_watch import GpuWatch
 from muster.launcher.agent.lending import Lender, borrow_or_bind
 from muster.launcher.agent.shards import Shards
 from muster.launcher.agent.spares import Spares
@@ -61,6 +62,7 @@ class Agent:
         self._listener: Listener[ToAgent | Post] = Listener(Path(orders.socket), ToAgent | Post, keys=orders.keys)
         self._processes = {name: Supervised(kept) for (kind, name), kept in held.items() if kind == "process"}
         self._shards, self._spares = Shards(watchdog, held, orders.keys.public), Spares(watchdog)
+        self._gpus = GpuWatch()
         self._ports: dict[str, socket.socket | str] = {}
         self._lenders: dict[str, Lender] = {}
         for (kind, key), kept in held.items():
@@ -224,6 +226,7 @@ class Agent:
             self._end = None, End(None)
             return
         self._silence_s, self._installed = self._silence_s + elapsed_s, installed_version()
+        self._gpus.tick(elapsed_s, has_gpu_work=any(each.devices for each in self._processes.values()))
         if (owner := self._orders.owner) is None:
             self._stand_by()
             return
@@ -282,7 +285,15 @@ class Agent:
             }
             ports = {key: held if isinstance(held, str) else held.getsockname()[1] for key, held in self._ports.items()}
             report = AgentReport(
-                self._term, os.getpid(), now, processes, ports, self._batch, output, installed=self._installed
+                self._term,
+                os.getpid(),
+                now,
+                processes,
+                ports,
+                self._batch,
+                output,
+                installed=self._installed,
+                watch=self._gpus.seen,
             )
             self._listener.send(self._controller, report)
 

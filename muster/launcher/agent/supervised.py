@@ -13,7 +13,7 @@ import psutil
 from muster.launcher.agent import store
 from muster.launcher.agent.reaper import Life, Signal
 from muster.protocol.agent_link import in_memory, read_file
-from muster.protocol.agents import Exit, Output, Process, ProcessReport, Stream
+from muster.protocol.agents import Exit, Output, Process, ProcessReport, Stream, as_text
 from muster.system.processes import Activity, ActivityMeter, end_processes
 
 _BACKLOG_BYTES = 1 << 20  # of a process whose output may be skipped
@@ -28,6 +28,8 @@ class Supervised:
         self.descriptors = descriptors
         described, self.link, *pipes = descriptors
         self.process = msgspec.structs.replace(read_file(described, Process), spec=b"")
+        visible = as_text(self.process.environment).get("CUDA_VISIBLE_DEVICES")
+        self.devices = visible.split(",") if visible else []
         self.life = Life()
         self.heard_at = time.monotonic()
         self._pipes = dict(zip(pipes, _STREAMS, strict=False))

@@ -36,6 +36,7 @@ _COMMANDS = {
     "undrain": "muster.launcher.cli.change:undrain",
     "keys": "muster.launcher.cli.keys:keys",
     "usage": "muster.launcher.cli.keys:usage",
+    "health": "muster.launcher.cli.health:health",
     "bench": "muster.launcher.cli.main:bench",
 }
 _BENCHMARKS = {

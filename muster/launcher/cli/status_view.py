@@ -26,7 +26,7 @@ _SAMPLES, _BARS = 40, "_▁▂▃▄▅▆▇█"
 
 
 def render_status(status: Status, url: str | None = None) -> RenderableType:
-    heading = _text(f"{status.name} is ", "bold") + _deployment_state(status.state, len(status.replicas))
+    heading = plain_text(f"{status.name} is ", "bold") + _deployment_state(status.state, len(status.replicas))
     age = "after" if status.state in ("stopped", "failed") else "up"
     what = f"{status.model} at {url}" if url else status.model
     if status.revision > 1:
@@ -34,20 +34,20 @@ def render_status(status: Status, url: str | None = None) -> RenderableType:
     heading.append(printable(f": {what}, {age} {_duration(status.uptime_s)}"))
     parts: list[RenderableType] = [heading]
     if status.detail != status.state:
-        parts.append(_text(status.detail))
+        parts.append(plain_text(status.detail))
     if status.owner:
-        parts.append(_text(f"Owned by {_owner(status.owner, status.team)}"))
+        parts.append(plain_text(f"Owned by {_owner(status.owner, status.team)}"))
     if status.change:
-        parts.append(_text(status.change, "yellow"))
+        parts.append(plain_text(status.change, "yellow"))
     if versions := _versions(status):
-        parts.append(_text(versions, "yellow"))
+        parts.append(plain_text(versions, "yellow"))
     if status.drained:
-        parts.append(_text(f"Drained: {listed(status.drained, _MAX_ROWS)}", "yellow"))
+        parts.append(plain_text(f"Drained: {listed(status.drained, _MAX_ROWS)}", "yellow"))
     parts += _load(status) if status.kind == "launch" else [Text(counted(status.restarts, "restart"))]
     if len(status.fronts) > 1:
         places = Counter(f"{front.node} ({front.url if front.pid else 'down'})" for front in status.fronts)
         fronts = [f"{count} on {place}" for place, count in places.items()]
-        parts.append(_text(f"Fronts: {listed(fronts, _MAX_ROWS)}"))
+        parts.append(plain_text(f"Fronts: {listed(fronts, _MAX_ROWS)}"))
     if 0 < len(_replica_ids(status)) <= _MAX_ROWS // 2:
         parts += [Text(), _replicas(status)]
     if status.ranks:
@@ -58,7 +58,7 @@ def render_status(status: Status, url: str | None = None) -> RenderableType:
         events.add_column(overflow="fold")
         for event in status.events[-_EVENTS:]:
             clock = time.strftime("%m-%d %H:%M:%S", time.localtime(event.time))
-            events.add_row(clock, _text(event.message, _COLOURS.get(event.level, "yellow")))
+            events.add_row(clock, plain_text(event.message, _COLOURS.get(event.level, "yellow")))
         parts += [Text(), events]
     if status.faults and status.state in ("failed", "degraded", "recovering", "pending"):
         parts += [Text(), Text(status.faults[-1].describe())]
@@ -81,8 +81,8 @@ def render_ranks(status: Status) -> Table:
     for rank in ranks[:_MAX_ROWS]:
         cells: list[RenderableType] = [
             str(rank.rank),
-            _text(rank.node),
-            _text(_gpu(rank)),
+            plain_text(rank.node),
+            plain_text(_gpu(rank)),
             _state(rank.state),
             str(rank.pid or "-"),
             f"{rank.steps}" + (f" ({rank.graph_steps} from graphs)" if rank.graph_steps else ""),
@@ -100,7 +100,7 @@ def render_deployments(records: Sequence[Record]) -> Table:
     table.columns[0].no_wrap = table.columns[2].no_wrap = True  # so that they can be copied
     for record in records:
         age = _duration(max(0, time.time() - record.started))
-        table.add_row(*map(_text, (record.name, record.model, record.url, record.host, age)))
+        table.add_row(*map(plain_text, (record.name, record.model, record.url, record.host, age)))
     return table
 
 
@@ -109,16 +109,16 @@ def render_census(census: Census) -> RenderableType:
     for node in census.nodes:
         counts = ((each.name, each.gpus.get(node.name)) for each in census.deployments)
         holds = [f"{name} ({count})" if count else name for name, count in counts if count is not None]
-        name = _text(node.name)
+        name = plain_text(node.name)
         if node.drained:
             name.append(" drained", "yellow")
-        nodes.add_row(name, str(node.gpus), str(node.free_gpus), _text(", ".join(holds) or "-"))
+        nodes.add_row(name, str(node.gpus), str(node.free_gpus), plain_text(", ".join(holds) or "-"))
     deployments, notes = plain_table("name", "kind", "state", "replicas", "revision", "up", "owner"), []
     for each in census.deployments:
         age, replicas = _duration(max(0, time.time() - each.started)), f"{each.serving} of {each.replicas}"
         facts = replicas if each.replicas else "-", str(each.revision or "-"), age, _owner(each.owner or "-", each.team)
         deployments.add_row(
-            _text(each.name), each.kind, _deployment_state(each.state, each.replicas), *map(_text, facts)
+            plain_text(each.name), each.kind, _deployment_state(each.state, each.replicas), *map(plain_text, facts)
         )
         what = f"{each.model} at {each.url}" if each.url else each.model  # too wide for columns
         notes.append(f"{each.name}: {what}")
@@ -126,7 +126,7 @@ def render_census(census: Census) -> RenderableType:
     if ended := [f"{each.name} ({each.state})" for each in reversed(census.ended)]:
         notes.append(f"The last to end: {listed(ended)}")
     running = [deployments, Text()] if census.deployments else [Text("Nothing runs.")]
-    return Group(nodes, Text(), *running, *map(_text, notes))
+    return Group(nodes, Text(), *running, *map(plain_text, notes))
 
 
 def _owner(owner: str, team: str | None) -> str:
@@ -188,7 +188,7 @@ def plain_table(*headings: str) -> Table:
     return table
 
 
-def _text(text: str, style: str = "") -> Text:
+def plain_text(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 

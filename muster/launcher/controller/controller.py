@@ -14,6 +14,7 @@ from muster.configs.wording import counted
 from muster.errors import ConfigError, DeploymentError, MusterError
 from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.editor import SpecEditor
+from muster.launcher.controller.fleet import Fleet
 from muster.launcher.controller.fronts import Fronts
 from muster.launcher.controller.growth import Growth
 from muster.launcher.controller.hosting import Hosting, Joined
@@ -120,7 +121,8 @@ class Controller:
             state, machine, hosting, connection, work, journal, context.orders, detached, wake
         )
         self._upgrader = Upgrader(state, agents, context.version)
-        self.placer = placer = Placer(state, hosting, connection, agents, work, clock, journal)
+        self.fleet = fleet = Fleet(state, hosting, connection, agents, work, clock, journal)
+        self.placer = placer = Placer(state, hosting, connection, agents, fleet, work, clock, journal)
         self.fronts = fronts = Fronts(
             state,
             lambda: editor.spec,
@@ -143,7 +145,18 @@ class Controller:
         self._growth = growth = Growth(state, placer, work, clock, journal, self._on_placed)
         self._observer = Observer(state, replicas, fronts, agents, connection, placer, growth)
         self.status = StatusBuilder(
-            state, editor, recorder, replicas, growth, fronts, agents, connection, machine, journal, context.version
+            state,
+            editor,
+            recorder,
+            replicas,
+            growth,
+            fronts,
+            agents,
+            fleet,
+            connection,
+            machine,
+            journal,
+            context.version,
         )
         self.on_joined: Callable[[Joined], None] = lambda joined: None
         self.on_step: Callable[[], None] = lambda: None
@@ -259,6 +272,8 @@ class Controller:
             fronts.observe(now, self._refuge)
         if self.replicas.observe(now):
             self.wake()
+        if self.fleet.observe(self.replicas) and state.has_served:
+            self._reconsider()
         if (usable := self._observer.usable_nodes) != self._usable_nodes:
             if state.has_served:
                 if usable - self._usable_nodes:
@@ -349,7 +364,7 @@ class Controller:
 
     def _on_edit(self, edit: Edit) -> None:
         if isinstance(edit, Drain) and not edit.drained:
-            self.state.gpu_evidence.pop(edit.node, None)
+            self.fleet.clear(edit.node)
         if self.state.has_served:
             if not isinstance(edit, Autoscale | Maintain):
                 self.replicas.retry()

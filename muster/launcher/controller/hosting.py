@@ -10,6 +10,7 @@ from muster.launcher.controller.state import AgentState, State
 from muster.launcher.registry.ledger import Ledger
 from muster.launcher.workloads.base import Workload
 from muster.protocol.agents import Orders
+from muster.protocol.health import Incident
 from muster.protocol.records import LogLine, Record
 from muster.system.processes import ProcessId
 
@@ -57,6 +58,8 @@ class View(NamedTuple):
     leaving: frozenset[str] = frozenset()  # Ray drains these itself
     head_id: str | None = None
     is_autoscaled: bool = False
+    gpus: Mapping[str, int] = {}  # by node
+    incidents: tuple[Incident, ...] = ()  # the cluster's history
 
     @property
     def drained(self) -> frozenset[str]:
@@ -83,6 +86,9 @@ class Hosting(Protocol):
         """Whether the cluster is one that can grow, and now has them."""
 
     def mark(self, node: str, *, drained: bool) -> None: ...
+
+    def remember(self, incidents: list[Incident]) -> None:
+        """Later looks have them, also those of other deployments."""
 
     def reserve(self, workload: Workload, request: PlacementRequest) -> Placement: ...
 

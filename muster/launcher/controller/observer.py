@@ -41,6 +41,7 @@ class Observer:
         fronts, load = self._fronts, self._fronts.load()
         retired, drained = self._placer.retired, self._connection.view.drained
         crowded, seen = self._crowded(spec.target.replicas), []
+        failing = self._placer.fleet.failing(self._replicas)
         served: dict[int, int] = {}  # the longest request that a replica which stays can take, by model
         for each in self._state.replicas:
             if each.leaving_since is None and each.has_served and each.phase is not ReplicaPhase.GIVEN_UP:
@@ -49,7 +50,8 @@ class Observer:
         for replica in self._replicas:
             busy, needed = self._use(spec, replica, load, served)
             can_be_replaced = replica.workload.policy.can_be_replaced
-            is_drained = not drained.isdisjoint(replica.nodes)
+            is_drained = replica.state.id in failing or not drained.isdisjoint(replica.nodes)
+            has_looked = replica.state.planned_after == replica.state.starts
             seen.append(
                 ReplicaView(
                     replica.state,
@@ -57,7 +59,7 @@ class Observer:
                     busy=busy,
                     needed=needed,
                     reachable=all(map(self._agents.is_heard, replica.nodes)),
-                    doubtful=bool(retired and retired & gpu_keys(replica.places)),
+                    doubtful=bool(retired and not has_looked and retired & gpu_keys(replica.places)),
                     drained=can_be_replaced and is_drained,
                     wants_other_hardware=not can_be_replaced and (is_drained or self._state.is_short(replica.state)),
                     is_searching=self._replicas.is_searching(replica),

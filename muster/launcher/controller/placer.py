@@ -15,6 +15,7 @@ from muster.configs.settings import Settings
 from muster.configs.wording import listed
 from muster.errors import ClusterError, MusterError, PlanError
 from muster.launcher.controller.agents import Agents
+from muster.launcher.controller.fleet import Fleet
 from muster.launcher.controller.hosting import Hosting, PlacementRequest
 from muster.launcher.controller.phases import ReplicaPhase
 from muster.launcher.controller.ray_connection import RayConnection
@@ -22,12 +23,11 @@ from muster.launcher.controller.replica import Replica
 from muster.launcher.controller.state import ReplicaState, Shortfall, State
 from muster.launcher.controller.work import Work
 from muster.launcher.registry.journal import Journal
-from muster.launcher.workloads.base import Verdict, Workload
+from muster.launcher.workloads.base import Workload
 from muster.protocol.spec import Pool, Spec
 from muster.protocol.status import StoredError
 from muster.system.clock import Clock
 
-_EVIDENCE_TO_RETIRE = 2
 _NOW_S = 5  # for a deployment that serves: requests may be waiting, so it takes what is free now
 _RESERVE_S = 180  # beyond the request's own time
 
@@ -47,12 +47,13 @@ class Placer:
         hosting: Hosting,
         connection: RayConnection,
         agents: Agents,
+        fleet: Fleet,
         work: Work,
         clock: Clock,
         journal: Journal,
     ) -> None:
         self._state, self._hosting, self._connection, self._agents = state, hosting, connection, agents
-        self._work, self._clock, self._journal = work, clock, journal
+        self.fleet, self._work, self._clock, self._journal = fleet, work, clock, journal
         self._reserving = asyncio.Lock()
         self.pending: list[Placement] = []  # reserved, and being checked and filled
         self.vacated: list[Replica] = []  # whose shards are kept, in case their successors have the same
@@ -61,10 +62,7 @@ class Placer:
 
     @property
     def retired(self) -> set[GpuKey]:
-        evidence = self._state.gpu_evidence
-        return {
-            (node, gpu) for node in evidence for gpu, count in evidence[node].items() if count >= _EVIDENCE_TO_RETIRE
-        }
+        return self.fleet.retired
 
     @property
     def avoided(self) -> set[str]:
@@ -73,14 +71,6 @@ class Placer:
     @property
     def usable_nodes(self) -> set[str]:
         return set(self._connection.view.nodes.values()) - self.avoided
-
-    def count(self, replica: ReplicaState, verdict: Verdict) -> None:
-        fault = verdict.fault
-        for place in replica.placement.plan.ranks:
-            if verdict.against_gpu and place.gpu_device and (place.node, place.gpu_id) == (fault.node, fault.gpu_id):
-                counts = self._state.gpu_evidence.setdefault(place.node, {})
-                counts[place.gpu_device] = counts.get(place.gpu_device, 0) + verdict.against_gpu
-                return
 
     def vacate(self, replica: Replica, spec: Spec) -> None:
         """For one that is removed."""
@@ -151,7 +141,7 @@ class Placer:
             f"GPU {each.gpu_id} of {each.node}" for each in places if (each.node, each.gpu_device) in retired
         )
         tries = [([*lost, *bad], retired)]
-        if lost and retired:  # a doubtful GPU is better than none
+        if retired and (lost or not policy.can_be_replaced):  # a doubtful GPU is better than none
             tries.append((lost, set()))
         if lost and not policy.can_be_replaced:  # otherwise its replacement asks
             await self._ask_for_more(replica, workload, _shrunk(layout, pool.min_dp))
@@ -175,13 +165,13 @@ class Placer:
         replica.shortfall = Shortfall(self._clock.time(), StoredError.of(ClusterError(reason)))
 
     async def search(self, replica: ReplicaState, workload: Workload, pool: Pool) -> None:
-        """For a gang that runs: room off its drained nodes, or else for more ranks.
+        """For a gang that runs: room off its drained nodes and retired GPUs, or else for more ranks.
 
         It gets a `next_placement` or a `shortfall`.
         """
         layout = self._state.layouts[replica.revision]
         fewest, asked = pool.min_dp, _shrunk(layout, pool.min_dp)
-        if self._connection.view.drained.isdisjoint(replica.placement.sites):
+        if self._connection.view.drained.isdisjoint(replica.placement.sites) and not self.fleet.causes(replica):
             fewest, asked = replica.placement.plan.dp + 1, layout
         await self._ask_for_more(replica, workload, asked)
         try:
@@ -234,7 +224,7 @@ class Placer:
 
     def _wanted(self) -> set[GpuKey]:
         """A retired GPU stays reserved, since Ray would hand it to the next that asks."""
-        return self.retired.union(*(gpu_keys(each.plan.ranks) for each in self._in_use()))
+        return self.fleet.held.union(*(gpu_keys(each.plan.ranks) for each in self._in_use()))
 
     async def _hold(self, recorded: set[GpuKey], nodes: dict[str, str]) -> None:
         """What the stored record has in use stays reserved, since the next controller would start ranks there."""
@@ -277,7 +267,8 @@ class Placer:
             )
             self._held = None
             try:
-                self.pending.append(placement := await self._reserve_most(workload, request, min_dp))
+                reserve = self._reserve_most if others or moving or not bad else self._reserve_first
+                self.pending.append(placement := await reserve(workload, request, min_dp))
             except MusterError as error:
                 raise NoRoom(error) from None
         try:
@@ -290,6 +281,14 @@ class Placer:
             return await self._prepare(workload, placement, check=is_new or is_idle)
         finally:
             self.pending.remove(placement)
+
+    async def _reserve_first(self, workload: Workload, request: PlacementRequest, min_dp: int | None) -> Placement:
+        """With no replica at all, a retired GPU is better than none. The preflight refuses one that cannot work."""
+        with contextlib.suppress(PlanError):
+            return await self._reserve_most(workload, request, min_dp)
+        placement = await self._reserve_most(workload, request._replace(without_gpus=()), min_dp)
+        self._journal.note("It does not fit without the retired GPUs, so it uses them; see `muster health`", "warning")
+        return placement
 
     async def _reserve_most(self, workload: Workload, request: PlacementRequest, min_dp: int | None) -> Placement:
         """The largest --dp that fits, from `min_dp` up to the request's own. Only the smallest is waited for."""
@@ -315,8 +314,10 @@ class Placer:
         except TimeoutError:
             raise ClusterError(f"Ray has not answered for {request.timeout_s + _RESERVE_S:g} s") from None
         except (PlanError, ClusterError) as error:
-            if drained := sorted(self._connection.view.drained):
-                raise type(error)(f"{error} (drained: {listed(drained)})") from None
+            retired = [each.incident.name for each in self.fleet.unwell if each.state == "retired"]
+            causes = {"drained": sorted(self._connection.view.drained), "retired": retired}
+            if said := "; ".join(f"{cause}: {listed(names)}" for cause, names in causes.items() if names):
+                raise type(error)(f"{error} ({said})") from None
             raise
 
     async def _prepare(self, workload: Workload, placement: Placement, *, check: bool) -> Placement:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 from msgspec.structs import replace
 
 from muster.cluster.access import ClusterAccess, Grant
+from muster.cluster.incidents import IncidentLog
 from muster.cluster.placement import GpuKey, Placement
 from muster.cluster.ray_internals import head_answers
 from muster.configs.settings import Settings
@@ -20,6 +21,7 @@ from muster.launcher.controller.state import AgentState, State
 from muster.launcher.registry.local import LocalRegistry
 from muster.launcher.workloads.base import Workload
 from muster.protocol.agents import Orders
+from muster.protocol.health import Incident
 from muster.system.network import choose_interface, local_interfaces, resolve_host
 from muster.system.processes import ProcessId
 
@@ -36,6 +38,7 @@ class RayHosting:
     daemonize: Daemonize
     _cluster: "Cluster"
     _reservation: "Reservation"
+    _incidents: IncidentLog
 
     def __init__(self, access: ClusterAccess, *, real_gpus_only: bool, owner: str | None = None) -> None:
         self._access, self._real_gpus_only, self._owner = access, real_gpus_only, owner
@@ -60,7 +63,7 @@ class RayHosting:
             cluster.check()
             cluster.names |= state.names
             cluster.former_names = {*state.agents, state.home_node or ""}
-            self._cluster = cluster
+            self._cluster, self._incidents = cluster, IncidentLog.of(cluster)
             self._reservation = Reservation(cluster, real_gpus_only=self._real_gpus_only, owner=self._owner)
             if self._owner is not None and not self.starts_ray:
                 self._reservation.adopt()
@@ -80,7 +83,8 @@ class RayHosting:
         members = self._cluster.members()
         head_id = next((member.id for member in members if member.is_head), None)
         names, is_autoscaled = {each.id: each.name for each in members}, any(each.is_managed for each in members)
-        return View(names, marked, leaving_nodes(members), head_id, is_autoscaled)
+        gpus = {each.name: each.gpus for each in members}
+        return View(names, marked, leaving_nodes(members), head_id, is_autoscaled, gpus, self._incidents.read())
 
     def occupy(self, nodes: Collection[str]) -> None:
         if not self._reserving.locked():  # a plan in the making may want any of the nodes that it has asked
@@ -95,6 +99,9 @@ class RayHosting:
         from muster.cluster.draining import mark
 
         mark(node, drained=drained)
+
+    def remember(self, incidents: list[Incident]) -> None:
+        self._incidents.add(incidents)
 
     def reserve(self, workload: Workload, request: PlacementRequest) -> Placement:
         from muster.cluster.sites import Sites

@@ -23,8 +23,8 @@ class ReplicaView:
     busy: bool = False  # a front has, or may yet send, a request that needs it
     needed: bool = False  # it is leaving, and no replica that stays could take those requests up
     reachable: bool = True  # the agents of its nodes are heard
-    doubtful: bool = False  # it has a GPU that has been retired
-    drained: bool = False  # or a node that is to be emptied
+    doubtful: bool = False  # it has a GPU that has been retired, and has not looked for another since it last ran
+    drained: bool = False  # it has a node that is to be emptied, or serves on hardware that has been retired
     wants_other_hardware: bool = False  # it cannot be replaced, and is on a drained node or short of ranks
     is_searching: bool = False
     crowded: bool = False  # it would be better off on a node that has come back

@@ -66,6 +66,12 @@ class Replica:
         return [(place.node, shard) for place, shard in zip(placement.plan.ranks, self._shards[1], strict=False)]
 
     @property
+    def may_leave_unasked(self) -> bool:
+        """A program that allows no restart may have no checkpoint to go on from."""
+        policy = self.workload.policy
+        return policy.can_be_replaced or bool(policy.restarts) or self._excuses_lost_nodes
+
+    @property
     def has_obeyed(self) -> bool:
         return self.state.phase in RUNNING and self.attempt is not None and self.attempt.has_obeyed
 

@@ -92,7 +92,7 @@ class Replicas:
                 replica.attempt.advances = load.advances.get(state.id, 0)
             proven = functools.partial(self._proof, replica)
             if verdict := replica.observe(now, has_requests=bool(load.requests.get(state.id)), proven=proven):
-                self._placer.count(state, verdict)
+                self._placer.fleet.count(state, verdict)
             if state.phase is not Phase.SERVING:
                 self._end_search(state)
             changed |= state.phase is not phase
@@ -170,6 +170,7 @@ class Replicas:
             case "remove":
                 if move := self._moves.pop(state.id, None):
                     move.cancel()
+                self._placer.fleet.keep(state)
                 self._placer.vacate(replica, self._editor.spec)
                 self._state.replicas.remove(state)
                 del self._by_id[state.id]
@@ -266,8 +267,10 @@ class Replicas:
 
     async def _move(self, replica: Replica) -> None:
         before = replica.state.placement
+        self._placer.fleet.keep(replica.state)
         await self._placer.move(replica.state, replica.workload, self._pool(replica.state))
         del self._moves[replica.state.id]
+        replica.state.planned_after = replica.state.starts
         replica.enter(Phase.PLACED if replica.state.placement is before else Phase.RESERVED)
         self._renumber()
 

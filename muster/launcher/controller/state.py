@@ -46,6 +46,7 @@ class ReplicaState(msgspec.Struct, kw_only=True):
     phase: ReplicaPhase = ReplicaPhase.RESERVED
     since: float = 0.0  # when it entered that phase
     starts: int = 0
+    planned_after: int = 0  # so many starts, it last looked for hardware
     free_restarts: int = 0  # those of its starts that followed no fault of its own
     restart_is_free: bool = False  # the next one
     exit_status: int | None = None  # of its last start that has ended, if that was a program's

@@ -6,6 +6,7 @@ from muster.configs.wording import counted, listed
 from muster.errors import DeploymentError
 from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.editor import SpecEditor
+from muster.launcher.controller.fleet import Fleet
 from muster.launcher.controller.fronts import Fronts
 from muster.launcher.controller.growth import Growth
 from muster.launcher.controller.machine import Machine
@@ -36,6 +37,7 @@ class StatusBuilder:
     growth: Growth
     fronts: Fronts
     agents: Agents
+    fleet: Fleet
     connection: RayConnection
     machine: Machine
     journal: Journal
@@ -135,7 +137,10 @@ class StatusBuilder:
             last = spec.open_changes[-1]
             doing = f"returning to revision {revision}" if last.error else last.summary
             return f"{doing.capitalize()}: {progress}"
-        if nodes := sorted(drained.intersection(self.replicas.nodes)):
+        failing = [
+            each.name for id in self.fleet.failing(self.replicas) for each in self.fleet.causes(self.replicas[id].state)
+        ]
+        if nodes := sorted({*drained.intersection(self.replicas.nodes), *failing}):
             obstacle = self.obstacle()
             return f"Moving off {listed(nodes)}" + (f": {obstacle.message.splitlines()[0]}" if obstacle else "")
         if ready != wanted or len(replicas) != wanted:
@@ -199,6 +204,8 @@ class StatusBuilder:
             exit_status=self._exit_status,
             owner=record.owner,
             team=spec.wanted.settings.cluster.team or record.owner,
+            unwell=tuple(self.fleet.unwell),
+            incidents=self.fleet.recent(self.replicas.nodes),
         )
 
     @property

@@ -124,6 +124,14 @@ class Usage(NamedTuple):
     speculation: Speculation = Speculation()
 
 
+class Suspicion(NamedTuple):
+    """Of a rank's GPU, while the rank runs."""
+
+    place: RankPlan
+    signal: str  # a key of `SIGNALS`
+    detail: str
+
+
 class Verdict(NamedTuple):
     fault: Fault
     error: MusterError  # to end with, if there is no restart
@@ -209,6 +217,10 @@ class Attempt(ABC):
     @abstractmethod
     def fault(self, now: float, *, has_requests: bool) -> Fault | None:
         """The first, as far as can be told at once."""
+
+    def take_suspicions(self) -> list[Suspicion]:
+        """Those that have come up since the last call."""
+        return []
 
     def suspects_requests(self, fault: Fault) -> bool:
         return False

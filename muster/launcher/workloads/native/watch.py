@@ -38,7 +38,7 @@ class RankWatch:
         self.failed_at: float | None = None
         self.output = LastLines()
         self.stack: str | None = None  # of its compute thread, when that last stood still
-        self._first_ecc_errors = 0
+        self._first_ecc_errors: int | None = None
 
     @property
     def place(self) -> RankPlan:
@@ -73,7 +73,7 @@ class RankWatch:
     @property
     def new_ecc_errors(self) -> int:
         """Those that its GPU had before this start are no reason to end it."""
-        return max(0, self.ecc_errors - self._first_ecc_errors)
+        return max(0, self.ecc_errors - (self._first_ecc_errors or 0))
 
     def hear(self, beat: Heartbeat, now: float) -> bool:
         """Returns whether the controller should act on it at once."""
@@ -81,7 +81,7 @@ class RankWatch:
         if before is None or (beat.vitals.phase, beat.vitals.done) != (before.vitals.phase, before.vitals.done):
             self.progressed_at = now
         self.beat, self.stack, self.serves = beat, beat.stack or self.stack, self.serves or beat.ready is not None
-        if before is None:
+        if self._first_ecc_errors is None and beat.reading.gpu is not None:
             self._first_ecc_errors = self.ecc_errors
         if beat.failure and self.failed_at is None:
             self.failed_at = now
