@@ -11,7 +11,7 @@ from muster.protocol.health import CLEARED, Incident, Part, Unwell
 
 BREAKER_SHARE = 0.25  # of a cluster's GPUs, the most that are retired
 _SAME_S = 600  # a signal that comes again within this is the same incident
-_KEPT_S, _KEPT_A_NODE = 90 * 24 * 3600, 100
+_KEPT_S, _MOST_KEPT = 90 * 24 * 3600, 500
 
 
 def in_order(incidents: Iterable[Incident]) -> list[Incident]:
@@ -70,12 +70,7 @@ def clearing(history: Collection[Incident], incidents: Iterable[Incident], detai
 
 
 def outdated(history: Collection[Incident], now: float) -> list[Incident]:
-    """Oldest first, so that an incident never outlives what cleared it. Open ones stay."""
-    left, still_open, found = Counter(each.node for each in history), set(open_incidents(history)), []
-    open_parts = {each.part for each in still_open}
-    for incident in in_order(history):
-        is_needed = incident in still_open or (incident.signal == CLEARED and incident.part in open_parts)
-        if not is_needed and (left[incident.node] > _KEPT_A_NODE or now - incident.time > _KEPT_S):
-            left[incident.node] -= 1
-            found.append(incident)
-    return found
+    """The oldest go first, so that no incident outlives what cleared it. Open ones stay."""
+    still_open = set(open_incidents(history))
+    others = [each for each in in_order(history) if each not in still_open]
+    return [each for age, each in enumerate(reversed(others)) if age >= _MOST_KEPT or now - each.time > _KEPT_S]

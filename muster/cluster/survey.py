@@ -12,11 +12,9 @@ from msgspec.structs import replace
 from muster.cluster import placement
 from muster.cluster.draining import drained_nodes
 from muster.cluster.environment import own_variables
-from muster.cluster.history import retired_keys, unwell
 from muster.cluster.holdings import Holdings, turn
-from muster.cluster.incidents import IncidentLog
 from muster.cluster.nodes import CALL_S, Cluster, Member, open_cluster
-from muster.cluster.placement import all_keys, only
+from muster.cluster.placement import GpuKey, all_keys, only
 from muster.cluster.ray_internals import free_gpus_by_node_id, raylets_visible_gpus
 from muster.cluster.scale_up import NO_GPU, is_shared
 from muster.configs.geometry import Geometry
@@ -194,14 +192,19 @@ def each_gpu_once(nodes: list[tuple[Member, Node]]) -> Inventory:
     )
 
 
-def live_plan(address: str, settings: Settings, geometry: Geometry | None) -> Plan:
+def live_plan(
+    address: str,
+    settings: Settings,
+    geometry: Geometry | None,
+    retired: Callable[[Cluster], set[GpuKey]] = lambda cluster: set(),
+) -> Plan:
     """The plan for what is free now on the cluster at `address`."""
     with open_cluster(address) as cluster:
         survey = Survey(cluster)
         settings = survey.with_device(settings)
         hardware = survey.hardware_for(settings, geometry, drained_nodes(cluster))
-        free, counts = survey.free(hardware), {each.name: each.gpus for each in cluster.members()}
-        if retired := retired_keys(unwell(IncidentLog.of(cluster).read(), counts)):
-            with contextlib.suppress(PlanError):  # as a launch does
-                return survey.plan(settings, placement.without(free, retired), geometry)
+        free = survey.free(hardware)
+        if avoided := retired(cluster):
+            with contextlib.suppress(PlanError):  # as in a launch
+                return survey.plan(settings, placement.without(free, avoided), geometry)
         return survey.plan(settings, free, geometry)

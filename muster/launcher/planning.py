@@ -12,6 +12,7 @@ from muster.configs.geometry import Geometry
 from muster.configs.settings import Settings
 from muster.configs.source import ModelSource, find_model
 from muster.errors import ConfigError, ModelError
+from muster.launcher.registry.incidents import retired_in
 from muster.launcher.workloads.http.commands import check_plan, check_settings
 from muster.launcher.workloads.http.flags import changes_the_fit
 from muster.topology.described import equal_nodes, read_cluster
@@ -54,7 +55,7 @@ def _plan(settings: Settings, geometry: Geometry | None) -> Plan:
     if described is None and (address := shared_address(settings.cluster)) is not None:
         from muster.cluster.survey import live_plan  # the only path that imports Ray
 
-        return live_plan(address, settings, geometry)
+        return live_plan(address, settings, geometry, retired_in)
     return make_plan(settings, described or _without_a_cluster(settings), geometry)
 
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from muster.cluster.history import clearing, open_incidents
-from muster.cluster.incidents import IncidentLog
+from muster.launcher.registry.incidents import IncidentLog
 from tests.support.commands import Background, muster
 from tests.support.deployments import wait_for
 from tests.support.fake_engine import following

@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Iterator
 
 from muster.cluster.history import clearing, open_incidents
-from muster.cluster.incidents import IncidentLog
 from muster.configs.wording import did_you_mean, listed, quoted
 from muster.errors import ConfigError, DeploymentError, MusterError
 from muster.launcher.api import changes
 from muster.launcher.api.changes import POLL_S
 from muster.launcher.registry.client import Client
+from muster.launcher.registry.incidents import IncidentLog
 from muster.launcher.registry.local import LocalRegistry
 from muster.protocol.records import Registry, entries
 from muster.protocol.status import Status

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, TypeVar
 from msgspec.structs import replace
 
 from muster.cluster.access import ClusterAccess, Grant
-from muster.cluster.incidents import IncidentLog
 from muster.cluster.placement import GpuKey, Placement
 from muster.cluster.ray_internals import head_answers
 from muster.configs.settings import Settings
@@ -18,6 +17,7 @@ from muster.launcher.agent.start import Daemonize, daemonize, ray_node_environme
 from muster.launcher.controller.hosting import Announce, Joined, PlacementRequest, View
 from muster.launcher.controller.ray_connection import HEAD_SILENCE_S
 from muster.launcher.controller.state import AgentState, State
+from muster.launcher.registry.incidents import IncidentLog
 from muster.launcher.registry.local import LocalRegistry
 from muster.launcher.workloads.base import Workload
 from muster.protocol.agents import Orders

@@ -8,17 +8,17 @@ import pytest
 from click.testing import CliRunner
 
 from muster.cluster.history import clearing, is_news, open_incidents, outdated, retired_keys, unwell
-from muster.cluster.incidents import IncidentLog
 from muster.cluster.placement import all_keys, without
 from muster.diagnostics.health.overview import overview
 from muster.diagnostics.report import Gpu, NodeReport, Nvidia
 from muster.errors import ClusterError, ConfigError
 from muster.launcher.cli.main import cli
+from muster.launcher.registry.incidents import IncidentLog
+from muster.launcher.registry.tables import open_table
 from muster.protocol.health import Incident
 from muster.topology import inventory
 
 NOW = time.time()
-STORED = b'{"time":%f,"node":"a","gpu":"1","uuid":null,"signal":"unknown","detail":"x","retires":true,"more":1}'
 
 
 @pytest.fixture(autouse=True)
@@ -28,10 +28,6 @@ def _own_history(tmp_path, monkeypatch):
 
 def incident(node="a", gpu="0", *, at=0, signal="ecc", retires=True, uuid=None):
     return Incident(time=NOW + at, node=node, gpu=gpu, uuid=uuid, signal=signal, detail="is ill", retires=retires)
-
-
-class Store(dict):
-    starting_with, put, delete = dict.keys, dict.__setitem__, dict.__delitem__
 
 
 @pytest.mark.parametrize(
@@ -78,18 +74,18 @@ def test_a_gpu_is_known_by_its_uuid_under_any_number_and_on_any_node():
 def test_a_flood_of_notes_pushes_out_neither_an_open_incident_nor_what_cleared_another():
     history = [incident(at=-1e8), closed := incident(gpu="1", at=-1e8)]
     history += clearing(history, [closed], "was cleared", NOW - 1e7)
-    history += [incident(gpu="2", at=at, retires=False) for at in range(300)]
+    history += [incident(gpu="2", at=at, retires=False) for at in range(600)]
     kept = set(history) - set(outdated(history, NOW))
-    assert len(kept) == 100 and open_incidents(kept) == history[:1]
+    assert len(kept) == 501 and open_incidents(kept) == history[:1]
 
 
-def test_the_disk_brings_the_history_back_to_a_new_head_and_a_damaged_entry_is_skipped(tmp_path):
-    IncidentLog("head", Store()).add([first := incident()])
-    (tmp_path / "muster/health/head/later.json").write_bytes(STORED % (NOW + 1))
-    (tmp_path / "muster/health/head/cut.json").write_bytes(b'{"time')
-    store = Store()
-    assert [each.name for each in IncidentLog("head", store).read()] == ["a:0", "a:1"]
-    assert IncidentLog("on another machine", store).read()[0] == first and not IncidentLog().read()
+def test_the_disk_brings_the_history_back_to_a_new_head_and_a_damaged_copy_is_passed_over(tmp_path):
+    old, new = (open_table(name, Incident, on_a_cluster=False) for name in ("old store", "new store"))
+    IncidentLog("head", old).add(history := (incident(), incident(gpu="1", signal="of a later muster")))
+    assert IncidentLog("head", new).read() == history and not IncidentLog().read()
+    (copy,) = tmp_path.glob("muster/incidents-head/*/*")
+    copy.write_bytes(b'{"cut')
+    assert IncidentLog("head", new).read() == history
 
 
 def test_health_shows_a_retired_gpu_until_it_is_cleared():
