@@ -2,6 +2,7 @@
 
 import json
 import time
+from unittest import mock
 
 import pytest
 
@@ -36,15 +37,20 @@ RETIRING = {
 
 @pytest.fixture
 def machines(ray_cluster, tmp_path):
-    """By node. Whatever they have had retired is cleared afterwards, through the copy on disk."""
+    """By node. Whatever they have had retired is cleared afterwards."""
     first, second = Machine(tmp_path / "node1", gpus=4), Machine(tmp_path / "node2", gpus=2)
     with first.mounted(ray_cluster[1]), second.mounted(ray_cluster[2]):
         yield {"node1": first, "node2": second}
     clear_all(ray_cluster)
+    after = json.loads(muster("health", "--address", ray_cluster.address, "--json", host=ray_cluster[0]).stdout)
+    assert all(part["state"] == "ok" for node in after["nodes"] for part in (node, *node["gpus"]))
 
 
 def clear_all(cluster):
-    history = (log := IncidentLog(cluster.address)).read()
+    """In the copy on the head's disk, which is quicker than a command. The next reader there passes it on."""
+    with mock.patch("socket.gethostname", lambda: cluster[0].name):
+        log = IncidentLog(cluster.address)
+    history = log.read()
     log.add(clearing(history, open_incidents(history), "was cleared", time.time()))
 
 
