@@ -81,6 +81,9 @@ class SimulatedNodes:
     def remember(self, incidents: object) -> None:
         """Its nodes have none."""
 
+    def free_gpus(self) -> dict[str, int]:
+        return {}
+
     def reserve(self, workload: Workload, request: PlacementRequest) -> Placement:
         plan = make_plan(request.settings, self._nodes, workload.geometry)
         return Placement(plan, {place.node: Site(address=LOOPBACK) for place in plan.ranks})

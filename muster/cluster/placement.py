@@ -2,19 +2,33 @@
 
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import msgspec
 from msgspec.structs import replace
 
 from muster.cluster.environment import device_environment, forwarded
+from muster.errors import ClusterError
 from muster.topology.inventory import Gpu, Inventory, Node
 from muster.topology.plan import Plan, RankPlan
 
 GpuKey = tuple[str, str]  # node name, Gpu.device
 ALL_GPUS = "*"  # in place of a device, for `without`
+Fit = Callable[[Collection[GpuKey], Collection[GpuKey]], frozenset[GpuKey]]
 
 _THREADS_BESIDE_A_GPU = 4
+
+
+class Busy(ClusterError):
+    """A plan would fit the cluster, but not the GPUs that can be had now. It has `needed` of them.
+
+    `fit` plans again, as if the GPUs of its first argument were free too. Its second are some that are known not to
+    be free. It returns the plan's GPUs, or none.
+    """
+
+    def __init__(self, message: str, needed: int, fit: Fit) -> None:
+        super().__init__(message)
+        self.needed, self.fit = needed, fit
 
 
 class Site(msgspec.Struct, frozen=True, kw_only=True):

@@ -5,9 +5,7 @@ hopeful guess, reserve on the nodes of that plan, read what was granted, and pla
 Nodes that no plan wants are never touched, and a launch that has to wait holds nothing meanwhile.
 """
 
-import logging
-import random
-import time
+import functools
 from collections import Counter
 from collections.abc import Collection, Mapping
 
@@ -15,24 +13,20 @@ from msgspec.structs import replace
 
 from muster.cluster.holdings import Holdings, turn
 from muster.cluster.nodes import Cluster
-from muster.cluster.placement import GpuKey, all_keys, gpu_keys, idle, only, without
+from muster.cluster.placement import Busy, GpuKey, all_keys, gpu_keys, idle, only, without
 from muster.cluster.ray_internals import free_gpus_by_node_id
 from muster.cluster.survey import Survey
 from muster.configs.geometry import Geometry
 from muster.configs.layout import Layout
 from muster.configs.settings import Settings
 from muster.configs.wording import listed
-from muster.errors import ClusterError, PlanError
+from muster.errors import PlanError
 from muster.topology.inventory import Inventory, Node
 from muster.topology.plan import Plan
 from muster.topology.planner import make_plan
 from muster.topology.usable import is_pinned, usable_gpus
 
-log = logging.getLogger(__name__)
-
 _TURN_S = 30
-_POLL_S = 0.25
-_RETRY_S = 5  # with no change in Ray's counts, memory may still have been freed, or a node may have joined
 
 
 class Reservation:
@@ -53,42 +47,38 @@ class Reservation:
         without_gpus: Collection[GpuKey] = (),
         vacated: Collection[GpuKey] = (),
         crowding: Mapping[str, int] = {},
+        promised: Collection[GpuKey] = (),
+        free: Mapping[str, int] | None = None,
+        most_gpus: int | None = None,
         dry_run: bool = False,
     ) -> Plan:
         """A plan whose GPUs are all held. It may use those held already; follow it with `keep_only`.
 
-        Raises PlanError at once if the whole cluster is too small, and ClusterError if it stays too busy. A dry run
-        only plans, as if all GPUs were free. The memory that is in use on `vacated` GPUs counts as free.
-        `crowding` counts the ranks that the deployment has on each node already.
+        Raises PlanError if the whole cluster is too small, and Busy if it is too busy. A dry run only plans, as if all
+        GPUs were free. `timeout_s` is for other launches to choose theirs. `PlacementRequest` explains the rest.
         """
         self._holdings.keep_on(self._cluster.members())
-        deadline, shortfall, before = None, None, self._holdings.keys
-        settings = self.survey.with_device(settings)
-        while True:
-            hardware = self.survey.hardware_for(settings, geometry, without_nodes)
-            hardware = idle(without(hardware, without_gpus), vacated)
-            hardware = tuple(replace(node, own_ranks=crowding.get(node.name, 0)) for node in hardware)
-            deadline = deadline or time.monotonic() + timeout_s
-            ideal, hardware = self._plan_on_idle_cluster(settings, hardware, geometry)
-            if ideal.device == "cpu" or dry_run:
-                return ideal
-            with turn(self._cluster, min(_TURN_S, timeout_s)):
-                counts = self.survey.free_counts()
-                try:
-                    plan = self._try(settings, hardware, geometry, counts)
-                except PlanError as error:
-                    self.keep_only(before)
-                    missing = f"{_first_clause(error)} ({_occupancy(hardware, counts)})"
-                else:
-                    self.keep_only(before | gpu_keys(plan.ranks))
-                    return self._with_warning(plan)
-            if time.monotonic() > deadline:
-                if timeout_s == settings.cluster.cluster_timeout:
-                    missing = f"the GPUs were not granted within {timeout_s:g} s (--cluster-timeout): {missing}"
-                raise ClusterError(missing)
-            if missing != shortfall:
-                log.warning("Waiting for GPUs: %s", shortfall := missing)
-            self._wait_for_more(counts, min(deadline, time.monotonic() + _RETRY_S * (0.5 + random.random())))
+        before, settings = self._holdings.keys, self.survey.with_device(settings)
+        hardware = idle(without(self.survey.hardware_for(settings, geometry, without_nodes), without_gpus), vacated)
+        hardware = tuple(replace(node, own_ranks=crowding.get(node.name, 0)) for node in hardware)
+        ideal, hardware = self._plan_on_idle_cluster(settings, hardware, geometry)
+        if ideal.device == "cpu" or dry_run:
+            return ideal
+        hardware, needed = without(hardware, promised), len(gpu_keys(ideal.ranks))
+        with turn(self._cluster, min(_TURN_S, timeout_s)):
+            counts = self.survey.free_counts()
+            if free is not None:
+                counts = {node: min(count, free.get(node, 0)) for node, count in counts.items()}
+            fit = functools.partial(fit_with, settings, hardware, geometry, counts, before)
+            if most_gpus is not None and needed > most_gpus:
+                raise Busy(f"it may have only {most_gpus} more", needed, fit)
+            try:
+                plan = self._try(settings, hardware, geometry, counts)
+            except PlanError as error:
+                self.keep_only(before)
+                raise Busy(f"{_first_clause(error)} ({_occupancy(hardware, counts)})", needed, fit) from None
+            self.keep_only(before | gpu_keys(plan.ranks))
+        return self._with_warning(plan)
 
     def hold(self, wanted: set[GpuKey]) -> set[GpuKey]:
         """Holds these GPUs, which are in use already, and no others. Returns those that could not be had."""
@@ -144,12 +134,6 @@ class Reservation:
             untaken.subtract(asked)
             tried.update(asked)
 
-    def _wait_for_more(self, counts: dict[str, int], until: float) -> None:
-        while time.monotonic() < until:
-            time.sleep(_POLL_S)
-            if any(count > counts[node] for node, count in self.survey.free_counts().items()):
-                return
-
     def _logical(self, keys: set[GpuKey]) -> set[GpuKey]:
         return {(node, device) for node, device in keys if device in self.survey.facts[node].logical}
 
@@ -157,6 +141,24 @@ class Reservation:
         if not (logical := self._logical(gpu_keys(plan.ranks))):
             return plan
         return replace(plan, warnings=(*plan.warnings, f"{_unseen(logical)}: they are logical, and cannot compute"))
+
+
+def fit_with(
+    settings: Settings,
+    hardware: Inventory,
+    geometry: Geometry | None,
+    free: Mapping[str, int],
+    held: set[GpuKey],
+    freed: Collection[GpuKey],
+    taken: Collection[GpuKey],
+) -> frozenset[GpuKey]:
+    """`Busy.fit`, for a launch that has `held` and has found that many `free` on each node."""
+    known = {*held, *freed, *taken}
+    guess = held.union(freed, *(_guess(node, free.get(node.name, 0), known, settings.layout) for node in hardware))
+    try:
+        return frozenset(gpu_keys(make_plan(settings, only(idle(hardware, freed), guess), geometry).ranks))
+    except PlanError:
+        return frozenset()
 
 
 def _guess(node: Node, count: int, held: set[GpuKey], layout: Layout) -> set[GpuKey]:

@@ -70,11 +70,6 @@ def digest_of(secret: str) -> str:
     return hashlib.sha256(secret.strip().encode(errors="surrogateescape")).hexdigest()
 
 
-def merged(keys: Mapping[str, Key], copy: Mapping[str, Key]) -> dict[str, Key]:
-    later = {name: key for name, key in copy.items() if name not in keys or key.changed > keys[name].changed}
-    return {**keys, **later}
-
-
 def summed(usages: Iterable[Mapping[str, Usage]]) -> dict[str, Usage]:
     """Each is by the names of keys."""
     total: dict[str, Usage] = {}

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import msgspec
 
 from muster.configs.wording import quoted
+from muster.protocol.shares import Share
 from muster.protocol.status import Kind, Status, StoredError
 from muster.protocol.wire import Endpoint
 
@@ -54,6 +55,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     error: StoredError | None = None  # why it failed
     remote_control: Endpoint | None = None  # for other machines, where `control` is a Unix socket
     owner: str | None = None  # the user who launched it
+    share: Share | None = None  # on a shared cluster, while it holds or wants GPUs
     usage: msgspec.Raw = _NOTHING  # by front, and by key
     # Of one that `muster apply` has made.
     applied_to: str | None = None  # a `Registry.address`
@@ -74,7 +76,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
         return f"muster/{self.name}/{self.started:.6f}"
 
     def ended(self, final: Status | None, error: StoredError | None = None) -> "Record":
-        cleared = {"agents": (), "latest": None, "state": _NOTHING, "keys": _NOTHING}
+        cleared = {"agents": (), "latest": None, "share": None, "state": _NOTHING, "keys": _NOTHING}
         return msgspec.structs.replace(self, final=final, error=error, version=self.version + 1, **cleared)
 
 

@@ -7,6 +7,7 @@ import sys
 import time
 from unittest import mock
 
+from muster.cluster.placement import Busy
 from muster.configs.options import load_settings
 from muster.configs.presets import PRESETS
 from muster.errors import MusterError
@@ -46,13 +47,16 @@ class Session:
         self._cluster, self._reservation = cluster, Reservation(cluster)
 
     def acquire(self, timeout_s=60, model=None, **flags):
-        """Each rank's node and GPU, or else the error as text."""
-        try:
-            settings = load_settings(flags | {"cluster_timeout": timeout_s})
-            self._plan = self._reservation.acquire(settings, PRESETS.get(model), timeout_s=timeout_s)
-        except MusterError as error:
-            return f"{type(error).__name__}: {error}"
-        return [f"{place.node}:{place.gpu_id}" for place in self._plan.ranks]
+        """Each rank's node and GPU, or else the error as text. A cluster that is busy is tried again until then."""
+        settings, deadline = load_settings(flags | {"cluster_timeout": timeout_s}), time.monotonic() + timeout_s
+        while True:
+            try:
+                self._plan = self._reservation.acquire(settings, PRESETS.get(model), timeout_s=timeout_s)
+                return [f"{place.node}:{place.gpu_id}" for place in self._plan.ranks]
+            except MusterError as error:
+                if not isinstance(error, Busy) or time.monotonic() > deadline:
+                    return f"{type(error).__name__}: {error}"
+            time.sleep(0.5)
 
     def await_gpus(self, **flags):
         """What was announced, and then the error if there was one."""

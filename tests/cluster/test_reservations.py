@@ -58,7 +58,7 @@ def test_base_and_step_never_reach_another_deployments_gpu(drivers, ray_cluster)
     wait_for(lambda: one.use() == {"free": 4, "groups": 2})
 
     refusal = other.acquire(tp=2, base_gpu_id=2, timeout_s=0.5)
-    assert refusal.startswith("ClusterError: the GPUs were not granted within 0.5 s")
+    assert refusal.startswith("Busy")
     assert "GPU 3 is not free on node1" in refusal and "node1 2 of 4" in refusal
     wait_for(lambda: one.use() == {"free": 4, "groups": 2})
 
@@ -102,7 +102,7 @@ def test_memory_that_others_hold_is_avoided_or_waited_for(drivers):
     try:
         driver.fake_nvml(node="node1", used_gib=[79, 79, 79, 0])
         refusal = driver.acquire(timeout_s=0.1, **flags)
-        assert refusal.startswith("ClusterError: the GPUs were not granted") and "does not fit" in refusal
+        assert refusal.startswith("Busy") and "does not fit" in refusal
         driver.fake_nvml(node="node1", used_gib=[79, 0, 79, 0])
         assert driver.acquire(**flags) == ["node1:1", "node1:3"]
     finally:

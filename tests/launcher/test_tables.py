@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from muster.errors import ClusterError
-from muster.launcher.registry.tables import open_table
-from muster.protocol.keys import Key, merged
+from muster.launcher.registry.tables import merged, open_table
+from muster.protocol.keys import Key
 
 
 @pytest.fixture

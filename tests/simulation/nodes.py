@@ -1,5 +1,6 @@
 """Agents, ranks and fronts that speak the real protocol, and do nothing else."""
 
+import signal
 from dataclasses import dataclass, field
 
 import msgspec
@@ -20,6 +21,7 @@ from muster.protocol.agents import (
     ProcessReport,
     Renew,
     Start,
+    as_text,
 )
 from muster.protocol.directives import CheckFolder, Directive, DirectiveAck, Held
 from muster.protocol.fronts import NO_MODEL, FrontBeat, Load, Pulse, Retire, RoutingTable, ToFront
@@ -32,6 +34,7 @@ from muster.system.gauges import Reading
 from muster.system.processes import ProcessId
 
 TICK_S = 1.0
+SAVE_S = 2
 BROKEN = 1000  # with a --max-running-requests from here on, a rank does not start
 FILE = "model.safetensors"
 
@@ -74,7 +77,7 @@ class Rank(Process):
         self.spec = spec = _read_spec(process.spec)
         self.gpu, self.weights, self.content = (agent.node, spec.plan.ranks[spec.rank].gpu_device), spec.weights, None
         self.held, self.inbox = None, Endpoint(f"rank {self.pid}", b"")
-        self.world.on_rank_start(self)
+        self.world.on_rank_start(self, self.inbox.url)
         self.world.later(self.world.random.uniform(0.1, 1.5), self._start)
 
     @property
@@ -124,6 +127,29 @@ class Rank(Process):
     def _crash(self, summary):
         self.held = None
         self.post(Heartbeat(self.pid, _SERVING, None, _READING, failure=Failure(summary, "", bad_input=True)))
+
+
+class Trainer(Process):
+    """Its GPU is checked as that of any rank. It takes a while to save, and then exits with 0."""
+
+    def __init__(self, agent, process):
+        super().__init__(agent, process.name)
+        self.variables = as_text(process.environment)
+        devices = self.variables["CUDA_VISIBLE_DEVICES"].split(",")
+        self.gpu, self.signals = (agent.node, devices[int(self.variables["LOCAL_RANK"])]), []
+        self.world.on_rank_start(self, self.pid)
+
+    def end(self, status, *, told_to_stop=False):
+        if told_to_stop and self.is_alive and -status not in self.signals:
+            self.signals.append(-status)
+        if status == -signal.SIGUSR1:
+            self.world.later(SAVE_S, self._exit_saved)
+        else:
+            super().end(status, told_to_stop=told_to_stop)
+
+    def _exit_saved(self):
+        if self.is_alive:
+            self.report = ProcessReport(self.pid, Exit(0, 0, told_to_stop=True), gone=True)
 
 
 @dataclass(eq=False)
@@ -255,7 +281,7 @@ class Agent:
                     self._assign(channel, message)
             case Start() if self._may_start(message.process.name):
                 process = message.process
-                started = Front(self, process.name) if process.listener else Rank(self, process)
+                started = Front(self, process.name) if process.listener else self.world.rank(self, process)
                 self.processes[process.name] = started
                 self.report_soon()
             case Mail() if (process := self.processes.get(message.process)) and process.is_alive:

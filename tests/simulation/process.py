@@ -4,11 +4,12 @@ import asyncio
 import errno
 import functools
 import os
+from collections import Counter
 
 import msgspec
 from msgspec.structs import replace
 
-from muster.cluster.placement import ALL_GPUS, Placement, Site
+from muster.cluster.placement import ALL_GPUS, Busy, Placement, Site
 from muster.configs.options import load_settings
 from muster.configs.presets import PRESETS
 from muster.errors import ClusterError, ModelError, PlanError
@@ -18,6 +19,7 @@ from muster.launcher.controller.hosting import Joined, View
 from muster.launcher.controller.state import AgentState
 from muster.launcher.registry.journal import Journal
 from muster.launcher.registry.ledger import Ledger
+from muster.launcher.registry.tables import merged
 from muster.launcher.workloads.native.workload import Native
 from muster.protocol.agents import ANOTHER_IS_IN_CHARGE, DEPLOYMENT_IS_OVER
 from muster.protocol.records import Record
@@ -47,6 +49,11 @@ class Disk:
 
     def read(self):
         return _read_record(self.record) if isinstance(self.record, bytes) else self.record
+
+
+class _Reader:
+    def __init__(self, store):
+        self.get, self.starting_with = store.get, lambda prefix: list(store)
 
 
 class Channel:
@@ -164,7 +171,8 @@ class ControllerProcess:
             self.kill(1)
 
     def _on_trouble(self, error):
-        assert not self.is_alive, f"a task of the controller has failed: {error}"
+        if self.is_alive:
+            raise AssertionError(f"a task of the controller has failed: {error}") from error
 
     def _on_exit(self, task):
         if not task.cancelled():
@@ -183,10 +191,10 @@ class ControllerProcess:
         def run():
             try:
                 settle(future.set_result, function(*arguments, **keywords))
+            except (Busy, ModelError, PlanError) as error:
+                settle(future.set_exception, error)
             except ClusterError as error:
                 world.later(_UNANSWERED_S, settle, future.set_exception, error)
-            except (ModelError, PlanError) as error:
-                settle(future.set_exception, error)
 
         if self.is_alive:
             world.later(world.random.random() if world.is_flaky else 0.002, run)
@@ -254,20 +262,35 @@ class ControllerProcess:
         self.world.asked_for_gpus = True
         return False
 
+    def free_gpus(self):
+        self._need_head()
+        world = self.world
+        return Counter(node for node, _ in sorted(set(world.gpus) - world.taken - world.reserved))
+
     def reserve(self, workload, request):
         self._need_head()
         world, count = self.world, request.settings.layout.dp
-        taken = set() if request.dry_run else world.others
-        free = [
+        if not self.is_alive:
+            raise ClusterError("it has died")
+        usable = [
             gpu
             for gpu in world.gpus
             if gpu[0] in world.members.values()
             and gpu[0] not in request.without_nodes
             and world.can_reach(HEAD, gpu[0])
-            if gpu not in taken and {gpu, (gpu[0], uuid_of(gpu)), (gpu[0], ALL_GPUS)}.isdisjoint(request.without_gpus)
+            if {gpu, (gpu[0], uuid_of(gpu)), (gpu[0], ALL_GPUS)}.isdisjoint(request.without_gpus)
         ]
-        if len(free) < count:
+        if len(usable) < count:
             raise PlanError("too few GPUs")
+        usable = [gpu for gpu in usable if gpu not in request.promised]
+        free = usable if request.dry_run else self._to_be_had(usable, request)
+
+        def fit(freed, _):
+            found = [*free, *(gpu for gpu in usable if gpu in freed and gpu not in free)]
+            return frozenset(found[:count] if len(found) >= count else ())
+
+        if len(free) < count or (request.most_gpus is not None and count > request.most_gpus):
+            raise Busy("too few GPUs", count, fit)
         chosen = world.random.sample(free, count)
         if not request.dry_run:
             self._held.update(chosen)
@@ -277,13 +300,23 @@ class ControllerProcess:
         folder = workload.source.folder if isinstance(workload, Weights) else None
         return Placement(plan, {node: Site(address=node, checkpoint=folder) for node, _ in chosen})
 
+    def _to_be_had(self, usable, request):
+        taken, left, found = self.world.taken, Counter(self.free_gpus() if request.free is None else request.free), []
+        for gpu in usable:
+            if gpu in self.world.reserved and gpu not in taken:
+                found.append(gpu)
+            elif gpu not in taken and left[gpu[0]]:
+                found.append(gpu)
+                left[gpu[0]] -= 1
+        return found
+
     def prepare(self, workload, placement, announce, *, check):
         return placement
 
     def hold(self, gpus):
         self._need_head()
         self.world.reserved -= self._held - gpus
-        self._held = gpus - self.world.others
+        self._held = gpus - self.world.taken
         self.world.reserved |= self._held
         return gpus - self._held
 
@@ -311,6 +344,16 @@ class ControllerProcess:
     def claim(self, record):
         self._need_head()
         return self.world.last_record is None
+
+    def running(self):
+        self._need_head()
+        others = (each for each in self.world.worlds if each.last_record is None)
+        return list(filter(None, (Ledger(_Reader(each.store), each.id).newest() for each in others)))
+
+    def quotas(self, copy):
+        self._need_head()
+        self.world.quotas.update(merged(self.world.quotas, copy))
+        return dict(self.world.quotas)
 
     def ledger(self, record):
         return Ledger(self, record.id)

@@ -5,56 +5,17 @@ import signal
 
 import msgspec
 import pytest
-from msgspec.structs import replace
 
-from muster.configs.options import with_values
-from muster.launcher.controller.launch import workloads
-from muster.protocol.agents import Exit, ProcessReport, as_text
 from muster.protocol.edits import Drain
-from muster.protocol.spec import MAIN, Pool, Revision, Spec, StoredProgram, Target
-from tests.simulation.nodes import Process
-from tests.simulation.process import SETTINGS
 from tests.simulation.schedules import logged
 from tests.simulation.test_policies import Scene
 from tests.simulation.world import LAUNCHER, World
-
-SAVE_S = 2
-
-
-class Trainer(Process):
-    """Its GPU is checked as that of any rank. It takes a while to save, and then exits with 0."""
-
-    def __init__(self, agent, process):
-        super().__init__(agent, process.name)
-        self.variables = as_text(process.environment)
-        devices = self.variables["CUDA_VISIBLE_DEVICES"].split(",")
-        self.gpu, self.signals = (agent.node, devices[int(self.variables["LOCAL_RANK"])]), []
-        assert all(other.gpu != self.gpu for other in self.world.live_ranks), f"GPU {self.gpu} has two ranks"
-        assert self.gpu not in self.world.others, f"GPU {self.gpu} is somebody else's"
-        self.world.ranks[self.pid] = self
-
-    def end(self, status, *, told_to_stop=False):
-        if told_to_stop and self.is_alive and -status not in self.signals:
-            self.signals.append(-status)
-        if status == -signal.SIGUSR1:
-            self.world.later(SAVE_S, self._exit_saved)
-        else:
-            super().end(status, told_to_stop=told_to_stop)
-
-    def _exit_saved(self):
-        if self.is_alive:
-            self.report = ProcessReport(self.pid, Exit(0, 0, told_to_stop=True), gone=True)
 
 
 class Run(Scene):
     async def begin(self, dp, *, min_dp=None, max_restarts=0):
         world = self.world
-        settings = with_values(SETTINGS, {"dp": dp, "max_restarts": max_restarts, "detach": True})
-        revision = Revision(settings=settings, program=StoredProgram(command=(b"train",), log_folder=str(world.logs)))
-        spec = Spec(revisions=(revision,), target=Target(pools={MAIN: Pool("gang", min_dp=min_dp)}))
-        world.launch()
-        disk = world.disks[LAUNCHER]
-        disk.record = replace(disk.record, kind="run", spec=msgspec.Raw(msgspec.json.encode(spec)))
+        world.launch_run(world.logs, dp=dp, min_dp=min_dp, max_restarts=max_restarts)
         await self.until(lambda: world.live_ranks and self.controller.state.has_served, 30, "a start")
 
     @property
@@ -80,13 +41,10 @@ class Run(Scene):
 
 
 @pytest.fixture
-def play(request, monkeypatch, tmp_path):
-    monkeypatch.setattr("tests.simulation.nodes.Rank", Trainer)
-
+def play(request, tmp_path):
     def play(script, *, nodes, gpus=1, seed=0):
         world = World(seed, nodes=nodes, gpus=gpus)
-        world.url, world.logs = "", tmp_path
-        world.workload = workloads({"TOKEN": "secret"})
+        world.logs = tmp_path
         with logged(world, request.node.name):
             world.loop.run(script(Run(world)))
 

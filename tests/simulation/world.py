@@ -3,20 +3,22 @@
 import contextvars
 import itertools
 import random
+from types import SimpleNamespace
 
 import msgspec
 
 from muster.configs.options import with_values
 from muster.configs.presets import PRESETS
 from muster.configs.source import ModelSource
+from muster.launcher.controller.launch import workloads
 from muster.launcher.controller.phases import ReplicaPhase
 from muster.launcher.controller.state import HOME, AgentState, State
 from muster.protocol.records import Record
-from muster.protocol.spec import Content, Revision, Spec
+from muster.protocol.spec import MAIN, Content, Pool, Revision, Spec, StoredProgram, Target
 from muster.protocol.wire import Endpoint
 from muster.version import __version__
 from tests.simulation.loop import Clock, Loop
-from tests.simulation.nodes import Agent
+from tests.simulation.nodes import Agent, Rank, Trainer
 from tests.simulation.process import HEAD, SETTINGS, ControllerProcess, Disk
 
 LAUNCHER = "n1"
@@ -25,8 +27,12 @@ LAUNCHER = "n1"
 class World:
     """With one node it has a private Ray. Otherwise the head is on a node of its own, without GPUs."""
 
-    def __init__(self, seed, *, nodes, gpus):
-        self.random, self.loop, self.numbers = random.Random(seed), Loop(), itertools.count(1)
+    def __init__(self, seed, *, nodes, gpus, name="chat", cluster=None):
+        """With a `cluster`, it shares its GPUs with the other worlds of that."""
+        cluster = cluster or SimpleNamespace(loop=Loop(), worlds=[], quotas={}, log=[])
+        cluster.worlds.append(self)
+        self.name, self.team, self.worlds, self.quotas = name, None, cluster.worlds, cluster.quotas
+        self.random, self.loop, self.numbers = random.Random(seed), cluster.loop, itertools.count(1)
         self.clock, self.later, self.context = Clock(self.loop), self.loop.call_later, contextvars.Context()
         self.is_private, self.nodes = nodes == 1, [f"n{number}" for number in range(1, nodes + 1)]
         self.gpus = [(node, str(device)) for node in self.nodes for device in range(gpus)]
@@ -39,22 +45,32 @@ class World:
         self.incidents, self.gpu_counts = [], dict.fromkeys(self.nodes, gpus)
         self.reserved, self.others = set(), set()  # GPUs, for the deployment and for somebody else
         self.head_id, self.asked_for_gpus = "head", False
-        self.url, self.workload = "http://h:1", None  # a run has no front, and a workload of its own
+        self.url, self.workload, self.rank = "http://h:1", None, Rank  # a run has others
         # Faults.
         self.watches = {}  # by node: what its agent sees of its GPUs
         self.dying = set()  # nodes that still answer
         self.away, self.is_head_down, self.is_flaky, self.fuses = set(), False, False, []
         # What was said.
-        self.promised, self.refused, self.contents, self.log = {}, set(), {}, []
+        self.promised, self.refused, self.contents, self.log = {}, set(), {}, cluster.log
 
     def launch(self, **settings):
-        revision = Revision(settings=with_values(SETTINGS, settings), content=self.new_model())
+        self._launch(Spec(revisions=(Revision(settings=with_values(SETTINGS, settings), content=self.new_model()),)))
+
+    def launch_run(self, logs, *, min_dp=None, **settings):
+        self.url, self.workload, self.rank = "", workloads({"TOKEN": "secret"}), Trainer
+        program = StoredProgram(command=(b"train",), log_folder=str(logs))
+        revision = Revision(settings=with_values(SETTINGS, settings | {"detach": True}), program=program)
+        self._launch(Spec(revisions=(revision,), target=Target(pools={MAIN: Pool("gang", min_dp=min_dp)})), "run")
+
+    def _launch(self, spec, kind="launch"):
         agent = Agent(self, LAUNCHER, HOME, first=True)
         state = State(agents={HOME: AgentState(address=agent.address, hostname=LAUNCHER)})
-        raw = {"spec": Spec(revisions=(revision,)), "state": state}
+        raw = {"spec": spec, "state": state}
         raw = {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in raw.items()}
         place = {"url": "", "host": LAUNCHER, "pid": 0, "started": self.clock.time(), "control": Endpoint("", b"")}
-        record = self.disks[LAUNCHER].record = Record(name="chat", model="demo", detached=True, **place, **raw)
+        record = self.disks[LAUNCHER].record = Record(
+            name=self.name, model="demo", kind=kind, detached=True, **place, **raw
+        )
         self.id = record.id
 
     def new_folder(self):
@@ -83,8 +99,12 @@ class World:
     def live_ranks(self):
         return [rank for rank in self.ranks.values() if rank.is_alive]
 
+    @property
+    def taken(self):
+        return self.others.union(*(each.reserved for each in self.worlds if each is not self))
+
     def note(self, text):
-        self.log.append(f"{self.loop.now:.3f} {text}")
+        self.log.append(f"{self.loop.now:.3f} {self.name}: {text}")
 
     def note_lines(self, process, lines):
         if process.is_alive:
@@ -121,10 +141,13 @@ class World:
         if previous and previous is not process and previous.is_alive and process.is_alive:
             assert term > agent.term, f"two controllers give orders in term {term}"
 
-    def on_rank_start(self, rank):
-        assert all(other.gpu != rank.gpu for other in self.live_ranks), f"GPU {rank.gpu} has two ranks"
-        assert rank.gpu not in self.others, f"GPU {rank.gpu} is somebody else's"
-        self.ranks[rank.inbox.url] = rank
+    def on_rank_start(self, rank, key):
+        live = [other for world in self.worlds for other in world.live_ranks]
+        assert all(other.gpu != rank.gpu for other in live), f"GPU {rank.gpu} has two ranks"
+        assert rank.gpu not in self.taken, f"GPU {rank.gpu} is somebody else's"
+        if quota := self.quotas.get(self.team):
+            assert sum(other.world.team == self.team for other in live) < quota.gpus, f"{self.team} passes its quota"
+        self.ranks[key] = rank
 
     def on_token(self, request, rank):
         request.contents.add(rank.content)

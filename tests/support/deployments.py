@@ -148,6 +148,9 @@ class ProcessHosting:
     def mark(self, node, *, drained):
         self._drained = self._drained | {node} if drained else self._drained - {node}
 
+    def free_gpus(self):
+        return {}
+
     def reserve(self, workload, request):
         nodes = without(self._nodes, request.without_gpus)
         if not (nodes := tuple(node for node in nodes if node.name not in request.without_nodes)):

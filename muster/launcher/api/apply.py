@@ -87,6 +87,7 @@ def _await_siblings(registry: Registry, ports: Collection[int]) -> None:
         and record.applied_to == registry.address
         and record.as_sibling
         and record.as_sibling.port in ports
+        and not (record.latest and record.latest.state == "pending")
         and not (
             record.as_sibling.serves
             and record.siblings == siblings_of(record, (each for each, runs in entries(registry) if runs))

@@ -21,6 +21,7 @@ from muster.launcher.api.changes import OnProgress
 from muster.launcher.api.deployment import await_serving
 from muster.launcher.controller.fronts import HTTP_PORT
 from muster.launcher.controller.launch import Launch, with_absolute_paths
+from muster.launcher.controller.state import state_of
 from muster.launcher.planning import find_source
 from muster.launcher.registry.client import Client
 from muster.launcher.registry.local import LocalRegistry
@@ -100,9 +101,11 @@ class ApplyPlan:
     def _check(self, name: str, settings: Settings) -> ApplyStep:
         if (client := self._running.get(name)) is None:
             return self._check_start(name, settings)
-        if (status := client.status()).state == "starting" and status.kind == "launch":
+        status = client.status()
+        is_queued = status.state == "pending" and client.record.detached and not state_of(client.record).has_served
+        if (status.state == "starting" or is_queued) and status.kind == "launch":
             as_stored = with_absolute_paths(without_secrets(settings))
-            if self._wait:
+            if self._wait and not is_queued:
                 await_serving(client, self._on_progress)
             elif client.record.applied_to and _revision_of(client.record).settings == as_stored:
                 return ApplyStep(name, "keep")
@@ -157,7 +160,7 @@ class ApplyPlan:
                 )
 
     def _lacking_gpus(self) -> Iterator[str]:
-        """Each fits by itself. Those that scale with their load are left out, as they make do with less."""
+        """Each fits by itself. Those that scale with their load, or can wait, are left out."""
         from muster.cluster.nodes import Cluster  # imports Ray
 
         if any(step.gpus is None for step in self.steps) or all(step.verb in ("keep", "stop") for step in self.steps):
@@ -166,6 +169,7 @@ class ApplyPlan:
             step.name: len(step.gpus)
             for step in self.steps
             if step.gpus and step.settings and step.settings.scaling.max_replicas is None
+            if not (step.settings.cluster.queue or step.settings.cluster.preemptible)
         }
         if sum(needs.values()) > (total := sum(member.gpus for member in Cluster(None).members())):
             each = listed([f"{name} {count}" for name, count in needs.items()], 16)

@@ -209,12 +209,15 @@ def _check(client: Client, timeout_s: float | None = None) -> Status | None:
 
 
 def await_serving(client: Client, on_progress: Callable[[Status], None]) -> bool:
-    """False if it is stopped first. Bounded by --cluster-timeout and --load-timeout."""
+    """False if it is stopped first. Bounded by --cluster-timeout and --load-timeout, unless it has --queue.
+
+    A detached one is left in the queue.
+    """
     while (status := _check(client, _FIRST_ANSWER_S)) is not None and status.state not in ("draining", "stopped"):
         on_progress(status)
-        if status.state != "starting":
+        if status.state != "starting" and (status.state != "pending" or client.record.detached):
             return True
-        time.sleep(_POLL_S * (1 + len(status.ranks) // 64))
+        time.sleep(_WAIT_S if status.state == "pending" else _POLL_S * (1 + len(status.ranks) // 64))
     return False
 
 

@@ -77,4 +77,6 @@ def _report(step: "ApplyStep", wait: bool) -> None:
         click.echo(printable(f"error: {step.name}: {step.error}"), err=True)
     elif step.verb != "keep" and wait and step.client is not None:
         outcome = "is stopped" if step.verb == "stop" else f"serves at {step.client.record.url}"
+        if (latest := step.client.record.latest) and latest.state == "pending":
+            outcome = f"is {printable(latest.detail)}"
         err.print(f"{step.name} {outcome}.", soft_wrap=True)

@@ -94,6 +94,7 @@ def _serve(settings: Settings) -> bool:
     with stop_signals() as signals:
         from muster.launcher.api.deployment import start
         from muster.launcher.cli.progress import StartProgress
+        from muster.launcher.cli.status_view import render_queued
         from muster.launcher.plan_view import render_plan
 
         with StartProgress(with_events=settings.cluster.detach) as progress:
@@ -103,6 +104,9 @@ def _serve(settings: Settings) -> bool:
                 limit_s = kill_wait_s() * _SHARE_OF_KILL_WAIT
                 signals.on_sigterm = lambda: _drain(attached, limit_s)
             status = deployment.status()
+            if status.state == "pending" and attached is None:
+                out.print(render_queued(status), soft_wrap=True)
+                return True
             if status.ranks:
                 out.print(render_plan(deployment.plan, started=True))
             if status.ranks and not settings.workload.is_relayed:

@@ -37,6 +37,7 @@ _COMMANDS = {
     "keys": "muster.launcher.cli.keys:keys",
     "usage": "muster.launcher.cli.keys:usage",
     "health": "muster.launcher.cli.health:health",
+    "quota": "muster.launcher.cli.quota:quota",
     "bench": "muster.launcher.cli.main:bench",
 }
 _BENCHMARKS = {

@@ -53,17 +53,22 @@ def run_program(name: str, settings: Settings, program: Program, folder: Path, m
 def _leave_running(client: Client, folder: Path) -> int:
     from muster.launcher.api.deployment import await_serving
     from muster.launcher.cli.progress import StartProgress
+    from muster.launcher.cli.status_view import render_queued
 
     with contextlib.closing(client):
         try:
             with StartProgress(with_events=True) as progress:
                 await_serving(client, progress)
+            status = client.status()
         except BaseException as error:
             with contextlib.suppress(MusterError):
                 client.stop(drain=False)
             if isinstance(error, MusterError) and (final := client.record.final) and final.exit_status:
                 raise ProgramError(str(error), final.exit_status) from None
             raise
+    if status.state == "pending":
+        out.print(render_queued(status), soft_wrap=True)
+        return 0
     name = client.record.name
     out.print(f"Started {name}, with its logs in {folder}", style="bold", soft_wrap=True)
     err.print(f"`muster status {name}` shows how it does, and how it has ended.", soft_wrap=True)

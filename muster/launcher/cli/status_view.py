@@ -65,6 +65,11 @@ def render_status(status: Status, url: str | None = None) -> RenderableType:
     return Group(*parts)
 
 
+def render_queued(status: Status) -> Text:
+    name = status.name
+    return plain_text(f"Queued {name}, which is {status.detail}\n`muster status {name}` shows when it starts.")
+
+
 def render_ranks(status: Status) -> Table:
     """Of many ranks, those that most need a look."""
     table = plain_table("rank", "node", "GPU", "state", "pid", "steps", "CPU", "memory")

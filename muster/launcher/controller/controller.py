@@ -16,6 +16,7 @@ from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.editor import SpecEditor
 from muster.launcher.controller.fleet import Fleet
 from muster.launcher.controller.fronts import Fronts
+from muster.launcher.controller.gpu_queue import GpuQueue
 from muster.launcher.controller.growth import Growth
 from muster.launcher.controller.hosting import Hosting, Joined
 from muster.launcher.controller.keys import Keys, OpenKeys
@@ -122,7 +123,8 @@ class Controller:
         )
         self._upgrader = Upgrader(state, agents, context.version)
         self.fleet = fleet = Fleet(state, hosting, connection, agents, work, clock, journal)
-        self.placer = placer = Placer(state, hosting, connection, agents, fleet, work, clock, journal)
+        self.queue = queue = GpuQueue(state, lambda: editor.spec, recorder, hosting, work, clock, journal, wake)
+        self.placer = placer = Placer(state, hosting, connection, agents, fleet, queue, work, clock, journal)
         self.fronts = fronts = Fronts(
             state,
             lambda: editor.spec,
@@ -217,6 +219,7 @@ class Controller:
         self.work.start(self.connection.run(self._join))
         self.work.start(self.recorder.run())
         self.work.start(self._siblings.follow())
+        self.work.start(self.queue.follow())
         self.work.start(self.keys.follow())
         before, tick_s = self._clock.monotonic(), self.context.tick_s
         try:
@@ -406,6 +409,9 @@ class Controller:
     def _record(self, now: float) -> None:
         """Hardware is neither used nor given back before the stored record says so."""
         recorder = self.recorder
+        if self.queue.is_waiting and not self._observer.lacks_hardware:
+            self.queue.leave()
+        self.placer.describe()
         if self.fronts.usage.is_due(now):
             recorder.update(usage=self.fronts.usage.to_store(now))
         if recorder.record.detached:
@@ -420,7 +426,8 @@ class Controller:
                 replica.enter(ReplicaPhase.PLACED)
                 self.wake()
         is_planned = all(pool.size is not None for pool in self.spec.target.pools.values())
-        if is_planned and not self.spec.is_rolling:  # a roll-out keeps its spare GPUs
+        keeps_spares = self.spec.is_rolling and not self.queue.takers
+        if (is_planned or self.queue.is_waiting) and not keeps_spares:
             self.placer.tidy()
 
     def _declare(self, now: float) -> None:

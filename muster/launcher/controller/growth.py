@@ -70,11 +70,12 @@ class Growth:
     def _fall_short(self, error: MusterError, count: int, is_for_room: bool, *, is_watched: bool) -> None:
         stored = StoredError.of(error)
         if self._state.has_served and is_for_room:
-            held = counted(sum(each.phase is not ReplicaPhase.GIVEN_UP for each in self._state.replicas), "replica")
-            stored = StoredError(stored.kind, f"no room for {count:,} more beside its {held}: {stored.message}")
+            held = sum(each.phase is not ReplicaPhase.GIVEN_UP for each in self._state.replicas)
+            more = f" for {count:,} more beside its {counted(held, 'replica')}" if held else ""
+            stored = StoredError(stored.kind, f"no room{more}: {stored.message}")
         if self._state.has_served and not is_watched and stored.message != self._told:
             self._told = stored.message
             self._journal.note(f"Cannot add a replica now: {stored.message}", "warning", aloud=False)
-        if not is_watched:
+        if self._state.has_served and not is_watched:
             self._state.waits_for = f"hardware: {stored.message}".partition("\n")[0]
         self.shortfall = Shortfall(self._clock.time(), stored, is_for_room)

@@ -12,6 +12,7 @@ from muster.launcher.workloads.base import Workload
 from muster.protocol.agents import Orders
 from muster.protocol.health import Incident
 from muster.protocol.records import LogLine, Record
+from muster.protocol.shares import Quota
 from muster.system.processes import ProcessId
 
 Announce = Callable[[str], None]
@@ -30,6 +31,8 @@ class SharedRecords(Protocol):
 
     def running(self) -> list[Record]: ...
 
+    def quotas(self, copy: Mapping[str, Quota]) -> dict[str, Quota]: ...
+
 
 class PlacementRequest(NamedTuple):
     settings: Settings  # with the layout to plan
@@ -38,6 +41,9 @@ class PlacementRequest(NamedTuple):
     without_gpus: Collection[GpuKey] = ()
     crowding: Mapping[str, int] = {}  # the deployment's other ranks on each node
     vacated: Collection[GpuKey] = ()  # hold only shards that its ranks would take over or drop
+    promised: Collection[GpuKey] = ()  # to a deployment that is before it in the queue
+    free: Mapping[str, int] | None = None  # by node: it takes no more, as those before it have not tried more
+    most_gpus: int | None = None  # that its quota allows
     spreads: bool = False  # its replicas are better off apart
     dry_run: bool = False  # it is planned as if all GPUs were free, and nothing is reserved
 
@@ -90,7 +96,11 @@ class Hosting(Protocol):
     def remember(self, incidents: list[Incident]) -> None:
         """Later looks have them, also those of other deployments."""
 
-    def reserve(self, workload: Workload, request: PlacementRequest) -> Placement: ...
+    def free_gpus(self) -> dict[str, int]:
+        """By node."""
+
+    def reserve(self, workload: Workload, request: PlacementRequest) -> Placement:
+        """Tries once. Raises Busy if a wait might help."""
 
     def prepare(self, workload: Workload, placement: Placement, announce: Announce, *, check: bool) -> Placement: ...
 

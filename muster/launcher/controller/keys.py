@@ -13,8 +13,8 @@ from muster.launcher.controller.ray_connection import RayConnection
 from muster.launcher.controller.recorder import Recorder
 from muster.launcher.controller.work import Work
 from muster.launcher.registry.journal import Journal
-from muster.launcher.registry.tables import Table, open_table
-from muster.protocol.keys import Key, merged
+from muster.launcher.registry.tables import Table, merged, open_table
+from muster.protocol.keys import Key
 
 _LOOK_S = 5  # a command that changes a key does not wait for this, and tells the controller
 _FRONTS_S = 10

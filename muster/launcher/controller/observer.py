@@ -37,6 +37,12 @@ class Observer:
     def usable_nodes(self) -> set[str]:
         return self._placer.usable_nodes
 
+    @property
+    def lacks_hardware(self) -> bool:
+        if self._growth.is_searching or self._growth.shortfall is not None:
+            return True
+        return any(each.phase is ReplicaPhase.MOVING or each.shortfall for each in self._state.replicas)
+
     def observed(self, spec: Spec) -> Observed:
         fronts, load = self._fronts, self._fronts.load()
         retired, drained = self._placer.retired, self._connection.view.drained
@@ -48,7 +54,8 @@ class Observer:
                 model, room = spec.revision(each.revision).compatibility_id, _room(each)
                 served[model] = max(room, served.get(model, 0))
         for replica in self._replicas:
-            busy, needed = self._use(spec, replica, load, served)
+            taken = self._placer.queue.taker(replica.state.placement) is not None
+            busy, needed = self._use(spec, replica, load, served, taken)
             can_be_replaced = replica.workload.policy.can_be_replaced
             is_drained = replica.state.id in failing or not drained.isdisjoint(replica.nodes)
             has_looked = replica.state.planned_after == replica.state.starts
@@ -63,6 +70,7 @@ class Observer:
                     drained=can_be_replaced and is_drained,
                     wants_other_hardware=not can_be_replaced and (is_drained or self._state.is_short(replica.state)),
                     is_searching=self._replicas.is_searching(replica),
+                    taken=taken,
                     crowded=replica is crowded,
                     has_obeyed=replica.has_obeyed,
                 )
@@ -103,7 +111,7 @@ class Observer:
                 cache_use.append(attempt.usage.kv_tokens_used / max(1, state.service.kv_tokens))
         return Demand(sum(load.open.values()), running, spec.wanted.settings.engine.max_running_requests, cache_use)
 
-    def _use(self, spec: Spec, replica: Replica, load: Load, served: dict[int, int]) -> tuple[bool, bool]:
+    def _use(self, spec: Spec, replica: Replica, load: Load, served: dict[int, int], taken: bool) -> tuple[bool, bool]:
         """`ReplicaView.busy` and `ReplicaView.needed`."""
         state, model = replica.state, spec.revision(replica.state.revision).compatibility_id
         busy = bool(load.requests.get(state.id))
@@ -111,6 +119,8 @@ class Observer:
             return busy, False
         is_offered = any(each.start.replica == state.id and not each.leaving for each in self._fronts.table.routes)
         busy |= is_offered or not (self._fronts.all_have() and self._fronts.are_heard)
+        if taken:  # its requests may have nowhere else to go, but its taker is not kept waiting for long
+            return busy, False
         if model in served:
             if served[model] < load.longest.get(model, 0) <= _room(state):
                 return True, True

@@ -9,17 +9,19 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from muster.cluster.placement import GpuKey, Placement, gpu_keys
+from muster.cluster.placement import Busy, GpuKey, Placement, gpu_keys
 from muster.configs.layout import Layout
 from muster.configs.settings import Settings
 from muster.configs.wording import listed
 from muster.errors import ClusterError, MusterError, PlanError
 from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.fleet import Fleet
+from muster.launcher.controller.gpu_queue import GpuQueue, Hopeless
 from muster.launcher.controller.hosting import Hosting, PlacementRequest
 from muster.launcher.controller.phases import ReplicaPhase
 from muster.launcher.controller.ray_connection import RayConnection
 from muster.launcher.controller.replica import Replica
+from muster.launcher.controller.sharing import Standing
 from muster.launcher.controller.state import ReplicaState, Shortfall, State
 from muster.launcher.controller.work import Work
 from muster.launcher.registry.journal import Journal
@@ -29,6 +31,7 @@ from muster.protocol.status import StoredError
 from muster.system.clock import Clock
 
 _NOW_S = 5  # for a deployment that serves: requests may be waiting, so it takes what is free now
+_AGAIN_S = 0.5
 _RESERVE_S = 180  # beyond the request's own time
 
 
@@ -48,13 +51,14 @@ class Placer:
         connection: RayConnection,
         agents: Agents,
         fleet: Fleet,
+        queue: GpuQueue,
         work: Work,
         clock: Clock,
         journal: Journal,
     ) -> None:
         self._state, self._hosting, self._connection, self._agents = state, hosting, connection, agents
         self.fleet, self._work, self._clock, self._journal = fleet, work, clock, journal
-        self._reserving = asyncio.Lock()
+        self.queue, self._reserving = queue, asyncio.Lock()
         self.pending: list[Placement] = []  # reserved, and being checked and filled
         self.vacated: list[Replica] = []  # whose shards are kept, in case their successors have the same
         self._held: object = None  # what the last `hold` was about
@@ -82,11 +86,14 @@ class Placer:
         ):
             self.vacated.append(replica)
 
+    def describe(self) -> None:
+        self.queue.describe(self._in_use())
+
     def declare(self, spec: Spec) -> None:
         for placement in self.pending:  # so that their agents start while the nodes are checked
             for node in placement.sites:
                 self._agents.need(node)
-        if spec.fallback is None:
+        if spec.fallback is None or self.queue.takers:
             self.vacated.clear()
         for replica in self.vacated:
             for node, shard in replica.shards:
@@ -97,10 +104,7 @@ class Placer:
         settings = workload.settings
         await self._connection.ready()
         if count is None:
-            layout, timeout_s = settings.layout, settings.cluster.cluster_timeout
-            await self._await_gpus(settings, _shrunk(layout, pool.min_dp))
-            self._journal.announce("planning and reserving")
-            placement = await self._place(workload, pool, layout, timeout_s, self.retired, None, pool.min_dp)
+            layout, placement = settings.layout, await self._place_first(workload, pool)
         else:
             layout = self._state.layouts.get(revision, settings.layout)
             if pool.kind == "replicated":
@@ -199,6 +203,31 @@ class Placer:
         nnodes = layout.nnodes and -(-layout.nnodes // (layout.dp if isinstance(layout.dp, int) else layout.nnodes))
         return replace(layout, dp=count, device=device, nnodes=nnodes if device == "cpu" else None)
 
+    async def _place_first(self, workload: Workload, pool: Pool) -> Placement:
+        """The autoscaler is asked before any GPU is taken from others. With --queue, the two are tried in turn."""
+        settings, cluster = workload.settings, workload.settings.cluster
+        is_announced = False
+        while True:
+            unsupplied = None
+            try:
+                await self._await_gpus(settings, _shrunk(settings.layout, pool.min_dp))
+            except NoRoom as lack:
+                unsupplied = lack
+            while cluster.queue and not self._connection.is_up:
+                await asyncio.sleep(1)
+            if not is_announced:
+                self._journal.announce("planning and reserving")
+            is_announced, timeout_s = True, _NOW_S if unsupplied else cluster.cluster_timeout
+            try:
+                return await self._place(workload, pool, settings.layout, timeout_s, self.retired, None, pool.min_dp)
+            except NoRoom as lack:
+                is_too_small = isinstance(lack.cause, PlanError) and not unsupplied
+                if not cluster.queue or is_too_small or isinstance(lack.cause, Hopeless):
+                    raise unsupplied or lack from None
+                if unsupplied:
+                    self.queue.tell(str(unsupplied))
+            await asyncio.sleep(_AGAIN_S)
+
     async def _await_gpus(self, settings: Settings, layout: Layout) -> bool:
         try:
             return await self._work.call(
@@ -251,26 +280,21 @@ class Placer:
         min_dp: int | None = None,
     ) -> Placement:
         await self._connection.ready()
-        async with self._reserving:
-            others = [place for each in self._in_use(moving) for place in each.plan.ranks]
-            left = (each.state for each in self.vacated)
-            request = PlacementRequest(
-                replace(workload.settings, layout=layout),
-                timeout_s,
-                without_nodes=self.avoided,
-                without_gpus={*bad, *gpu_keys(others)},
-                crowding=Counter(place.node for place in others),
-                vacated=gpu_keys(
-                    [place for each in filter(None, [*left, moving]) for place in each.placement.plan.ranks]
-                ),
-                spreads=pool.kind == "replicated",
-            )
-            self._held = None
-            try:
-                reserve = self._reserve_most if others or moving or not bad else self._reserve_first
-                self.pending.append(placement := await reserve(workload, request, min_dp))
-            except MusterError as error:
-                raise NoRoom(error) from None
+        began = self._clock.monotonic()
+        try:
+            while True:
+                async with self._reserving:  # which a wait must not hold, or nothing would be given back meanwhile
+                    standing = await self.queue.look(needs_gpus=layout.device != "cpu")
+                    request = self._request(workload, pool, layout, timeout_s, bad, moving, standing)
+                    try:
+                        if placement := await self._take(workload, request, min_dp, moving, standing):
+                            break
+                        lack = None
+                    except Busy as busy:
+                        lack = busy
+                await self.queue.wait(standing, lack, self._count(moving), began, timeout_s)
+        except MusterError as error:
+            raise NoRoom(error) from None
         try:
             if not self._state.has_served:
                 for warning in placement.plan.warnings:
@@ -281,6 +305,56 @@ class Placer:
             return await self._prepare(workload, placement, check=is_new or is_idle)
         finally:
             self.pending.remove(placement)
+
+    def _request(
+        self,
+        workload: Workload,
+        pool: Pool,
+        layout: Layout,
+        timeout_s: float,
+        bad: Collection[GpuKey],
+        moving: ReplicaState | None,
+        standing: Standing,
+    ) -> PlacementRequest:
+        others = [place for each in self._in_use(moving) for place in each.plan.ranks]
+        left = [*(each.state for each in self.vacated), *filter(None, [moving])]
+        return PlacementRequest(
+            replace(workload.settings, layout=layout),
+            timeout_s,
+            without_nodes=self.avoided,
+            without_gpus={*bad, *gpu_keys(others)},
+            crowding=Counter(place.node for place in others),
+            vacated=gpu_keys(place for each in left for place in each.placement.plan.ranks),
+            promised=standing.promised,
+            free=standing.free if standing.ahead else None,
+            most_gpus=None if standing.allowance is None else standing.allowance - self._count(moving),
+            spreads=pool.kind == "replicated",
+        )
+
+    def _count(self, but_for: ReplicaState | None) -> int:
+        return len(gpu_keys(place for each in self._in_use(but_for) for place in each.plan.ranks))
+
+    async def _take(
+        self,
+        workload: Workload,
+        request: PlacementRequest,
+        min_dp: int | None,
+        moving: ReplicaState | None,
+        standing: Standing,
+    ) -> Placement | None:
+        """What it returns is `pending`. None if it is another deployment's turn."""
+        if standing.first is not None:
+            return None
+        self._held = None
+        is_first = request.without_gpus and moving is None and not self._in_use()
+        placement = await (self._reserve_first if is_first else self._reserve_most)(workload, request, min_dp)
+        self.pending.append(placement)
+        with contextlib.ExitStack() as unless_confirmed:
+            unless_confirmed.callback(self.pending.remove, placement)
+            if not await self.queue.confirm(standing, self._in_use(), self._count(moving)):
+                return None
+            unless_confirmed.pop_all()
+        return placement
 
     async def _reserve_first(self, workload: Workload, request: PlacementRequest, min_dp: int | None) -> Placement:
         """With no replica at all, a retired GPU is better than none. The preflight refuses one that cannot work."""
@@ -317,7 +391,7 @@ class Placer:
             retired = [each.incident.name for each in self.fleet.unwell if each.state == "retired"]
             causes = {"drained": sorted(self._connection.view.drained), "retired": retired}
             if said := "; ".join(f"{cause}: {listed(names)}" for cause, names in causes.items() if names):
-                raise type(error)(f"{error} ({said})") from None
+                error.args = (f"{error} ({said})",)
             raise
 
     async def _prepare(self, workload: Workload, placement: Placement, *, check: bool) -> Placement:

@@ -53,14 +53,14 @@ class RayConnection:
         return None
 
     async def run(self, on_joined: Callable[[Joined | None], Awaitable[None]]) -> None:
-        """Raises MusterError if a deployment that has never served cannot connect."""
+        """Raises MusterError if a deployment that has never served, and is not queued, cannot connect."""
         state = self._state
         while True:
             try:
                 self.joined = await self._work.call(self._hosting.connect, state, self.announcer())
                 break
             except MusterError as error:
-                if not state.has_served or self._hosting.starts_ray:
+                if not (state.has_served or state.waits_for) or self._hosting.starts_ray:
                     raise
                 self._refusal = error
                 await asyncio.sleep(_RETRY_S)

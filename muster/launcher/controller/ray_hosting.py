@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from muster.cluster.access import ClusterAccess, Grant
 from muster.cluster.placement import GpuKey, Placement
-from muster.cluster.ray_internals import head_answers
+from muster.cluster.ray_internals import free_gpus_by_node_id, head_answers
 from muster.configs.settings import Settings
 from muster.errors import ClusterError, ConfigError, MusterError, PlanError
 from muster.launcher.agent.start import Daemonize, daemonize, ray_node_environment, start_agent, with_environment
@@ -103,6 +103,11 @@ class RayHosting:
     def remember(self, incidents: list[Incident]) -> None:
         self._incidents.add(incidents)
 
+    def free_gpus(self) -> dict[str, int]:
+        self._cluster.check()
+        free = free_gpus_by_node_id()
+        return {each.name: int(free.get(each.id, 0)) for each in self._cluster.members()}
+
     def reserve(self, workload: Workload, request: PlacementRequest) -> Placement:
         from muster.cluster.sites import Sites
 
@@ -126,6 +131,9 @@ class RayHosting:
                 without_gpus=request.without_gpus,
                 vacated=request.vacated,
                 crowding=request.crowding,
+                promised=request.promised,
+                free=request.free,
+                most_gpus=request.most_gpus,
                 dry_run=request.dry_run,
             )
         sites = Sites(self._cluster, dict.fromkeys(place.node for place in plan.ranks), survey.facts, self._nic)

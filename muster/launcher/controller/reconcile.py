@@ -27,6 +27,7 @@ class ReplicaView:
     drained: bool = False  # it has a node that is to be emptied, or serves on hardware that has been retired
     wants_other_hardware: bool = False  # it cannot be replaced, and is on a drained node or short of ranks
     is_searching: bool = False
+    taken: bool = False  # a higher priority takes some of its GPUs
     crowded: bool = False  # it would be better off on a node that has come back
     has_obeyed: bool = True  # its ranks all stand where the latest directive says
 
@@ -54,9 +55,12 @@ class Grow:
 
 @dataclass(frozen=True)
 class Order:
-    """`search`: for other hardware, while it runs. `warn`: have it save and stop, so that it can move there."""
+    """`search`: for other hardware, while it runs. `warn`: have it save and stop, so that it can move there.
 
-    verb: Literal["start", "move", "search", "warn", "retire", "keep", "clear", "remove", "give_up"]
+    `preempt`: retire it for another deployment's sake.
+    """
+
+    verb: Literal["start", "move", "search", "warn", "retire", "preempt", "keep", "clear", "remove", "give_up"]
     replica: int
 
 
@@ -140,8 +144,12 @@ def _keep(seen: ReplicaView, is_watched: bool, now: float) -> Order | None:
         patience_s = max(policy.drain_s, LAST_REQUESTS_S) if seen.needed else policy.drain_s
         is_of_use = state.phase is Phase.SERVING or (seen.needed and state.phase is not Phase.GIVEN_UP)
         is_awaited = seen.busy and is_of_use and now < state.leaving_since + patience_s
+        if state.phase is Phase.SERVING and policy.warning_signal is not None:
+            return Order("warn", state.id)
         if state.phase is not Phase.CLEARING and not is_awaited:
             return Order("clear" if state.phase in RUNNING else "remove", state.id)
+    elif seen.taken and state.phase is not Phase.GIVEN_UP:
+        return Order("preempt", state.id)
     elif state.replace_at is not None and now >= state.replace_at:
         return Order("retire", state.id)
     if state.phase is Phase.SERVING and not seen.is_searching:
@@ -193,6 +201,9 @@ def _resize(spec: Spec, role: str, observed: Observed, now: float) -> list[Actio
     if surplus := _surplus(fresh, [seen.state for seen in stale], wanted):
         return [Order("retire", each.id) for each in surplus]
     regretted = [seen for seen in leaving if seen.state.phase is Phase.SERVING and _is_in_place(seen, revision)]
+    regretted = [seen for seen in regretted if not seen.taken]
+    if leaving and not leaving[0].policy.can_be_replaced:  # a program never runs twice at once
+        return []
     if regretted and len(fresh) < wanted:
         return [Order("keep", regretted[0].state.id)]
     have_started = all(each.has_served or each.phase is Phase.GIVEN_UP for each in fresh)

@@ -112,6 +112,15 @@ class Recorder:
         async with self._writing:
             await self._flush()
 
+    async def publish(self) -> None:
+        """Returns once others on the cluster can read the record, attached or not. Raises ClusterError."""
+        version = self.record.version
+        async with self._writing:
+            with contextlib.suppress(NotStored):
+                await self._flush()
+        if self._in_cluster < version:
+            raise ClusterError(self.trouble or "Ray's head does not answer")
+
     async def commit(self, id: str, change: Callable[[Spec], Spec]) -> Spec:
         """Stores the changed spec, for the caller to act on at once. Raises NotStored, or what `change` raises.
 

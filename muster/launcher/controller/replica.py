@@ -128,12 +128,12 @@ class Replica:
         self.enter(Phase.CLEARING)
 
     def warn(self) -> None:
-        """It has a `next_placement`."""
-        state = self.state
-        assert state.next_placement is not None
-        ranks = counted(len(state.next_placement.plan.ranks), "rank")
-        nodes = listed(list(state.next_placement.sites), 8)
-        self._journal.note(f"{self.workload.called(state.id)} is warned to save, and goes on with {ranks} on {nodes}")
+        """It has a `next_placement`, or is leaving."""
+        state, words = self.state, f"{self.workload.called(self.state.id)} is warned to save"
+        if state.next_placement is not None and state.leaving_since is None:
+            ranks = counted(len(state.next_placement.plan.ranks), "rank")
+            words += f", and goes on with {ranks} on {listed(list(state.next_placement.sites), 8)}"
+        self._journal.note(words)
         state.restart_is_free = True
         self.clear(self.workload.policy.warning_signal)
 

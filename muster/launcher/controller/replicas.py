@@ -163,6 +163,11 @@ class Replicas:
             case "retire":
                 state.leaving_since = self._clock.time()
                 self._journal.note(f"Retiring replica {state.id}", aloud=False)
+            case "preempt":
+                state.leaving_since, taker = self._clock.time(), self._placer.queue.taker(state.placement)
+                self._state.waits_for = f"hardware, as {taker} has taken its GPUs"
+                who = replica.workload.called(state.id)
+                self._journal.note(f"{who} leaves, as {taker} has a higher priority and takes its GPUs", "warning")
             case "keep":
                 state.leaving_since = None
             case "clear":
@@ -172,6 +177,8 @@ class Replicas:
                     move.cancel()
                 self._placer.fleet.keep(state)
                 self._placer.vacate(replica, self._editor.spec)
+                if not replica.workload.policy.can_be_replaced:
+                    self._state.earlier_starts = state.starts
                 self._state.replicas.remove(state)
                 del self._by_id[state.id]
                 self._renumber()

@@ -79,7 +79,8 @@ def _survivors(state: State) -> State:
     for front in state.fronts:
         if not answers.get(front.at or "") or front.node is None:
             front.at, front.starts, front.retiring = front.node, front.starts + 1, []
-    state.controller_at, state.phase, state.waits_for, state.given_up_at = HOME, DeploymentPhase.RUNNING, None, []
+    state.controller_at, state.waits_for, state.given_up_at = HOME, None, []
+    state.phase = DeploymentPhase.RUNNING if state.has_served else DeploymentPhase.STARTING  # it may have been queued
     return state
 
 

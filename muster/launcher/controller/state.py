@@ -12,6 +12,7 @@ from muster.launcher.workloads.base import Service
 from muster.protocol.agents import AgentAddress, Term
 from muster.protocol.fronts import Totals
 from muster.protocol.records import Record
+from muster.protocol.shares import Quota
 from muster.protocol.spec import MAIN
 from muster.protocol.status import Fault, Speculation, StoredError
 from muster.protocol.wire import Endpoint
@@ -96,7 +97,9 @@ class State(msgspec.Struct, kw_only=True):
     replicas: list[ReplicaState] = []
     fronts: list[FrontState] = []
     next_replica: int = 0
-    earlier_starts: int = 0  # of a gang that was restored, so that its program knows that this is not the first
+    earlier_starts: int = (
+        0  # of a gang that was restored or preempted, so that its program knows that this is not the first
+    )
     restarts: int = 0
     layouts: dict[int, Layout] = {}  # by revision: one replica's, with every `auto` as it was first resolved
     gpu_evidence: dict[str, dict[str, int]] = {}  # by node and device
@@ -112,6 +115,7 @@ class State(msgspec.Struct, kw_only=True):
     names: dict[str, str] = {}  # by Ray's node id
     head_id: str | None = None  # a new head has an empty store
     drained: list[str] = []  # a copy of the marks there
+    quotas: dict[str, Quota] = {}  # likewise
 
     def is_short(self, replica: ReplicaState) -> bool:
         """Whether it is a gang with fewer ranks than it was launched for."""

@@ -48,6 +48,8 @@ class StatusBuilder:
         state, spec = self.state, self.editor.spec
         if state.error is not None:
             return "failed"
+        if state.phase is DeploymentPhase.STARTING and state.waits_for is not None:  # it is queued
+            return "pending"
         if state.phase in _OF_PHASE:
             return _OF_PHASE[state.phase]
         if spec.mode.is_asleep:
@@ -81,6 +83,8 @@ class StatusBuilder:
             if (awaited := self._awaited()) is None:
                 return self.recorder.trouble or self.journal.activity
             return f"waiting for rank {awaited[0].rank} on {awaited[0].node}: {awaited[1]}"
+        if any(each.restart_is_free and each.leaving_since for each in self.state.replicas):
+            return "saving, as its GPUs are taken"
         if any(each.restart_is_free or each.next_placement for each in self.state.replicas):
             return "moving to other hardware"
         if trouble := self._trouble or self._shortage:
@@ -233,8 +237,10 @@ class StatusBuilder:
 
     @property
     def _lack(self) -> str | None:
-        """What a detached deployment waits for, when no replica of it runs or is about to."""
-        if not self.recorder.record.detached or any(each.phase in WITH_PROCESSES for each in self.state.replicas):
+        """What it waits for, when no replica of it runs or is about to. An attached one waits only if it is told to."""
+        cluster = self.editor.spec.wanted.settings.cluster
+        is_patient = self.recorder.record.detached or cluster.queue or cluster.preemptible
+        if not is_patient or any(each.phase in WITH_PROCESSES for each in self.state.replicas):
             return None
         for each in self.state.replicas:
             if each.shortfall is not None and each.phase is not ReplicaPhase.GIVEN_UP:

@@ -3,6 +3,8 @@
 Needs a connection to Ray.
 """
 
+from collections.abc import Mapping
+
 import msgspec
 import ray
 
@@ -12,7 +14,9 @@ from muster.cluster.session import check_head
 from muster.errors import ClusterError, ConfigError
 from muster.launcher.registry.ledger import Ledger
 from muster.launcher.registry.local import LocalRegistry
+from muster.launcher.registry.tables import Table, merged, open_table
 from muster.protocol.records import Entry, LogLine, Record, decode_lines, decode_record, encode_lines, entries, outdated
+from muster.protocol.shares import Quota
 from muster.system.network import parse_address
 
 _RECORDS = b"muster.records"  # by name: a deployment's first record, and then its last
@@ -53,6 +57,10 @@ class ClusterRegistry:
 
     def running(self) -> list[Record]:
         return [entry.record for entry in entries(self) if entry.running]
+
+    def quotas(self, copy: Mapping[str, Quota]) -> dict[str, Quota]:
+        """By team. It also puts back what the head has lost of `copy`."""
+        return open_quotas().update(lambda stored: merged(stored, copy))
 
     def claim(self, record: Record) -> bool:
         """False if this very deployment has ended. Raises ConfigError if another that runs has the name."""
@@ -116,6 +124,10 @@ class RecordsFromOutside:
 
     def ledger(self, record: Record) -> Ledger:
         return Ledger(self._claims, record.id)
+
+
+def open_quotas() -> Table[Quota]:
+    return open_table("quotas", Quota, on_a_cluster=True)
 
 
 def _newest(records: Store, claims: Store, name: str, where: str) -> Record | None:

@@ -6,7 +6,7 @@ version, which only one writer can. The highest version counts.
 
 import contextlib
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
@@ -18,6 +18,20 @@ from muster.system.paths import private_folder, state_folder, write_private
 R = TypeVar("R")
 
 _TRIES = 200
+
+
+class _Dated(Protocol):
+    @property
+    def changed(self) -> float: ...
+
+
+D = TypeVar("D", bound=_Dated)
+
+
+def merged(rows: Mapping[str, D], copy: Mapping[str, D]) -> dict[str, D]:
+    """Of two rows with one name, the later counts. So a copy refills a table that was lost, and undoes nothing."""
+    later = {name: row for name, row in copy.items() if name not in rows or row.changed > rows[name].changed}
+    return {**rows, **later}
 
 
 class Versions(Protocol):
