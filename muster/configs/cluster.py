@@ -12,7 +12,6 @@ from muster.errors import ConfigError
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
-Team = Annotated[str, msgspec.Meta(min_length=1, max_length=63)]
 Priority = Annotated[int, msgspec.Meta(ge=-1_000_000, le=1_000_000)]
 
 
@@ -55,7 +54,7 @@ class ClusterSettings(Section, frozen=True):
         Seconds, about("Seconds to wait for nodes to join and for GPUs to be granted.", cost="nothing")
     ] = 120.0
     team: Annotated[
-        Team | None, about("Whose quota its GPUs count against; your user name by default.", cost="relaunch")
+        str | None, about("Whose quota its GPUs count against; your user name by default.", cost="relaunch")
     ] = None
     job_priority: Annotated[
         Priority, about("A higher one gets GPUs first, and takes them from what is --preemptible.", cost="nothing")

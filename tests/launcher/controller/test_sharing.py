@@ -54,7 +54,7 @@ def test_gpus_that_another_user_of_ray_holds_are_not_counted_on():
     [
         ("--gpus 2", "name the team"),
         ("ml --gpus 2 --remove", "exclude each other"),
-        (f"{'x' * 64} --gpus 2", "team"),
+        ("m\x1bl --gpus 2", "team must be"),
         ("ml --gpus 2", "quotas belong to a Ray cluster"),
     ],
 )
