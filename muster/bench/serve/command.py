@@ -4,11 +4,14 @@ import asyncio
 import math
 import re
 import secrets
+from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
 from muster.bench.reporting import Outputs, output_options
 from muster.bench.serve.report import MOST_OPEN, Pace, plot, print_tables
+from muster.bench.serve.trace import Trace, read_entries
 from muster.errors import ConfigError, DeploymentError
 
 _MAX_RATE = 10_000
@@ -60,6 +63,15 @@ _MAX_TOKENS = 100_000_000  # of one level, whose prompts and timings are held in
     default=1,
     help="Hold conversations of this many requests, each with all the prompts and replies before it.",
 )
+@click.option(
+    "--trace",
+    "trace_file",
+    metavar="FILE",
+    type=click.Path(path_type=Path),
+    help="Replay a trace in Mooncake's form at its own times, or with --concurrency in its order.",
+)
+@click.option("--speed", metavar="X", type=float, default=1.0, help="Replay the trace this many times as fast.")
+@click.option("--scale", metavar="X", type=float, default=1.0, help="Multiply the trace's lengths by this.")
 @click.option("--chat", is_flag=True, help="Use /v1/chat/completions instead of /v1/completions.")
 @click.option("--model", metavar="NAME", help="[default: the one that /v1/models lists]")
 @click.option("--api-key", metavar="KEY", envvar="OPENAI_API_KEY", default="", help="[default: $OPENAI_API_KEY]")
@@ -83,6 +95,9 @@ def serve(
     shared_prefix: int,
     prefixes: int | None,
     turns: int,
+    trace_file: Path | None,
+    speed: float,
+    scale: float,
     chat: bool,
     model: str | None,
     api_key: str,
@@ -98,20 +113,62 @@ def serve(
     from muster.bench.serve.load import Load, measure
     from muster.bench.serve.requests import Shape
 
-    target, levels = parse_target(url, chat), _paces(concurrencies, rates, requests, turns)
-    if prefixes and not shared_prefix:
-        raise ConfigError("--prefixes needs their length: add --shared-prefix TOKENS")
-    if (tokens := max(levels.values()) * (shared_prefix + prompt + new_tokens)) > _MAX_TOKENS:
+    target, trace = parse_target(url, chat), None
+    if trace_file is None:
+        _refuse(["speed", "scale"], "needs --trace")
+        levels = _paces(concurrencies, rates, requests, turns)
+        if prefixes and not shared_prefix:
+            raise ConfigError("--prefixes needs their length: add --shared-prefix TOKENS")
+        tokens = max(levels.values()) * (shared_prefix + prompt + new_tokens)
+    else:
+        _refuse(
+            ["rates", "prompt", "new_tokens", "shared_prefix", "prefixes", "turns"], "and --trace exclude each other"
+        )
+        _refuse(["speed"] if concurrencies else [], "and --concurrency exclude each other")
+        trace = _trace(trace_file, requests, speed, scale)
+        levels = _trace_paces(trace, concurrencies)
+        largest = max(trace.entries, key=lambda entry: entry.input_length + entry.output_length)
+        prompt, new_tokens = trace.scaled(largest.input_length), trace.scaled(largest.output_length)
+        tokens = prompt + sum(trace.scaled(entry.output_length) for entry in trace.entries)  # prompts are not kept
+    if tokens > _MAX_TOKENS:
         raise ConfigError(f"a level may have {_MAX_TOKENS:,} tokens, not {tokens:,}; lower --requests or the lengths")
     seed = secrets.randbelow(10**9) if seed is None else seed
     shape = Shape(
         prompt_tokens=prompt, new_tokens=new_tokens, shared_tokens=shared_prefix, prefixes=prefixes or 1, turns=turns
     )
-    load = Load(paces=levels, shape=shape, seed=seed)
+    load = Load(paces=levels, shape=shape, seed=seed, trace=trace)
     report = asyncio.run(measure(target, api_key.strip(), model, load, timeout))
     outputs.publish(report, print_tables, plot)
     if failed := sum(level["failed"] for level in report["levels"]):
         raise DeploymentError(f"{failed} of {sum(levels.values())} requests failed; the figures are of the others")
+
+
+def _refuse(names: list[str], why: str) -> None:
+    """Any of these parameters that was given."""
+    context = click.get_current_context()
+    for parameter in context.command.params:
+        if parameter.name in names and context.get_parameter_source(parameter.name) is ParameterSource.COMMANDLINE:
+            raise ConfigError(f"{parameter.opts[0]} {why}")
+
+
+def _trace(file: Path, requests: int | None, speed: float, scale: float) -> Trace:
+    for flag, value, least, most in (("--speed", speed, 0.001, 1_000_000), ("--scale", scale, 0.01, 16)):
+        if not least <= value <= most:
+            raise ConfigError(f"{flag} takes a number from {least} to {most:,}, not {value:g}")
+    entries = read_entries(file, requests or _MAX_REQUESTS + 1)
+    if len(entries) > _MAX_REQUESTS:
+        raise ConfigError(f"{file} has over {_MAX_REQUESTS:,} requests; take its first with --requests")
+    return Trace(file.name, entries, speed, scale)
+
+
+def _trace_paces(trace: Trace, concurrencies: tuple[str, ...]) -> dict[Pace, int]:
+    """At its own times, its one level has its mean rate."""
+    count, span_ms = len(trace.entries), trace.entries[-1].timestamp - trace.entries[0].timestamp
+    if concurrencies:
+        return _paces(concurrencies, (), count, 1)
+    if not span_ms:
+        return {Pace(min(count, MOST_OPEN)): count}
+    return {Pace(rate=float(f"{1000 * count * trace.speed / span_ms:.3g}")): count}
 
 
 def _paces(concurrencies: tuple[str, ...], rates: tuple[str, ...], requests: int | None, turns: int) -> dict[Pace, int]:

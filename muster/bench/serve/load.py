@@ -13,9 +13,11 @@ import numpy as np
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from muster.bench.serve.client import Target, connect
+from muster.bench.serve.replay import Replay
 from muster.bench.serve.report import Failure, Latency, Level, Pace, Report
 from muster.bench.serve.requests import Form, Shape, agree_on_form, conversations
 from muster.bench.serve.round import Round
+from muster.bench.serve.trace import Trace
 from muster.configs.wording import counted
 from muster.launcher.cli.terminal import err
 from muster.version import __version__
@@ -34,8 +36,9 @@ _REFUSED = {
 @dataclass(frozen=True, kw_only=True)
 class Load:
     paces: dict[Pace, int]  # for each level, the number of requests
-    shape: Shape
+    shape: Shape  # of a trace, that of its largest request
     seed: int
+    trace: Trace | None = None
 
 
 async def measure(target: Target, key: str, model: str | None, load: Load, timeout_s: float) -> Report:
@@ -48,9 +51,13 @@ async def measure(target: Target, key: str, model: str | None, load: Load, timeo
         silent = False
         for pace, requests in load.paces.items():
             dice = random.Random(f"{load.seed} {pace.rate or pace.concurrency}")
-            talks = conversations(form, load.shape, 0 if silent else requests, dice)  # before the clock starts
             with _progress(str(pace), requests) as advance:
-                done = rounds[pace] = Round(client, form, talks, dice, advance)
+                if load.trace and not silent:
+                    done: Round = Replay(client, form, load.trace, dice, advance)
+                else:
+                    talks = conversations(form, load.shape, 0 if silent else requests, dice)
+                    done = Round(client, form, talks, dice, advance)
+                rounds[pace] = done
                 await done.run(pace)
             done.failures += [_NOT_SENT] * (requests - len(done.replies) - len(done.failures))
             silent = _NOT_SENT in done.failures
@@ -66,8 +73,9 @@ async def measure(target: Target, key: str, model: str | None, load: Load, timeo
         prefixes=load.shape.prefixes,
         turns=load.shape.turns,
         seed=load.seed,
+        trace=load.trace and {"name": load.trace.name, "speed": load.trace.speed, "scale": load.trace.scale},
         levels=[_level(pace, done) for pace, done in rounds.items()],
-        warnings=list(_warnings(rounds, form, load.shape)),
+        warnings=list(_warnings(rounds, form, load)),
     )
 
 
@@ -123,26 +131,29 @@ def _grouped(reasons: list[str]) -> list[Failure]:
     return [*common, Failure(reason="other reasons", count=others)] if others else common
 
 
-def _warnings(rounds: dict[Pace, Round], form: Form, shape: Shape) -> Iterator[str]:
+def _warnings(rounds: dict[Pace, Round], form: Form, load: Load) -> Iterator[str]:
     """Whatever makes the figures mean something other than what was asked for."""
     yield from (_REFUSED[name] for name in form.refused)
-    replies = [reply for done in rounds.values() for reply in done.replies]
+    replies, shape, trace = [reply for done in rounds.values() for reply in done.replies], load.shape, load.trace
     if not all(reply.counted for reply in replies):
         yield "The server did not count its tokens, so each chunk was taken for one."
     if not all(reply.per_chunk for reply in replies):
         yield "The server did not say how many tokens each chunk held, so they were spread evenly over the chunks."
-    if short := sum(reply.tokens < shape.new_tokens for reply in replies):
-        mean = statistics.fmean(reply.tokens for reply in replies)
-        yield f"{short} of {len(replies)} replies ended before {shape.new_tokens} tokens; the mean is {mean:.1f}."
+    if short := sum(done.short for done in rounds.values()):
+        mean, limit = statistics.fmean(reply.tokens for reply in replies), "their" if trace else shape.new_tokens
+        yield f"{short} of {len(replies)} replies ended before {limit} tokens; the mean is {mean:.1f}."
     if prompts := [reply.prompt_tokens for reply in replies if reply.prompt_tokens]:
         wanted = (shape.shared_tokens + shape.prompt_tokens + shape.longest_prompt) / 2
+        if trace:
+            wanted = trace.scale * statistics.fmean(entry.input_length for entry in trace.entries)
         if abs((mean := statistics.fmean(prompts)) / wanted - 1) > 0.05:
             yield f"Prompts came to {mean:.0f} tokens in the mean, not {wanted:.0f}."
         cached = sum(reply.cached_tokens or 0 for reply in replies) / sum(prompts)
-        if cached > 0.05 and shape.longest_prompt == shape.prompt_tokens:
+        if cached > 0.05 and shape.longest_prompt == shape.prompt_tokens and not trace:
             yield f"The server found {cached:.0%} of the prompts' tokens in its cache."
     elif replies:
-        yield f"The server did not count the prompts' tokens; each prompt had {form.length} words."
+        which = "the longest" if trace else "each"
+        yield f"The server did not count the prompts' tokens; {which} prompt had {form.length} words."
     for pace, done in rounds.items():
         if done.late > _LATE_SHARE * len(done.replies):
             yield f"At {pace}, {counted(done.late, 'request')} had to wait for an earlier one's reply, and went late."

@@ -61,6 +61,12 @@ class Level(TypedDict):
     failures: list[Failure]
 
 
+class Replayed(TypedDict):
+    name: str
+    speed: float
+    scale: float
+
+
 class Report(TypedDict):
     schema: int
     muster: str
@@ -72,6 +78,7 @@ class Report(TypedDict):
     prefixes: int
     turns: int
     seed: int
+    trace: Replayed | None  # with one, the lengths above are those of its largest request
     levels: list[Level]
     warnings: list[str]
 
@@ -133,6 +140,8 @@ def plot(report: Report, path: Path) -> None:
 
 
 def _load(report: Report) -> str:
+    if trace := report["trace"]:
+        return f"{trace['name']}, at {trace['scale']:g} times its lengths"
     text = f"{report['prompt_tokens']} tokens in and {report['new_tokens']} out"
     if report["turns"] > 1:
         text = f"{report['turns']} turns of {text}"

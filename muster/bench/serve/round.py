@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from muster.bench.serve.client import Client, TimedOut
 from muster.bench.serve.report import MOST_OPEN, Pace
-from muster.bench.serve.requests import Conversation, Form
+from muster.bench.serve.requests import Conversation, Form, Text
 from muster.bench.serve.stream import Reply, RequestFailed
 
 
@@ -31,18 +31,22 @@ class Round:
         self._given_up = False
         self.replies: list[Reply] = []
         self.failures: list[str] = []
-        self.most_open = self.late = 0
+        self.most_open = self.late = self.short = 0  # the last are replies that ended early
         self.duration_s = self.busy_s = 0.0  # the second is this process's
 
     async def run(self, pace: Pace) -> None:
+        began, cpu_began = time.perf_counter(), time.thread_time()
+        await self._load(pace)
+        self.duration_s, self.busy_s = time.perf_counter() - began, time.thread_time() - cpu_began
+
+    async def _load(self, pace: Pace) -> None:
         requests = sum(len(conversation.prompts) for conversation in self._waiting)
         gaps_s = [self._dice.expovariate(pace.rate) for _ in range(requests - 1)] if pace.rate else []
-        began, cpu_began = time.perf_counter(), time.thread_time()
         async with asyncio.TaskGroup() as users:
             self._owed = min(1, requests) if pace.rate else requests
             for _ in range(pace.concurrency or 1):
                 users.create_task(self._use())
-            due = began
+            due = time.perf_counter()
             for gap_s in gaps_s:
                 await asyncio.sleep((due := due + gap_s) - time.perf_counter())
                 if self._given_up:
@@ -52,7 +56,6 @@ class Round:
                     users.create_task(self._use())
                 else:
                     self.late += 1
-        self.duration_s, self.busy_s = time.perf_counter() - began, time.thread_time() - cpu_began
 
     async def _use(self) -> None:
         while self._owed and self._waiting and not self._given_up:
@@ -68,6 +71,10 @@ class Round:
     async def _take_turn(self, conversation: Conversation) -> None:
         """One that fails leaves no trace in its conversation."""
         form, messages = self._form, [*conversation.messages, conversation.prompts.pop(0)]
+        if reply := await self._send(form, messages):
+            conversation.messages = [*messages, reply.token_ids if form.as_ids else reply.text]
+
+    async def _send(self, form: Form, messages: list[Text]) -> Reply | None:
         answered, stalled_at = len(self.replies), self._stalled_at
         try:
             reply = await self._client.stream(form.body(messages), form.new_tokens)
@@ -76,7 +83,8 @@ class Round:
             if isinstance(failure, TimedOut):
                 self._given_up |= stalled_at == len(self.replies)  # each of the rest would wait as long
                 self._stalled_at = answered
-            return
-        conversation.messages = [*messages, reply.token_ids if form.as_ids else reply.text]
+            return None
+        self.short += reply.tokens < form.new_tokens
         known = sum(map(len, messages)) if form.as_ids else None
         self.replies.append(replace(reply, prompt_tokens=reply.prompt_tokens or known, text="", token_ids=[]))
+        return reply
