@@ -29,9 +29,9 @@ from muster.configs.checkpoint_files import (
     stored_name,
 )
 from muster.configs.geometry import Geometry
-from muster.configs.tensor_names import thirds_of
 from muster.configs.wording import counted, listed
 from muster.errors import ModelError
+from muster.workers.weights.thirds import JoinsThirds
 
 _DTYPES = {
     "F64": torch.float64,
@@ -45,18 +45,7 @@ _COMPARED_ROWS = 1024
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
 
 
-def third_of(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return shape[0] // 3, *shape[1:]
-
-
-def joined_qkv(geometry: Geometry, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Of a tower's block. transformers has the channels that rope pairs half a head apart; they were neighbours."""
-    assert geometry.vision is not None
-    halves = (geometry.vision.heads, 2, -1)
-    return torch.cat([*(each.unflatten(0, halves).transpose(1, 2).flatten(0, 2) for each in (queries, keys)), values])
-
-
-class Checkpoint:
+class Checkpoint(JoinsThirds):
     """Each file stays open until `finish`. No mapping outlives a read, so host memory holds only the parts in hand."""
 
     waits = True
@@ -80,12 +69,10 @@ class Checkpoint:
     def is_quantized(self, name: str) -> bool:
         return is_quantized(self._geometry, stored_name(self._geometry, name), self._dtype_of, "F8_E4M3")
 
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
-        thirds = thirds_of(name, self._tensors.__contains__)
-        for each in thirds or [name]:
-            self._find(each, third_of(shape) if thirds else shape)
+    def _has(self, name: str) -> bool:
+        return name in self._tensors
 
-    def _find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+    def _check_stored(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         name = stored_name(self._geometry, name)
         stored = self._tensors.get(name)
         if stored is None:
@@ -99,12 +86,8 @@ class Checkpoint:
         self._wanted.add(name)
         return stored._replace(shape=shape)
 
-    def read(self, name: str, shape: tuple[int, ...], rows: range, columns: range) -> Tensor:
-        if thirds := thirds_of(name, self._tensors.__contains__):
-            third = third_of(shape)
-            parts = [self.read(each, third, range(third[0]), columns) for each in thirds]
-            return joined_qkv(self._geometry, *parts)[rows.start : rows.stop]
-        stored, name = self._find(name, shape), stored_name(self._geometry, name)
+    def _read_stored(self, name: str, shape: tuple[int, ...], rows: range, columns: range) -> Tensor:
+        stored, name = self._check_stored(name, shape), stored_name(self._geometry, name)
         size = len(rows), len(columns) * ITEM_BYTES[stored.dtype]
         if self._pinned:
             part = torch.empty(size, dtype=torch.uint8, pin_memory=True)

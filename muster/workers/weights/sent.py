@@ -20,12 +20,12 @@ from muster.configs.geometry import Geometry
 from muster.configs.tensor_names import Publisher, thirds_of
 from muster.errors import DeploymentError, ModelError, MusterError
 from muster.protocol.directives import SentTensor
-from muster.workers.weights.checkpoint import joined_qkv, third_of
 from muster.workers.weights.loader import Loader, Read
 from muster.workers.weights.memory import check_host_memory
+from muster.workers.weights.thirds import JoinsThirds
 
 
-class Sent:
+class Sent(JoinsThirds):
     """A source of the parts that a rank needs of some tensors. They wait on the host until all ranks have theirs."""
 
     waits = False
@@ -42,13 +42,13 @@ class Sent:
             self._tensors |= {name: SentTensor(name, tensor.dtype, shape) for name in self._pieces[tensor.name]}
         self._dtypes = {name: tensor.dtype for name, tensor in self._tensors.items()}
         sent = {name.removesuffix(PACKED) for name in self._tensors}
-        self._names = [name for name in loader.names if self._stored(name) in sent or self._thirds(name)]
+        self._names = [name for name in loader.names if self._stored(name) in sent or thirds_of(name, self._has)]
         self._reads: dict[str, list[Read]] = defaultdict(list)
         self._parts: dict[Read, Tensor] = {}
         self._error: MusterError | None = None
         try:
             for read in loader.checked_reads(self, self._names):
-                for own in self._third_reads(read) or [read]:
+                for own in map(Read._make, self._stored_reads(*read)):
                     self._reads[self._stored(own.name)].append(own)
         except ModelError as error:
             self._error = error
@@ -87,11 +87,10 @@ class Sent:
     def is_quantized(self, name: str) -> bool:
         return is_quantized(self._geometry, self._stored(name), self._dtypes.get, "float8_e4m3fn")
 
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
-        if thirds := self._thirds(name):
-            for each in thirds:
-                self.check(each, third_of(shape))
-            return
+    def _has(self, name: str) -> bool:
+        return name in self._tensors
+
+    def _check_stored(self, name: str, shape: tuple[int, ...]) -> None:
         if (tensor := self._tensors.get(self._stored(name))) is None:
             raise ModelError(f"{name} must be sent in the same update as the tensor that it scales")
         if (tensor.dtype == "int32") != name.endswith(PACKED):
@@ -99,18 +98,8 @@ class Sent:
         if not folds_into(tensor.shape, shape):
             raise ModelError(f"{name} is sent with shape {list(tensor.shape)}, but the model has {list(shape)}")
 
-    def read(self, name: str, shape: tuple[int, ...], rows: range, columns: range) -> Tensor:
-        read = Read(name, shape, rows, columns)
-        if thirds := self._third_reads(read):
-            return joined_qkv(self._geometry, *(self._parts[each] for each in thirds))[rows.start : rows.stop]
-        return self._parts[read]
+    def _read_stored(self, name: str, shape: tuple[int, ...], rows: range, columns: range) -> Tensor:
+        return self._parts[Read(name, shape, rows, columns)]
 
     def finish(self) -> list[str]:
         return []
-
-    def _thirds(self, name: str) -> list[str]:
-        return thirds_of(name, self._tensors.__contains__)
-
-    def _third_reads(self, read: Read) -> list[Read]:
-        shape = third_of(read.shape)
-        return [Read(name, shape, range(shape[0]), read.columns) for name in self._thirds(read.name)]
