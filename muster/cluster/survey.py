@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 
 import msgspec
 import ray
@@ -25,6 +26,7 @@ from muster.system.network import Interface, local_interfaces, resolve_host
 from muster.topology.inventory import Gpu, Inventory, Node
 from muster.topology.plan import Plan
 from muster.topology.planner import make_plan, might_gain_from_more_nodes
+from muster.topology.pools import with_prefill
 from muster.topology.probe import local_node
 
 log = logging.getLogger(__name__)
@@ -203,8 +205,8 @@ def live_plan(
         survey = Survey(cluster)
         settings = survey.with_device(settings)
         hardware = survey.hardware_for(settings, geometry, drained_nodes(cluster))
-        free = survey.free(hardware)
+        free, plan = survey.free(hardware), partial(survey.plan, geometry=geometry)
         if avoided := retired(cluster):
             with contextlib.suppress(PlanError):  # as in a launch
-                return survey.plan(settings, placement.without(free, avoided), geometry)
-        return survey.plan(settings, free, geometry)
+                return with_prefill(settings, placement.without(free, avoided), plan)
+        return with_prefill(settings, free, plan)

@@ -56,6 +56,14 @@ class EngineSettings(Section, frozen=True):
             cost="rollout",
         ),
     ] = False
+    host_cache_gib: Annotated[
+        Annotated[float, msgspec.Meta(ge=0, le=65536)] | Literal["auto"] | None,
+        about(
+            "Each node's memory for a prefix cache that outlives its ranks; auto takes half of what is free. "
+            "By default 0, or auto with --prefill-replicas.",
+            cost="rollout",
+        ),
+    ] = None
     enable_memory_saver: Annotated[
         bool, about("Serve the routes for sleep and new weights.", "enable-sleep-mode", cost="rollout")
     ] = False

@@ -189,14 +189,15 @@ RULES: dict[str, Rule] = {
     **_each("attn-cp-size decode-context-parallel-size", _only(1, reason=_CONTEXT)),
     **_each(
         "disaggregation-mode disaggregation-bootstrap-port kv-transfer-config",
-        _only(reason="prefill and decode cannot run on separate servers"),
+        _only(reason="one launch runs both pools; use --prefill-replicas"),
     ),
     "quantization": _only(reason="weights are loaded as the checkpoint has them, also in FP8; leave it out"),
     **_each(
         "rope-scaling hf-overrides json-model-override-args",
         _only(reason="config.json cannot be overridden; make the change in a copy of the checkpoint's folder"),
     ),
-    **_each("enable-torch-compile enable-hierarchical-cache", _switch(_TUNING, {})),
+    "enable-torch-compile": _switch(_TUNING, {}),
+    "enable-hierarchical-cache": _switch("muster's own host tier is --host-cache-gib", {}),
     **_each("compilation-config cuda-graph-max-bs model-loader-extra-config", _only(reason=_TUNING)),
     **_each("nsa-prefill-backend nsa-decode-backend", _only(reason="muster's kernels go by --attention-backend")),
     "enable-lora": _switch("LoRA adapters are not supported", {}),

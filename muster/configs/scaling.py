@@ -1,6 +1,8 @@
-"""Between which counts of replicas a deployment follows its load."""
+"""Between which counts of replicas a deployment follows its load, and how many it has for prefill."""
 
 from typing import Annotated
+
+import msgspec
 
 from muster.configs.section import Count, Index, Seconds, Section, about
 from muster.errors import ConfigError
@@ -17,6 +19,12 @@ class ScalingSettings(Section, frozen=True):
     scale_down_delay: Annotated[
         Seconds, about("Seconds that a replica must be spare before it is removed.", cost="nothing")
     ] = 300.0
+    prefill_replicas: Annotated[
+        Annotated[int, msgspec.Meta(ge=0, le=4096)],
+        about("Replicas that compute long prompts, beside the --dp that decode.", cost="nothing"),
+    ] = 0
+    prefill_tp: Annotated[Count | None, about("Their --tp, if it is another.", cost="rollout")] = None
+    prefill_pp: Annotated[Count | None, about("Their --pp, if it is another.", cost="rollout")] = None
 
     def __post_init__(self) -> None:
         if self.min_replicas is not None and self.max_replicas is None:

@@ -1,6 +1,7 @@
 """Everything that a user can set."""
 
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -27,6 +28,26 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     preflight: PreflightSettings = PreflightSettings()
     scaling: ScalingSettings = ScalingSettings()
     workload: WorkloadSettings = WorkloadSettings()
+
+    def __post_init__(self) -> None:
+        if not self.scaling.prefill_replicas:
+            return
+        if self.workload.is_relayed:
+            raise ConfigError("--prefill-replicas is for muster's own engine")
+        if self.layout.dp == "auto":
+            raise ConfigError("--dp auto would leave no room for --prefill-replicas; give --dp a number")
+        if not self.host_cache_gib:
+            cause = "--disable-prefix-cache" if self.engine.disable_prefix_cache else "--host-cache-gib 0"
+            raise ConfigError(f"--prefill-replicas hand prompts over through the host cache, which {cause} turns off")
+
+    @property
+    def host_cache_gib(self) -> float | Literal["auto"]:
+        """The default is decided here alone. It stays off until the copies have run on a GPU."""
+        if self.engine.disable_prefix_cache:
+            return 0
+        if self.engine.host_cache_gib is None:
+            return "auto" if self.scaling.prefill_replicas else 0
+        return self.engine.host_cache_gib
 
     def served(self) -> str:
         """The model, or else the program that `--engine command` runs."""

@@ -258,7 +258,7 @@ class Front:
     def _follow(self, table: RoutingTable) -> None:
         router, changed, self._table = self.router, table.state != self._table.state, table
         router.capacity, router.max_queued, router.refusal = table.capacity, table.max_queued, table.refusal
-        router.by_prefix = table.by_prefix
+        router.by_prefix, router.prefixes.holders.tiers = table.by_prefix, table.tiers
         self.keyring.follow(table)
         router.quarantine(table.quarantine)
         if table.ending:

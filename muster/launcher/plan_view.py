@@ -38,6 +38,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "context_length": plan.context_length,
         "kv_tokens": plan.kv_tokens,
         "hint": plan.hint,
+        "prefill": plan.prefill and plan_json(plan.prefill),
     }
     return {
         "schema": 1,
@@ -65,6 +66,8 @@ def render_plan(plan: Plan, *, started: bool = False) -> RenderableType:
     if plan.precision is not None:
         parts += [Text(), _stage_table(plan, started), Text(), _formats(plan)]
         parts += [] if started else [_forecast(plan)]
+    if plan.prefill is not None:
+        parts += [Text("\nPrefill replicas", "bold"), render_plan(plan.prefill, started=started)]
     if not started:
         parts += [Text.assemble("\n", ("warning: ", "bold yellow"), warning) for warning in plan.warnings]
     return Group(*parts)
@@ -84,7 +87,11 @@ def _formats(plan: Plan) -> Text:
     if plan.precision.int4_experts:
         weights += " with INT4 experts"
     cache = "FP8" if plan.precision.fp8_cache else plan.precision.dtype
-    return Text(f"Weights in {weights}, cache in {cache}, context of {plan.context_length:,} tokens.")
+    formats = Text(f"Weights in {weights}, cache in {cache}, context of {plan.context_length:,} tokens.")
+    if sizes := {rank.host_cache_bytes for rank in plan.ranks if rank.host_cache_bytes}:
+        span = " to ".join(dict.fromkeys(in_units(size) for size in (min(sizes), max(sizes))))
+        formats.append(f"\nEach node keeps up to {span} of the cache in host memory.")
+    return formats
 
 
 def _forecast(plan: Plan) -> Text:

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -19,6 +20,7 @@ from muster.topology.described import equal_nodes, read_cluster
 from muster.topology.inventory import Inventory
 from muster.topology.plan import Plan
 from muster.topology.planner import make_plan
+from muster.topology.pools import for_prefill, with_prefill
 
 _GPUS_A_NODE = 8
 
@@ -56,7 +58,7 @@ def _plan(settings: Settings, geometry: Geometry | None) -> Plan:
         from muster.cluster.survey import live_plan  # the only path that imports Ray
 
         return live_plan(address, settings, geometry, retired_in)
-    return make_plan(settings, described or _without_a_cluster(settings), geometry)
+    return with_prefill(settings, described or _without_a_cluster(settings), partial(make_plan, geometry=geometry))
 
 
 def _described(settings: Settings) -> Inventory | None:
@@ -78,6 +80,8 @@ def _described(settings: Settings) -> Inventory | None:
         return None
     layout = settings.layout
     ranks = math.prod(size for size in (layout.tp, layout.pp, layout.dp) if size != "auto")
+    prefill = for_prefill(layout, settings)
+    ranks += math.prod(size for size in (prefill.tp, prefill.pp, settings.scaling.prefill_replicas) if size != "auto")
     nnodes = layout.nnodes or (1 if described.gpus_per_node else -(-ranks // _GPUS_A_NODE))
     return equal_nodes(nnodes, described.gpus_per_node or _GPUS_A_NODE, described.gpu_memory_gib, described.gpu)
 

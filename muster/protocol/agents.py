@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from muster.protocol.blocks import HostCache
 from muster.protocol.health import NodeWatch
 from muster.protocol.requests import Message
 from muster.protocol.wire import Endpoint, Keys
@@ -79,7 +80,7 @@ class AgentAddress(msgspec.Struct, frozen=True):
 
 
 class Assignment(Message, frozen=True):
-    """A process, a port or a shard that is not named here is ended."""
+    """A process, a port, a shard or a cache that is not named here is ended."""
 
     term: Term
     signals: dict[str, int]  # by process: the latest signal that it is to have had, or 0
@@ -87,6 +88,7 @@ class Assignment(Message, frozen=True):
     received: int  # the last `AgentReport.batch` that has been dealt with
     shards: dict[str, bool] = {}  # each with whether to start a spare for it now
     warnings: dict[str, dict[int, int]] = {}  # by process and signal: how many it is to have had
+    cache: HostCache | None = None
 
 
 class Start(Message, frozen=True):

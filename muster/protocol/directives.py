@@ -26,6 +26,7 @@ class WeightSet(msgspec.Struct, frozen=True):
     folder: str | None = None  # of the latest, unless that came from a trainer
     label: str = FIRST_LABEL  # the latest `weight_version` that an update came with
     files: dict[str, str] = {}  # the fingerprint of each file, as the first rank to read it found it
+    epoch: str = ""  # the id of the latest update or flush. Nothing that was cached before it is used.
 
     @property
     def is_only_in_memory(self) -> bool:
@@ -76,7 +77,7 @@ class Held(NamedTuple):
 
 
 class Directive(Message, frozen=True):
-    """Says all, so a rank that has missed some needs only the latest. Each one empties the prefix cache."""
+    """Says all, so a rank that has missed some needs only the latest. Each one empties the device's cache."""
 
     id: str = ""  # of its maintenance
     mode: Mode = Mode()

@@ -56,6 +56,8 @@ class Route(msgspec.Struct, frozen=True, kw_only=True):
     max_request_tokens: int
     width: int  # requests that it runs at once
     leaving: bool = False  # it takes only what no other replica can
+    nodes: tuple[str, ...] = ()  # if they keep a host tier for it
+    prefills: bool = False  # it is of the prefill pool
 
 
 class Model(msgspec.Struct, frozen=True, kw_only=True):
@@ -85,6 +87,7 @@ class RoutingTable(Message, frozen=True, kw_only=True):
     quarantine: list[bytes] = []  # the fingerprints of prompts that have crashed a replica alone
     capacity: int = 0  # requests that would run at once if every replica served
     max_queued: int = 0
+    tiers: dict[str, Endpoint] = {}  # the host tiers that answer, by node
     by_prefix: bool = False  # how requests are routed
     has_served: bool = False
     urgent: bool = False  # whether a change of load is to be reported at once

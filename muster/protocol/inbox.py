@@ -24,7 +24,7 @@ class Alone(Message, frozen=True):
 
 
 class Returned(Message, frozen=True):
-    """These requests made room for a suspect or a directive, and are to be sent again."""
+    """These requests made room for a suspect or a directive, or are handed over. They are to be sent again."""
 
     requests: list[int]
 
@@ -88,6 +88,12 @@ class Inbox:
                 self._isolated = None
         for front, tokens in by_front.items():
             self._tell(front, Tokens(tokens, self.weights))
+
+    def hand_over(self, request: int) -> None:
+        """One that the scheduler no longer has."""
+        if (front := self._fronts.get(request)) is not None:
+            self._forget(request)
+            self._tell(front, Returned([request]))
 
     def hold(self) -> None:
         """Has the fronts take back what runs, and keeps what they send until it is opened."""

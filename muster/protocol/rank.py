@@ -26,3 +26,10 @@ class WorkerSpec(msgspec.Struct, frozen=True, kw_only=True):
     cuda_device: int = 0  # its GPU among those that the process can see
     shard: str | None = None  # the name under which its agent holds its weights
     weights: WeightSet = WeightSet()
+    origin: str = ""  # its revision's
+
+    @property
+    def has_host_cache(self) -> bool:
+        """The same on all ranks of a replica."""
+        replica = self.plan.mesh.replica(self.plan.ranks[self.rank].dp_rank)
+        return all(self.plan.ranks[rank].host_cache_bytes for rank in replica)

@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from muster.protocol.wire import Endpoint
+
 NOT_FINITE = "the model's logits are not finite: its weights hold NaN, or its numbers have overflowed"
 
 # The distribution that log-probabilities are under. "sampler" is the model's after biases, grammar, penalties and
@@ -79,6 +81,8 @@ class Submit(Message, frozen=True):
     prompt: list[int]
     sampling: Sampling
     generated: list[int] = []
+    peers: tuple[Endpoint, ...] = ()  # the host tiers of other nodes that may have some of it
+    hands_over: bool = False  # it is returned after one token, once its blocks are in the host tier
 
 
 class Abort(Message, frozen=True):
@@ -117,10 +121,14 @@ class Tokens(Message, frozen=True):
 
 
 class Admitted(Message, frozen=True):
-    """From a lead: this request has left its queue. A preempted one is not announced again."""
+    """From a lead: this request begins to be computed, or does so again."""
 
     request: int
-    cached: int  # of its tokens, those that are found in the prefix cache
+    cached: int  # of its tokens, those that are found in any tier of the prefix cache
+    from_host: int = 0  # of those
+    from_remote: int = 0
+    computed: int = 0  # the others
+    was_preempted: bool = False
 
 
 class Refused(Message, frozen=True):

@@ -13,6 +13,7 @@ from muster.version import __version__
 
 SCHEMA = 2
 MAIN = "main"  # the role of the pool that every deployment has
+PREFILL = "prefill"  # that of the pool which computes long prompts for it
 
 
 class Content(msgspec.Struct, frozen=True, kw_only=True):
@@ -68,6 +69,7 @@ class Change(msgspec.Struct, frozen=True, kw_only=True):
     details: tuple[str, ...] = ()  # each thing that differs
     revision: int | None = None
     replicas: int | None = None
+    prefill_replicas: int | None = None
     concluded: bool = False  # the deployment has settled since
     error: StoredError | None = None
 
@@ -88,8 +90,19 @@ class Target(msgspec.Struct, frozen=True):
     def replicas(self) -> int:
         return self.pools[MAIN].size or 0
 
+    @property
+    def prefill_replicas(self) -> int:
+        return self.pools.get(PREFILL, Pool()).size or 0
+
+    @property
+    def all_replicas(self) -> int:
+        return self.replicas + self.prefill_replicas
+
     def resized(self, size: int | None, role: str = MAIN) -> "Target":
-        return replace(self, pools=self.pools | {role: replace(self.pools[role], size=size)})
+        """A pool that has had replicas stays, if only to retire them."""
+        if not size and role not in self.pools:
+            return self
+        return replace(self, pools=self.pools | {role: replace(self.pools.get(role, Pool()), size=size)})
 
 
 class Maintenance(msgspec.Struct, frozen=True, kw_only=True):
@@ -101,6 +114,7 @@ class Maintenance(msgspec.Struct, frozen=True, kw_only=True):
     id: str  # of its change
     mode: Mode
     weight_op: WeightOp | None = None
+    flushes: bool = False  # the cache's host tier too
     drain_by: float  # since the epoch
     stage: Literal["draining", "cutting", "preparing", "finishing"] = "draining"
 
@@ -122,6 +136,10 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
     maintenance: Maintenance | None = None  # under way; the last of the changes is its own
     maintained: str = ""  # the id of the last that the ranks were told to keep or to undo
     key_digest: str | None = None  # of its API key, once that is no longer the one that it was launched with
+
+    @classmethod
+    def of_model(cls, first: Revision) -> "Spec":
+        return cls(revisions=(first,), target=Target().resized(first.settings.scaling.prefill_replicas, PREFILL))
 
     @property
     def open_changes(self) -> list[Change]:

@@ -118,6 +118,7 @@ class ReplicaStatus(msgspec.Struct, frozen=True, kw_only=True):
     kv_tokens_used: int
     id: int = 0  # unlike dp_rank, it stays when other replicas come and go
     revision: int = 1
+    role: str = "main"  # its pool's; or "prefill"
 
 
 class ProcessStatus(msgspec.Struct, frozen=True, kw_only=True):
@@ -138,6 +139,15 @@ class Speculation(msgspec.Struct, frozen=True):
 
     def __add__(self, other: "Speculation") -> "Speculation":
         return Speculation(self.drafted + other.drafted, self.accepted + other.accepted)
+
+
+class CacheTotals(msgspec.Struct, frozen=True):
+    """Where requests' tokens came from, each time that one began or was resumed."""
+
+    device_tokens: int = 0
+    host_tokens: int = 0
+    remote_tokens: int = 0
+    computed_tokens: int = 0
 
 
 class LoadSample(msgspec.Struct, frozen=True, kw_only=True):
@@ -165,6 +175,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     events: tuple[Event, ...]  # likewise
     kind: Kind = "launch"
     speculation: Speculation = Speculation()
+    cache: CacheTotals = CacheTotals()
     history: tuple[LoadSample, ...] = ()  # oldest first
     revision: int = 1
     controller: ProcessStatus | None = None

@@ -6,26 +6,13 @@ import re
 from functools import cache
 from itertools import accumulate
 
-from muster.configs.engine import fp8_grouped_bytes
+from muster.configs.engine import PAGE_TOKENS
 from muster.configs.geometry import ForeignWeights, Geometry
 from muster.configs.model import Precision
-from muster.topology.layers import (
-    DeltaWeights,
-    GroupedWeights,
-    Layer,
-    Matrix,
-    Stack,
-    Tensors,
-    Vector,
-    layers_of,
-    nextn_of,
-    tensors_in,
-)
+from muster.topology.caches import FLOAT32, bytes_of, kept_by_layer
+from muster.topology.layers import Matrix, Stack, Tensors, Vector, layers_of, nextn_of, tensors_in
 from muster.topology.shards import Shard
 from muster.topology.tower import tower_weights
-
-FLOAT32 = 4
-CACHE_TILE = 128  # the channels of an FP8 cache entry that share one float32 scale
 
 
 class Footprint:
@@ -36,7 +23,6 @@ class Footprint:
     ) -> None:
         """With `nextn`, that layer goes with the model's last. `requests` is how many run at once on this shard."""
         self.layers, self._nextn, self._geometry = geometry.layers, nextn, geometry
-        self._shard, self._fp8_cache = shard, precision.fp8_cache
         self._item = FLOAT32 if precision.dtype == "float32" else 2
         self._fp8_block = geometry.scale_block if precision.fp8_weights else None
         self._int4_group = geometry.int4_group if precision.int4_experts else None
@@ -47,14 +33,14 @@ class Footprint:
         if geometry.foreign:  # a quantiser may leave out any module of any layer
             sizes = [self._weights(layer, number) for number, layer in enumerate(layers)]
         self._weights_before = [0, *accumulate(sizes)]
-        self._cache_before = [0, *accumulate(map(self._cache, layers))]
-        self._state_before = [0, *accumulate(requests * self._state(layer) for layer in layers)]
+        kept = kept_by_layer(geometry, shard, self._item, precision.fp8_cache, nextn)
+        self._cache_before = [0, *accumulate(bytes_of("pages", each) // PAGE_TOKENS for each in kept)]
+        self._state_before = [0, *accumulate(requests * bytes_of("state", each) for each in kept)]
         if geometry.vision and shard.sees:
             self._weights_before[0] -= self._weights(tower_weights(geometry.vision, geometry.hidden))
         if nextn:
-            extra = nextn_of(geometry, shard)
-            self._weights_before[-1] += self._weights(extra)
-            self._cache_before[-1] += self._cache(extra[0])
+            self._weights_before[-1] += self._weights(nextn_of(geometry, shard))
+            del self._cache_before[-2], self._state_before[-2]
 
     def weight_bytes(self, start: int, stop: int) -> int:
         """Of layers [start, stop), with the embedding and tower before the first, and the head after the last."""
@@ -101,25 +87,6 @@ class Footprint:
             size = rows * columns * self._item
         return count * size + (rows * self._item if matrix.bias else 0)
 
-    def _state(self, layer: Layer) -> int:
-        if not isinstance(layer.attention, DeltaWeights):
-            return 0
-        sizes = layer.attention.sizes
-        each_channel = sizes.head_dim * FLOAT32 + 3 * (sizes.taps - 1) * self._item
-        return len(self._shard.delta_heads) * sizes.head_dim * each_channel
-
-    def _cache(self, layer: Layer) -> int:
-        attention = layer.attention
-        if isinstance(attention, DeltaWeights):
-            return 0
-        if isinstance(attention, GroupedWeights):
-            heads, width = len(self._shard.kv_heads), attention.sizes.head_dim
-            return fp8_grouped_bytes(heads, width) if self._fp8_cache else 2 * heads * width * self._item
-        sizes, index_dim = attention.sizes, attention.indexer.sizes.head_dim if attention.indexer else 0
-        if not self._fp8_cache:
-            return (sizes.kv_lora_rank + sizes.rope_dim + index_dim) * self._item
-        return _fp8_entry(sizes.kv_lora_rank) + 2 * sizes.rope_dim + _fp8_entry(index_dim)
-
 
 @cache
 def _foreign_bits(foreign: ForeignWeights, module: str) -> float | None:
@@ -130,7 +97,3 @@ def _foreign_bits(foreign: ForeignWeights, module: str) -> float | None:
 def _any_of(patterns: tuple[str, ...]) -> re.Pattern[str]:
     """Each stands for a module and for those within it."""
     return re.compile("|".join(fnmatch.translate(each + end) for each in patterns for end in ("", ".*")) or "(?!)")
-
-
-def _fp8_entry(channels: int) -> int:
-    return channels + FLOAT32 * -(-channels // CACHE_TILE)

@@ -28,6 +28,7 @@ class RankPlan(msgspec.Struct, frozen=True, kw_only=True):
     nextn: bool | None = None  # True if it also holds the NextN layer
     attn_dp_rank: int | None = None  # its attention group, where there are several
     state_bytes: int | None = None  # that its linear attention keeps, for --max-running-requests together
+    host_cache_bytes: int | None = None  # the limit of its node's host tier
 
     @property
     def loaded_layers(self) -> range:
@@ -49,6 +50,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     context_length: int | None = None
     kv_tokens: int | None = None  # an estimate of what fits in the tightest replica, where memory is known
     hint: str | None = None  # at a setting that would hold more
+    prefill: "Plan | None" = None  # of the prefill replicas, in a plan that is only shown
 
     @property
     def is_mostly_idle(self) -> bool:

@@ -17,6 +17,7 @@ from muster.topology.capability import attention_backends, by_weight_format
 from muster.topology.drafts import Draft, Problem
 from muster.topology.fitting import DoesNotFit, Workload
 from muster.topology.grouping import best_grouping, grouping_hint
+from muster.topology.host_cache import with_host_cache
 from muster.topology.inventory import Inventory
 from muster.topology.placement import Reach, runs_of
 from muster.topology.plan import Plan, RankPlan
@@ -94,10 +95,14 @@ def make_plan(settings: Settings, inventory: Inventory, geometry: Geometry | Non
             f"only about {kv_tokens:,} tokens fit in the cache{where}, fewer than "
             f"the model's context of {context:,}; longer requests will be refused"
         )
+    ranks = _rank_plans(chosen, backends)
+    if workload and not is_relayed:
+        ranks, short = with_host_cache(ranks, nodes, settings.host_cache_gib)
+        warnings += short
     plan = Plan(
         mesh=chosen.mesh,
         device=device,
-        ranks=_rank_plans(chosen, backends),
+        ranks=ranks,
         ranks_per_gpu=layout.ranks_per_gpu if device == "cuda" else 1,
         warnings=tuple(warnings),
         choice=choice,

@@ -54,7 +54,7 @@ class World:
         self.promised, self.refused, self.contents, self.log = {}, set(), {}, cluster.log
 
     def launch(self, **settings):
-        self._launch(Spec(revisions=(Revision(settings=with_values(SETTINGS, settings), content=self.new_model()),)))
+        self._launch(Spec.of_model(Revision(settings=with_values(SETTINGS, settings), content=self.new_model())))
 
     def launch_run(self, logs, *, min_dp=None, **settings):
         self.url, self.workload, self.rank = "", workloads({"TOKEN": "secret"}), Trainer

@@ -23,7 +23,7 @@ from muster.protocol.wire import Endpoint
 from muster.topology.inventory import Gpu, Node
 from muster.topology.planner import make_plan
 from muster.workers.distributed.collectives import Communicator
-from muster.workers.engine.startup import start
+from muster.workers.engine.startup import copier_for, start
 from muster.workers.scheduling.scheduler import Scheduler
 from muster.workers.weights.resident import Resident
 from tests.support.checkpoints import NEW_TOKENS, golden, golden_logits, tiny_checkpoint
@@ -162,20 +162,30 @@ def capture(runner, token_sizes, batch_sizes):
 class LocalEngine:
     """One rank inside the test's own process, with no sockets between its scheduler and its runner."""
 
-    def __init__(self, model, **options):
-        self.spec, self.vitals = worker_spec(model, **options), Vitals()
+    def __init__(self, model, node=None, **options):
+        """`node` keeps a host tier for it."""
+        self.spec, self.vitals = worker_spec(model, **options | ({"host_cache_gib": 1} if node else {})), Vitals()
+        if node:
+            self.spec = msgspec.structs.replace(self.spec, agent=Endpoint("", node.keys.public))
         device = torch.device("cuda", 0) if self.spec.plan.device == "cuda" else torch.device("cpu")
         peers = Communicator(self.spec.plan.mesh, 0, self.vitals)
         resident = Resident(self.spec, device, self.vitals)
         self.runner, self.capacity, self.ready = start(self.spec, resident, peers, self.vitals)
-        self.scheduler = Scheduler(self.capacity)
+        self.scheduler, self.copier = Scheduler(self.capacity), copier_for(self.spec, self.runner.stage, resident)
         self.steps = []  # each with whether it was replayed from a graph
         self.outcomes = []
 
     def _next_step(self):
         for allowance in self.runner.masks.allowances():
             self.scheduler.allow(allowance)
+        if self.copier:
+            for copied in self.copier.done():
+                self.scheduler.copied(copied)
         return self.scheduler.next_step()
+
+    def _start_copies(self):
+        for copy in self.scheduler.next_copies():
+            self.copier.start(copy)
 
     def run(self, requests):
         """Each request's tokens. As many steps are kept in flight as the scheduler allows, on a CPU too."""
@@ -186,7 +196,9 @@ class LocalEngine:
             while step := self._next_step():
                 flight.append(self.runner.launch(step))
                 self.steps.append((step, flight[-1].replayed))
-            if not flight and self.runner.masks.busy:
+                self._start_copies()
+            self._start_copies()
+            if not flight and (self.runner.masks.busy or self.scheduler.is_copying):
                 time.sleep(0.001)
                 continue
             if not flight:

@@ -32,5 +32,8 @@ def by_transformers(folder, prompt, count=NEW_TOKENS):
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    tokens = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=count, pad_token_id=0)
+    ids = torch.tensor([prompt])  # without a mask, a 0 in it would be taken for padding
+    tokens = model.generate(
+        ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=count, pad_token_id=0
+    )
     return tokens[0, len(prompt) :].tolist()

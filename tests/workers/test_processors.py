@@ -168,7 +168,8 @@ def test_a_prompts_scores_are_transformers_with_chunks_a_warm_cache_and_preempti
     monkeypatch.setattr(engine.runner, "launch", preempt_once)
     ((first, second),) = engine.run([request])
     scored = list(scored_tokens(text[start:], first.scores))[-len(tokens) :]
-    assert scheduler.preemptions and not second.scores and scheduler.admitted[-1].cached == start // 64 * 64
+    begun = [each for each in scheduler.admitted if not each.was_preempted]
+    assert scheduler.preemptions and not second.scores and begun[-1].cached == start // 64 * 64
     assert [token.logprob for token, _ in scored] == pytest.approx(expected.amax(1).tolist(), abs=1e-4)
     assert [[id for id, _ in token.alternatives] for token, _ in scored] == expected.topk(2).indices.tolist()
     assert {rank for _, rank in scored} == {1}

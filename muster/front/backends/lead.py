@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Self
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from muster.errors import RequestError
 from muster.front.router.router import Router
@@ -12,6 +12,7 @@ from muster.protocol.fronts import Route
 from muster.protocol.inbox import Alone, FromLead, Returned, RunIsolated, ToLead
 from muster.protocol.keys import OWN_KEY, Key
 from muster.protocol.requests import Abort, Admitted, Refused, Sampling, Submit, Token, Tokens
+from muster.protocol.status import CacheTotals
 
 _OTHER_WEIGHTS = "The model's weights were replaced before this request could finish."
 
@@ -92,7 +93,7 @@ class Lead:
         if 0 < room < sampling.max_tokens:
             sampling = replace(sampling, max_tokens=room)
         self._requests[work.ticket] = work
-        submit = Submit(work.ticket, work.ids, sampling, work.generated)
+        submit = Submit(work.ticket, work.ids, sampling, work.generated, work.peers, work.hands_over)
         self._send(RunIsolated(submit) if work.suspect else submit)
 
     def stop(self, work: Work) -> None:
@@ -105,8 +106,8 @@ class Lead:
             case Tokens():
                 if self._take(message):
                     router.route()
-            case Admitted() if (request := requests.get(message.request)) and not request.made:
-                request.queued_s, request.cached = router.clock() - request.opened_at, message.cached
+            case Admitted():
+                self._count(message)
             case Alone() if request := requests.get(message.request):
                 request.alone = True
             case Returned():
@@ -114,6 +115,15 @@ class Lead:
                 router.route()
             case Refused() if request := requests.pop(message.request, None):
                 router.fail(request, RequestError(message.reason))
+
+    def _count(self, message: Admitted) -> None:
+        router, request = self._router, self._requests.get(message.request)
+        if request and not (request.made or message.was_preempted):
+            request.queued_s, request.cached = router.clock() - request.opened_at, message.cached
+        found = message.from_host, message.from_remote
+        totals = CacheTotals(message.cached - sum(found), *found, message.computed)
+        for name, tokens in asdict(totals).items():
+            router.metrics.count(name, tokens)
 
     def _take(self, message: Tokens) -> bool:
         """Whether a request has ended."""

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 
+from muster.front.router.holders import Held, Holders
 from muster.front.router.prefixes import Prefixes, block_ends
 from muster.front.router.work import Link, Prompt
 from muster.protocol.fronts import Load, Placed, Start
@@ -34,22 +35,34 @@ class PrefixPolicy:
         self._live, self._prefixes = live, Prefixes()
         self._recent: deque[int | None] = deque()  # the keys at which prompts have left what was known
         self._news: list[Placed] = []
+        self.holders = Holders()
+
+    def held(self, prompt: Prompt) -> Held:
+        return self._prefixes.held(prompt.keys)
 
     def choose(self, prompt: Prompt, links: Sequence[Link], others: Load) -> Link:
         keys = prompt.keys
         known = self._prefixes.held(keys)
-        blocks = {link: known.get(link.route.start, 0) for link in links}
+        hosted = self.holders.by_nodes(known) if self.holders.tiers else {}
+        own = {link: known.get(link.route.start, 0) for link in links}
+        blocks = {link: max(own[link], hosted.get(link.route.nodes, 0)) for link in links}
         works = {link: work(link, others) for link in links}
         most = max(blocks.values())
         # With more than its holders' share of the requests branching from it, a prefix is worth a copy.
         hot = most and self._recent.count(keys[most - 1]) >= _RECENT * sum(count == most for count in blocks.values())
         worth = 0 if hot else _LEAD_REQUESTS + _LEAD_SHARE * min(works.values()) / max(1, prompt.size)
         tokens = [0, *islice(block_ends(), most)]
-        link = min(links, key=lambda link: (works[link] - worth * tokens[blocks[link]], -blocks[link], link.turn))
-        self._remember(placed := Placed(link.route.start, keys), known)
-        if keys and placed not in self._news[-1:]:
-            self._news.append(placed)
+        # A block that must first be copied from the host counts half.
+        saved = {link: (tokens[own[link]] + tokens[blocks[link]]) / 2 for link in links}
+        link = min(links, key=lambda link: (works[link] - worth * saved[link], -saved[link], link.turn))
+        self.place(prompt, link, known)
         return link
+
+    def place(self, prompt: Prompt, link: Link, known: Held) -> None:
+        """Notes where a prompt goes. `known` is what was `held` of it."""
+        self._remember(placed := Placed(link.route.start, prompt.keys), known)
+        if placed.keys and placed not in self._news[-1:]:
+            self._news.append(placed)
 
     def learn(self, placed: Placed) -> None:
         """Of another front."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from muster.errors import RequestError
 from muster.front.metrics import Metrics
 from muster.front.router.policy import PrefixPolicy, least_loaded
+from muster.front.router.prefill import decoding, prefilling
 from muster.front.router.work import CRASHES_TO_SUSPECT, Backend, Link, Work
 from muster.protocol.fronts import NO_MODEL, Load, PoisonPrompt, Route, Start
 from muster.protocol.inbox import TOKENS_TO_CLEAR
@@ -146,11 +147,13 @@ class Router:
     def add(self, route: Route, backend: Backend) -> Link:
         link = self.links[route.start] = Link(route, backend, self.clock())
         self._set_limit(route.model)
+        self.prefixes.holders.meet(route)
         return link
 
     def remove(self, link: Link, crash: str | None = None) -> None:
         del self.links[link.route.start]
         self._set_limit(link.route.model)
+        self.prefixes.holders.meet(link.route)
         self.take_back(link, list(link.requests.values()), crash)
 
     def take_back(self, link: Link, works: Iterable[Work], crash: str | None = None) -> None:
@@ -196,7 +199,7 @@ class Router:
         """Sends on what can be sent. A replica's own queue takes what several fronts send beyond its width."""
         sent = 0
         for model, queue in self._queues.items():
-            links = self._usable_links(model) if queue else []
+            links = decoding(self._usable_links(model)) if queue else []
             passed_over: set[Work] = set()
             while links and sent <= _TOKENS_A_TURN and (found := _next(queue, links, passed_over)):
                 work, fitting = found
@@ -232,9 +235,19 @@ class Router:
         return [link for link in self.links.values() if link.route.model == model and link.usable]
 
     def _choose(self, work: Work, links: list[Link]) -> Link:
+        """With host tiers, it also settles where the replica is to look for the prompt, and whether it keeps it."""
+        prefixes, holders = self.prefixes, self.prefixes.holders
+        held = prefixes.held(work.prompt) if holders.tiers else {}
+        prefills = prefilling(work, self._usable_links(work.model), held, holders) if holders.tiers else []
         if self.by_prefix and len(self.links) > 1:
-            return self.prefixes.choose(work.prompt, links, self.others)
-        return least_loaded(links, self.others)
+            link = prefixes.choose(work.prompt, prefills or links, self.others)
+        else:
+            link = least_loaded(prefills or links, self.others)
+            if holders.tiers:
+                prefixes.place(work.prompt, link, held)
+        work.peers = holders.peers(link.route, held, work.start) if holders.tiers else ()
+        work.hands_over, work.start = bool(prefills), link.route.start
+        return link
 
     def _set_limit(self, model: int) -> None:
         if limits := [link.route.max_request_tokens for link in self.links.values() if link.route.model == model]:

@@ -13,6 +13,7 @@ from muster.front.router.prefixes import block_keys
 from muster.protocol.fronts import Route, Start, fingerprint
 from muster.protocol.keys import OWN_KEY, Key
 from muster.protocol.requests import Image
+from muster.protocol.wire import Endpoint
 
 CRASHES_TO_SUSPECT = 2
 _ARRIVALS = itertools.count()
@@ -57,6 +58,9 @@ class Work:
         self.alone = False  # its replica runs nothing else
         self.link: Link | None = None
         self.replica = -1  # the id of the last that it was sent to
+        self.start: Start | None = None  # that replica's
+        self.peers: tuple[Endpoint, ...] = ()  # this and the next as in `Submit`
+        self.hands_over = False
         self.ticket = 0  # its id there; new each time, so that late tokens are ignored
         self._waiter: asyncio.Future[None] | None = None
 

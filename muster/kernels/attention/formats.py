@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from muster.configs.engine import PAGE_TOKENS
-from muster.kernels.attention.interface import GroupedShape, LatentShape
+from muster.kernels.attention.interface import GroupedShape, LatentShape, LayerCache
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -111,6 +111,18 @@ def read_index_keys(index: Tensor, slots: Tensor) -> Tensor:
         return gather(index, slots)
     keys, scales = (part[slots // PAGE_TOKENS, slots % PAGE_TOKENS] for part in _index_parts(index))
     return keys.view(FP8).float() * scales.view(torch.float32)
+
+
+def bytes_by_head(cache: LayerCache, kv_heads: int, head_dim: int) -> list[Tensor]:
+    """Views of all that a cache holds, each uint8 [pages, heads, ...]. With no `kv_heads`, it counts as one head."""
+    kv = cache.kv.view(torch.uint8)
+    if not kv_heads:
+        return [part.view(torch.uint8)[:, None] for part in (cache.kv, cache.index) if part is not None]
+    if cache.kv.dtype != torch.uint8:
+        return [kv.movedim(3, 1)]
+    size = 2 * kv_heads * head_dim
+    parts = kv[..., :size], kv[..., size : size + 8 * kv_heads]
+    return [part.unflatten(2, (2, kv_heads, -1)).movedim(3, 1) for part in parts]
 
 
 def gather(cache: Tensor, slots: Tensor) -> Tensor:

@@ -98,10 +98,8 @@ class LayerCache:
 class Backend(Protocol):
     name: str
     supports_graphs: bool
+    prefills_in_graphs: bool  # its decode kernels also suit the prefill that a graph holds
     buffers: Batch  # the fixed buffers at full size. A caller may fill them itself and plan with their front parts.
-
-    def page_bytes(self, *, indexed: bool = False) -> int:
-        """Exactly what `new_cache` allocates for each page."""
 
     def new_cache(self, pages: int, *, indexed: bool = False, allocate: Allocate | None = None) -> LayerCache: ...
 

@@ -1,6 +1,5 @@
 """What all backends have in common: their buffers and their caches."""
 
-import math
 from typing import Generic, TypeVar
 
 import torch
@@ -17,6 +16,7 @@ _Page = tuple[tuple[int, ...], torch.dtype]
 class PagedBackend(Generic[Shape]):
     name: str
     supports_graphs: bool
+    prefills_in_graphs = False
 
     def __init__(self, shape: Shape, limits: Limits, device: torch.device) -> None:
         self.shape: Shape = shape
@@ -24,9 +24,6 @@ class PagedBackend(Generic[Shape]):
         self.device = device
         self.buffers = new_buffers(limits, device)
         self.batch = cut(self.buffers, slice(0))
-
-    def page_bytes(self, *, indexed: bool = False) -> int:
-        return sum(math.prod(size) * dtype.itemsize for size, dtype in _pages(self.shape, indexed))
 
     def new_cache(self, pages: int, *, indexed: bool = False, allocate: Allocate | None = None) -> LayerCache:
         return _new_cache(pages, _pages(self.shape, indexed), allocate or self._zeros)

@@ -34,7 +34,7 @@ class GpuLatent(PagedBackend[LatentShape]):
 
     def __init__(self, name: str, kernels: TritonKernels, score_bytes: int = SCORE_BYTES) -> None:
         super().__init__(kernels.shape, kernels.limits, kernels.device)
-        self.name = name
+        self.name, self.prefills_in_graphs = name, kernels.prefills_in_graphs
         self.kernels = kernels
         self._score_bytes = score_bytes
         self._topk = self.shape.indexer.topk if self.shape.indexer else 0

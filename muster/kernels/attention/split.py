@@ -8,15 +8,14 @@ from muster.kernels.attention.interface import Allocate, Batch, LayerCache
 class SplitBackend:
     """Grouped or latent, as its two parts are."""
 
+    prefills_in_graphs = False  # a graph would not use the kernels that were asked for
+
     def __init__(self, prefill: Any, decode: Any) -> None:
         self.name = f"{prefill.name} for prefill, {decode.name} for decode"
         self.supports_graphs: bool = decode.supports_graphs
         self.buffers: Batch = decode.buffers
         prefill.buffers = decode.buffers
         self._prefill, self._decode, self._active = prefill, decode, decode
-
-    def page_bytes(self, *, indexed: bool = False) -> int:
-        return self._decode.page_bytes(indexed=indexed)
 
     def new_cache(self, pages: int, *, indexed: bool = False, allocate: Allocate | None = None) -> LayerCache:
         return self._decode.new_cache(pages, indexed=indexed, allocate=allocate)

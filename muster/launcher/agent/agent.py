@@ -21,6 +21,8 @@ from muster.launcher.agent.shards import Shards
 from muster.launcher.agent.spares import Spares
 from muster.launcher.agent.standby import Standby
 from muster.launcher.agent.supervised import Supervised
+from muster.launcher.agent.tier import Door, HostTier
+from muster.protocol import blocks
 from muster.protocol.agent_link import Post, in_memory, read_file
 from muster.protocol.agents import (
     AGENT,
@@ -63,6 +65,7 @@ class Agent:
         self._processes = {name: Supervised(kept) for (kind, name), kept in held.items() if kind == "process"}
         self._shards, self._spares = Shards(watchdog, held, orders.keys.public), Spares(watchdog)
         self._gpus = GpuWatch()
+        self._tier = HostTier(watchdog, held, orders.keys.public)
         self._ports: dict[str, socket.socket | str] = {}
         self._lenders: dict[str, Lender] = {}
         for (kind, key), kept in held.items():
@@ -103,8 +106,8 @@ class Agent:
         return self._controller is not None and self._received == self._batch
 
     @property
-    def _givers(self) -> list[Shards | Lender]:
-        return [self._shards, *self._lenders.values()]
+    def _givers(self) -> list[Shards | Lender | Door]:
+        return [self._shards, *self._tier.doors, *self._lenders.values()]
 
     def _wait(self, timeout_s: float) -> None:
         poller, may_send = zmq.Poller(), self._may_send
@@ -189,6 +192,8 @@ class Agent:
             if port.shared_in and key not in self._lenders and isinstance(held := self._ports[key], socket.socket):
                 with contextlib.suppress(OSError):
                     self._lenders[key] = Lender(port, held)
+        for_peers = self._ports.get(blocks.PORT)
+        self._tier.keep(assignment.cache, for_peers if isinstance(for_peers, socket.socket) else None)
 
     def _keep_shards(self, shards: dict[str, bool]) -> None:
         self._shards.keep_only(shards)
@@ -322,6 +327,7 @@ class Agent:
         """A front is given a moment to end its streams with an error."""
         with contextlib.suppress(OSError):
             self._keep_shards({})
+            self._tier.keep(None, None)
         for name, process in self._processes.items():
             if name == CONTROLLER:
                 process.kill_alone()

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-Kind = Literal["process", "port", "shard", "shard_listener", "term", "record"]
+Kind = Literal["process", "port", "shard", "shard_listener", "cache", "term", "record"]
 Store = dict[tuple[Kind, str], list[int]]
 
 

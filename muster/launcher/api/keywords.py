@@ -65,6 +65,7 @@ class LaunchKeywords(TypedDict, total=False):
     max_decode_stall: float
     disable_cuda_graph: bool
     disable_prefix_cache: bool
+    host_cache_gib: float | Literal["auto"] | None
     enable_memory_saver: bool
     all_reduce: Literal["nccl", "auto", "symmetric"]
     disable_sliced_sends: bool
@@ -85,6 +86,9 @@ class LaunchKeywords(TypedDict, total=False):
     min_replicas: int | None
     max_replicas: int | None
     scale_down_delay: float
+    prefill_replicas: int
+    prefill_tp: int | None
+    prefill_pp: int | None
     engine: Literal["muster", "sglang", "vllm", "command"]
     engine_args: Sequence[StrPath | float]
     python: StrPath | None

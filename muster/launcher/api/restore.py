@@ -73,7 +73,7 @@ def await_restored(client: Client, on_progress: changes.OnProgress) -> Status:
             each.pid for each in status.fronts
         )
         lacks = status.state == "pending" or (status.state == "degraded" and not is_starting)
-        is_whole = len(status.replicas) >= progress.spec.target.replicas and not is_starting
+        is_whole = len(status.replicas) >= progress.spec.target.all_replicas and not is_starting
         if progress.stored is not None and (
             lacks or status.state == "sleeping" or (status.state == "serving" and is_whole)
         ):

@@ -14,6 +14,7 @@ from rich.text import Text
 from muster.configs.wording import GIB, counted, listed
 from muster.launcher.cli.census import Census
 from muster.protocol.records import Record
+from muster.protocol.spec import PREFILL
 from muster.protocol.status import FaultKind, RankStatus, Status
 from muster.system.printable import printable
 from muster.version import __version__
@@ -182,7 +183,8 @@ def _replicas(status: Status) -> Table:
         cache = f"{each.kv_tokens_used / each.kv_tokens:.0%}" if each.kv_tokens else "-"
         counts = each.requests, cache, each.restarts
         state = "given up" if each.state == "failed" else each.state
-        table.add_row(str(ids[each.dp_rank]), str(each.revision), _state(state), *map(str, counts))
+        role = " (prefill)" if each.role == PREFILL else ""
+        table.add_row(f"{ids[each.dp_rank]}{role}", str(each.revision), _state(state), *map(str, counts))
     return table
 
 

@@ -38,6 +38,7 @@ from muster.protocol.agents import (
     Renew,
     Start,
 )
+from muster.protocol.blocks import HostCache
 from muster.protocol.records import Record
 from muster.protocol.wire import Endpoint, url_of
 
@@ -86,6 +87,7 @@ class Link:
     members: dict[str, tuple[Member, Owner, int]] = field(default_factory=dict)  # as last declared
     ports: dict[str, Port] = field(default_factory=dict)
     shards: dict[str, bool] = field(default_factory=dict)
+    cache: HostCache | None = None
     started: dict[str, float] = field(default_factory=dict)
     assignment: Assignment | None = None
     assigned_at: float = 0.0
@@ -113,6 +115,7 @@ class Agents:
         self._connection, self._orders, self._detached, self._wake = connection, orders, detached, wake
         self._machine, self._clock = machine, machine.clock
         self._declared: dict[str, Declared] = {}
+        self._caches: dict[str, HostCache] = {}
         self.links = {key: Link(key) for key in state.agents}
         self.replaced = False  # by a controller with a later term
         for link in self.links.values():
@@ -161,6 +164,10 @@ class Agents:
         shards = self.need(node).shards
         shards[shard] = spare or shards.get(shard, False)
 
+    def keep_cache(self, node: str, cache: HostCache, port: Port) -> None:
+        self._caches[self.key_of(node)] = cache
+        self.hold(node, port)
+
     def commit(self, now: float, elapsed_s: float, tick_s: float, silence_s: float) -> None:
         declared, self._declared = self._declared, {}
         for key in declared:
@@ -174,6 +181,7 @@ class Agents:
         }
         for key, link in list(self.links.items()):
             link.members, link.ports, link.shards = declared.get(key) or ({}, {}, {})
+            link.cache = self._caches.pop(key, None)
             link.silence_s += elapsed_s
             if key in declared or key in (HOME, self._state.controller_at):
                 link.needed_at = now
@@ -316,7 +324,7 @@ class Agents:
         signals = {name: int(number) for name, (_, _, number) in link.members.items()}
         warnings = {name: dict(member.warnings) for name, (member, _, _) in link.members.items() if member.warnings}
         held = list(link.ports.values())
-        assignment = Assignment(self._state.term, signals, held, link.received, link.shards, warnings)
+        assignment = Assignment(self._state.term, signals, held, link.received, link.shards, warnings, link.cache)
         # What is sent to a silent agent piles up, and would all be obeyed when it is back.
         if assignment != link.assignment or now - link.assigned_at >= (tick_s if link.lost is None else _RESEND_S):
             link.assignment, link.assigned_at = assignment, now

@@ -8,11 +8,12 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from muster.configs.layout import MAX_RANKS
+from muster.configs.options import with_values
 from muster.configs.wording import counted
 from muster.errors import ConfigError, DeploymentError, MusterError
 from muster.launcher.controller.revisions import differences, restored, successor
 from muster.protocol.edits import Rollback, Scale, Update, Upgrade
-from muster.protocol.spec import Change, Revision, Spec, Target
+from muster.protocol.spec import PREFILL, Change, Pool, Revision, Spec, Target
 from muster.protocol.status import StoredError
 
 _CONCLUDED_KEPT = 32
@@ -32,7 +33,8 @@ def edited(spec: Spec, edit: Scale | Update | Rollback | Upgrade) -> Spec:
         if replicas > MAX_RANKS:
             raise ConfigError(f"--dp {replicas} is past the {MAX_RANKS:,} ranks that muster plans for")
     if is_new or replicas != before or scaling != current.settings.scaling:
-        _check_free_to_change(spec, revision, starts_replicas=is_new or replicas > before or bool(scaling.max_replicas))
+        grows = replicas > before or scaling.prefill_replicas > spec.target.prefill_replicas
+        _check_free_to_change(spec, revision, starts_replicas=is_new or grows or bool(scaling.max_replicas))
     if is_new and spec.is_rolling:
         _check_no_upgrade_overlaps(spec, edit)
     if isinstance(edit, Upgrade):
@@ -46,11 +48,15 @@ def edited(spec: Spec, edit: Scale | Update | Rollback | Upgrade) -> Spec:
         details.append(f"replicas: {before} -> {replicas}")
     named = None if isinstance(edit, Scale) else revision.number
     change = Change(id=edit.id, summary=summary, details=tuple(details), revision=named, replicas=asked)
+    if scaling.prefill_replicas != spec.target.prefill_replicas:
+        change = replace(change, prefill_replicas=scaling.prefill_replicas)
     return replace(
         spec,
         generation=spec.generation + 1,
         revisions=(*(each for each in spec.revisions if each.number != revision.number), revision),
-        target=replace(spec.target, revision=revision.number).resized(replicas),
+        target=replace(spec.target, revision=revision.number)
+        .resized(replicas)
+        .resized(scaling.prefill_replicas, PREFILL),
         fallback=spec.fallback or spec.target,
         changes=(*spec.changes, change),
     )
@@ -60,7 +66,7 @@ def reverted(spec: Spec, error: MusterError, *, for_lack_of_room: bool) -> Spec:
     """Gives up the new revision or the new count, whichever is to blame. With neither, it gives up the way back."""
     fallback, target = spec.fallback, spec.target
     assert fallback is not None
-    has_grown = target.replicas > fallback.replicas
+    has_grown = target.replicas > fallback.replicas or target.prefill_replicas > fallback.prefill_replicas
     if fallback.revision != target.revision and not (for_lack_of_room and has_grown):
         with_count = any(each.revision == target.revision and each.replicas for each in spec.open_changes)
         way_back = fallback if with_count else replace(target, revision=fallback.revision)
@@ -68,11 +74,16 @@ def reverted(spec: Spec, error: MusterError, *, for_lack_of_room: bool) -> Spec:
         way_back = replace(target, pools=fallback.pools) if has_grown else target
         if any(each.revision == target.revision and each.replicas for each in spec.open_changes):
             way_back = fallback  # one command asked for both
+    if spec.is_rolling and target.prefill_replicas != fallback.prefill_replicas:
+        way_back = fallback  # one update asked for both
+    if PREFILL in target.pools:
+        way_back = replace(way_back, pools=way_back.pools | {PREFILL: Pool(size=way_back.prefill_replicas)})
     failed = [each for each in spec.open_changes if _holds(each, target) and not _holds(each, way_back)]
     if way_back == target:
         failed = [each for each in spec.open_changes if each.error is None]
     changes = tuple(replace(each, error=StoredError.of(error)) if each in failed else each for each in spec.changes)
-    spec = replace(spec, generation=spec.generation + 1, target=way_back, changes=changes)
+    revisions = tuple(_in_step(each, way_back) for each in spec.revisions)
+    spec = replace(spec, generation=spec.generation + 1, revisions=revisions, target=way_back, changes=changes)
     return settled(spec) if way_back == target else spec
 
 
@@ -132,7 +143,18 @@ def _revision(spec: Spec, edit: Scale | Update | Rollback | Upgrade) -> Revision
 
 
 def _holds(change: Change, target: Target) -> bool:
-    return change.revision in (None, target.revision) and change.replicas in (None, target.replicas)
+    counts_hold = change.replicas in (None, target.replicas) and change.prefill_replicas in (
+        None,
+        target.prefill_replicas,
+    )
+    return counts_hold and change.revision in (None, target.revision)
+
+
+def _in_step(revision: Revision, target: Target) -> Revision:
+    """The wanted revision's settings say how large the prefill pool is."""
+    if revision.number != target.revision:
+        return revision
+    return replace(revision, settings=with_values(revision.settings, {"prefill_replicas": target.prefill_replicas}))
 
 
 def _highest(spec: Spec) -> int:

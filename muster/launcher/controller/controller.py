@@ -18,6 +18,7 @@ from muster.launcher.controller.fleet import Fleet
 from muster.launcher.controller.fronts import Fronts
 from muster.launcher.controller.gpu_queue import GpuQueue
 from muster.launcher.controller.growth import Growth
+from muster.launcher.controller.host_caches import HostCaches
 from muster.launcher.controller.hosting import Hosting, Joined
 from muster.launcher.controller.keys import Keys, OpenKeys
 from muster.launcher.controller.machine import Machine
@@ -140,6 +141,7 @@ class Controller:
             UsageBook(record),
         )
         self.keys = Keys(context.open_keys if context.url else None, recorder, connection, fronts, work, journal)
+        self._caches = HostCaches(state, agents, fleet)
         self._siblings = Siblings(recorder, fronts, work, clock, on_a_cluster=not hosting.starts_ray)
         self.replicas = replicas = Replicas(
             state, editor, recorder, placer, agents, fronts, work, clock, journal, self.workload
@@ -288,8 +290,12 @@ class Controller:
         if state.phase is Phase.STARTING:
             if failure := fronts.failure or fronts.cannot_load(model):
                 self.fail(failure)
-            elif state.replicas and all(each.has_served for each in state.replicas) and fronts.serve(model):
+            elif self._have_all_served() and fronts.serve(model):
                 state.phase, state.has_served = state.phase.to(Phase.RUNNING), True
+
+    def _have_all_served(self) -> bool:
+        replicas = self.state.replicas
+        return len(replicas) >= max(1, self.spec.target.all_replicas) and all(each.has_served for each in replicas)
 
     def _upgrade(self, now: float) -> bool:
         """Whether this controller, or an agent, has yet to come to the spec's version."""
@@ -434,6 +440,7 @@ class Controller:
         for replica in self.replicas:
             replica.declare(self.agents, now)
         self.fronts.declare(now)
+        self._caches.declare(now, is_wanted=bool(self.spec.wanted.settings.host_cache_gib))
         self.placer.declare(self.spec)
         view = self.connection.view
         for state in self.state.replicas:  # a lost node's agent tells when it is back
@@ -452,7 +459,8 @@ class Controller:
 
     def _publish(self, now: float) -> None:
         if self.state.fronts:
-            self.fronts.publish(self._siblings.added_to(routing_table(self.status), self.spec.wanted), now)
+            table = routing_table(self.status, self._caches.endpoints())
+            self.fronts.publish(self._siblings.added_to(table, self.spec.wanted), now)
 
     def _for_strangers(self) -> dict[str, Any]:
         status = self.status.status(with_ranks=False)

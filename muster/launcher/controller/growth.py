@@ -54,7 +54,8 @@ class Growth:
         is_for_room = False
         try:
             try:
-                placements = await self._placer.grow(workload, spec.target.pools[grow.pool], grow.revision, grow.count)
+                pool = spec.target.pools[grow.pool]
+                placements = await self._placer.grow(workload, grow.pool, pool, grow.revision, grow.count)
             except NoRoom as lack:
                 if grow.revision not in self._state.layouts and self._state.has_served:
                     await self._placer.rehearse(workload, spec.target.replicas or 1)  # before one is taken down for it

@@ -81,7 +81,7 @@ class Launch:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(launch.close)
             first = replace(launch.spec.wanted, content=content_of(launch.settings, find_source(settings)))
-            launch.spec = replace(launch.spec, revisions=(first,))
+            launch.spec = Spec.of_model(first)
             on_failure.pop_all()
         return launch
 

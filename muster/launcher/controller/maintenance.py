@@ -28,7 +28,8 @@ def begun(spec: Spec, edit: Maintain, ranks: int, now: float) -> Spec:
         )
     asked = {name: getattr(edit, name) for name in Mode.__struct_fields__}
     mode = replace(spec.mode, **{name: value for name, value in asked.items() if value is not None})
-    maintenance = Maintenance(id=edit.id, mode=mode, weight_op=weight_op, drain_by=now + settings.health.drain_timeout)
+    flushes, drain_by = weight_op is None and set(asked.values()) == {None}, now + settings.health.drain_timeout
+    maintenance = Maintenance(id=edit.id, mode=mode, weight_op=weight_op, flushes=flushes, drain_by=drain_by)
     change = Change(id=edit.id, summary=_summary(spec.mode, mode, weight_op))
     return replace(spec, maintenance=maintenance, changes=(*spec.changes, change))
 
@@ -40,14 +41,14 @@ def after_draining(spec: Spec, *, is_drained: bool) -> Spec:
 
 def kept(spec: Spec, files: dict[str, str]) -> Spec:
     """Once all ranks have prepared it. `files` are those of a folder with new weights."""
-    maintenance, weights = spec.maintenance, spec.weights
+    maintenance, weights, old = spec.maintenance, spec.weights, spec.weights_of(spec.wanted)
     assert maintenance is not None
     if isinstance(weight_op := maintenance.weight_op, CheckFolder | ReceiveTensors):
         folder = weight_op.folder if isinstance(weight_op, CheckFolder) else None
-        old = spec.weights_of(spec.wanted)
-        weights = weights | {
-            spec.wanted.origin: WeightSet(old.version + 1, folder, weight_op.label or old.label, files)
-        }
+        new = WeightSet(old.version + 1, folder, weight_op.label or old.label, files, maintenance.id)
+        weights = weights | {spec.wanted.origin: new}
+    elif maintenance.flushes:
+        weights = weights | {spec.wanted.origin: replace(old, epoch=maintenance.id)}
     return replace(_finishing(spec, maintenance.mode), weights=weights)
 
 

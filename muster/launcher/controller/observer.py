@@ -46,7 +46,7 @@ class Observer:
     def observed(self, spec: Spec) -> Observed:
         fronts, load = self._fronts, self._fronts.load()
         retired, drained = self._placer.retired, self._connection.view.drained
-        crowded, seen = self._crowded(spec.target.replicas), []
+        crowded, seen = self._crowded(spec.target.all_replicas), []
         failing = self._placer.fleet.failing(self._replicas)
         served: dict[int, int] = {}  # the longest request that a replica which stays can take, by model
         for each in self._state.replicas:

@@ -26,9 +26,10 @@ from muster.launcher.controller.state import ReplicaState, Shortfall, State
 from muster.launcher.controller.work import Work
 from muster.launcher.registry.journal import Journal
 from muster.launcher.workloads.base import Workload
-from muster.protocol.spec import Pool, Spec
+from muster.protocol.spec import PREFILL, Pool, Spec
 from muster.protocol.status import StoredError
 from muster.system.clock import Clock
+from muster.topology.pools import for_prefill
 
 _NOW_S = 5  # for a deployment that serves: requests may be waiting, so it takes what is free now
 _AGAIN_S = 0.5
@@ -99,14 +100,16 @@ class Placer:
             for node, shard in replica.shards:
                 self._agents.keep(node, shard)
 
-    async def grow(self, workload: Workload, pool: Pool, revision: int, count: int | None) -> list[Placement]:
+    async def grow(
+        self, workload: Workload, role: str, pool: Pool, revision: int, count: int | None
+    ) -> list[Placement]:
         """Raises NoRoom if they do not all fit, and MusterError for any other cause."""
         settings = workload.settings
         await self._connection.ready()
         if count is None:
             layout, placement = settings.layout, await self._place_first(workload, pool)
         else:
-            layout = self._state.layouts.get(revision, settings.layout)
+            layout = self._layout(role, revision, settings)
             if pool.kind == "replicated":
                 layout = self._for_more(layout, count)
             try:
@@ -122,7 +125,8 @@ class Placer:
         if pool.kind == "replicated":
             parts = placement.split()
             one = replace(one, dp=1, nnodes=len(parts[0].sites) if plan.device == "cpu" else None)
-        self._state.layouts.setdefault(revision, one)
+        if role != PREFILL:
+            self._state.layouts.setdefault(revision, one)
         return parts
 
     async def rehearse(self, workload: Workload, count: int) -> None:
@@ -139,7 +143,7 @@ class Placer:
                 replica.placement, replica.avoided = placement, self.avoided_by(placement)
             return
         places, retired, policy = replica.placement.plan.ranks, self.retired, workload.policy
-        who, layout = workload.called(replica.id), self._state.layouts[replica.revision]
+        who, layout = workload.called(replica.id), self._layout(replica.pool, replica.revision, workload.settings)
         lost = [f"node {node}" for node in replica.placement.sites if self._agents.lost(node)]
         bad = dict.fromkeys(
             f"GPU {each.gpu_id} of {each.node}" for each in places if (each.node, each.gpu_device) in retired
@@ -194,6 +198,10 @@ class Placer:
         about = self._wanted(), self._connection.view.nodes
         if about != self._held and self._holding is None and self._connection.is_up:
             self._holding = self._work.start(self._hold(*about))
+
+    def _layout(self, role: str, revision: int, settings: Settings) -> Layout:
+        layout = self._state.layouts.get(revision, settings.layout)
+        return for_prefill(layout, settings) if role == PREFILL else layout
 
     def _for_more(self, layout: Layout, count: int) -> Layout:
         """--nnodes counts the nodes of all --dp replicas. On GPUs, those that are added go wherever there is room."""

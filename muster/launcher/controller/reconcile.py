@@ -9,7 +9,7 @@ from muster.launcher.controller.phases import ReplicaPhase as Phase
 from muster.launcher.controller.restarts import back_off_s, is_spent
 from muster.launcher.controller.state import ReplicaState, Shortfall
 from muster.launcher.workloads.base import Policy
-from muster.protocol.spec import Maintenance, Spec
+from muster.protocol.spec import MAIN, Maintenance, Spec
 
 RETRY_S = 2  # between a replica's searches for hardware
 REGROW_S = 10  # the same, for a replica that is missing, or that runs and would rather be elsewhere
@@ -129,11 +129,10 @@ def _failure(spec: Spec, observed: Observed) -> Conclude | None:
             if each.revision == spec.target.revision and (spec.is_rolling or not each.has_served):
                 return Conclude("revert", each.id)
         return None
-    for role, pool in spec.target.pools.items():
-        own = [seen.state for seen in observed.replicas if seen.state.pool == role]
-        for_good = [each for each in given_up if each.pool == role and each.replace_at is None]
-        if for_good and len(for_good) == len(own) >= (pool.size or 0):
-            return Conclude("fail", max(for_good, key=lambda each: each.since).id)
+    own = [seen.state for seen in observed.replicas if seen.state.pool == MAIN]  # which can do without the others
+    for_good = [each for each in given_up if each.pool == MAIN and each.replace_at is None]
+    if for_good and len(for_good) == len(own) >= spec.target.replicas:
+        return Conclude("fail", max(for_good, key=lambda each: each.since).id)
     return None
 
 
@@ -182,7 +181,7 @@ def _resize_all(spec: Spec, observed: Observed, now: float) -> list[Action]:
     is_settled = observed.fronts_are_renewed
     for role in spec.target.pools:
         actions = _resize(spec, role, observed, now)
-        if actions and actions != [_SETTLED]:
+        if actions != [_SETTLED] and (actions or spec.fallback is not None):
             return actions
         is_settled &= bool(actions)
     return [_SETTLED] if is_settled else []

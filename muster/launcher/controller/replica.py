@@ -203,6 +203,7 @@ class Replica:
             kv_tokens_used=attempt.usage.kv_tokens_used if attempt and state.phase is Phase.SERVING else 0,
             id=state.id,
             revision=state.revision,
+            role=state.pool,
         )
 
     def ranks(self, now: float, *, stopped: bool) -> list[RankStatus]:

@@ -25,7 +25,7 @@ from muster.launcher.controller.state import ReplicaState, Shortfall, State
 from muster.launcher.controller.work import Work
 from muster.launcher.registry.journal import Journal
 from muster.launcher.workloads.base import Workload
-from muster.protocol.spec import Pool
+from muster.protocol.spec import MAIN, PREFILL, Pool
 from muster.protocol.status import StoredError
 from muster.system.clock import Clock
 from muster.topology.plan import Plan, RankPlan
@@ -73,8 +73,10 @@ class Replicas:
         return list(dict.fromkeys(node for replica in self for node in replica.nodes))
 
     def plan(self) -> Plan | None:
-        """Of the replicas of the newest revision that has any."""
-        return self._plan_around([*self][-1])[0] if self._by_id else None
+        """Of each pool's replicas of the newest revision that has any."""
+        newest = {each.state.pool: each for each in self}
+        plans = {role: self._plan_around(each)[0] for role, each in newest.items()}
+        return replace(plans[MAIN], prefill=plans.get(PREFILL)) if MAIN in plans else plans.get(PREFILL)
 
     def observe(self, now: float) -> bool:
         """Returns whether any has entered another phase."""
@@ -328,5 +330,5 @@ class Replicas:
             return each.state.revision != replica.state.revision and not set(each.nodes).isdisjoint(replica.nodes)
 
         others = [each for each in self if each is not replica and each.state.leaving_since is None]
-        staying = [replica, *sorted(others, key=is_replaced)][: self._editor.spec.target.replicas or None]
+        staying = [replica, *sorted(others, key=is_replaced)][: self._editor.spec.target.all_replicas or None]
         return Counter(place.node for each in staying for place in each.places)

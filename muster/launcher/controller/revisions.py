@@ -31,6 +31,8 @@ def successor(current: Revision, settings: Settings, content: Content, number: i
     kept = costing(before, "identity") | {"api_key": before.server.api_key, "served_model_aliases": aliases}
     settings = with_values(settings, kept)
     costs = {_COSTS[name] for name in _differing(before, settings)}
+    if before.host_cache_gib != settings.host_cache_gib:  # whose default follows --prefill-replicas
+        costs.add("rollout")
     if not content.is_same_model(current.content):
         costs.add("model")
     if "rollout" in costs and before.workload.is_relayed:  # what a setting means to another engine is not known

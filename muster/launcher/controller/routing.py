@@ -6,11 +6,12 @@ from muster.launcher.controller.state import State
 from muster.launcher.controller.status_builder import StatusBuilder
 from muster.protocol.edits import Edit
 from muster.protocol.fronts import Model, Route, RoutingTable
-from muster.protocol.spec import Spec
+from muster.protocol.spec import PREFILL, Spec
 from muster.protocol.status import StoredError
+from muster.protocol.wire import Endpoint
 
 
-def routing_table(status: StatusBuilder) -> RoutingTable:
+def routing_table(status: StatusBuilder, tiers: dict[str, Endpoint]) -> RoutingTable:
     """Its version is 0."""
     state, spec, condition = status.state, status.editor.spec, status.condition
     settings = spec.wanted.settings
@@ -25,6 +26,8 @@ def routing_table(status: StatusBuilder) -> RoutingTable:
                 max_request_tokens=service.max_request_tokens,
                 width=replica.workload.settings.engine.max_running_requests,
                 leaving=replica.state.leaving_since is not None,
+                nodes=tuple(replica.nodes) if replica.places[0].host_cache_bytes else (),
+                prefills=replica.state.pool == PREFILL,
             )
             routes[replica.state.phase].append(route)
     is_changing = spec.stop_by is not None or spec.maintenance is not None
@@ -40,6 +43,7 @@ def routing_table(status: StatusBuilder) -> RoutingTable:
         quarantine=[fingerprint for fingerprint, _ in state.quarantine],
         capacity=max(1, spec.target.replicas) * settings.engine.max_running_requests,
         max_queued=settings.server.max_queued_requests,
+        tiers=tiers,
         by_prefix=settings.server.routing == "prefix" and not settings.engine.disable_prefix_cache,
         has_served=state.has_served,
         urgent=is_changing or not spec.target.replicas or len(state.fronts) > 1,

@@ -16,7 +16,7 @@ from muster.launcher.controller.recorder import Recorder
 from muster.launcher.controller.replicas import Replicas
 from muster.launcher.controller.state import State
 from muster.launcher.registry.journal import Journal
-from muster.protocol.status import Fault, ProcessStatus, Status, StoredError
+from muster.protocol.status import CacheTotals, Fault, ProcessStatus, Status, StoredError
 from muster.protocol.status import State as Condition
 from muster.topology.plan import RankPlan
 
@@ -127,7 +127,7 @@ class StatusBuilder:
         spec, replicas, drained = self.editor.spec, self.state.replicas, self.connection.view.drained
         if self.state.phase is not DeploymentPhase.RUNNING:
             return None
-        revision, wanted = spec.target.revision, spec.target.replicas
+        revision, wanted = spec.target.revision, spec.target.all_replicas
         staying = [each for each in replicas if each.leaving_since is None]
         ready = sum(each.revision == revision and each.has_served for each in staying)
         progress = f"{ready} of {counted(wanted, 'replica')} ready"
@@ -187,6 +187,7 @@ class StatusBuilder:
             speculation=sum(
                 (each.attempt.usage.speculation for each in self.replicas if each.attempt), self.state.speculation
             ),
+            cache=CacheTotals(*(int(totals.counts.get(name, 0)) for name in CacheTotals.__struct_fields__)),
             history=tuple(self.fronts.history.samples),
             revision=(spec.fallback or spec.target).revision,
             weights_version=spec.weights_of(spec.wanted).version,
@@ -253,6 +254,7 @@ class StatusBuilder:
         spec = self.editor.spec
         scaling, wanted = spec.wanted.settings.scaling, spec.target.replicas
         fewest = wanted if scaling.max_replicas is None else max(scaling.fewest, min(wanted, 1))
+        fewest += spec.target.prefill_replicas
         return self.state.waits_for is not None and spec.fallback is None and len(self.state.replicas) < fewest
 
     def _awaited(self) -> tuple[RankPlan, str] | None:

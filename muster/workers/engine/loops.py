@@ -17,6 +17,8 @@ from muster.protocol.inbox import Inbox
 from muster.protocol.requests import Abort, Refused, Tokens, Vocabulary
 from muster.protocol.vitals import Vitals
 from muster.protocol.wire import Connection, Listener
+from muster.workers.cache.copier import Copier
+from muster.workers.cache.copies import Copied, Copy
 from muster.workers.distributed.collectives import QUEUED
 from muster.workers.engine.runner import Launched, Runner
 from muster.workers.process.directives import DirectiveHandler
@@ -24,19 +26,19 @@ from muster.workers.sampling.grammars import Compile, Compiled, Gate
 from muster.workers.scheduling.scheduler import Scheduler
 from muster.workers.scheduling.steps import Allowance, Capture, Joined, Outcome, Step
 
-ToFollower = Step | Directive | Capture | Vocabulary | Compile
-FromFollower = Joined | Outcome | Compiled | Allowance
+ToFollower = Step | Copy | Directive | Capture | Vocabulary | Compile
+FromFollower = Joined | Outcome | Copied | Compiled | Allowance
 
 IDLE_S = 60.0  # one wait on a socket while there is no work
-_BACKGROUND_S = 0.001  # the same while a grammar compiles, a mask is made, or graphs are left to capture
+_BACKGROUND_S = 0.001  # the same while a grammar compiles, a mask is made, a copy runs, or graphs are left to capture
 _NAP_S = 5e-5  # between looks at a busy GPU. Blocking on it would leave new steps and requests unseen.
 
 
 class InFlightSteps:
     """A rank's unfinished steps. Keeps its vitals true while several overlap: the clock runs for the oldest."""
 
-    def __init__(self, runner: Runner, vitals: Vitals, *, alone: bool, timeout_s: float) -> None:
-        self.vitals = vitals
+    def __init__(self, runner: Runner, vitals: Vitals, copier: Copier | None, *, alone: bool, timeout_s: float) -> None:
+        self.vitals, self.copier = vitals, copier
         self._runner, self._alone, self._timeout_s = runner, alone, timeout_s
         self._launched: deque[Launched] = deque()
         self._capture_at = 0.0
@@ -63,8 +65,11 @@ class InFlightSteps:
     @property
     def idle_s(self) -> float:
         is_due = self._runner.uncaptured and self.vitals.phase == "serving"
-        masks = self._runner.masks
-        return _BACKGROUND_S if self.grammars.busy or (masks and masks.busy) or is_due else IDLE_S
+        masks, is_copying = self._runner.masks, self.copier and self.copier.running
+        return _BACKGROUND_S if self.grammars.busy or (masks and masks.busy) or is_copying or is_due else IDLE_S
+
+    def copied(self) -> list[Copied]:
+        return self.copier.done() if self.copier and self.copier.running else []
 
     def allowances(self) -> list[Allowance]:
         return self._runner.masks.allowances() if self._runner.masks else []
@@ -133,7 +138,14 @@ def lead(
         if directives.news in dict(poller.poll(round(seconds * 1000))):
             os.eventfd_read(directives.news)
 
-    inbox.weights = directives.weights_version
+    def start_copies(copier: Copier) -> None:
+        for copy in scheduler.next_copies():
+            tell_followers(copy)
+            copier.start(copy)
+        while scheduler.handed_over:
+            inbox.hand_over(scheduler.handed_over.popleft())
+
+    inbox.weights, copier = directives.weights_version, flight.copier
     gate = Gate(1 + len(followers), tell_all)
     while True:
         heard = [message for _, message in steps.receive()]
@@ -144,6 +156,9 @@ def lead(
             vitals.step_began, vitals.collective = time.monotonic() if flight or scheduler.in_flight else None, None
         for allowance in flight.allowances() + [message for message in heard if isinstance(message, Allowance)]:
             scheduler.allow(allowance)
+        if copier:
+            for copied in flight.copied() + [message for message in heard if isinstance(message, Copied)]:
+                scheduler.copied(copied)
         if directive := directives.due():
             inbox.hold()
         compiled = flight.grammars.done() + [message for message in heard if isinstance(message, Compiled)]
@@ -161,7 +176,11 @@ def lead(
             while scheduler.admitted:
                 inbox.send(scheduler.admitted.popleft())
             flight.launch(step)
-        elif flight:
+        if copier:
+            start_copies(copier)
+        if step is not None:
+            continue
+        if flight:
             flight.nap()
         elif scheduler.in_flight:
             flight.waiting_for("tokens from the last stage")
@@ -169,7 +188,7 @@ def lead(
         elif captures:
             tell_followers(Capture())
             flight.capture()
-        elif directive and not scheduler.running:
+        elif directive and not (scheduler.running or scheduler.is_copying):
             tell_followers(directive)
             scheduler.flush()
             directives.obey(directive)
@@ -180,21 +199,23 @@ def lead(
 
 
 def follow(flight: InFlightSteps, leader: Connection[ToFollower], directives: DirectiveHandler) -> NoReturn:
-    queued: deque[Step | Directive | Capture] = deque()
+    queued: deque[Step | Copy | Directive | Capture] = deque()
     while True:
-        for answer in (*flight.allowances(), *flight.land(), *flight.grammars.done()):
+        for answer in (*flight.allowances(), *flight.land(), *flight.copied(), *flight.grammars.done()):
             leader.send(answer)
         for message in leader.receive(0 if flight or queued else flight.idle_s):
             if isinstance(message, Vocabulary | Compile):
                 flight.grammars.take(message)
             else:
                 queued.append(message)
-        if flight and not (queued and isinstance(queued[0], Step)):
+        if flight and not (queued and isinstance(queued[0], (Step, Copy))):
             flight.nap()
         elif queued:
             match work := queued.popleft():
                 case Step():
                     flight.launch(work)
+                case Copy() if flight.copier:
+                    flight.copier.start(work)
                 case Capture():
                     flight.capture()
                 case Directive():

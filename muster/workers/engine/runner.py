@@ -120,6 +120,8 @@ class Runner:
         part, timer = step.parts[self._group], _Timer(self.stage.device)
         if part.pages:
             self._inputs.map_pages(part.pages)
+        if part.clones:
+            self._clone(part.clones)
         for keeper in (self._sampler, self._drafter):
             if keeper and part.admissions:
                 keeper.admit(part.admissions)
@@ -183,6 +185,11 @@ class Runner:
     def capture_next(self) -> None:
         """Records the phases of one size, on a step that is all padding. All ranks do so between the same steps."""
         self.uncaptured.popleft()()
+
+    def _clone(self, clones: list[tuple[int, int]]) -> None:
+        for state in self.stage.kept("state"):
+            for source, target in clones:
+                state[target] = state[source]
 
     def _capture_forward(self, recorder: Recorder, size: int) -> None:
         in_pieces = size > self._whole_tokens

@@ -1,5 +1,6 @@
 """From a rank's spec to a runner that is loaded, sized and warm."""
 
+import msgspec
 import torch
 from msgspec.structs import replace
 
@@ -11,6 +12,8 @@ from muster.kernels.layers.registry import layer_kernels
 from muster.protocol.rank import WorkerSpec
 from muster.protocol.requests import Ready
 from muster.protocol.vitals import Vitals
+from muster.version import __version__
+from muster.workers.cache.copier import Copier
 from muster.workers.cache.size import cache_tokens
 from muster.workers.distributed.collectives import Communicator
 from muster.workers.engine.graphs import Recorder, graph_sizes
@@ -41,8 +44,7 @@ def start(spec: WorkerSpec, resident: Resident, peers: Communicator, vitals: Vit
     # All ranks replay or none does, since a graph pads what it exchanges.
     wanted = device.type == "cuda" and stage.backend.supports_graphs and not engine.disable_cuda_graph
     batches = min(limits.max_requests, limits.max_tokens)
-    # In a graph, prefill runs on the decode kernels. A peer's are not made for that, and a flag may name others.
-    prefill = bool(peers.least("prefill graphs", int(stage.backend.name in ("hopper", "triton"))))
+    prefill = bool(peers.least("prefill graphs", int(stage.backend.prefills_in_graphs)))
     most = max((_MIXTURE_GRAPH_TOKENS if spec.geometry.experts else _GRAPH_TOKENS) // peers.groups, _GROUP_GRAPH_TOKENS)
     tokens = min(max(most if prefill else 0, batches * (1 + engine.drafts)), limits.max_tokens)
     sizes = (graph_sizes(tokens), graph_sizes(batches)) if peers.least("graphs", int(wanted)) else ([], [])
@@ -59,12 +61,14 @@ def start(spec: WorkerSpec, resident: Resident, peers: Communicator, vitals: Vit
         vocab=spec.geometry.vocab,
         stages=spec.plan.mesh.pp,
         groups=peers.groups,
-        prefix_cache=not (engine.disable_prefix_cache or spec.geometry.delta),  # no page holds a linear layer's state
+        prefix_cache=not engine.disable_prefix_cache,
         stall_s=engine.max_decode_stall,
         graph_sizes=tuple(runner.token_sizes) if prefill else (),
         drafts=engine.drafts,
         drafts_from_text=engine.speculative_algorithm == "ngram",
         lookahead=int(engine.speculative_algorithm == "nextn"),
+        has_state=any(kept.kind == "state" for layer in stage.declared_cache for kept in layer),
+        copiers=spec.plan.mesh.pp * peers.group_size if spec.has_host_cache else 0,
     )
     ready = Ready(
         kv_tokens=kv_tokens,
@@ -77,6 +81,14 @@ def start(spec: WorkerSpec, resident: Resident, peers: Communicator, vitals: Vit
         mapped=resident.was_mapped,
     )
     return runner, capacity, ready
+
+
+def copier_for(spec: WorkerSpec, stage: Stage, resident: Resident) -> Copier | None:
+    if not spec.has_host_cache:
+        return None
+    model = [__version__, spec.origin, spec.geometry, spec.plan.precision, spec.engine.speculative_algorithm == "nextn"]
+    encoded = msgspec.msgpack.encode(model)
+    return Copier(stage, spec.agent.key, lambda: encoded + resident.cache_epoch)
 
 
 def _load(spec: WorkerSpec, resident: Resident, peers: Communicator, vitals: Vitals) -> Stage:

@@ -1,11 +1,14 @@
-"""The projections around attention. Each returns this rank's term of a sum over its attention group."""
+"""The projections around attention. Each returns this rank's term of a sum over its attention group.
 
-import math
+`kept` gives a layer's cache as `topology.caches` declares it: each array as uint8 [pages or rows, heads, ...].
+"""
+
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from muster.kernels.attention.formats import bytes_by_head
 from muster.kernels.attention.interface import Allocate, GroupedBackend, IndexerInput, LatentBackend, LayerCache
 from muster.kernels.layers.interface import DeltaInput, DeltaState, Normed
 from muster.topology.layers import DeltaWeights, GroupedWeights, LatentWeights, Matrix
@@ -15,16 +18,21 @@ from muster.workers.models.side_stream import SideStream
 
 
 class GroupedQuery:
-    indexed = False
     cache: LayerCache
 
     def __init__(self, parts: Parts, weights: GroupedWeights, backend: GroupedBackend) -> None:
         self._kernels, self._backend, self._eps = parts.kernels, backend, parts.geometry.norm_eps
         self._heads = [len(parts.shard.heads), len(parts.shard.kv_heads), len(parts.shard.kv_heads)]
-        self._turned = slice(weights.sizes.rope_dim)
+        self._turned, self._width = slice(weights.sizes.rope_dim), weights.sizes.head_dim
         self._qkv = self.reader = parts.matrix(weights.qkv)
         self._norms = [parts.vector(norm) for norm in weights.norms]
         self._out = parts.matrix(weights.out._replace(bias=weights.out.bias and parts.adds_attention_bias))
+
+    def allocate(self, pages: int, allocate: Allocate | None) -> None:
+        self.cache = self._backend.new_cache(pages, allocate=allocate)
+
+    def kept(self) -> list[Tensor]:
+        return bytes_by_head(self.cache, self._heads[1], self._width)
 
     def __call__(self, x: Normed, flow: Flow) -> Tensor:
         kernels = self._kernels
@@ -68,6 +76,12 @@ class Latent:
         self._expand = parts.matrix(weights.expand).values.unflatten(0, (self._heads, -1))
         self._absorb, self._to_values = self._expand.split([sizes.nope_dim, sizes.v_dim], 1)
         self._out = parts.matrix(weights.out)
+
+    def allocate(self, pages: int, allocate: Allocate | None) -> None:
+        self.cache = self._backend.new_cache(pages, indexed=self.indexed, allocate=allocate)
+
+    def kept(self) -> list[Tensor]:
+        return bytes_by_head(self.cache, 0, 0)
 
     def __call__(self, x: Normed, flow: Flow) -> Tensor:
         kernels, sizes, side, own_gates = self._kernels, self._sizes, self._side, None
@@ -146,10 +160,14 @@ class Delta:
             ((rows, len(heads), sizes.head_dim, sizes.head_dim), torch.float32),
             ((rows, sizes.taps - 1, len(self._taps.values)), parts.loader.dtype),
         )
-        self.state_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._layout)
 
-    def allocate_state(self, allocate: Allocate) -> None:
+    def allocate(self, pages: int, allocate: Allocate | None) -> None:
+        allocate = allocate or (lambda shape, dtype: self._bias.new_empty(shape, dtype=dtype))
         self._state = DeltaState(*(allocate(*each) for each in self._layout))
+
+    def kept(self) -> list[Tensor]:
+        matrices, tails = (each.view(torch.uint8) for each in self._state)
+        return [matrices, tails.unflatten(2, (3, matrices.shape[1], -1)).movedim(3, 1)]
 
     def __call__(self, x: Normed, flow: Flow) -> Tensor:
         assert flow.runs is not None

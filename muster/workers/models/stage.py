@@ -22,6 +22,7 @@ from muster.kernels.attention.interface import (
 )
 from muster.kernels.attention.registry import open_backend
 from muster.kernels.layers.interface import LayerKernels, Normed, Runs
+from muster.topology.caches import Kind, bytes_of, kept_by_layer
 from muster.topology.layers import (
     DeltaWeights,
     GroupedWeights,
@@ -100,7 +101,8 @@ class Stage:
         self._vocabs = [shard(geometry, peers.mesh, tp_rank).vocab for tp_rank in range(peers.group_size)]
         self._takes_selection, self._passes_selection = (_shares(geometry, i) for i in (layers.start, layers.stop))
 
-        drafts = self.is_last and engine.speculative_algorithm == "nextn"
+        nextn = engine.speculative_algorithm == "nextn"
+        drafts = self.is_last and nextn
         own, firsts = shard(geometry, peers.mesh, peers.tp_rank), (peers.group_rank == 0, peers.tp_rank == 0)
         parts, declared = Parts(geometry, own, loader, kernels, *firsts), layers_of(geometry, own)
         self.backend = _open_backend(parts, limits, engine, fp8_cache, backends)  # what cannot run fails first
@@ -111,8 +113,10 @@ class Stage:
         held = range(layers.start, layers.stop + 1 if drafts else layers.stop)
         self._layers = [_Layer(parts.of_layer(index), declared[index], self.backend, limits) for index in held]
         self._depth = len(layers)  # a NextN layer follows these
-        self._paged = [layer.attention for layer in self._layers if not isinstance(layer.attention, Delta)]
-        self._linear = [layer.attention for layer in self._layers if isinstance(layer.attention, Delta)]
+        self.held_layers = held
+        self.declared_cache = kept_by_layer(geometry, own, self.dtype.itemsize, fp8_cache, nextn)  # of the whole model
+        self.page_bytes = sum(bytes_of("pages", self.declared_cache[index]) for index in held)
+        self.state_bytes = limits.max_requests * sum(bytes_of("state", self.declared_cache[index]) for index in held)
         sizes = geometry.attention
         turns = isinstance(sizes, GroupedAttention) or sizes.has_rope
         self._rope_table = rope_table(geometry.rope, sizes.rope_dim, limits.max_context if turns else 0, self.device)
@@ -129,22 +133,19 @@ class Stage:
             self._norm = loader.vector("model.norm.weight", geometry.hidden, geometry.logit_scale)
             self._head = by_token(head)
 
-    @property
-    def page_bytes(self) -> int:
-        return sum(self.backend.page_bytes(indexed=attention.indexed) for attention in self._paged)
-
-    @property
-    def state_bytes(self) -> int:
-        """What `allocate_cache` takes beside its pages."""
-        return sum(attention.state_bytes for attention in self._linear)
-
     def allocate_cache(self, pages: int, allocate: Allocate | None = None) -> None:
-        for paged in self._paged:
-            paged.cache = self.backend.new_cache(pages, indexed=paged.indexed, allocate=allocate)
-        for linear in self._linear:
-            linear.allocate_state(
-                allocate or (lambda shape, dtype: torch.empty(shape, dtype=dtype, device=self.device))
-            )
+        """Takes `page_bytes` for each page, and `state_bytes`."""
+        for layer in self._layers:
+            layer.attention.allocate(pages, allocate)
+
+    def kept(self, kind: Kind) -> list[Tensor]:
+        """Its layers' arrays of one kind, in the order of their declarations."""
+        return [
+            array
+            for index, layer in zip(self.held_layers, self._layers, strict=True)
+            for declared, array in zip(self.declared_cache[index], layer.attention.kept(), strict=True)
+            if declared.kind == kind
+        ]
 
     def plan(self, batch: Batch) -> None:
         self.backend.plan(batch)
@@ -158,7 +159,7 @@ class Stage:
         A last stage without attention groups may be told which tokens are `wanted`. Its last MLP takes only those.
         """
         flow, indexer = Flow(positions, self._rope_table, self._sharers), self.geometry.indexer
-        if self._linear:
+        if self.state_bytes:
             flow.runs = Runs.of(positions, self.backend.buffers.rows[: len(tokens)], self.limits.max_requests)
         if self.is_first:
             hidden = self._embed(tokens, images)

@@ -20,7 +20,7 @@ from muster.protocol.vitals import Vitals
 from muster.protocol.wire import Connection, Listener
 from muster.workers.distributed.collectives import Communicator, host_store, join_store, peer_timeout_s
 from muster.workers.engine import loops
-from muster.workers.engine.startup import start
+from muster.workers.engine.startup import copier_for, start
 from muster.workers.process.directives import DirectiveHandler
 from muster.workers.scheduling.scheduler import Capacity, Scheduler
 from muster.workers.scheduling.steps import Joined
@@ -95,11 +95,12 @@ def _start(
     peers.connect(store, device, timeout_s)
     resident = Resident(spec, device, vitals)
     runner, capacity, ready = start(spec, resident, peers, vitals)
+    copier = copier_for(spec, runner.stage, resident)
     gc.freeze()  # or a full collection would walk all of torch's objects between two steps
     vitals.enter("serving")
     directives = DirectiveHandler(spec, resident, vitals, heart)
     heart.report_ready(ready)
-    flight = loops.InFlightSteps(runner, vitals, alone=mesh.replica_size == 1, timeout_s=timeout_s)
+    flight = loops.InFlightSteps(runner, vitals, copier, alone=mesh.replica_size == 1, timeout_s=timeout_s)
     return flight, capacity, directives
 
 

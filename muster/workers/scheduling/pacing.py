@@ -9,11 +9,12 @@ from operator import mul
 
 LEAST_CHUNK = 256
 _FIRST_CHUNK = 512
+_FIRST_TOKEN_S = 2e-4  # until one has been timed
 
 _STINT = 4  # steps in a row with one number of drafts. The first verifies another number's, and says nothing.
 _PROBE_EVERY = 64  # stints
 _KEPT_TIMES = 5
-_FADE = 0.98  # of what is known about acceptance, at each step
+_FADE = 0.98  # of what earlier steps have shown, at each step
 _HOPE = 0.5  # accepted drafts that are always counted in, and prevail once the real ones have faded
 
 
@@ -39,6 +40,21 @@ class ChunkLimit:
         allowed_s = max(self._target_s, 2 * self._least_s)
         fitting = tokens * allowed_s / max(seconds, 1e-9)
         self._fitting = min(self._fitting, fitting) if seconds > allowed_s else max(self._fitting, fitting)
+
+
+class PrefillTime:
+    """What computing a token takes, which a copy from a cache must beat."""
+
+    def __init__(self) -> None:
+        self._tokens, self._seconds = 1.0, _FIRST_TOKEN_S
+
+    @property
+    def token_s(self) -> float:
+        return self._seconds / self._tokens
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        """Takes the size and the time of a step with prefill in it."""
+        self._tokens, self._seconds = _FADE * self._tokens + tokens, _FADE * self._seconds + seconds
 
 
 class DraftCount:

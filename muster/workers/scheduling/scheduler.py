@@ -10,16 +10,20 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from muster.configs.engine import PAGE_TOKENS, pages_for
-from muster.protocol.requests import Admitted, Image, Refused, Sampling, Submit, Token
-from muster.system.fair_queue import ADVANCE_TOKENS, FairQueue
-from muster.workers.scheduling.pacing import LEAST_CHUNK, ChunkLimit, DraftCount
-from muster.workers.scheduling.pages import PagePool, page_key
+from muster.protocol.requests import Admitted, Refused, Submit, Token
+from muster.system.fair_queue import FairQueue
+from muster.workers.cache.copies import Copied, Copy
+from muster.workers.cache.manager import CacheManager, Match
+from muster.workers.scheduling.admissible import objection
+from muster.workers.scheduling.pacing import LEAST_CHUNK, ChunkLimit, DraftCount, PrefillTime
+from muster.workers.scheduling.requests import Request
 from muster.workers.scheduling.steps import (
     Admission,
     Allowance,
@@ -33,6 +37,7 @@ from muster.workers.scheduling.steps import (
 )
 
 _REPLY_TOKENS = 256  # what a running request is taken to have ahead of it, when groups are compared
+_SNAPSHOT_TOKENS = 1024  # of a reply, between its snapshots
 _ARRIVAL = attrgetter("arrival")
 
 
@@ -53,95 +58,27 @@ class Capacity:
     drafts: int = 0  # the most for one request in one step
     drafts_from_text: bool = False  # the drafter needs each request's tokens
     lookahead: int = 0  # what is cached for a token depends on this many after it, as in a NextN layer
-
-
-@dataclass(eq=False, slots=True)
-class _Request:
-    id: int
-    sampling: Sampling
-    prompt_length: int
-    tokens: list[int]  # the prompt, then the output that is committed
-    arrival: tuple[int, int]  # its priority, and its number
-    unscored: int  # the first token of its prompt that a step has yet to score
-    images: tuple[Image, ...]
-    key: str
-    weight: float
-    billed: int = 0
-    scores: bytearray = field(default_factory=bytearray)
-    keys: list[bytes] = field(default_factory=list)  # of its full pages
-    # Steps in flight will add from `awaited` to `reserved` tokens.
-    awaited: int = 0
-    reserved: int = 0
-    last_step: int = -1  # the number of the latest step that samples for it
-    drafts: int = 0  # that this step makes
-    has_run: bool = False
-    # While it runs:
-    group: int = 0
-    row: int | None = None
-    pages: list[int] = field(default_factory=list)
-    cached: int = 0  # tokens that are surely in its pages before any later step runs
-    published: int = 0  # pages
-    reused: int = 0  # tokens that it found cached
-    decoding: bool = False  # the ranks know its last token, or will
-    admission: int = -1
-    samples: int = 0  # the steps that have sampled for it
-    allowance: int | None = None  # the most that may
-
-    @property
-    def final_length(self) -> int:
-        return self.prompt_length + self.sampling.max_tokens
-
-    @property
-    def expected_tokens(self) -> int:
-        """That are computed for it since it was admitted, with the next few."""
-        return min(len(self.tokens) + ADVANCE_TOKENS, self.final_length) - self.reused
-
-    @property
-    def wants_decode(self) -> bool:
-        return self.decoding and len(self.tokens) + self.awaited < self.final_length
-
-    @property
-    def awaits_mask(self) -> bool:
-        return self.allowance is not None and self.samples >= self.allowance
-
-    def reach(self, drafts: int) -> int:
-        """The most tokens that one more decode leaves in its cache."""
-        return len(self.tokens) + self.reserved + drafts
-
-    def lacking(self, drafts: int) -> int:
-        """The pages that it needs for that. Nothing from its final token on has to be cached."""
-        return pages_for(min(self.reach(drafts), self.final_length - 1)) - len(self.pages)
-
-    def page_keys(self, pages: int, lookahead: int) -> list[bytes]:
-        """At least the first `pages` keys."""
-        for start in range(len(self.keys) * PAGE_TOKENS, pages * PAGE_TOKENS, PAGE_TOKENS):
-            tokens = self.tokens[start : start + PAGE_TOKENS + lookahead]
-            images = b"".join(b"%d:%b" % (each.start, each.digest) for each in self.images_in(start, len(tokens)))
-            self.keys.append(page_key(self.keys[-1] if self.keys else self.sampling.cache_salt, tokens, images))
-        return self.keys
-
-    def images_in(self, start: int, count: int) -> Iterator[Image]:
-        return (image for image in self.images if image.start < start + count and start < image.end)
+    has_state: bool = False  # for each request, so that a prefix is reused only from a snapshot
+    copiers: int = 0  # the ranks of an attention group, in all stages, if there is a host tier
 
 
 @dataclass(eq=False, slots=True)
 class _Group:
-    """An attention group: its cache, its unused rows, and its requests."""
+    """An attention group: its cache and its requests."""
 
     number: int
-    pool: PagePool
-    rows: list[int]
-    running: list[_Request] = field(default_factory=list)  # oldest first
+    cache: CacheManager
+    running: list[Request] = field(default_factory=list)  # oldest first
 
-    def wanting(self, drafts: int) -> list[_Request]:
+    def wanting(self, drafts: int) -> list[Request]:
         """The requests that could decode, oldest first."""
         wanting = [request for request in self.running if request.wants_decode and not request.awaits_mask]
         # The youngest can take pages from nobody, and must not hold a place in which it cannot go on.
-        if wanting and wanting[-1] is self.running[-1] and wanting[-1].lacking(2 * drafts) > self.pool.free:
+        if wanting and wanting[-1] is self.running[-1] and wanting[-1].lacking(2 * drafts) > self.cache.pages.free:
             wanting.pop()
         return wanting
 
-    def seat(self, request: _Request) -> None:
+    def seat(self, request: Request) -> None:
         """As the youngest. Its priority moves it only among the places of its own key."""
         self.running.append(request)
         places = [place for place, each in enumerate(self.running) if each.key == request.key]
@@ -150,8 +87,8 @@ class _Group:
 
     def has_room(self, length: int, reused: list[int]) -> bool:
         # A request that was let in only to be preempted at the next page edge would waste its prefill.
-        growing = sum(len(other.pages) < pages_for(other.final_length - 1) for other in self.running)
-        return pages_for(length) - len(reused) + self.pool.unheld(reused) + growing <= self.pool.free
+        growing = sum(len(other.held.pages) < pages_for(other.final_length - 1) for other in self.running)
+        return pages_for(length) - len(reused) + self.cache.pages.unheld(reused) + growing <= self.cache.pages.free
 
     def load(self, part: Part) -> int:
         """The tokens that it has yet to compute, with those of the step that is being made."""
@@ -162,9 +99,9 @@ class _Group:
 class _InFlight(NamedTuple):
     number: int
     step: Step
-    sampled: list[list[tuple[_Request, int]]]  # by group; each with the most tokens that it can get
+    sampled: list[list[tuple[Request, int]]]  # by group; each with the most tokens that it can get
     outcomes: dict[int, Outcome]  # by group, as they come
-    scored: list[list[_Request]]  # by group
+    scored: list[list[Request]]  # by group
 
 
 class Scheduler:
@@ -175,15 +112,18 @@ class Scheduler:
         self.draft_count = DraftCount(capacity.drafts)
         self.preemptions = self.drafted = self.accepted = 0
         self.admitted: deque[Admitted] = deque(maxlen=capacity.requests * capacity.groups)  # to take after each step
+        self.handed_over: deque[int] = deque()  # requests, to take after the copies
         self._chunk_limit = ChunkLimit(capacity.stall_s / capacity.stages, capacity.graph_sizes)
-        self._requests: dict[int, _Request] = {}
+        self._requests: dict[int, Request] = {}
+        self._prefill_time = PrefillTime()
+        sizes = pages_for(capacity.kv_tokens), capacity.requests
         self._groups = [
-            _Group(number, PagePool(pages_for(capacity.kv_tokens)), list(reversed(range(capacity.requests))))
+            _Group(number, CacheManager(number, *sizes, has_state=capacity.has_state, copiers=capacity.copiers))
             for number in range(capacity.groups)
         ]
-        self._waiting = FairQueue[_Request]()
+        self._waiting = FairQueue[Request]()
         self._arrivals, self._admissions = itertools.count(), itertools.count()
-        self._by_admission: dict[int, _Request] = {}
+        self._by_admission: dict[int, Request] = {}
         self._in_flight: deque[_InFlight] = deque()
         self._steps = 0
 
@@ -193,7 +133,7 @@ class Scheduler:
 
     @property
     def used_tokens(self) -> int:
-        return sum(min(group.pool.used * PAGE_TOKENS, self.capacity.kv_tokens) for group in self._groups)
+        return sum(min(group.cache.pages.used * PAGE_TOKENS, self.capacity.kv_tokens) for group in self._groups)
 
     @property
     def waiting(self) -> int:
@@ -203,22 +143,30 @@ class Scheduler:
     def in_flight(self) -> int:
         return len(self._in_flight)
 
+    @property
+    def is_copying(self) -> bool:
+        return any(group.cache.is_busy for group in self._groups)
+
     def submit(self, submit: Submit) -> Refused | None:
-        if reason := self._objection(submit):
+        capacity = self.capacity
+        if submit.request in self._requests:
+            return Refused(submit.request, f"request {submit.request} is already open")
+        if reason := objection(submit, context=capacity.context, kv_tokens=capacity.kv_tokens, vocab=capacity.vocab):
             return Refused(submit.request, reason)
         tokens = submit.prompt + submit.generated
         sampling, length = submit.sampling, len(submit.prompt)
         unscored = length if sampling.prompt_logprobs is None or submit.generated else min(sampling.scored_from, length)
         arrival, images = (sampling.priority, next(self._arrivals)), sampling.images
         bare, key, weight = replace(sampling, images=()), sampling.key, sampling.weight
-        request = _Request(submit.request, bare, length, tokens, arrival, unscored, images, key, weight)
+        tiers = submit.peers, submit.hands_over and capacity.copiers > 0
+        request = Request(submit.request, bare, length, tokens, arrival, unscored, images, *tiers, key, weight)
         self._requests[request.id] = request
         self._waiting.add(request)
         return None
 
     def abort(self, request_id: int) -> None:
         if request := self._requests.pop(request_id, None):
-            if request.row is None:
+            if request.lease is None:
                 self._waiting.remove(request)
             else:
                 self._evict(request)
@@ -228,10 +176,17 @@ class Scheduler:
             request.allowance = allowance.samples
 
     def flush(self) -> None:
-        """Empties the prefix cache. No request may be running."""
+        """Empties the device's prefix cache. No request may be running, and no copy."""
         for group in self._groups:
-            assert not group.running
-            group.pool = PagePool(group.pool.size)
+            group.cache.flush()
+
+    def next_copies(self) -> list[Copy]:
+        """Call it after each `next_step`. The ranks must get them after that step, and before the next."""
+        is_idle = not self._in_flight
+        return [copy for group in self._groups for copy in group.cache.copies(self._steps, is_idle=is_idle)]
+
+    def copied(self, copied: Copied) -> None:
+        self._groups[copied.group].cache.hear(copied)
 
     def next_step(self) -> Step | None:
         """None while there is nothing to do, or enough is in flight: a step for each stage, and one that is queued."""
@@ -251,8 +206,8 @@ class Scheduler:
         limit = self._step_limit(max(len(part.decodes) for part in parts) * width)
         rooms = [limit - len(part.decodes) * width for part in parts]
 
-        def prefill(request: _Request) -> None:
-            if rooms[request.group] and not request.decoding:
+        def prefill(request: Request) -> None:
+            if rooms[request.group] and not (request.decoding or request.held.is_loading):
                 rooms[request.group] -= self._prefill(request, rooms[request.group], flight)
 
         def admit(below: float) -> None:
@@ -293,10 +248,10 @@ class Scheduler:
                     tokens += self._extend(request, run)
         return tokens
 
-    def _all_running(self) -> Iterator[_Request]:
+    def _all_running(self) -> Iterator[Request]:
         return itertools.chain.from_iterable(group.running for group in self._groups)
 
-    def _due(self) -> list[list[_Request]]:
+    def _due(self) -> list[list[Request]]:
         """For each group, the requests that decode in the next step, oldest first.
 
         Each stage gets a micro-batch of its own. Once all have one, or no other work is left, the oldest in flight is
@@ -311,22 +266,29 @@ class Scheduler:
         most = min(math.ceil(max(len(group.running) for group in self._groups) / capacity.stages), capacity.step_tokens)
         return [_longest_idle(own, most) for own in due]
 
-    def _decode(self, request: _Request, flight: _InFlight) -> None:
+    def _decode(self, request: Request, flight: _InFlight) -> None:
         """A request that cannot get its pages waits."""
-        assert request.row is not None
-        step, group = flight.step, self._groups[request.group]
-        pool, part = group.pool, step.parts[request.group]
+        step, group, lease = flight.step, self._groups[request.group], request.held
+        pool, part = group.cache.pages, step.parts[request.group]
         lacking = request.lacking(step.width - 1 + step.drafts)  # a NextN layer caches as it drafts
-        while lacking > pool.free and (youngest := group.running[-1]) is not request:
-            self._evict(youngest)
+        while lacking > pool.free and not group.cache.is_freeing and (youngest := group.running[-1]) is not request:
+            self._evict(youngest, is_urgent=True)
             self._waiting.add(youngest)
             self.preemptions += 1
         if lacking <= pool.free:
             for _ in range(lacking):
-                request.pages.append(pool.take())
-                part.pages.append((request.row, len(request.pages) - 1, request.pages[-1]))
-            part.decodes.append((request.row, request.reach(step.width - 1)))
+                lease.pages.append(pool.take())
+                part.pages.append((lease.row, len(lease.pages) - 1, lease.pages[-1]))
+            if self.capacity.has_state and (before := request.reach(0) - 1) % _SNAPSHOT_TOKENS == 0:
+                self._snapshot(request, before // PAGE_TOKENS, part)
+            part.decodes.append((lease.row, request.reach(step.width - 1)))
             _await(request, step.width, flight)
+
+    def _snapshot(self, request: Request, pages: int, part: Part) -> None:
+        """Of its state before this step, which has taken in so many pages."""
+        if self.capacity.prefix_cache:
+            key = request.page_keys(pages, self.capacity.lookahead)[pages - 1]
+            part.clones.extend(self._groups[request.group].cache.snapshot(request.held, key))
 
     def _step_limit(self, decode_tokens: int) -> int:
         """The most tokens in each part. Groups keep step, so one's prefill holds up the decodes of all."""
@@ -335,56 +297,64 @@ class Scheduler:
             limit = min(limit, max(self._chunk_limit.tokens, decode_tokens + LEAST_CHUNK // 2))
         return limit
 
-    def _admit(self, parts: list[Part]) -> _Request | None:
-        """Starts the waiting request whose turn it is, if a group has room for all that it has so far."""
+    def _admit(self, parts: list[Part]) -> Request | None:
+        """Starts the oldest waiting request, if a group has room for all that it has so far."""
         request, capacity = self._waiting.first(), self.capacity
-        if request.awaited or (place := self._place(request, parts)) is None:
+        reusable = request.reusable if capacity.prefix_cache else 0
+        if request.awaited or (place := self._place(request, reusable, parts)) is None:
             return None
-        group, reused = place
-        group.pool.share(reused)
-        request.pages = reused + [group.pool.take() for _ in range(pages_for(len(request.tokens)) - len(reused))]
-        request.published, request.cached = len(reused), len(reused) * PAGE_TOKENS
-        request.reused = request.cached
-        if not request.has_run:
-            request.has_run = True
-            self.admitted.append(Admitted(request.id, request.cached))
-        request.group, part = group.number, parts[group.number]
-        request.row = row = group.rows.pop()
+        group, match = place
+        request.group = group.number
+        request.cached = request.reused = len(match.pages) * PAGE_TOKENS
+        request.lease = group.cache.lease(request.keys, match, pages_for(len(request.tokens)), reusable)
+        group.cache.load(request.lease, reusable, request.peers, self._prefill_time.token_s * PAGE_TOKENS)
         self._waiting.start(request, request.expected_tokens)
         group.seat(request)
-        request.admission, request.samples = next(self._admissions), 0
-        request.allowance = 1 if request.sampling.grammar else None
-        self._by_admission[request.admission] = request
-        needed = capacity.drafts_from_text or has_penalty(request.sampling) or has_processor(request.sampling)
-        history = request.tokens if needed else []
-        split = request.prompt_length
-        part.admissions.append(Admission(row, request.sampling, history[:split], history[split:], request.admission))
-        part.pages.extend((row, index, page) for index, page in enumerate(request.pages))
         return request
 
-    def _place(self, request: _Request, parts: list[Part]) -> tuple[_Group, list[int]] | None:
-        """The group that would have least to compute, and then most room; with the pages that it has for the request.
+    def _place(self, request: Request, reusable: int, parts: list[Part]) -> tuple[_Group, Match] | None:
+        """The group that would have least to compute, and then most room; with what it has for the request.
 
         So a long prefix draws a request to its group, and a short one that all requests share does not.
         """
-        length, capacity = len(request.tokens), self.capacity
-        # The last token must run, and so must the one before each that is to be scored.
-        must_run = (request.unscored if request.unscored < request.prompt_length else length) - 1
-        reusable = must_run // PAGE_TOKENS if capacity.prefix_cache else 0
-        keys = request.page_keys(reusable, capacity.lookahead)[:reusable]
-        found = {group: group.pool.find(keys) for group in self._groups if group.rows}
-        best = min(
-            (group for group, reused in found.items() if group.has_room(length, reused)),
-            key=lambda group: (group.load(parts[group.number]) - len(found[group]) * PAGE_TOKENS, group.pool.used),
-            default=None,
-        )
-        return None if best is None else (best, found[best])
+        keys = request.page_keys(reusable, self.capacity.lookahead)[:reusable]
+        found = {group: group.cache.match(keys) for group in self._groups if group.cache.rows.free}
+        if any(group.cache.is_coming(keys, match) for group, match in found.items()):
+            return None
 
-    def _prefill(self, request: _Request, room: int, flight: _InFlight) -> int:
+        def cost(group: _Group) -> tuple[int, int]:
+            return group.load(parts[group.number]) - len(found[group].pages) * PAGE_TOKENS, group.cache.pages.used
+
+        roomy = (group for group, match in found.items() if group.has_room(len(request.tokens), match.pages))
+        return None if (best := min(roomy, key=cost, default=None)) is None else (best, found[best])
+
+    def _begin(self, request: Request, part: Part) -> None:
+        """Tells the ranks and the front of a request, now that it has all that the caches can give."""
+        lease = request.held
+        request.cached = request.reused = lease.reused * PAGE_TOKENS
+        self._waiting.bill(request, request.expected_tokens)
+        found = lease.from_host * PAGE_TOKENS, lease.from_remote * PAGE_TOKENS
+        computed = len(request.tokens) - request.cached
+        self.admitted.append(Admitted(request.id, request.cached, *found, computed, was_preempted=request.has_run))
+        request.admission, request.samples, request.has_run = next(self._admissions), 0, True
+        request.allowance = 1 if request.sampling.grammar else None
+        self._by_admission[request.admission] = request
+        needed = self.capacity.drafts_from_text or has_penalty(request.sampling) or has_processor(request.sampling)
+        history, split = request.tokens if needed else [], request.prompt_length
+        admission = Admission(lease.row, request.sampling, history[:split], history[split:], request.admission)
+        part.admissions.append(admission)
+        part.pages.extend((lease.row, index, page) for index, page in enumerate(lease.pages))
+        part.clones.extend(self._groups[request.group].cache.begin(lease))
+
+    def _prefill(self, request: Request, room: int, flight: _InFlight) -> int:
         """Returns how many tokens it took."""
-        assert request.row is not None
-        tokens, start, part = request.tokens, request.cached, flight.step.parts[request.group]
-        request.cached = end = min(len(tokens), start + room)
+        lease, part = request.held, flight.step.parts[request.group]
+        if request.admission is None:
+            self._begin(request, part)
+        tokens, start = request.tokens, request.cached
+        if lease.stops and start == lease.stops[0] * PAGE_TOKENS:
+            self._snapshot(request, lease.stops.pop(0), part)
+        request.cached = end = min(lease.stops[0] * PAGE_TOKENS if lease.stops else len(tokens), start + room)
         request.decoding = end == len(tokens)
         if scored := max(0, min(end + 1, request.prompt_length) - request.unscored):
             request.unscored += scored
@@ -394,13 +364,13 @@ class Scheduler:
             replace(image, pixels=b"") if max(image.start, request.reused) < start else image
             for image in request.images_in(start, end - start)
         )
-        part.chunks.append(Chunk(request.row, start, tokens[start:end], following, scored, images))
+        part.chunks.append(Chunk(lease.row, start, tokens[start:end], following, scored, images))
         if request.decoding:
             _await(request, 1, flight)
         self._publish(request)
         return end - start
 
-    def _extend(self, request: _Request, run: Run) -> list[Token]:
+    def _extend(self, request: Request, run: Run) -> list[Token]:
         """Commits a run, up to a stop or the final length."""
         if run.failure:
             self.abort(request.id)
@@ -429,61 +399,43 @@ class Scheduler:
             self._publish(request)
             if request.cached - request.reused > request.billed:
                 self._waiting.bill(request, request.expected_tokens)
-        if finish:
+        if finish or request.hands_over:
             self.abort(request.id)
+        if request.hands_over and not finish:
+            self._groups[request.group].cache.when_saved(partial(self.handed_over.append, request.id))
         return tokens
 
     def _pace(self, step: Step, outcomes: dict[int, Outcome]) -> None:
         """All groups pad to the largest part. The one that began last has waited least for the others."""
         parts, seconds = step.parts, min(outcome.seconds for outcome in outcomes.values())
         if prefill := max(part.size(width=0) for part in parts):
-            self._chunk_limit.observe(max(part.size(step.width) for part in parts), prefill, seconds)
+            self._chunk_limit.observe(size := max(part.size(step.width) for part in parts), prefill, seconds)
+            self._prefill_time.observe(size, seconds)
         if batch := max(len(part.decodes) for part in parts):
             runs = (run for group, outcome in outcomes.items() for run in outcome.runs[: len(parts[group].decodes)])
             self.draft_count.observe_runs(step.width - 1, [len(run.tokens) for run in runs])
             if not prefill and step.drafts == step.width - 1:
                 self.draft_count.observe_time(batch, step.drafts, seconds)
 
-    def _publish(self, request: _Request) -> None:
+    def _publish(self, request: Request) -> None:
         """A page can be shared as soon as it is scheduled, since a layer caches a step's tokens before it attends."""
-        lookahead, pool = self.capacity.lookahead, self._groups[request.group].pool
+        lookahead, lease = self.capacity.lookahead, request.held
         full = min(request.cached, len(request.tokens) - lookahead) // PAGE_TOKENS
-        while self.capacity.prefix_cache and request.published < full:
-            pool.publish(request.pages[request.published], request.page_keys(full, lookahead)[request.published])
-            request.published += 1
+        if lease.published < full and self.capacity.prefix_cache:
+            request.page_keys(full, lookahead)
+            self._groups[request.group].cache.publish(lease, full)
 
-    def _evict(self, request: _Request) -> None:
-        assert request.row is not None
+    def _evict(self, request: Request, *, is_urgent: bool = False) -> None:
+        """`is_urgent`: its pages are about to be taken, so their save must not wait."""
         group = self._groups[request.group]
-        del self._by_admission[request.admission]
-        self._waiting.bill(request, request.cached - request.reused)
+        if request.admission is not None:
+            del self._by_admission[request.admission]
         group.running.remove(request)
-        group.rows.append(request.row)
-        group.pool.release(request.pages)
-        request.row, request.pages, request.cached, request.published, request.decoding = None, [], 0, 0, False
-
-    def _objection(self, submit: Submit) -> str | None:
-        sampling, capacity, tokens = submit.sampling, self.capacity, submit.prompt + submit.generated
-        if submit.request in self._requests:
-            return f"request {submit.request} is already open"
-        if not submit.prompt:
-            return "the prompt is empty"
-        if sampling.max_tokens <= len(submit.generated):
-            return f"max_tokens is {sampling.max_tokens}, which leaves nothing to generate"
-        for limit, what in ((capacity.context, "the context length"), (capacity.kv_tokens, "the KV cache")):
-            if len(submit.prompt) + sampling.max_tokens > limit:
-                return (
-                    f"a prompt of {len(submit.prompt)} tokens and max_tokens of {sampling.max_tokens} "
-                    f"exceed {what} of {limit} tokens"
-                )
-        suppressed = sampling.stop_ids if sampling.min_tokens else ()
-        for token in (min(tokens), max(tokens), *suppressed, *dict(sampling.logit_bias)):
-            if not 0 <= token < capacity.vocab:
-                return f"token id {token} is outside the vocabulary of {capacity.vocab}"
-        return _sampling_objection(sampling)
+        group.cache.release(request.held, is_urgent=is_urgent)
+        request.lease, request.admission, request.cached, request.decoding = None, None, 0, False
 
 
-def _longest_idle(requests: list[_Request], most: int) -> list[_Request]:
+def _longest_idle(requests: list[Request], most: int) -> list[Request]:
     """In the order that they have."""
     if len(requests) <= most:
         return requests
@@ -491,32 +443,9 @@ def _longest_idle(requests: list[_Request], most: int) -> list[_Request]:
     return [request for request in requests if request in chosen]
 
 
-def _await(request: _Request, most: int, flight: _InFlight) -> None:
+def _await(request: Request, most: int, flight: _InFlight) -> None:
     request.awaited += 1
     request.samples += 1
     request.reserved += most
     request.last_step, request.drafts = flight.number, flight.step.drafts
     flight.sampled[request.group].append((request, most))
-
-
-def _sampling_objection(sampling: Sampling) -> str | None:
-    """NaN fails every comparison, and so every range."""
-    ranges = {
-        "seed": (0, 2**63 - 1),
-        "temperature": (0, 1e30),
-        "top_p": (0, 1),
-        "top_k": (0, math.inf),
-        "presence_penalty": (-1e30, 1e30),
-        "frequency_penalty": (-1e30, 1e30),
-        "repetition_penalty": (1e-30, 1e30),
-        "logprobs": (0, math.inf),
-        "prompt_logprobs": (0, math.inf),
-        "scored_from": (1, math.inf),
-        "min_p": (0, 1),
-        "weight": (1e-30, 1e30),
-    }
-    for name, (low, high) in ranges.items():
-        value = getattr(sampling, name)
-        if value is not None and not low <= value <= high:
-            return f"{name} must be from {low} to {high}, not {value}"
-    return None

@@ -43,6 +43,7 @@ class Part(msgspec.Struct, frozen=True, array_like=True):
     # A row, and the most tokens that it has cached after this step. Without drafts that is exact.
     decodes: list[tuple[int, int]] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
+    clones: list[tuple[int, int]] = field(default_factory=list)  # first, in order: a row's state, and a row to get it
 
     def size(self, width: int) -> int:
         """In tokens."""

@@ -72,6 +72,11 @@ class Resident:
         return self._set.version
 
     @property
+    def cache_epoch(self) -> bytes:
+        """Differs once its weights have been replaced, or the cache has been flushed."""
+        return f"{self._set.version} {self._set.epoch}".encode()
+
+    @property
     def unnamed_files(self) -> dict[str, str]:
         return {file: digest for file, digest in self._files.items() if file not in self._set.files}
 

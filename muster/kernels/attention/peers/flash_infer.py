@@ -48,6 +48,8 @@ class _Planner:
 
 
 class FlashInferKernels(TritonKernels):
+    prefills_in_graphs = False
+
     def __init__(self, shape: LatentShape, limits: Limits, device: torch.device, card: Card) -> None:
         super().__init__(shape, limits, device, card)
         self._workspace = torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)

@@ -61,6 +61,8 @@ class FlashMla:
 
 
 class SglKernels(TritonKernels):
+    prefills_in_graphs = False
+
     bytes_per_score = 4
 
     def __init__(self, shape: LatentShape, limits: Limits, device: torch.device, card: Card) -> None:
@@ -89,6 +91,8 @@ class SglKernels(TritonKernels):
 
 class HopperWithFlashMla(HopperKernels):
     """For 64 heads and more, where FlashMLA pads nothing. It is the faster only for prompts over bfloat16 keys."""
+
+    prefills_in_graphs = False
 
     def __init__(self, shape: LatentShape, limits: Limits, device: torch.device, card: Card) -> None:
         super().__init__(shape, limits, device, card)

@@ -45,7 +45,7 @@ class DenseAttention:
 
 class TritonGrouped(PagedBackend[GroupedShape]):
     name = "triton"
-    supports_graphs = True
+    supports_graphs = prefills_in_graphs = True
 
     def __init__(self, shape: GroupedShape, limits: Limits, device: torch.device, card: Card) -> None:
         super().__init__(shape, limits, device)
@@ -68,6 +68,8 @@ class TritonGrouped(PagedBackend[GroupedShape]):
 
 class TritonKernels:
     """The stages of latent attention. The other GPU backends derive from this and replace the stages that they have."""
+
+    prefills_in_graphs = True
 
     bytes_per_score = 8  # its own four, and what the top-k's rounds hand on
 

@@ -31,8 +31,9 @@ _decode = msgspec.msgpack.Decoder(Heartbeat).decode
 
 
 class NativeAttempt(Attempt):
-    def __init__(self, setup: Setup, settings: Settings, geometry: Geometry) -> None:
+    def __init__(self, setup: Setup, settings: Settings, geometry: Geometry, origin: str) -> None:
         super().__init__(setup)
+        self._origin = origin
         self._settings, self._geometry, now = settings, geometry, setup.clock.monotonic()
         self._ranks: dict[Member, RankWatch] = {}
         for index, place in enumerate(setup.places):
@@ -63,6 +64,7 @@ class NativeAttempt(Attempt):
             cuda_device=devices.index(place.gpu_device) if place.gpu_device else 0,
             shard=shard,
             weights=self.directive.weights,
+            origin=self._origin,
         )
         return Process(
             name=member.name,

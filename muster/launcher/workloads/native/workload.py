@@ -61,4 +61,4 @@ class Native(Serving):
         return files
 
     def attempt(self, setup: Setup) -> Attempt:
-        return NativeAttempt(setup, self.settings, self.geometry)
+        return NativeAttempt(setup, self.settings, self.geometry, self._origin)

@@ -1,4 +1,4 @@
-"""Who holds each KV page, and which pages can be found again by their content."""
+"""Who holds each of a device's pages or rows, and which can be found again by their content."""
 
 import hashlib
 from array import array
@@ -11,8 +11,11 @@ def page_key(previous: bytes, tokens: Sequence[int], images: bytes = b"") -> byt
     return hashlib.blake2b(previous + array("i", tokens).tobytes() + images, digest_size=16).digest()
 
 
-class PagePool:
-    """A page is held, or cached (held by nobody, but still findable), or blank. Cached pages count as free."""
+class Pool:
+    """A page is held, or cached (held by nobody, but still findable), or blank. Cached pages count as free.
+
+    The same goes for the rows that hold requests' states.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -42,6 +45,9 @@ class PagePool:
             del self._pages[self._keys.pop(page)]
         self._holders[page] = 1
         return page
+
+    def get(self, key: bytes) -> int | None:
+        return self._pages.get(key)
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the longest run of `keys`, from the first, that is here."""

@@ -1,0 +1,182 @@
+"""What the host tier and a prefill pool give. Each command launches MODEL on this machine, with random weights.
+
+python benchmarks/cache.py pauses MODEL [--tokens 100000]     a kill, an evicted prompt, and a load with no reuse
+python benchmarks/cache.py trace MODEL FILE [--sglang]        a trace with the tier and without, and SGLang's
+python benchmarks/cache.py pool MODEL                         the gaps between tokens, with a prefill pool and without
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import random
+import shlex
+import signal
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import click
+import numpy as np
+
+import muster
+from muster.bench.compare.client import Client
+from muster.bench.compare.command import running
+from muster.system.network import LOOPBACK, Address
+
+CALM_S = 10  # for the spare's imports, and the graphs
+GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
+PORT = 30000
+
+gib_option = click.option("--gib", default=80.0, help="Of the host tier.")
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    pass
+
+
+def prompt(length: int) -> list[int]:
+    return random.choices(range(10, 200), k=length)
+
+
+def launch(model: str, **options: Any) -> muster.Deployment:
+    return muster.launch(model, load_format="dummy", port=0, max_restarts=100, **options)
+
+
+def arrivals(deployment: muster.Deployment, tokens: list[int], count: int) -> Iterator[float]:
+    """The time of the request, and then that of each piece of its reply."""
+    yield time.monotonic()
+    for _ in deployment.stream(tokens, max_tokens=count, **GREEDY):
+        yield time.monotonic()
+
+
+def first_token_s(deployment: muster.Deployment, tokens: list[int]) -> float:
+    sent, first, *_ = arrivals(deployment, tokens, 1)
+    return first - sent
+
+
+def pause_s(deployment: muster.Deployment, tokens: list[int]) -> float:
+    times, pid = [], deployment.status().ranks[0].pid
+    for moment in arrivals(deployment, tokens, 400):
+        times.append(moment)
+        if len(times) == 100:
+            os.kill(pid, signal.SIGKILL)
+    return max(later - earlier for earlier, later in itertools.pairwise(times[1:]))
+
+
+def bench_serve(url: str, *flags: object) -> dict[str, Any]:
+    command = [sys.executable, "-m", "muster", "bench", "serve", url, "--json", "--timeout", "3600", *map(str, flags)]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["levels"][0]
+
+
+@main.command()
+@click.argument("model")
+@click.option("--tokens", default=100_000, help="Of the long prompt.")
+@click.option("--load", default="64x1500+200", help="Clients x prompt + reply, with no reuse.")
+@gib_option
+def pauses(model: str, tokens: int, load: str, gib: float) -> None:
+    clients, length, reply = map(int, load.replace("+", "x").split("x"))
+    room = max(tokens * 3 // 2, clients * (length + reply + 128))
+    for size in (0, gib):
+        with launch(model, host_cache_gib=size, max_total_tokens=room) as deployment:
+            shape = "--concurrency", clients, "--prompt", length, "--new-tokens", reply
+            rates = [bench_serve(deployment.url, *shape)["output_tokens_per_s"] for _ in range(4)][1:]
+            prompts = [prompt(tokens) for _ in range(2 + room // tokens)]
+            computed_s = statistics.median([first_token_s(deployment, each) for each in prompts])
+            evicted_s = statistics.median([first_token_s(deployment, each) for each in prompts])
+            paused = []
+            for each in prompts[:3]:
+                time.sleep(CALM_S)
+                paused.append(pause_s(deployment, each))
+            print(
+                f"--host-cache-gib {size:g}: {statistics.median(rates):,.0f} tokens/s with no reuse "
+                f"({min(rates):,.0f} to {max(rates):,.0f}); a first token in {computed_s:.2f} s when new, and in "
+                f"{evicted_s:.2f} s when evicted; a kill pauses for {statistics.median(paused):.2f} s; "
+                f"{deployment.status().cache}"
+            )
+
+
+@main.command()
+@click.argument("model")
+@click.argument("file")
+@click.option("--cache-tokens", default=400_000, help="On the GPU, for every server.")
+@click.option("--concurrency", default=4)
+@click.option("--requests", default=400)
+@click.option("--scale", default=1.0)
+@click.option("--sglang", is_flag=True, help="Run SGLang too, with its own host cache and without.")
+@gib_option
+def trace(
+    model: str, file: str, cache_tokens: int, concurrency: int, requests: int, scale: float, sglang: bool, gib: float
+) -> None:
+    alike = f"{shlex.quote(model)} --load-format dummy --port {PORT} --max-total-tokens {cache_tokens}"
+    ours = f"{sys.executable} -m muster launch {alike} --host-cache-gib"
+    servers = {"muster": f"{ours} 0", "muster with its tier": f"{ours} {gib}"}
+    if sglang:  # with the flags of against_sglang.sh
+        theirs = (
+            "env SGLANG_JIT_DEEPGEMM_PRECOMPILE=0 SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo "
+            f"{sys.executable} -m sglang.launch_server --model-path {alike} --host {LOOPBACK} --skip-tokenizer-init "
+            "--grammar-backend none --mem-fraction-static 0.95 --chunked-prefill-size 8192 --max-running-requests 128"
+        )
+        hierarchical = f"{theirs} --enable-hierarchical-cache --hicache-size {round(gib * 2**30 / 1e9)}"
+        servers |= {"SGLang with its tier": hierarchical, "SGLang": theirs}
+    address, flags = Address(LOOPBACK, PORT), ("--concurrency", concurrency, "--requests", requests, "--scale", scale)
+    for name, command in servers.items():
+        try:
+            with running(name, shlex.split(command), address, Client(address, 200)):
+                level = bench_serve(f"http://{address}", "--trace", file, "--seed", 0, *flags)
+        except (muster.MusterError, subprocess.CalledProcessError) as error:
+            print(f"{name} did not run: {error}")
+        else:
+            print(
+                f"{name}: {level['output_tokens_per_s']:,.1f} output tokens/s, "
+                f"{(level['cached_tokens'] or 0) / level['prompt_tokens']:.0%} cached, "
+                f"first token {level['first_token_ms']['p50']:,.0f} ms in the median"
+            )
+
+
+@contextlib.contextmanager
+def long_prompts(deployment: muster.Deployment, tokens: int, pause: float) -> Iterator[list[list[float]]]:
+    """Sends one after the other meanwhile. Gives the `arrivals` of each."""
+    is_over, replies = threading.Event(), []
+
+    def send() -> None:
+        while not is_over.wait(pause):
+            replies.append(list(arrivals(deployment, prompt(tokens), 4)))
+
+    (sender := threading.Thread(target=send)).start()
+    try:
+        yield replies
+    finally:
+        is_over.set()
+        sender.join()
+
+
+@main.command()
+@click.argument("model")
+@click.option("--tokens", default=32_000, help="Of each long prompt.")
+@click.option("--streams", default=8)
+@click.option("--new-tokens", default=4000, help="Of each stream.")
+@click.option("--pause", default=1.0, help="Seconds between two long prompts.")
+@gib_option
+def pool(model: str, tokens: int, streams: int, new_tokens: int, pause: float, gib: float) -> None:
+    """Two replicas serve streams while long prompts arrive. It needs two GPUs, or none."""
+    for sizes in ({"dp": 2}, {"dp": 1, "prefill_replicas": 1}):
+        with launch(model, host_cache_gib=gib, **sizes) as deployment:
+            first_token_s(deployment, prompt(tokens))
+            with long_prompts(deployment, tokens, pause) as replies:
+                shape = "--concurrency", streams, "--requests", streams, "--prompt", 32, "--new-tokens", new_tokens
+                gaps = bench_serve(deployment.url, *shape)["between_tokens_ms"]
+            first, second = 1000 * np.median(np.diff([reply[:3] for reply in replies if len(reply) > 2]), axis=0)
+            print(
+                f"{sizes}: the streams' gaps in ms: {', '.join(f'{key} {value:.1f}' for key, value in gaps.items())}; "
+                f"{len(replies)} long prompts: first token {first:.0f} ms, second {second:.0f} ms later"
+            )
+
+
+if __name__ == "__main__":
+    main()

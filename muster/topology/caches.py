@@ -1,0 +1,68 @@
+"""What each layer keeps about a request. The planner adds these declarations up, and the copies follow them.
+
+There are two kinds, and a layer may keep several of each. `pages` grow with the context, and a full one never changes.
+A `state` has one size for each request and changes with every token, so a prefix can be reused only from a snapshot.
+"""
+
+from typing import Literal, NamedTuple
+
+from muster.configs.engine import PAGE_TOKENS, fp8_grouped_bytes
+from muster.configs.geometry import Geometry
+from muster.topology.layers import DeltaWeights, GroupedWeights, Layer, layers_of, nextn_of
+from muster.topology.shards import Shard
+
+Kind = Literal["pages", "state"]
+
+FLOAT32 = 4
+_TILE = 128  # the channels of an FP8 latent that share one float32 scale
+_WHOLE = range(1)  # the one "head" of what all tp ranks hold alike
+
+
+class Kept(NamedTuple):
+    """One array of a layer's cache. Sizes are those of one page, or of one request's state."""
+
+    kind: Kind
+    heads: range  # that this shard holds
+    head_bytes: int  # the same in every layout
+    padding: int = 0  # on the device
+
+    @property
+    def size(self) -> int:
+        return len(self.heads) * self.head_bytes + self.padding
+
+
+def kept_by_layer(geometry: Geometry, shard: Shard, item: int, fp8_cache: bool, nextn: bool) -> list[tuple[Kept, ...]]:
+    """For all of the model's layers, and then for its NextN layer. `item` is the bytes of one of its numbers."""
+    layers = layers_of(geometry, shard)
+    if nextn:
+        layers.append(nextn_of(geometry, shard)[0])
+    distinct = {id(layer): layer for layer in layers}
+    kept = {key: _kept(layer, shard, item, fp8_cache) for key, layer in distinct.items()}
+    return [kept[id(layer)] for layer in layers]
+
+
+def bytes_of(kind: Kind, kept: tuple[Kept, ...]) -> int:
+    return sum(each.size for each in kept if each.kind == kind)
+
+
+def _kept(layer: Layer, shard: Shard, item: int, fp8_cache: bool) -> tuple[Kept, ...]:
+    attention = layer.attention
+    if isinstance(attention, DeltaWeights):
+        heads, width, taps = shard.delta_heads, attention.sizes.head_dim, attention.sizes.taps
+        return Kept("state", heads, width * width * FLOAT32), Kept("state", heads, 3 * (taps - 1) * width * item)
+    if isinstance(attention, GroupedWeights):
+        heads, width = shard.kv_heads, attention.sizes.head_dim
+        if not fp8_cache:
+            return (_paged(heads, 2 * width * item),)
+        padding = fp8_grouped_bytes(len(heads), width) - 2 * len(heads) * (width + FLOAT32)
+        return _paged(heads, 2 * width), _paged(heads, 2 * FLOAT32, padding)
+    rank, rope = attention.sizes.kv_lora_rank, attention.sizes.rope_dim
+    latents = _paged(_WHOLE, rank + FLOAT32 * -(-rank // _TILE) + 2 * rope if fp8_cache else (rank + rope) * item)
+    if attention.indexer is None:
+        return (latents,)
+    width, is_exact = attention.indexer.sizes.head_dim, item == FLOAT32 and not fp8_cache
+    return latents, _paged(_WHOLE, width * FLOAT32 if is_exact else width + FLOAT32)
+
+
+def _paged(heads: range, token_bytes: int, padding: int = 0) -> Kept:
+    return Kept("pages", heads, PAGE_TOKENS * token_bytes, PAGE_TOKENS * padding)

@@ -1,0 +1,42 @@
+"""The plan of a deployment that has prefill replicas beside those that decode."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from muster.configs.layout import Layout
+from muster.configs.settings import Settings
+from muster.errors import PlanError
+from muster.topology.inventory import Inventory
+from muster.topology.plan import Plan
+
+
+def for_prefill(layout: Layout, settings: Settings) -> Layout:
+    """`layout` is that of the replicas that decode. What goes with a size is dropped along with it."""
+    own = settings.scaling
+    if own.prefill_tp not in (None, layout.tp):
+        layout = replace(layout, tp=own.prefill_tp, attn_dp_size=1, ep=1, nnodes=None)
+    if own.prefill_pp not in (None, layout.pp):
+        layout = replace(layout, pp=own.prefill_pp, pp_layers=(), nnodes=None)
+    return layout
+
+
+def with_prefill(settings: Settings, nodes: Inventory, plan: Callable[[Settings, Inventory], Plan]) -> Plan:
+    """As at a launch, the prefill replicas get what the others leave."""
+    main = plan(settings, nodes)
+    if not (count := settings.scaling.prefill_replicas):
+        return main
+    taken = {(rank.node, rank.gpu_id) for rank in main.ranks}
+    left = []
+    for node in nodes:
+        free = tuple(gpu for gpu in node.gpus if (node.name, gpu.id) not in taken)
+        own = sum(rank.node == node.name for rank in main.ranks)
+        left.append(replace(node, gpus=free, taken_gpus=node.taken_gpus + len(node.gpus) - len(free), own_ranks=own))
+    resolved = {"tp": main.tp, "pp": main.pp, "attn_dp_size": main.attn_dp_size, "device": main.device}
+    layout = for_prefill(replace(settings.layout, dp=count, nnodes=None, **resolved), settings)
+    try:
+        prefill = plan(replace(settings, layout=layout), tuple(left))
+    except PlanError as error:
+        raise PlanError(f"--prefill-replicas {count} do not fit beside the others: {error}") from None
+    warnings = main.warnings[:-1] if main.is_mostly_idle else main.warnings  # the last is about the GPUs that it leaves
+    return replace(main, prefill=replace(prefill, warnings=()), idle_gpus=prefill.idle_gpus, warnings=warnings)

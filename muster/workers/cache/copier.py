@@ -1,0 +1,110 @@
+"""Carries out a lead's copies on one rank, on threads of their own. One that fails only leaves more to be computed."""
+
+import hashlib
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import get_args
+
+import torch
+
+from muster.protocol.blocks import NAME_BYTES
+from muster.topology.caches import Kind
+from muster.workers.cache.copies import Copied, Copy, Tier
+from muster.workers.cache.layout import Layout
+from muster.workers.cache.staging import Staging, after_queued_work, in_words
+from muster.workers.cache.tiers import Tiers, Visit, leading
+from muster.workers.models.stage import Stage
+
+log = logging.getLogger(__name__)
+
+_PIECE_BYTES = 64 << 20
+_LOADERS = 4  # so that a slow fetch holds up no other request
+_GRACE_S = 0.5  # by which a load may be slower than computing
+_SAVE_S = 1.0  # for which a save may keep pages from other use
+_QUIET_S = 60.0  # between warnings
+
+
+class Copier:
+    def __init__(self, stage: Stage, agent_key: bytes, identity: Callable[[], bytes]) -> None:
+        """`identity` names all but the tokens that the cache's content depends on."""
+        self._device, self._group, self._identity = stage.device, stage.peers.group, identity
+        self._layouts = {kind: Layout(kind, stage.declared_cache, stage.held_layers) for kind in get_args(Kind)}
+        self._arrays = {kind: in_words(stage.kept(kind)) for kind in self._layouts}
+        for kind, arrays in self._arrays.items():
+            assert sum(array[0].nbytes for array in arrays) == self._layouts[kind].size
+        self._piece_bytes = -(-max(_PIECE_BYTES, *(layout.size for layout in self._layouts.values())) // 8) * 8
+        self._loading, self._saving = (Staging(stage.device, self._piece_bytes) for _ in range(2))
+        self._loaders, self._saver = ThreadPoolExecutor(_LOADERS, "cache loader"), ThreadPoolExecutor(1, "cache saver")
+        self._tiers = Tiers(agent_key)
+        self.running: list[Future[Copied]] = []
+        self._told_at = -_QUIET_S
+
+    def start(self, copy: Copy) -> None:
+        """Call it between steps. It touches the cache only once the steps so far have finished."""
+        if copy.group == self._group:
+            space = hashlib.blake2b(self._identity() + copy.kind.encode(), digest_size=NAME_BYTES - len(copy.keys[0]))
+            threads = self._saver if copy.verb == "save" else self._loaders
+            self.running.append(threads.submit(self._run, copy, space.digest(), after_queued_work(self._device)))
+
+    def done(self) -> list[Copied]:
+        """Raises what a copy's GPU has raised."""
+        done = [each for each in self.running if each.done()]
+        self.running = [each for each in self.running if each not in done]
+        return [each.result() for each in done]
+
+    def _run(self, copy: Copy, space: bytes, await_steps: Callable[[], None]) -> Copied:
+        names, layout, tiers = [space + key for key in copy.keys], self._layouts[copy.kind], bytearray(len(copy.keys))
+        if not layout.size:  # its stage has no such layer
+            return Copied(copy.group, copy.number, bytes([Tier.HOST]) * len(names))
+        try:
+            with self._tiers.visit(layout) as visit:
+                if copy.verb == "find":
+                    tiers[:] = (each.tier for each in visit.locate(names, copy.peers))
+                elif copy.verb == "load":
+                    self._load(copy, visit, names, await_steps, tiers)
+                else:
+                    self._save(copy, visit, names, await_steps)
+        except (OSError, torch.OutOfMemoryError) as error:
+            if time.monotonic() > self._told_at + _QUIET_S:
+                self._told_at = time.monotonic()
+                log.warning("The host cache could not %s all of %d blocks: %s", copy.verb, len(names), error)
+        return Copied(copy.group, copy.number, bytes(tiers))
+
+    def _load(
+        self, copy: Copy, visit: Visit, names: list[bytes], await_steps: Callable[[], None], tiers: bytearray
+    ) -> None:
+        """Enters each block in `tiers` once it is on the device."""
+        if not (located := leading(visit.locate(names, copy.peers))):
+            return
+        await_steps()
+        began, most = time.monotonic(), self._piece_bytes // self._layouts[copy.kind].size
+        for start in range(0, len(located), most):
+            piece = located[start : start + most]
+            if not (here := visit.fetch(piece, len(piece) * copy.worth_s)):
+                return
+            stop = start + len(here)
+            with self._loading.lock:
+                visit.read(here, self._loading.buffer)
+                self._loading.scatter(self._arrays[copy.kind], copy.slots[start:stop])
+            tiers[start:stop] = (each.tier for each in located[start:stop])
+            if len(here) < len(piece) or time.monotonic() - began > _GRACE_S + stop * copy.worth_s:
+                return
+
+    def _save(self, copy: Copy, visit: Visit, names: list[bytes], await_steps: Callable[[], None]) -> None:
+        located = zip(visit.locate(names), copy.slots, strict=True)
+        if not (lacking := [(each.name, slot) for each, slot in located if not each.blocks]):
+            return
+        await_steps()
+        began, most = time.monotonic(), self._piece_bytes // self._layouts[copy.kind].size
+        for start in range(0, len(lacking), most):
+            self._save_piece(visit, self._arrays[copy.kind], lacking[start : start + most])
+            if time.monotonic() - began > _SAVE_S:
+                break
+        visit.locate(names)  # so that a prefix counts as later used than what follows it
+
+    def _save_piece(self, visit: Visit, arrays: list[torch.Tensor], piece: list[tuple[bytes, int]]) -> None:
+        with self._saving.lock:
+            names = [name for name, _ in piece]
+            visit.write(names, lambda places: self._saving.gather(arrays, [piece[place][1] for place in places]))

@@ -1,0 +1,199 @@
+"""A rank's way to the host tiers. It reads and writes its own node's, and fetches into that from the others'.
+
+Every failure is an OSError. Loads without torch.
+"""
+
+import concurrent.futures
+import contextlib
+import itertools
+import logging
+import os
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from muster.protocol.blocks import Block, Channel, Check, Commit, Find, Read, Reserve, Share, tier_address
+from muster.protocol.wire import Endpoint
+from muster.workers.cache.copies import Tier
+from muster.workers.cache.layout import Layout
+
+log = logging.getLogger(__name__)
+
+_OWN_S, _PEER_S = 10, 3  # for an answer
+_SHUN_S = 30  # after a peer has failed, so that no other request waits for it
+_READERS, _READER_BYTES = 8, 1 << 20  # one thread copies at a fraction of what a GPU's link carries
+
+
+class Peer:
+    """Another node's tier. Another transport, such as RDMA, would take the place of `read`."""
+
+    def __init__(self, endpoint: Endpoint, closers: contextlib.ExitStack) -> None:
+        self.endpoint, address = endpoint, urlsplit(endpoint.url)
+        connected = closers.enter_context(socket.create_connection((address.hostname, address.port or 0), _PEER_S))
+        self._channel = Channel(connected, _PEER_S)
+        self._channel.greet(endpoint.key, serves=False)
+
+    def find(self, names: list[bytes]) -> list[list[Block]]:
+        self._channel.allow(_PEER_S)
+        self._channel.send(Find(names))
+        return self._channel.receive(list[list[Block]])
+
+    def read(self, blocks: list[Block], patience_s: float) -> Iterator[bytearray]:
+        """Yields the bytes of each, which are of one size. They are sound only if it ends without an error."""
+        channel, buffer = self._channel, bytearray(blocks[0].size)
+        channel.allow(_PEER_S + patience_s)
+        channel.send(Read(blocks))
+        for _ in blocks:
+            channel.fill(buffer)
+            yield buffer
+        channel.send(Check([block.offset for block in blocks]))
+        if not channel.receive(bool):
+            raise FileNotFoundError("it has evicted a block meanwhile")
+
+
+class Located(NamedTuple):
+    """Blocks that cover a rank's share of one name."""
+
+    name: bytes
+    blocks: list[tuple[Peer | None, Block]]  # None is the rank's own node
+
+    @property
+    def tier(self) -> Tier:
+        if not self.blocks:
+            return Tier.NONE
+        return Tier.REMOTE if any(peer for peer, _ in self.blocks) else Tier.HOST
+
+
+class Tiers:
+    def __init__(self, agent_key: bytes) -> None:
+        self._key = agent_key
+        self._readers = ThreadPoolExecutor(_READERS, "cache reader")
+        self._shunned: dict[Endpoint, float] = {}  # until when
+
+    @contextlib.contextmanager
+    def visit(self, layout: Layout) -> Iterator["Visit"]:
+        """One copy's connections. What it has not committed is given up when they close, also if the rank dies."""
+        with contextlib.ExitStack() as closers:
+            channel = Channel(closers.enter_context(socket.socket(socket.AF_UNIX)), _OWN_S)
+            channel.timed().connect(tier_address(self._key))
+            channel.greet(self._key, serves=False)
+            if not (descriptors := socket.recv_fds(channel.timed(), 1, 1)[1]):
+                raise ConnectionResetError("the agent has gone")
+            closers.callback(os.close, descriptors[0])
+            os.set_inheritable(descriptors[0], False)
+            yield Visit(channel, descriptors[0], layout, closers, self._readers, self._shunned)
+
+
+class Visit:
+    def __init__(
+        self,
+        channel: Channel,
+        file: int,
+        layout: Layout,
+        closers: contextlib.ExitStack,
+        readers: ThreadPoolExecutor,
+        shunned: dict[Endpoint, float],
+    ) -> None:
+        self._channel, self._file, self._layout = channel, file, layout
+        self._closers, self._readers, self._shunned = closers, readers, shunned
+
+    def locate(self, names: list[bytes], peers: Sequence[Endpoint] = (), *, waits: bool = False) -> list[Located]:
+        """Asks one peer after the other, for as long as a name is lacking."""
+        known: list[list[tuple[Peer | None, Block]]] = [
+            [(None, block) for block in blocks] for blocks in self._ask(Find(names, waits), list[list[Block]])
+        ]
+        located = list(map(self._covered, names, known))
+        for endpoint in peers:
+            lacking = [place for place, each in enumerate(located) if not each.blocks]
+            if lacking and time.monotonic() >= self._shunned.get(endpoint, 0):
+                with contextlib.suppress(OSError), self._minding(endpoint):
+                    peer = Peer(endpoint, self._closers)
+                    for place, blocks in zip(lacking, peer.find([names[place] for place in lacking]), strict=True):
+                        known[place] += [(peer, block) for block in blocks]
+                        located[place] = self._covered(names[place], known[place])
+        return located
+
+    def fetch(self, located: list[Located], patience_s: float) -> list[Located]:
+        """Brings them to its own node, and returns those that are there, from the first on.
+
+        What another rank there is already fetching is waited for, so it crosses the network once.
+        """
+        wanted: dict[tuple[Peer, Share], dict[bytes, Block]] = defaultdict(dict)
+        for name, blocks in located:
+            for peer, block in blocks:
+                if peer is not None:
+                    wanted[peer, block.share][name] = block
+        for (peer, share), by_name in wanted.items():
+            names, size = list(by_name), next(iter(by_name.values())).size
+            with self._reserving(names, share, size) as offsets, self._minding(peer.endpoint):
+                if lacking := [by_name[names[place]] for place in offsets]:
+                    for offset, content in zip(offsets.values(), peer.read(lacking, patience_s), strict=True):
+                        self._write(content, offset)
+        return leading(self.locate([each.name for each in located], waits=True)) if wanted else located
+
+    def read(self, located: list[Located], target: memoryview) -> None:
+        """Fills in the rank's share of each, one after the other. They are on its own node."""
+        layout = self._layout
+
+        def read_some(places: range) -> None:
+            for place in places:
+                for _, block in located[place].blocks:  # in turn, since two may hold the same head
+                    for span in layout.spans(block.share):
+                        start = place * layout.size + span.target
+                        os.preadv(self._file, [target[start : start + span.size]], block.offset + span.source)
+
+        readers = min(_READERS, 1 + len(located) * layout.size // _READER_BYTES)
+        reads = [self._readers.submit(read_some, range(first, len(located), readers)) for first in range(readers)]
+        for done in concurrent.futures.wait(reads).done:
+            done.result()
+        if not self._ask(Check([block.offset for each in located for _, block in each.blocks]), bool):
+            raise FileNotFoundError("a block was evicted while it was read")
+
+    def write(self, names: list[bytes], content: Callable[[list[int]], memoryview]) -> None:
+        """Those that no other rank writes. `content` gives the rank's share of the names at some places."""
+        size = self._layout.size
+        with self._reserving(names, self._layout.share, size) as offsets:
+            if offsets:
+                source = content(list(offsets))
+                for place, offset in enumerate(offsets.values()):
+                    self._write(source[place * size : (place + 1) * size], offset)
+
+    @contextlib.contextmanager
+    def _reserving(self, names: list[bytes], share: Share, size: int) -> Iterator[dict[int, int]]:
+        """Gives the offsets to write at, by place. They are committed unless the body raises."""
+        reserved = self._ask(Reserve(names, share, size), list[int])
+        yield (offsets := {place: offset for place, offset in enumerate(reserved) if offset})
+        self._ask(Commit(list(offsets.values())), None)
+
+    @contextlib.contextmanager
+    def _minding(self, endpoint: Endpoint) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            self._shunned[endpoint] = time.monotonic() + _SHUN_S
+            log.warning("The host cache at %s is not asked for %d s: %s", endpoint.url, _SHUN_S, error)
+            raise
+
+    def _covered(self, name: bytes, known: list[tuple[Peer | None, Block]]) -> Located:
+        places = self._layout.cover(tuple(block.share for _, block in known))
+        return Located(name, [known[place] for place in places or ()])
+
+    def _write(self, content: bytearray | memoryview, offset: int) -> None:
+        if os.pwrite(self._file, content, offset) < len(content):
+            raise OSError("the node has no memory for a block")
+
+    def _ask(self, request: Find | Reserve | Commit | Check, answer: Any) -> Any:
+        self._channel.allow(_OWN_S)
+        self._channel.send(request)
+        return self._channel.receive(answer)
+
+
+def leading(located: list[Located]) -> list[Located]:
+    """Up to the first that is nowhere."""
+    return list(itertools.takewhile(lambda each: each.blocks, located))

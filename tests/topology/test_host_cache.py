@@ -1,0 +1,65 @@
+import pytest
+from rich.console import Console
+
+from muster.configs.options import load_settings
+from muster.errors import ConfigError, PlanError
+from muster.launcher.plan_view import plan_json, render_plan
+from muster.launcher.planning import plan_from
+from muster.topology.inventory import Gpu, Node
+from muster.topology.planner import make_plan
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.engines import worker_spec
+
+GIB = 1 << 30
+
+
+def settings(**options):
+    return load_settings({"model": str(tiny_checkpoint("llama"))} | options)
+
+
+def planned(**options):
+    nodes = tuple(Node(name=f"n{gib}", gpus=(Gpu(id=0, device="0"),), memory_bytes=gib * GIB) for gib in (10, 30))
+    return make_plan(settings(pp=2, **options), nodes, worker_spec("llama").geometry)
+
+
+def shown(plan):
+    with (console := Console(width=200)).capture() as captured:
+        console.print(render_plan(plan))
+    return captured.get()
+
+
+def test_it_is_off_unless_it_is_asked_for_and_auto_leaves_room_for_sleeping_weights():
+    for options in ({}, {"host_cache_gib": 0}, {"host_cache_gib": 4, "disable_prefix_cache": True}):
+        assert [rank.host_cache_bytes for rank in planned(**options).ranks] == [None, None]
+    plan = planned(host_cache_gib="auto")
+    assert [2 * rank.host_cache_bytes + rank.weight_bytes for rank in plan.ranks] == [10 * GIB, 30 * GIB]
+    assert "Each node keeps up to 5.0 GiB to 15.0 GiB of the cache in host memory." in shown(plan)
+
+
+def test_a_size_that_a_node_lacks_is_warned_of():
+    plan = planned(host_cache_gib=20)
+    assert [rank["host_cache_bytes"] for rank in plan_json(plan)["ranks"]] == [20 * GIB] * 2
+    assert any("more than the free memory of n10 (10.0 GiB)" in warning for warning in plan.warnings)
+
+
+def test_prefill_replicas_are_planned_on_what_the_others_leave():
+    pools = {"gpus_per_node": 4, "dp": 2, "prefill_replicas": 1, "prefill_tp": 2}
+    plan = plan_from(settings(**pools))
+    assert [[rank.gpu_id for rank in each.ranks] for each in (plan, plan.prefill)] == [[0, 1], [2, 3]]
+    assert (plan_json(plan)["prefill"]["tp"], plan.idle_gpus) == (2, 0) and "Prefill replicas" in shown(plan)
+    with pytest.raises(PlanError, match="--prefill-replicas 2 do not fit beside the others"):
+        plan_from(settings(**pools | {"prefill_replicas": 2}))
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"host_cache_gib": 0}, "which --host-cache-gib 0 turns off"),
+        ({"disable_prefix_cache": True}, "which --disable-prefix-cache turns off"),
+        ({"dp": "auto"}, "give --dp a number"),
+        ({"engine": "sglang"}, "muster's own engine"),
+    ],
+)
+def test_prefill_replicas_are_refused_where_they_cannot_work(options, said):
+    with pytest.raises(ConfigError, match=said):
+        settings(prefill_replicas=1, **options)
