@@ -72,8 +72,8 @@ class Growth:
         stored = StoredError.of(error)
         if self._state.has_served and is_for_room:
             held = sum(each.phase is not ReplicaPhase.GIVEN_UP for each in self._state.replicas)
-            more = f" for {count:,} more beside its {counted(held, 'replica')}" if held else ""
-            stored = StoredError(stored.kind, f"no room{more}: {stored.message}")
+            lack = f"no room for {count:,} more beside its {counted(held, 'replica')}" if held else "no room"
+            stored = StoredError(stored.kind, f"{lack}: {stored.message}")
         if self._state.has_served and not is_watched and stored.message != self._told:
             self._told = stored.message
             self._journal.note(f"Cannot add a replica now: {stored.message}", "warning", aloud=False)
