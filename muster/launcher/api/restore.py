@@ -123,7 +123,7 @@ def _take_over(own: Record, head: str, patience_s: float) -> tuple[Record, int]:
     if shared is not None and controller_answers(shared):
         raise NotDown(f"runs on, from {shared.host}")
     ledger = records.ledger(own)
-    if not ledger.claim(term := max(own.term, ledger.latest_term()) + 1):
+    if (term := ledger.claim_next(own.term)) is None:
         raise NotDown("is being taken over by another node")
     return max(filter(None, [ledger.newest(), own]), key=lambda each: (each.term, each.version)), term
 

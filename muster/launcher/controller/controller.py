@@ -30,6 +30,7 @@ from muster.launcher.controller.ray_connection import RayConnection
 from muster.launcher.controller.reconcile import Action, Conclude, Grow, Order, reconcile
 from muster.launcher.controller.recorder import Disk, Recorder
 from muster.launcher.controller.replicas import Replicas
+from muster.launcher.controller.reserver import Reserver
 from muster.launcher.controller.routing import routing_table
 from muster.launcher.controller.siblings import Siblings
 from muster.launcher.controller.state import ELSEWHERE, HOME, State
@@ -125,7 +126,8 @@ class Controller:
         self._upgrader = Upgrader(state, agents, context.version)
         self.fleet = fleet = Fleet(state, hosting, connection, agents, work, clock, journal)
         self.queue = queue = GpuQueue(state, lambda: editor.spec, recorder, hosting, work, clock, journal, wake)
-        self.placer = placer = Placer(state, hosting, connection, agents, fleet, queue, work, clock, journal)
+        self.reserver = Reserver(state, hosting, connection, agents, fleet, queue, work, clock, journal)
+        placer = Placer(state, hosting, connection, agents, self.reserver, work, clock, journal)
         self.fronts = fronts = Fronts(
             state,
             lambda: editor.spec,
@@ -380,7 +382,7 @@ class Controller:
             self._reconsider()
 
     def _on_placed(self, grow: Grow, placements: list[Placement]) -> None:
-        self.placer.vacated.clear()
+        self.reserver.vacated.clear()
         self.replicas.add(grow, placements)
         if grow.count is None:
             self.editor.size(grow.pool, len(placements))
@@ -417,7 +419,7 @@ class Controller:
         recorder = self.recorder
         if self.queue.is_waiting and not self._observer.lacks_hardware:
             self.queue.leave()
-        self.placer.describe()
+        self.reserver.describe()
         if self.fronts.usage.is_due(now):
             recorder.update(usage=self.fronts.usage.to_store(now))
         if recorder.record.detached:
@@ -434,14 +436,14 @@ class Controller:
         is_planned = all(pool.size is not None for pool in self.spec.target.pools.values())
         keeps_spares = self.spec.is_rolling and not self.queue.takers
         if (is_planned or self.queue.is_waiting) and not keeps_spares:
-            self.placer.tidy()
+            self.reserver.tidy()
 
     def _declare(self, now: float) -> None:
         for replica in self.replicas:
             replica.declare(self.agents, now)
         self.fronts.declare(now)
         self._caches.declare(now, is_wanted=bool(self.spec.wanted.settings.host_cache_gib))
-        self.placer.declare(self.spec)
+        self.reserver.declare(self.spec)
         view = self.connection.view
         for state in self.state.replicas:  # a lost node's agent tells when it is back
             lacked_one = state.phase is ReplicaPhase.GIVEN_UP and state.shortfall

@@ -13,6 +13,7 @@ from muster.downloads import hub_variables
 from muster.errors import ConfigError
 from muster.launcher.agent.start import Daemonize, daemonize
 from muster.launcher.controller.launch import Launch, agent_orders
+from muster.launcher.controller.restoring import go_on_from
 from muster.launcher.controller.state import HOME, state_of
 from muster.launcher.registry.client import Client
 from muster.launcher.registry.local import LocalRegistry
@@ -65,14 +66,9 @@ def detach(launch: Launch, *, forms_cluster: bool, start: Daemonize = daemonize)
         else replace(given, cluster=replace(given.cluster, address=lasting_address(given.cluster)))
     )
     with contextlib.closing(launch), contextlib.ExitStack() as closers:
-        launch.record = replace(launch.record, detached=True, spec=msgspec.Raw(msgspec.json.encode(launch.spec)))
         if former := forms_cluster and not launch.state.has_served and _left_running(registry, launch):
-            own = launch.record
-            launch.record = replace(former, pid=own.pid, url=own.url, control=own.control, remote_control=None)
-            launch.state = state_of(former)
-            for front in launch.state.fronts:
-                if front.at is None:  # it went down with this node, and the next needs a name of its own
-                    front.starts += 1
+            go_on_from(former, launch, state_of(former).term)
+        launch.record = replace(launch.record, detached=True, spec=msgspec.Raw(msgspec.json.encode(launch.spec)))
         launch.state.launched_as = launch.state.launched_as or without_secrets(given)
         launch.state.key_digest = key_digest(given.server.api_key) if given.server.api_key else ""
         name, folder = launch.record.name, registry.folder(launch.record.name)

@@ -7,8 +7,9 @@ from muster.cluster.placement import Placement
 from muster.configs.wording import counted
 from muster.errors import MusterError
 from muster.launcher.controller.phases import ReplicaPhase
-from muster.launcher.controller.placer import NoRoom, Placer
+from muster.launcher.controller.placer import Placer
 from muster.launcher.controller.reconcile import Grow
+from muster.launcher.controller.reserver import NoRoom
 from muster.launcher.controller.state import Shortfall, State
 from muster.launcher.controller.work import Work
 from muster.launcher.registry.journal import Journal

@@ -1,47 +1,32 @@
-"""Finding hardware for replicas, and holding exactly the GPUs that are in use or retired."""
+"""What hardware to seek for replicas that are new or must move, and when to ask the autoscaler for it."""
 
 import asyncio
 import contextlib
 import math
-import threading
-from collections import Counter
-from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from muster.cluster.placement import Busy, GpuKey, Placement, gpu_keys
+from muster.cluster.placement import GpuKey, Placement
 from muster.configs.layout import Layout
 from muster.configs.settings import Settings
 from muster.configs.wording import listed
 from muster.errors import ClusterError, MusterError, PlanError
 from muster.launcher.controller.agents import Agents
-from muster.launcher.controller.fleet import Fleet
-from muster.launcher.controller.gpu_queue import GpuQueue, Hopeless
+from muster.launcher.controller.gpu_queue import Hopeless
 from muster.launcher.controller.hosting import Hosting, PlacementRequest
-from muster.launcher.controller.phases import ReplicaPhase
 from muster.launcher.controller.ray_connection import RayConnection
-from muster.launcher.controller.replica import Replica
-from muster.launcher.controller.sharing import Standing
+from muster.launcher.controller.reserver import NoRoom, Reserver, shrunk
 from muster.launcher.controller.state import ReplicaState, Shortfall, State
 from muster.launcher.controller.work import Work
 from muster.launcher.registry.journal import Journal
 from muster.launcher.workloads.base import Workload
-from muster.protocol.spec import PREFILL, Pool, Spec
+from muster.protocol.spec import PREFILL, Pool
 from muster.protocol.status import StoredError
 from muster.system.clock import Clock
 from muster.topology.pools import for_prefill
 
 _NOW_S = 5  # for a deployment that serves: requests may be waiting, so it takes what is free now
 _AGAIN_S = 0.5
-_RESERVE_S = 180  # beyond the request's own time
-
-
-class NoRoom(Exception):
-    """No plan was found or granted, as opposed to one whose nodes could not be readied."""
-
-    def __init__(self, cause: MusterError) -> None:
-        super().__init__(str(cause))
-        self.cause = cause
 
 
 class Placer:
@@ -51,54 +36,22 @@ class Placer:
         hosting: Hosting,
         connection: RayConnection,
         agents: Agents,
-        fleet: Fleet,
-        queue: GpuQueue,
+        reserver: Reserver,
         work: Work,
         clock: Clock,
         journal: Journal,
     ) -> None:
         self._state, self._hosting, self._connection, self._agents = state, hosting, connection, agents
-        self.fleet, self._work, self._clock, self._journal = fleet, work, clock, journal
-        self.queue, self._reserving = queue, asyncio.Lock()
-        self.pending: list[Placement] = []  # reserved, and being checked and filled
-        self.vacated: list[Replica] = []  # whose shards are kept, in case their successors have the same
-        self._held: object = None  # what the last `hold` was about
-        self._holding: asyncio.Task[None] | None = None
+        self._work, self._clock, self._journal = work, clock, journal
+        self.reserver, self.fleet, self.queue = reserver, reserver.fleet, reserver.queue
 
     @property
     def retired(self) -> set[GpuKey]:
         return self.fleet.retired
 
     @property
-    def avoided(self) -> set[str]:
-        return self._agents.lost_nodes | self._connection.view.drained
-
-    @property
     def usable_nodes(self) -> set[str]:
-        return set(self._connection.view.nodes.values()) - self.avoided
-
-    def vacate(self, replica: Replica, spec: Spec) -> None:
-        """For one that is removed."""
-        revision = spec.revision(replica.state.revision)
-        if (
-            spec.fallback is not None
-            and revision.number != spec.target.revision
-            and revision.origin == spec.wanted.origin
-        ):
-            self.vacated.append(replica)
-
-    def describe(self) -> None:
-        self.queue.describe(self._in_use())
-
-    def declare(self, spec: Spec) -> None:
-        for placement in self.pending:  # so that their agents start while the nodes are checked
-            for node in placement.sites:
-                self._agents.need(node)
-        if spec.fallback is None or self.queue.takers:
-            self.vacated.clear()
-        for replica in self.vacated:
-            for node, shard in replica.shards:
-                self._agents.keep(node, shard)
+        return set(self._connection.view.nodes.values()) - self.reserver.avoided
 
     async def grow(
         self, workload: Workload, role: str, pool: Pool, revision: int, count: int | None
@@ -113,11 +66,11 @@ class Placer:
             if pool.kind == "replicated":
                 layout = self._for_more(layout, count)
             try:
-                placement = await self._place(workload, pool, layout, _NOW_S, self.retired, None, pool.min_dp)
+                placement = await self.reserver.place(workload, pool, layout, _NOW_S, self.retired, None, pool.min_dp)
             except NoRoom:
-                if not (self._connection.may_grow and await self._await_gpus(settings, _shrunk(layout, pool.min_dp))):
+                if not (self._connection.may_grow and await self._await_gpus(settings, shrunk(layout, pool.min_dp))):
                     raise
-                placement = await self._place(workload, pool, layout, _NOW_S, self.retired, None, pool.min_dp)
+                placement = await self.reserver.place(workload, pool, layout, _NOW_S, self.retired, None, pool.min_dp)
         plan = placement.plan
         parts = [placement]
         dp = plan.dp if layout.dp == "auto" else layout.dp  # a gang may begin with fewer
@@ -132,14 +85,14 @@ class Placer:
     async def rehearse(self, workload: Workload, count: int) -> None:
         """Raises MusterError unless that many would fit if all GPUs were free. Also fetches their weights."""
         settings = replace(workload.settings, layout=self._for_more(workload.settings.layout, count))
-        request = PlacementRequest(settings, _NOW_S, self.avoided, self.retired, spreads=True, dry_run=True)
-        await self._prepare(workload, await self._reserve(workload, request), check=False)
+        request = PlacementRequest(settings, _NOW_S, self.reserver.avoided, self.retired, spreads=True, dry_run=True)
+        await self.reserver.prepare(workload, await self.reserver.reserve(workload, request), check=False)
 
     async def move(self, replica: ReplicaState, workload: Workload, pool: Pool) -> None:
         """To its `next_placement`, or off lost nodes and retired GPUs. Without room, it gets a `shortfall`."""
         if (placement := replica.next_placement) is not None:
             replica.next_placement = None
-            if self.avoided.isdisjoint(placement.sites):
+            if self.reserver.avoided.isdisjoint(placement.sites):
                 replica.placement, replica.avoided = placement, self.avoided_by(placement)
             return
         places, retired, policy = replica.placement.plan.ranks, self.retired, workload.policy
@@ -152,11 +105,11 @@ class Placer:
         if retired and (lost or not policy.can_be_replaced):  # a doubtful GPU is better than none
             tries.append((lost, set()))
         if lost and not policy.can_be_replaced:  # otherwise its replacement asks
-            await self._ask_for_more(replica, workload, _shrunk(layout, pool.min_dp))
+            await self._ask_for_more(replica, workload, shrunk(layout, pool.min_dp))
         for names, gpus in tries:
             without = f" without {', '.join(names)}" if names else ""
             try:
-                replica.placement = await self._place(
+                replica.placement = await self.reserver.place(
                     workload, pool, layout, policy.search_s, gpus, replica, pool.min_dp
                 )
             except (MusterError, NoRoom) as error:
@@ -178,12 +131,12 @@ class Placer:
         It gets a `next_placement` or a `shortfall`.
         """
         layout = self._state.layouts[replica.revision]
-        fewest, asked = pool.min_dp, _shrunk(layout, pool.min_dp)
+        fewest, asked = pool.min_dp, shrunk(layout, pool.min_dp)
         if self._connection.view.drained.isdisjoint(replica.placement.sites) and not self.fleet.causes(replica):
             fewest, asked = replica.placement.plan.dp + 1, layout
         await self._ask_for_more(replica, workload, asked)
         try:
-            replica.next_placement = await self._place(workload, pool, layout, 0, self.retired, replica, fewest)
+            replica.next_placement = await self.reserver.place(workload, pool, layout, 0, self.retired, replica, fewest)
         except (MusterError, NoRoom) as error:
             replica.shortfall = Shortfall(self._clock.time(), StoredError.of(ClusterError(str(error))))
         else:
@@ -191,13 +144,7 @@ class Placer:
 
     def avoided_by(self, placement: Placement) -> list[str]:
         """Replicas on GPUs each have their own, so only those on CPUs can be crowded."""
-        return sorted(self.avoided) if placement.plan.device == "cpu" else []
-
-    def tidy(self) -> None:
-        """Gives back what is not in use, and reserves again what Ray has forgotten."""
-        about = self._wanted(), self._connection.view.nodes
-        if about != self._held and self._holding is None and self._connection.is_up:
-            self._holding = self._work.start(self._hold(*about))
+        return sorted(self.reserver.avoided) if placement.plan.device == "cpu" else []
 
     def _layout(self, role: str, revision: int, settings: Settings) -> Layout:
         layout = self._state.layouts.get(revision, settings.layout)
@@ -218,7 +165,7 @@ class Placer:
         while True:
             unsupplied = None
             try:
-                await self._await_gpus(settings, _shrunk(settings.layout, pool.min_dp))
+                await self._await_gpus(settings, shrunk(settings.layout, pool.min_dp))
             except NoRoom as lack:
                 unsupplied = lack
             while cluster.queue and not self._connection.is_up:
@@ -227,7 +174,9 @@ class Placer:
                 self._journal.announce("planning and reserving")
             is_announced, timeout_s = True, _NOW_S if unsupplied else cluster.cluster_timeout
             try:
-                return await self._place(workload, pool, settings.layout, timeout_s, self.retired, None, pool.min_dp)
+                return await self.reserver.place(
+                    workload, pool, settings.layout, timeout_s, self.retired, None, pool.min_dp
+                )
             except NoRoom as lack:
                 is_too_small = isinstance(lack.cause, PlanError) and not unsupplied
                 if not cluster.queue or is_too_small or isinstance(lack.cause, Hopeless):
@@ -247,177 +196,7 @@ class Placer:
     async def _ask_for_more(self, replica: ReplicaState, workload: Workload, layout: Layout) -> None:
         """Once a search has failed, it waits for the autoscaler to add what a gang lacks for this layout."""
         if replica.shortfall is not None and self._connection.may_grow and self._connection.is_up:
-            plan, avoided = replica.placement.plan, self.avoided
+            plan, avoided = replica.placement.plan, self.reserver.avoided
             kept = sum(place.node not in avoided for place in plan.ranks) // plan.mesh.replica_size
             with contextlib.suppress(NoRoom):
                 await self._await_gpus(workload.settings, replace(layout, dp=max(1, int(layout.dp) - kept)))
-
-    def _in_use(self, but_for: ReplicaState | None = None) -> list[Placement]:
-        replicas = [
-            each for each in self._state.replicas if each is not but_for and each.phase is not ReplicaPhase.GIVEN_UP
-        ]
-        placements = (placement for each in replicas for placement in (each.placement, each.next_placement))
-        return [*filter(None, placements), *self.pending]
-
-    def _wanted(self) -> set[GpuKey]:
-        """A retired GPU stays reserved, since Ray would hand it to the next that asks."""
-        return self.fleet.held.union(*(gpu_keys(each.plan.ranks) for each in self._in_use()))
-
-    async def _hold(self, recorded: set[GpuKey], nodes: dict[str, str]) -> None:
-        """What the stored record has in use stays reserved, since the next controller would start ranks there."""
-        try:
-            async with self._reserving:
-                lacking = await self._work.call(self._hosting.hold, recorded | self._wanted())
-        except MusterError:
-            await asyncio.sleep(1)
-        else:
-            self._held = recorded, nodes
-            if here := sorted(f"{node}:{gpu}" for node, gpu in lacking if node in self._connection.view.nodes.values()):
-                self._journal.note(f"Ray has not reserved these GPUs for us again: {listed(here)}", "warning")
-        finally:
-            self._holding = None
-
-    async def _place(
-        self,
-        workload: Workload,
-        pool: Pool,
-        layout: Layout,
-        timeout_s: float,
-        bad: Collection[GpuKey],
-        moving: ReplicaState | None,
-        min_dp: int | None = None,
-    ) -> Placement:
-        await self._connection.ready()
-        began = self._clock.monotonic()
-        try:
-            while True:
-                async with self._reserving:  # which a wait must not hold, or nothing would be given back meanwhile
-                    standing = await self.queue.look(needs_gpus=layout.device != "cpu")
-                    request = self._request(workload, pool, layout, timeout_s, bad, moving, standing)
-                    try:
-                        if placement := await self._take(workload, request, min_dp, moving, standing):
-                            break
-                        lack = None
-                    except Busy as busy:
-                        lack = busy
-                await self.queue.wait(standing, lack, self._count(moving), began, timeout_s)
-        except MusterError as error:
-            raise NoRoom(error) from None
-        try:
-            if not self._state.has_served:
-                for warning in placement.plan.warnings:
-                    self._journal.note(warning, "warning")
-            # The preflight would take a resident shard for somebody else's memory.
-            is_new = moving is None and gpu_keys(placement.plan.ranks).isdisjoint(request.vacated)
-            is_idle = pool.kind == "gang" and moving is not None and moving.phase is ReplicaPhase.MOVING  # it has none
-            return await self._prepare(workload, placement, check=is_new or is_idle)
-        finally:
-            self.pending.remove(placement)
-
-    def _request(
-        self,
-        workload: Workload,
-        pool: Pool,
-        layout: Layout,
-        timeout_s: float,
-        bad: Collection[GpuKey],
-        moving: ReplicaState | None,
-        standing: Standing,
-    ) -> PlacementRequest:
-        others = [place for each in self._in_use(moving) for place in each.plan.ranks]
-        left = [*(each.state for each in self.vacated), *filter(None, [moving])]
-        return PlacementRequest(
-            replace(workload.settings, layout=layout),
-            timeout_s,
-            without_nodes=self.avoided,
-            without_gpus={*bad, *gpu_keys(others)},
-            crowding=Counter(place.node for place in others),
-            vacated=gpu_keys(place for each in left for place in each.placement.plan.ranks),
-            promised=standing.promised,
-            free=standing.free if standing.ahead else None,
-            most_gpus=None if standing.allowance is None else standing.allowance - self._count(moving),
-            spreads=pool.kind == "replicated",
-        )
-
-    def _count(self, but_for: ReplicaState | None) -> int:
-        return len(gpu_keys(place for each in self._in_use(but_for) for place in each.plan.ranks))
-
-    async def _take(
-        self,
-        workload: Workload,
-        request: PlacementRequest,
-        min_dp: int | None,
-        moving: ReplicaState | None,
-        standing: Standing,
-    ) -> Placement | None:
-        """What it returns is `pending`. None if it is another deployment's turn."""
-        if standing.first is not None:
-            return None
-        self._held = None
-        is_first = request.without_gpus and moving is None and not self._in_use()
-        placement = await (self._reserve_first if is_first else self._reserve_most)(workload, request, min_dp)
-        self.pending.append(placement)
-        with contextlib.ExitStack() as unless_confirmed:
-            unless_confirmed.callback(self.pending.remove, placement)
-            if not await self.queue.confirm(standing, self._in_use(), self._count(moving)):
-                return None
-            unless_confirmed.pop_all()
-        return placement
-
-    async def _reserve_first(self, workload: Workload, request: PlacementRequest, min_dp: int | None) -> Placement:
-        """With no replica at all, a retired GPU is better than none. The preflight refuses one that cannot work."""
-        with contextlib.suppress(PlanError):
-            return await self._reserve_most(workload, request, min_dp)
-        placement = await self._reserve_most(workload, request._replace(without_gpus=()), min_dp)
-        self._journal.note("It does not fit without the retired GPUs, so it uses them; see `muster health`", "warning")
-        return placement
-
-    async def _reserve_most(self, workload: Workload, request: PlacementRequest, min_dp: int | None) -> Placement:
-        """The largest --dp that fits, from `min_dp` up to the request's own. Only the smallest is waited for."""
-        layout = request.settings.layout
-
-        def sized(dp: int | None) -> PlacementRequest:
-            return request._replace(settings=replace(request.settings, layout=_shrunk(layout, dp)))
-
-        best = await self._reserve(workload, sized(min_dp))
-        most = dp = best.plan.dp if min_dp is None or layout.dp == "auto" else layout.dp
-        while best.plan.dp < most:
-            try:
-                best = await self._reserve(workload, sized(dp)._replace(timeout_s=0))
-            except (PlanError, ClusterError):
-                most = dp - 1
-            dp = (best.plan.dp + most + 1) // 2
-        return best
-
-    async def _reserve(self, workload: Workload, request: PlacementRequest) -> Placement:
-        try:
-            async with asyncio.timeout(request.timeout_s + _RESERVE_S):
-                return await self._work.call(self._hosting.reserve, workload, request)
-        except TimeoutError:
-            raise ClusterError(f"Ray has not answered for {request.timeout_s + _RESERVE_S:g} s") from None
-        except (PlanError, ClusterError) as error:
-            retired = [each.incident.name for each in self.fleet.unwell if each.state == "retired"]
-            causes = {"drained": sorted(self._connection.view.drained), "retired": retired}
-            if said := "; ".join(f"{cause}: {listed(names)}" for cause, names in causes.items() if names):
-                error.args = (f"{error} ({said})",)
-            raise
-
-    async def _prepare(self, workload: Workload, placement: Placement, *, check: bool) -> Placement:
-        announce, given_up = self._connection.announcer(), threading.Event()
-
-        def progress(activity: str) -> None:
-            if given_up.is_set():
-                raise ClusterError("it is no longer wanted")
-            announce(activity)
-
-        try:
-            return await self._work.call(self._hosting.prepare, workload, placement, progress, check=check)
-        finally:
-            given_up.set()
-
-
-def _shrunk(layout: Layout, dp: int | None) -> Layout:
-    """A gang with fewer ranks has no more of them on a node."""
-    if dp is None or layout.dp == "auto":
-        return layout
-    return replace(layout, dp=dp, nnodes=layout.nnodes and math.ceil(layout.nnodes * dp / layout.dp))

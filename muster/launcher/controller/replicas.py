@@ -178,7 +178,7 @@ class Replicas:
                 if move := self._moves.pop(state.id, None):
                     move.cancel()
                 self._placer.fleet.keep(state)
-                self._placer.vacate(replica, self._editor.spec)
+                self._placer.reserver.vacate(replica, self._editor.spec)
                 if not replica.workload.policy.can_be_replaced:
                     self._state.earlier_starts = state.starts
                 self._state.replicas.remove(state)

@@ -27,27 +27,33 @@ _FORMER_HOME = "the launcher's machine"
 
 
 def relaunch(record: Record, settings: Settings, listen: Listen, *, term: int) -> Launch:
-    """`settings` give what no update could change, the API key among it. It has the record's revisions and weights."""
-    spec, state, fixed = spec_of(record), state_of(record), costing(without_secrets(settings), "relaunch")
+    """`settings` give what no update could change, the API key among it."""
     with contextlib.ExitStack() as on_failure:
         launch = Launch(settings, record.name, record.model, record.kind, _as_before(listen, record))
         on_failure.callback(launch.close)
-        revisions = tuple(
-            replace(each, settings=with_values(each.settings, fixed), version=__version__) for each in spec.revisions
-        )
-        if program := spec.wanted.program:
+        if program := spec_of(record).wanted.program:
             launch.program_variables = _variables(program, launch.environment)
-            state.earlier_starts = max([state.earlier_starts, *(each.starts for each in state.replicas)])
-        digest = key_digest(key) if spec.key_digest and (key := settings.server.api_key) else None
-        launch.spec = replace(spec, revisions=revisions, version=__version__, key_digest=digest)
-        launch.state = _survivors(state)
-        launch.state.term = term
-        own = launch.record
-        launch.record = replace(
-            record, url=own.url, host=own.host, pid=own.pid, control=own.control, remote_control=None, term=term
-        )
+        go_on_from(record, launch, term)
         on_failure.pop_all()
     return launch
+
+
+def go_on_from(record: Record, launch: Launch, term: int) -> None:
+    """Gives the launch the record's revisions and weights."""
+    spec, state, settings, own = spec_of(record), state_of(record), launch.settings, launch.record
+    fixed = costing(without_secrets(settings), "relaunch")
+    revisions = tuple(
+        replace(each, settings=with_values(each.settings, fixed), version=__version__) for each in spec.revisions
+    )
+    if spec.wanted.program:
+        state.earlier_starts = max([state.earlier_starts, *(each.starts for each in state.replicas)])
+    digest = key_digest(key) if spec.key_digest and (key := settings.server.api_key) else None
+    launch.spec = replace(spec, revisions=revisions, version=__version__, key_digest=digest)
+    launch.state = _survivors(state)
+    launch.state.term = term
+    launch.record = replace(
+        record, url=own.url, host=own.host, pid=own.pid, control=own.control, remote_control=None, term=term
+    )
 
 
 def _variables(program: StoredProgram, environment: Mapping[str, str]) -> dict[str, str]:

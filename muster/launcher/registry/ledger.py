@@ -47,6 +47,11 @@ class Ledger:
         """Of the controllers that ask for one term, one gets it."""
         return self._store.create(self._key(Slot(term)))
 
+    def claim_next(self, known: int) -> int | None:
+        """The term after `known` and all that have been claimed, unless another has been quicker."""
+        term = max(known, self.latest_term()) + 1
+        return term if self.claim(term) else None
+
     def put(self, record: Record) -> None:
         self._store.put(self._key(Slot(record.term, record.version)), msgspec.json.encode(record))
 

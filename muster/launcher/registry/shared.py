@@ -100,8 +100,7 @@ class ClusterRegistry:
         ledger.drop(ledger.slots())
 
     def bury(self, final: Record) -> None:
-        ledger = self.ledger(final)
-        ledger.claim(max(final.term, ledger.latest_term()) + 1)  # its controller may only be cut off
+        self.ledger(final).claim_next(final.term)  # its controller may only be cut off
         release_all(final.id)
         self.end(final)
 
