@@ -49,7 +49,7 @@ def go_on_from(record: Record, launch: Launch, term: int) -> None:
         state.earlier_starts = max([state.earlier_starts, *(each.starts for each in state.replicas)])
     digest = key_digest(key) if spec.key_digest and (key := settings.server.api_key) else None
     launch.spec = replace(spec, revisions=revisions, version=__version__, key_digest=digest)
-    launch.state = _survivors(state)
+    launch.state = _survivors(state, is_own_cluster=settings.cluster.dist_init_addr is not None)
     launch.state.term = term
     launch.record = replace(
         record, url=own.url, host=own.host, pid=own.pid, control=own.control, remote_control=None, term=term
@@ -73,13 +73,14 @@ def _as_before(listen: Listen, record: Record) -> Listen:
     return on_its_port
 
 
-def _survivors(state: State) -> State:
-    """What still runs on other machines is adopted. Other replicas are planned anew, as their GPUs may be taken."""
+def _survivors(state: State, *, is_own_cluster: bool) -> State:
+    """What still runs on other machines is adopted. Other replicas are planned anew, if their GPUs may be taken."""
     with ThreadPoolExecutor(32) as pool:
         answers = dict(zip(state.agents, pool.map(_answers, state.agents.values()), strict=True))
     if (home := state.agents.pop(HOME, None)) and answers[HOME]:
         state.agents[_FORMER_HOME] = home  # which is told to end
-    state.replicas = [each for each in state.replicas if all(map(answers.get, each.placement.sites))]
+    if not is_own_cluster:
+        state.replicas = [each for each in state.replicas if all(map(answers.get, each.placement.sites))]
     if not any(answers.values()):
         state.fronts = []
     for front in state.fronts:
