@@ -117,7 +117,7 @@ def test_a_start_that_fails_says_why_and_leaves_nothing(temporary):
     assert not list(temporary.iterdir())
 
 
-def test_a_record_that_is_lost_comes_back_also_with_its_controller():
+def test_a_record_that_is_lost_comes_back_also_with_its_controller_and_its_agent():
     with Detached("lost", MODEL, "--device", "cpu", "--port", 0).serving(), muster.connect("lost") as deployment:
         record, first = LocalRegistry().folder("lost").record, deployment.status()
         for lose in (record.unlink, lambda: record.write_bytes(b"")):
@@ -125,6 +125,7 @@ def test_a_record_that_is_lost_comes_back_also_with_its_controller():
             wait_for(lambda: LocalRegistry().find("lost"))
         with suspended(psutil.Process(first.agents[0].pid).parent()):  # so that no controller starts in between
             psutil.Process(first.controller.pid).kill()
+            psutil.Process(first.agents[0].pid).kill()
             record.unlink()
         wait_for(lambda: LocalRegistry().find("lost"), 120)
         assert pids(serving_under_another(deployment, first.controller).ranks) == pids(first.ranks)
