@@ -1,6 +1,6 @@
 """When a rank counts as failed, and how often it is started again."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from muster.configs.section import Index, Seconds, Section, about
 
@@ -23,3 +23,13 @@ class HealthSettings(Section, frozen=True):
     pending_timeout: Annotated[
         Seconds, about("Seconds that a request waits while no replica can run.", cost="nothing")
     ] = 60.0
+    self_check_interval: Annotated[
+        Seconds, about("Seconds between a replica's answers to a fixed prompt.", cost="rollout")
+    ] = 300.0
+    wrong_answers: Annotated[
+        Literal["auto", "stop", "warn"],
+        about(
+            "What a replica does whose ranks or answers disagree; auto stops it on CPUs, and warns on GPUs.",
+            cost="rollout",
+        ),
+    ] = "auto"

@@ -58,6 +58,7 @@ class Route(msgspec.Struct, frozen=True, kw_only=True):
     leaving: bool = False  # it takes only what no other replica can
     nodes: tuple[str, ...] = ()  # if they keep a host tier for it
     prefills: bool = False  # it is of the prefill pool
+    slowdown: float = 1.0  # of its slowest rank, if that is a straggler
 
 
 class Model(msgspec.Struct, frozen=True, kw_only=True):

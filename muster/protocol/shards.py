@@ -25,6 +25,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     token_modules: tuple[str, str]
     unquantized: frozenset[str]
     on_host: bool = False  # its GPU's rank sleeps
+    sums: tuple[int, ...] = ()  # of its bytes, a piece at a time
 
     def is_quantized(self, name: str) -> bool:
         return name not in self.unquantized

@@ -93,6 +93,8 @@ class RankStatus(msgspec.Struct, frozen=True, kw_only=True):
     progress: float | None = None  # through its start-up phase, from 0 to 1
     steps: int = 0
     graph_steps: int = 0
+    step_s: float = 0.0  # that those took together
+    slowdown: float | None = None  # its time for the same work as its peers, over theirs
     step_age_s: float | None = None
     collective: str | None = None
     cpu_percent: float | None = None

@@ -9,12 +9,14 @@ import signal
 import time
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from muster.configs.model import Precision
 from muster.workers.distributed.collectives import Communicator
 from muster.workers.engine import loops, runner, startup
 from muster.workers.models.stage import Stage
+from muster.workers.process.self_checks import SelfChecks
 from muster.workers.weights import memory, resident
 from muster.workers.weights.loader import Loader
 from muster.workers.weights.resident import Resident
@@ -258,3 +260,52 @@ def with_running_requests(spec, count, then):
     """Only in a revision with that --max-running-requests."""
     if spec.engine.max_running_requests == count:
         then(spec)
+
+
+@hook
+def computes_slower(spec, times, *, gpu=None, rank=None):
+    """That rank, or whichever is on that GPU, takes that many times as long."""
+    place = spec.plan.ranks[spec.rank]
+    if place.rank != rank and (gpu is None or place.gpu_id != gpu):
+        return
+    if spec.plan.device == "cuda":
+        multiply = torch.mm
+        torch.mm = lambda *operands, **out: [multiply(*operands, **out) for _ in range(times)][-1]
+        return
+    reduce, resumed_at = Communicator.all_reduce, [0.0]
+
+    def late(peers, tensor):
+        time.sleep((times - 1) * min(0.05, time.thread_time() - resumed_at[0]))
+        tensor = reduce(peers, tensor)
+        resumed_at[0] = time.thread_time()
+        return tensor
+
+    Communicator.all_reduce = late
+    _ahead_of(runner.Runner, "forward", lambda *_: resumed_at.__setitem__(0, time.thread_time()))
+
+
+@hook
+def flips_a_bit_once(spec, trigger, *, rank):
+    """The lowest of one byte of its weights, when the file `trigger` appears."""
+
+    def flip(checks, *_):
+        if spec.rank == rank and trigger.exists():
+            trigger.unlink()
+            (region := checks._resident._weights).protect(writable=True)
+            region.as_bytes()[4096:4097].bitwise_xor_(1)
+            region.protect(writable=False)
+
+    _ahead_of(SelfChecks, "tend", flip)
+
+
+@hook
+def miscomputes_while(spec, trigger, *, rank):
+    """In its first start, that rank's last hidden states are wrong while the file exists."""
+    forward = Stage.forward
+
+    def wrong(*arguments):
+        hidden = forward(*arguments)
+        return 3 * hidden if trigger.exists() else hidden
+
+    if spec.rank == rank and not spec.attempt:
+        Stage.forward = wrong

@@ -19,7 +19,8 @@ def work(link: Link, others: Load) -> int:
     """What is really there, from all fronts. How long a request may grow says little of how long it will."""
     replica = link.route.start.replica
     requests = len(link.requests) + others.requests.get(replica, 0)
-    return link.tokens + others.tokens.get(replica, 0) + _REQUEST_TOKENS * requests
+    tokens = link.tokens + others.tokens.get(replica, 0) + _REQUEST_TOKENS * requests
+    return round((tokens + _REQUEST_TOKENS) * link.route.slowdown) - _REQUEST_TOKENS  # the next is slowed there too
 
 
 def least_loaded(links: Sequence[Link], others: Load) -> Link:

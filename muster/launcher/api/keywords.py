@@ -83,6 +83,8 @@ class LaunchKeywords(TypedDict, total=False):
     orphan_timeout: float
     drain_timeout: float
     pending_timeout: float
+    self_check_interval: float
+    wrong_answers: Literal["auto", "stop", "warn"]
     min_replicas: int | None
     max_replicas: int | None
     scale_down_delay: float

@@ -13,6 +13,7 @@ from muster.cluster.placement import Placement, joined, numbered
 from muster.configs.fingerprints import conflict
 from muster.errors import DeploymentError, ModelError, MusterError
 from muster.launcher.controller.agents import Agents
+from muster.launcher.controller.answers import Answers
 from muster.launcher.controller.editor import SpecEditor
 from muster.launcher.controller.fronts import Fronts
 from muster.launcher.controller.phases import ReplicaPhase as Phase
@@ -53,6 +54,7 @@ class Replicas:
         self._agents, self._fronts, self._work, self._clock = agents, fronts, work, clock
         self._journal, self._workload = journal, workload
         self._by_id = {each.id: self._replica(each) for each in state.replicas}
+        self._answers = Answers(journal)
         self._moves: dict[int, asyncio.Task[None]] = {}
         self._searches: dict[int, asyncio.Task[None]] = {}  # by replicas that run meanwhile
         self._usable_nodes: set[str] = set()
@@ -84,6 +86,7 @@ class Replicas:
         if self._usable_nodes != (usable := self._placer.usable_nodes):
             self._usable_nodes = usable
             self._search_anew()
+        self._answers.observe(self)
         for replica in self:
             state, phase = replica.state, replica.state.phase
             if not any(map(self._agents.lost, replica.nodes)):

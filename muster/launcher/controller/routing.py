@@ -28,6 +28,7 @@ def routing_table(status: StatusBuilder, tiers: dict[str, Endpoint]) -> RoutingT
                 leaving=replica.state.leaving_since is not None,
                 nodes=tuple(replica.nodes) if replica.places[0].host_cache_bytes else (),
                 prefills=replica.state.pool == PREFILL,
+                slowdown=replica.attempt.slowdown if replica.attempt else 1.0,
             )
             routes[replica.state.phase].append(route)
     is_changing = spec.stop_by is not None or spec.maintenance is not None

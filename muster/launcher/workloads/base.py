@@ -19,6 +19,7 @@ from muster.protocol.agents import Exit, Output, Port, Process, ProcessReport
 from muster.protocol.directives import Directive
 from muster.protocol.fronts import BackendKind
 from muster.protocol.status import Fault, FaultKind, RankState, RankStatus, Speculation
+from muster.protocol.vitals import Answer
 from muster.protocol.wire import Endpoint
 from muster.system.clock import Clock
 from muster.topology.plan import Plan, RankPlan
@@ -181,6 +182,20 @@ class Attempt(ABC):
     @property
     def usage(self) -> Usage:
         return Usage()
+
+    @property
+    def slowdown(self) -> float:
+        """Above 1 while one of its ranks is a straggler."""
+        return 1.0
+
+    @property
+    def answer(self) -> Answer | None:
+        """Its latest, to the fixed prompt."""
+        return None
+
+    def doubt(self, detail: str) -> None:
+        """Tells one that gives answers that its latest is wrong."""
+        raise NotImplementedError
 
     @property
     def has_obeyed(self) -> bool:

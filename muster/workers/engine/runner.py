@@ -172,6 +172,10 @@ class Runner:
         launched.timer.stop()
         return launched
 
+    def last_hidden(self, rows: int) -> torch.Tensor:
+        """On the last stage: what the latest step's first tokens came to."""
+        return self._hidden[:rows]
+
     def use_graphs(self, token_sizes: list[int], batch_sizes: list[int], recorder: Recorder, prefill: bool) -> None:
         """Pads steps to these sizes. Each runs eagerly until it is captured. Without `prefill` only decodes replay."""
         self.token_sizes, self.batch_sizes, self._replays_prefill = token_sizes, batch_sizes, prefill

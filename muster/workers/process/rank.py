@@ -13,9 +13,9 @@ from muster.errors import ConfigError, MusterError
 from muster.protocol.agent_link import LISTENER_VARIABLE, await_spec, read_spec
 from muster.protocol.heartbeat import Heart
 from muster.protocol.rank import WorkerSpec
-from muster.protocol.vitals import Vitals
 from muster.system.nccl import implied
 from muster.topology.numa import bind_to_numa
+from muster.workers.process.stopwatch import TimedVitals
 
 log = logging.getLogger("muster.rank")
 
@@ -30,7 +30,7 @@ def run_rank(spec: WorkerSpec) -> None:
     log.info("Start %d of rank %d, as process %d", spec.attempt + 1, spec.rank, os.getpid())
     if (numa_node := spec.plan.ranks[spec.rank].numa_node) is not None:
         bind_to_numa(numa_node)
-    vitals = Vitals()
+    vitals = TimedVitals()
     heart = Heart(spec, vitals)
     heart.start()
     try:

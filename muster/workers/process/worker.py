@@ -16,12 +16,14 @@ from muster.kernels.layers.registry import layer_kernels
 from muster.protocol.heartbeat import Heart, Rendezvous
 from muster.protocol.inbox import Inbox
 from muster.protocol.rank import WorkerSpec
-from muster.protocol.vitals import Vitals
 from muster.protocol.wire import Connection, Listener
 from muster.workers.distributed.collectives import Communicator, host_store, join_store, peer_timeout_s
 from muster.workers.engine import loops
 from muster.workers.engine.startup import copier_for, start
 from muster.workers.process.directives import DirectiveHandler
+from muster.workers.process.fixed_prompt import ask_now_and_then
+from muster.workers.process.self_checks import CheckedSteps, SelfChecks
+from muster.workers.process.stopwatch import TimedVitals
 from muster.workers.scheduling.scheduler import Capacity, Scheduler
 from muster.workers.scheduling.steps import Joined
 from muster.workers.weights.resident import Resident
@@ -44,7 +46,7 @@ def _hash_triton() -> None:
         importlib.import_module("triton.runtime.cache").triton_key()
 
 
-def serve(spec: WorkerSpec, vitals: Vitals, heart: Heart) -> NoReturn:
+def serve(spec: WorkerSpec, vitals: TimedVitals, heart: Heart) -> NoReturn:
     """Runs on the rank's compute thread until it raises or the process ends."""
     vitals.enter("connecting")
     first, *others = spec.plan.mesh.replica(spec.plan.ranks[spec.rank].dp_rank)
@@ -59,7 +61,7 @@ def serve(spec: WorkerSpec, vitals: Vitals, heart: Heart) -> NoReturn:
         ) from error
 
 
-def _lead(spec: WorkerSpec, vitals: Vitals, heart: Heart, followers: list[bytes]) -> NoReturn:
+def _lead(spec: WorkerSpec, vitals: TimedVitals, heart: Heart, followers: list[bytes]) -> NoReturn:
     store = host_store(spec.host)
     steps: Listener[loops.FromFollower] = Listener(spec.host, loops.FromFollower)
     inbox = Inbox(spec.host, silence_s=2 * spec.health.orphan_timeout)
@@ -70,11 +72,12 @@ def _lead(spec: WorkerSpec, vitals: Vitals, heart: Heart, followers: list[bytes]
         while absent:
             absent -= {peer for peer, _ in steps.receive(next(patience))}
     flight, capacity, directives = _start(spec, vitals, heart, store)
+    ask_now_and_then(spec, inbox.endpoint, vitals)
     with contextlib.closing(inbox):  # so that fronts learn of a failure even if there is no controller to tell them
         loops.lead(Scheduler(capacity), flight, inbox, steps, followers, directives)
 
 
-def _follow(spec: WorkerSpec, vitals: Vitals, heart: Heart) -> NoReturn:
+def _follow(spec: WorkerSpec, vitals: TimedVitals, heart: Heart) -> NoReturn:
     with vitals.in_collective("rendezvous"):
         meeting = next(filter(None, (heart.await_rendezvous(wait_s) for wait_s in _patience(spec, "its lead"))))
         leader: Connection[loops.ToFollower] = Connection(meeting.steps, _peer_name(spec.rank), loops.ToFollower)
@@ -85,7 +88,7 @@ def _follow(spec: WorkerSpec, vitals: Vitals, heart: Heart) -> NoReturn:
 
 
 def _start(
-    spec: WorkerSpec, vitals: Vitals, heart: Heart, store: Store
+    spec: WorkerSpec, vitals: TimedVitals, heart: Heart, store: Store
 ) -> tuple[loops.InFlightSteps, Capacity, DirectiveHandler]:
     device, mesh, timeout_s = torch.device("cpu"), spec.plan.mesh, peer_timeout_s(spec.health)
     if spec.plan.device == "cuda":
@@ -99,8 +102,9 @@ def _start(
     gc.freeze()  # or a full collection would walk all of torch's objects between two steps
     vitals.enter("serving")
     directives = DirectiveHandler(spec, resident, vitals, heart)
+    checks = SelfChecks(runner, resident, vitals, heart)
     heart.report_ready(ready)
-    flight = loops.InFlightSteps(runner, vitals, copier, alone=mesh.replica_size == 1, timeout_s=timeout_s)
+    flight = CheckedSteps(checks, runner, vitals, copier, alone=mesh.replica_size == 1, timeout_s=timeout_s)
     return flight, capacity, directives
 
 

@@ -30,6 +30,7 @@ from muster.workers.weights.checkpoint import Checkpoint
 from muster.workers.weights.loader import Loader
 from muster.workers.weights.memory import Region
 from muster.workers.weights.sources import Index, Source, open_source
+from muster.workers.weights.sums import sums_of
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,11 @@ _CPU = torch.device("cpu")
 class Update(NamedTuple):
     source: Source
     names: Collection[str]
+
+
+class Summed(NamedTuple):
+    memory: torch.Tensor
+    sums: tuple[int, ...]  # as they were when it was filled
 
 
 class Resident:
@@ -75,6 +81,13 @@ class Resident:
     def cache_epoch(self) -> bytes:
         """Differs once its weights have been replaced, or the cache has been flushed."""
         return f"{self._set.version} {self._set.epoch}".encode()
+
+    @property
+    def summed(self) -> Summed | None:
+        """Its weights, unless they are asleep or are torch's own tensors."""
+        if self._weights is None or not self._weights.is_mapped:
+            return None
+        return Summed(self._weights.as_bytes(), self._manifest.sums)
 
     @property
     def unnamed_files(self) -> dict[str, str]:
@@ -190,6 +203,10 @@ class Resident:
                 raise OSError("another version of muster has laid it out")
             (self._host_region() if manifest.on_host else region).attach(os.dup(memory))
         self._move("device")
+        sums = sums_of(region.as_bytes())
+        if manifest.sums not in ((), sums):
+            raise OSError("it has changed in memory since it was loaded")
+        self._manifest = replace(self._manifest, sums=sums)
         self.was_mapped, self._files = True, manifest.files
         log.info("Mapped its resident shard")
         return stage
@@ -265,6 +282,7 @@ class Resident:
                 layout=loader.layout,
                 token_modules=loader.token_modules,
                 unquantized=frozenset(loader.unquantized),
+                sums=sums_of(self._weights.as_bytes()),
             )
             self._share(self._weights, manifest)
         return source.finish()

@@ -4,6 +4,7 @@ import sys
 from array import array
 
 import pytest
+from msgspec.structs import replace
 
 from muster.front.router.prefixes import Prefixes, block_keys
 from muster.protocol.fronts import Start
@@ -95,3 +96,13 @@ def test_what_is_remembered_is_bounded_and_a_prefix_is_forgotten_from_its_end():
     assert len(prefixes) == 5 and prefixes.held([1, 2, 3, 4]) == {one: 3, other: 1}
     prefixes.add(again := Start(0, 1), [1], {again, other})
     assert prefixes.held([1]) == {other: 1, again: 1}
+
+
+@pytest.mark.parametrize("by_prefix", [False, True])
+def test_a_replica_with_a_straggler_gets_less_in_proportion(by_prefix):
+    world, rng = World((1, 1), width=64, by_prefix=by_prefix), random.Random(0)
+    slow, other = world.routers[0].links.values()
+    slow.route = replace(slow.route, slowdown=2.0)
+    for _ in range(30):
+        world.open(text(rng, 100))
+    assert (len(slow.requests), len(other.requests)) == (10, 20)

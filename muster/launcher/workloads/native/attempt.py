@@ -12,13 +12,15 @@ from muster.configs.settings import Settings
 from muster.configs.wording import listed
 from muster.diagnostics.rdma import socket_fallback
 from muster.errors import ConfigError, DeploymentError, MusterError
-from muster.launcher.workloads.base import Attempt, Member, Service, Setup, Surroundings, Usage, Verdict
+from muster.launcher.workloads.base import Attempt, Member, Service, Setup, Surroundings, Suspicion, Usage, Verdict
+from muster.launcher.workloads.native.comparison import Checksums, Stragglers
 from muster.launcher.workloads.native.diagnosis import Diagnosis, laggard
 from muster.launcher.workloads.native.watch import RankWatch
 from muster.protocol.agents import Output, Process, as_variables
 from muster.protocol.heartbeat import Heartbeat, beat_interval_s
 from muster.protocol.rank import WorkerSpec
 from muster.protocol.status import Fault, RankStatus, Speculation
+from muster.protocol.vitals import Answer
 from muster.system.printable import printable
 from muster.topology.plan import RankPlan
 
@@ -43,6 +45,9 @@ class NativeAttempt(Attempt):
             self._ranks[member].serves = setup.served
         self._all = list(self._ranks.values())
         self._diagnosis = Diagnosis(self._all, settings.health, now)
+        self._stragglers, self._checksums = Stragglers(self._all, now), Checksums(self._all)
+        self._suspicions: list[Suspicion] = []
+        self._wrong: Fault | None = None  # that its results were found to be
         self._culprit = self._all[0]
         self._told_transports = setup.served
 
@@ -78,6 +83,13 @@ class NativeAttempt(Attempt):
 
     def hear(self, member: Member, payload: bytes, now: float) -> bool:
         news = self._ranks[member].hear(_decode(payload), now)
+        if differing := self._checksums.compare(self._ranks[member]):
+            peers = (
+                "its peers'"
+                if len(differing) == 1
+                else f"those of {listed([f'rank {each.place.rank}' for each in differing[1:]])}"
+            )
+            self._distrust(differing, f"its hidden states have come to differ from {peers}")
         if news and not self._told_transports and self.is_up:
             self._told_transports = True
             transports: dict[str, set[str]] = {}
@@ -143,13 +155,32 @@ class NativeAttempt(Attempt):
         vitals = self._all[0].vitals
         return Usage(vitals.waiting, vitals.kv_tokens_used, Speculation(vitals.drafted, vitals.accepted))
 
+    @property
+    def slowdown(self) -> float:
+        return max((round(rank.slowdown or 1, 1) for rank in self._all if rank.straggles), default=1.0)
+
+    @property
+    def answer(self) -> Answer | None:
+        return self._all[0].vitals.answer
+
+    def doubt(self, detail: str) -> None:
+        self._distrust(self._all, detail)
+
     def fault(self, now: float, *, has_requests: bool) -> Fault | None:
-        fault = self._diagnosis.fault(now, self.directive, has_requests=has_requests)
+        for rank in self._stragglers.observe(now):
+            place, times = rank.place, f"takes {rank.slowdown:.1f} times as long as its peers to compute"
+            self.setup.journal.note(f"Rank {place.rank} on {place.node} is slow: it {times}", "warning")
+            self._suspicions.append(Suspicion(place, "slow", times))
+        fault = self._diagnosis.fault(now, self.directive, has_requests=has_requests) or self._wrong
         return fault and self._judge(fault)
+
+    def take_suspicions(self) -> list[Suspicion]:
+        suspicions, self._suspicions = self._suspicions, []
+        return suspicions
 
     def suspects_requests(self, fault: Fault) -> bool:
         """No request can stop a process, cut a link, send a signal or wear out memory."""
-        if any(rank.new_ecc_errors for rank in self._all):
+        if self._wrong or any(rank.new_ecc_errors or rank.vitals.is_corrupt for rank in self._all):
             return False
         if fault.kind == "dead":
             exit = self._culprit.member.exit
@@ -171,6 +202,9 @@ class NativeAttempt(Attempt):
             summary = self.setup.journal.mask(failure.summary)
             error = ConfigError(printable(f"{summary} (rank {fault.rank} on {fault.node})"))
         evidence = 2 if culprit.ecc_errors else bool(failure and _HARDWARE_ERROR.search(failure.summary))
+        if culprit.vitals.is_corrupt:
+            evidence = max(evidence, 1)
+            self._suspicions.append(Suspicion(culprit.place, "wrong_answer", "held weights that changed in its memory"))
         return Verdict(fault, error, 0 if fault.kind == "unreachable" else evidence)
 
     def awaited(self, now: float) -> tuple[RankPlan, str] | None:
@@ -183,6 +217,17 @@ class NativeAttempt(Attempt):
 
     def _place(self, index: int) -> RankPlan:
         return self.places[index]
+
+    def _distrust(self, ranks: list[RankWatch], detail: str) -> None:
+        """The first of the ranks is named. On a GPU, how far sound results may differ has not been measured."""
+        fault, choice = ranks[0].blame("crashed", detail), self._settings.health.wrong_answers
+        self._suspicions += [
+            Suspicion(rank.place, "wrong_answer", "took part in a result that disagrees") for rank in ranks
+        ]
+        if choice == "stop" or (choice == "auto" and self.setup.plan.device == "cpu"):
+            self._wrong = fault
+        else:
+            self.setup.journal.note(f"Rank {fault.rank} on {fault.node} may compute wrongly: {detail}", "error")
 
     def _reconsider(self, fault: Fault) -> Fault:
         """Blames a lost node, if the culprit went down in the middle of an exchange with it."""

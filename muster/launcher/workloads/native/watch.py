@@ -38,6 +38,8 @@ class RankWatch:
         self.failed_at: float | None = None
         self.output = LastLines()
         self.stack: str | None = None  # of its compute thread, when that last stood still
+        self.slowdown: float | None = None  # as in `RankStatus`
+        self.straggles = False
         self._first_ecc_errors: int | None = None
 
     @property
@@ -107,7 +109,8 @@ class RankWatch:
         if not self.serves or self.vitals.phase in ("loading", "sleeping"):
             return self.vitals.phase
         long_step = (self.step_age_s or 0) > min(_SLOW_STEP_S, self._health.step_timeout / 2)
-        return "slow" if long_step or self.member.silence_s > self._health.heartbeat_timeout else "serving"
+        is_silent = self.member.silence_s > self._health.heartbeat_timeout
+        return "slow" if long_step or is_silent or self.straggles else "serving"
 
     def status(self, now: float) -> RankStatus:
         fields: dict[str, Any] = {
@@ -127,6 +130,8 @@ class RankWatch:
                 else None,
                 "steps": vitals.steps,
                 "graph_steps": vitals.graph_steps,
+                "step_s": round(vitals.step_s, 6),
+                "slowdown": self.slowdown and round(self.slowdown, 2),
                 "step_age_s": beat.step_age_s,
                 "collective": vitals.collective,
             }
