@@ -46,6 +46,7 @@ class Process(msgspec.Struct, frozen=True, kw_only=True):
     grace_s: float = 2  # from its first signal until it is killed
     lease_s: float | None = None  # it is killed when an attached controller has been silent for this long
     shard: str | None = None  # whose spare it may be run in
+    patience_s: float | None = None  # its progress is looked at, often enough to tell a standstill of this length
 
 
 class Port(msgspec.Struct, frozen=True):
@@ -133,6 +134,12 @@ class Exit(msgspec.Struct, frozen=True):
     trouble: str | None = None  # the cause, where it is not the process's own doing
 
 
+class Standstill(msgspec.Struct, frozen=True):
+    seconds: float
+    stack: str | None = None  # of its main thread
+    spins: bool = False  # it keeps a core busy, at one place and beside an idle GPU
+
+
 class ProcessReport(msgspec.Struct, frozen=True):
     pid: int | None
     exit: Exit | None = None
@@ -140,6 +147,7 @@ class ProcessReport(msgspec.Struct, frozen=True):
     silence_s: float = 0.0  # since its last post
     activity: Activity | None = None  # while it is overdue
     spare_pid: int | None = None
+    standstill: Standstill | None = None  # once that has lasted half of its `patience_s`
 
 
 class Output(NamedTuple):

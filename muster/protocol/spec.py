@@ -38,6 +38,7 @@ class StoredProgram(msgspec.Struct, frozen=True, kw_only=True):
     per_node: bool = False
     folder: str | None = None  # to run in
     log_folder: str
+    hang_timeout_s: float | None = None
 
 
 class Revision(msgspec.Struct, frozen=True, kw_only=True):

@@ -18,7 +18,7 @@ import muster
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # that ask a program to save, and do not stop it
 WATCH_S = 0.3  # the least time over which a process's use of a core is judged
 _KILL_S = 30  # a process that holds much GPU memory takes a while to go
-_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
+_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER, _PR_SET_PTRACER = 15, 36, 0x59616D61
 
 Activity = Literal["stopped", "idle", "busy"]
 
@@ -122,6 +122,11 @@ def kill_descendants() -> None:
 def adopt_orphans(name: str) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     name_this_process(name)
+
+
+def allow_tracing_from(pid: int) -> None:
+    """Lets that process and its descendants read this one's stack, where Yama would let only its ancestors."""
+    ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)
 
 
 def name_this_process(name: str) -> None:

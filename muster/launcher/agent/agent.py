@@ -232,6 +232,8 @@ class Agent:
             return
         self._silence_s, self._installed = self._silence_s + elapsed_s, installed_version()
         self._gpus.tick(elapsed_s, has_gpu_work=any(each.devices for each in self._processes.values()))
+        for process in self._processes.values():
+            process.follow_progress(self._gpus.are_idle)
         if (owner := self._orders.owner) is None:
             self._stand_by()
             return

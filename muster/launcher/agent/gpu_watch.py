@@ -32,10 +32,10 @@ class GpuWatch:
         if self._child is not None:
             self._listen(self._child, elapsed_s)
 
-    def idle_s(self, devices: list[str]) -> float:
-        """For how long nothing has used the memory of any of these GPUs; 0 if that is not known."""
+    def are_idle(self, devices: list[str]) -> bool:
+        """Whether the last two samples have found nothing that uses their memory. Any thread may ask."""
         gpus = [gpu for gpu in (self.seen.gpus if self.seen else ()) if any(map(gpu.is_called, devices))]
-        return min((self._idle_s.get(gpu.index, 0.0) for gpu in gpus), default=0.0)
+        return min((self._idle_s.get(gpu.index, 0) for gpu in gpus), default=0) >= 2 * watch.SAMPLE_S
 
     def _listen(self, child: Child, elapsed_s: float) -> None:
         before_s, self._silence_s = self._silence_s, self._silence_s + elapsed_s

@@ -6,6 +6,7 @@ does however the watchdog ends, everything below this process is killed.
 
 import contextlib
 import errno
+import functools
 import math
 import os
 import select
@@ -27,6 +28,7 @@ from muster.system.processes import (
     WARNINGS,
     ProcessId,
     adopt_orphans,
+    allow_tracing_from,
     descendants_that_catch,
     kill_descendants,
     signal_descendants,
@@ -74,6 +76,7 @@ def spawn(process: Process, environment: dict[str, str], descriptors: Descriptor
             stderr=descriptors.stderr,
             pass_fds=[] if descriptors.listener is None else [descriptors.listener],
             start_new_session=True,
+            preexec_fn=None if process.patience_s is None else functools.partial(allow_tracing_from, os.getppid()),
         )
     )
     return _unreaped[-1].pid

@@ -2,15 +2,17 @@
 
 import contextlib
 import os
+import select
 import signal
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import msgspec
 import psutil
 
 from muster.launcher.agent import store
+from muster.launcher.agent.progress import Progress
 from muster.launcher.agent.reaper import Life, Signal
 from muster.protocol.agent_link import in_memory, read_file
 from muster.protocol.agents import Exit, Output, Process, ProcessReport, Stream, as_text
@@ -36,6 +38,7 @@ class Supervised:
         self._reaper_lost = False
         self._backlog, self._skipped = bytearray(), 0
         self._meter = ActivityMeter()
+        self._progress: Progress | None = None
         self._asked = 0
         self._warnings: dict[int, int] = {}
         self.signal(0)
@@ -126,10 +129,26 @@ class Supervised:
     def activity(self) -> Activity | None:
         return None if self.life.process is None or self.life.exit else self._meter.read(self.life.process)
 
+    def follow_progress(self, gpus_are_idle: Callable[[list[str]], bool]) -> None:
+        """Output that waits for its reader counts as progress, since the program may be waiting for that."""
+        if self._progress is None and self.process.patience_s is not None and self.life.process is not None:
+            self._progress = Progress(self.life.process, self.process.patience_s, lambda: gpus_are_idle(self.devices))
+            self._progress.start()
+        if self._progress is not None:
+            pipes = select.poll()
+            for pipe in self._pipes:
+                pipes.register(pipe, select.POLLIN)
+            if any(events & select.POLLIN for _, events in pipes.poll(0)):
+                self._progress.has_printed = True
+
     def report(self, spare_pid: int | None) -> ProcessReport:
         life, beat_s, silence_s = self.life, self.process.beat_s, time.monotonic() - self.heard_at
         activity = self.activity() if beat_s is not None and silence_s > 2 * beat_s else None
-        return ProcessReport(life.process and life.process.pid, life.exit, self.gone, silence_s, activity, spare_pid)
+        standstill = self._progress.standstill if self._progress else None
+        if standstill is not None and 2 * standstill.seconds < (self.process.patience_s or 0):
+            standstill = None
+        pid = life.process and life.process.pid
+        return ProcessReport(pid, life.exit, self.gone, silence_s, activity, spare_pid, standstill)
 
     def _tell(self, order: Signal) -> None:
         with contextlib.suppress(OSError):  # `listen` will notice
@@ -139,6 +158,8 @@ class Supervised:
         for pipe, stream in list(self._pipes.items()):
             with contextlib.suppress(BlockingIOError):
                 if data := os.read(pipe, min(most_bytes, _PIPE_BYTES)):
+                    if self._progress is not None:
+                        self._progress.has_printed = True
                     yield stream, data
                 else:
                     del self._pipes[pipe]

@@ -44,6 +44,12 @@ DEFAULTS = {name: default for name, (default, _) in _HEALTH.items()}
     metavar="N",
     help="Go on with a --dp as low as this while nodes are missing.",
 )
+@click.option(
+    "--hang-timeout",
+    type=float,
+    metavar="SECONDS",
+    help="Count it as failed when no rank has made progress for so long.",
+)
 @click.option("--per-node", is_flag=True, help="Start COMMAND once a node, and fill in {node_rank} and its like.")
 @click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="A variable for COMMAND; may be repeated.")
 @click.option("--log-dir", type=click.Path(path_type=Path), help="Where to keep each rank's output.")
@@ -53,6 +59,7 @@ def run(
     context: click.Context,
     settings: Settings,
     min_dp: int | None,
+    hang_timeout: float | None,
     per_node: bool,
     env: tuple[str, ...],
     log_dir: Path | None,
@@ -70,7 +77,7 @@ def run(
     from muster.launcher.cli.follow import follow
     from muster.launcher.workloads.program.command import own_folder
 
-    program = Program(command, read_variables(env), per_node, own_folder())
+    program = Program(command, read_variables(env), per_node, own_folder(), hang_timeout)
     if min_dp is not None and settings.layout.dp != "auto" and min_dp > settings.layout.dp:
         raise ConfigError(
             f"--min-dp {min_dp} is more than --dp {settings.layout.dp}, which is the most that it runs with"

@@ -37,14 +37,16 @@ class Harness:
         self.reading = threading.Event()
         self.reading.set()
 
-    def start(self, *commands, grace_s=30):
+    def start(self, *commands, grace_s=30, hang_timeout_s=None, **options):
         """Text is a shell script for the rank of its place. A list is the command of a single rank."""
         if isinstance(commands[0], str):
             commands = ["sh", "-c", 'shift $RANK; eval "$1"', "-", *commands], len(commands)
         else:
             commands = commands[0], 1
-        settings = load_settings({"dp": commands[1], "device": "cpu", "max_restarts": 0, "drain_timeout": grace_s})
-        program = Program(tuple(commands[0]), folder=str(self.folder))
+        settings = load_settings(
+            {"dp": commands[1], "device": "cpu", "max_restarts": 0, "drain_timeout": grace_s} | options
+        )
+        program = Program(tuple(commands[0]), folder=str(self.folder), hang_timeout_s=hang_timeout_s)
         self.workload = ProgramWorkload(settings, program, self.output)
         launch = Launch.of_program(settings, f"run-{os.getpid()}", program, self.output.folder)
         self.attached = Attached(launch, ProcessHosting(), lambda *_: self.workload, Journal())

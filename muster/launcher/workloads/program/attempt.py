@@ -8,6 +8,7 @@ from collections import defaultdict
 from muster.configs.health import HealthSettings
 from muster.launcher.workloads.base import Attempt, Member, Setup, Surroundings, Verdict, ending, fault_at, rank_status
 from muster.launcher.workloads.output import LastLines
+from muster.launcher.workloads.program.hang import Hang
 from muster.launcher.workloads.program.output import RunOutput
 from muster.launcher.workloads.program.program import Command, Program, Rendezvous, commands_of
 from muster.launcher.workloads.program.report import ProgramError, RunResult, describe_failure
@@ -35,6 +36,8 @@ class ProgramAttempt(Attempt):
             self._member_of.append(member)
         self.members = list(self._numbers)
         self._lines: dict[tuple[Member, str], LastLines] = defaultdict(LastLines)
+        self._patience_s = program.hang_timeout_s or health.step_timeout
+        self._hang: Hang | None = None
         self.error: ProgramError | None = None
         output.begin(list(by_number), is_adopted=setup.served)
 
@@ -55,6 +58,7 @@ class ProgramAttempt(Attempt):
             needs_sigterm=True,
             grace_s=self._health.drain_timeout,
             lease_s=None if around.is_controllers else self._health.orphan_timeout,
+            patience_s=self._patience_s,
         )
 
     def printed(self, member: Member, output: Output) -> None:
@@ -95,6 +99,9 @@ class ProgramAttempt(Attempt):
         )
 
     def fault(self, now: float, *, has_requests: bool) -> Fault | None:
+        return self._failure() or self._stuck()
+
+    def _failure(self) -> Fault | None:
         outcome = self.outcome
         for place, member in zip(self.places, self._member_of, strict=True):
             number = self._numbers[member]
@@ -107,6 +114,37 @@ class ProgramAttempt(Attempt):
                 return fault_at(place, kind, f"it {ending(exit)}", self.setup.clock.time(), log=log)
         return None
 
+    def _stuck(self) -> Fault | None:
+        """Without --hang-timeout it is only told of, and only if a rank waits: a program may be idle on purpose."""
+        was_told, self._hang = self._hang is not None, None
+        standstills = {}
+        for member, number in self._numbers.items():
+            if member.exit is None:
+                standstill = member.report.standstill if member.report and member.current else None
+                if standstill is None or standstill.seconds < self._patience_s:
+                    return None
+                standstills[number] = standstill
+        hang, unit, mask = Hang(standstills), self._program.unit, self.setup.journal.mask
+        if not standstills or not (self._program.hang_timeout_s or hang.waiting):
+            return None
+        self._hang, pairs = hang, list(zip(self.places, map(self._numbers.get, self._member_of), strict=True))
+        if was_told and not self._program.hang_timeout_s:
+            return None
+        culprit, waiting = hang.culprit, set(hang.waiting)
+        fault = fault_at(
+            next(place for place, number in pairs if number == culprit),
+            "stuck",
+            hang.detail(unit),
+            self.setup.clock.time(),
+            waiting_ranks=tuple(place.rank for place, number in pairs if number != culprit and number in waiting),
+            log=tuple(map(mask, self._output.last_lines(culprit))),
+            stack=mask(standstills[culprit].stack or "") or None,
+        )
+        if self._program.hang_timeout_s:
+            return fault
+        self.setup.journal.note(f"{fault.headline()}; --hang-timeout would end it\n{hang.stacks(unit)}", "warning")
+        return None
+
     def conclude(self, fault: Fault | None) -> Verdict | None:
         for (member, _), lines in self._lines.items():
             self.setup.journal.printed(self._numbers[member], lines.finish())
@@ -115,14 +153,24 @@ class ProgramAttempt(Attempt):
             return None
         outcome = self.outcome
         message = describe_failure(outcome, self._output)
-        if not (outcome.lost or outcome.failures):  # its node answers again
+        if self._hang is not None and fault.kind == "stuck":
+            stacks = self.setup.journal.mask(self._hang.stacks(self._program.unit))
+            message = f"{fault.headline()} (--hang-timeout)\n{stacks}\n{message}"
+        elif not (outcome.lost or outcome.failures):  # its node answers again
             message = f"{fault.headline()}\n{message}"
         self.error = ProgramError(message, outcome.exit_status or 1)
-        return Verdict(self.fault(0, has_requests=False) or fault, self.error)
+        return Verdict(self._failure() or fault, self.error)
 
     def ranks(self, now: float) -> list[RankStatus]:
         pairs = zip(self.places, self._member_of, strict=True)
-        return [rank_status(place, _state(member), pid=member.pid) for place, member in pairs]
+        states: dict[int, RankState] = {}
+        if (hang := self._hang) is not None:
+            states = dict.fromkeys(hang.standstills, "waiting")
+            states[hang.culprit] = "stuck"
+        return [
+            rank_status(place, _state(member, states.get(self._numbers[member], "serving")), pid=member.pid)
+            for place, member in pairs
+        ]
 
     @functools.lru_cache(1)  # noqa: B019
     def _commands(self, port: int) -> list[Command]:
@@ -137,9 +185,9 @@ def _went_with_its_node(exit: Exit) -> bool:
     return exit.status == -signal.SIGKILL and exit.trouble is not None
 
 
-def _state(member: Member) -> RankState:
+def _state(member: Member, running: RankState) -> RankState:
     if exit := member.exit:
         return "dead" if exit.status and not exit.told_to_stop else "stopped"
     if member.lost:
         return "unreachable"
-    return "serving" if member.report else "starting"
+    return running if member.report else "starting"

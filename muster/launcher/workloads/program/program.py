@@ -1,5 +1,6 @@
 """A user's program, and the processes that it becomes on a plan."""
 
+import math
 import os
 import re
 from collections import defaultdict
@@ -30,14 +31,18 @@ class Program:
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # these win over muster's defaults
     per_node: bool = False
     folder: str | None = None  # to run in, on the nodes that have it
+    hang_timeout_s: float | None = None
 
     def __post_init__(self) -> None:
         if not self.command or not self.command[0]:
             raise ConfigError("name the program after --, as in: muster run --dp 4 -- python train.py")
+        if self.hang_timeout_s is not None and not 1 <= self.hang_timeout_s < math.inf:
+            raise ConfigError(f"--hang-timeout must be at least 1 second, not {self.hang_timeout_s:g}")
 
     @classmethod
     def of(cls, stored: StoredProgram, variables: Mapping[str, str]) -> "Program":
-        return cls(tuple(map(os.fsdecode, stored.command)), variables, stored.per_node, stored.folder)
+        command = tuple(map(os.fsdecode, stored.command))
+        return cls(command, variables, stored.per_node, stored.folder, stored.hang_timeout_s)
 
     def stored(self, log_folder: Path) -> StoredProgram:
         return StoredProgram(
@@ -46,6 +51,7 @@ class Program:
             per_node=self.per_node,
             folder=self.folder,
             log_folder=str(log_folder),
+            hang_timeout_s=self.hang_timeout_s,
         )
 
     @property

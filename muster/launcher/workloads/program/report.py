@@ -44,7 +44,7 @@ def describe_failure(outcome: RunResult, output: RunOutput) -> str:
     failures, lines = outcome.failures, []
     for node, reason in outcome.lost.items():
         there = [number for number in nodes if nodes[number] == node]
-        lines.append(f"{node} was lost, with {_numbered(unit, there)}: {reason}")
+        lines.append(f"{node} was lost, with {numbered(unit, there)}: {reason}")
     if failures and not outcome.lost:
         first, *failures = failures
         last_lines = output.last_lines(first)
@@ -55,11 +55,11 @@ def describe_failure(outcome: RunResult, output: RunOutput) -> str:
         lines += [f"  | {line}" for line in last_lines]
     afterwards = ""
     if failures:
-        afterwards += f"{_numbered(unit, failures).capitalize()} failed after that. "
+        afterwards += f"{numbered(unit, failures).capitalize()} failed after that. "
     if stopped := [number for number, exit in outcome.exits.items() if exit.told_to_stop]:
-        afterwards += f"muster stopped {_numbered(unit, stopped)}. "
+        afterwards += f"muster stopped {numbered(unit, stopped)}. "
     return "\n".join([*lines, f"{afterwards}Each {unit}'s output is in {output.folder}"])
 
 
-def _numbered(unit: str, numbers: list[int]) -> str:
+def numbered(unit: str, numbers: list[int]) -> str:
     return f"{unit}{'s' if len(numbers) > 1 else ''} {listed(sorted(numbers), most=8)}"
