@@ -3,19 +3,22 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from muster.cluster.forming.leader import RollCall
 from muster.cluster.forming.roster import find_roster, shared_token, with_nnodes
-from muster.cluster.placement import idle
+from muster.cluster.placement import all_keys, idle
 from muster.cluster.private import OwnNode, PrivateRay
 from muster.cluster.ray_node import NodeSpec
 from muster.cluster.session import already_connected, shared_address
 from muster.configs.geometry import Geometry
 from muster.configs.settings import Settings
 from muster.errors import ConfigError
+from muster.topology.inventory import Inventory
 from muster.topology.plan import Plan
 from muster.topology.planner import make_plan
+from muster.topology.pools import with_prefill
 from muster.topology.probe import local_node
 
 if TYPE_CHECKING:
@@ -68,7 +71,7 @@ class ClusterAccess:
     def plan_when_idle(self, geometry: Geometry | None) -> Plan | None:
         """Refuses a layout that would not fit even if all GPUs were free. None where an autoscaler may add some."""
         if self.on_this_machine:
-            return make_plan(self.settings, idle((self._node,)), geometry)
+            return with_prefill(self.settings, idle((self._node,)), partial(make_plan, geometry=geometry))
         if self._address is None:
             raise ConfigError("this Slurm step would form a cluster; start Ray on its nodes, and give that address")
         from muster.cluster.nodes import open_cluster
@@ -78,7 +81,18 @@ class ClusterAccess:
         with open_cluster(self._address) as cluster:
             if may_supply(cluster, self.settings):
                 return None
-            return Reservation(cluster, real_gpus_only=True).acquire(self.settings, geometry, timeout_s=0, dry_run=True)
+            reservation = Reservation(cluster, real_gpus_only=True)
+            whole = (
+                reservation.survey.hardware_for(self.settings, geometry)
+                if self.settings.scaling.prefill_replicas
+                else ()
+            )
+
+            def plan(settings: Settings, nodes: Inventory) -> Plan:
+                taken = all_keys(whole) - all_keys(nodes)
+                return reservation.acquire(settings, geometry, timeout_s=0, without_gpus=taken, dry_run=True)
+
+            return with_prefill(self.settings, whole, plan)
 
     def begin(self) -> None:
         timeout_s = self.settings.cluster.cluster_timeout

@@ -1,7 +1,6 @@
 """Planning without launching, on whichever hardware the settings describe or name."""
 
 import logging
-import math
 import os
 from functools import partial
 from pathlib import Path
@@ -20,7 +19,7 @@ from muster.topology.described import equal_nodes, read_cluster
 from muster.topology.inventory import Inventory
 from muster.topology.plan import Plan
 from muster.topology.planner import make_plan
-from muster.topology.pools import for_prefill, with_prefill
+from muster.topology.pools import ranks_of_pools, with_prefill
 
 _GPUS_A_NODE = 8
 
@@ -78,11 +77,8 @@ def _described(settings: Settings) -> Inventory | None:
         return read_cluster(Path(described.cluster).expanduser())
     if sources[equal] is None:
         return None
-    layout = settings.layout
-    ranks = math.prod(size for size in (layout.tp, layout.pp, layout.dp) if size != "auto")
-    prefill = for_prefill(layout, settings)
-    ranks += math.prod(size for size in (prefill.tp, prefill.pp, settings.scaling.prefill_replicas) if size != "auto")
-    nnodes = layout.nnodes or (1 if described.gpus_per_node else -(-ranks // _GPUS_A_NODE))
+    ranks = sum(ranks_of_pools(settings))
+    nnodes = settings.layout.nnodes or (1 if described.gpus_per_node else -(-ranks // _GPUS_A_NODE))
     return equal_nodes(nnodes, described.gpus_per_node or _GPUS_A_NODE, described.gpu_memory_gib, described.gpu)
 
 

@@ -88,7 +88,6 @@ class RoutingTable(Message, frozen=True, kw_only=True):
     quarantine: list[bytes] = []  # the fingerprints of prompts that have crashed a replica alone
     capacity: int = 0  # requests that would run at once if every replica served
     max_queued: int = 0
-    tiers: dict[str, Endpoint] = {}  # the host tiers that answer, by node
     by_prefix: bool = False  # how requests are routed
     has_served: bool = False
     urgent: bool = False  # whether a change of load is to be reported at once
@@ -105,6 +104,7 @@ class RoutingTable(Message, frozen=True, kw_only=True):
     on_port: tuple[Sibling, ...] = ()  # this deployment and those that share its port, once they are known
     keys: bytes = b""  # the named `Key`s that it admits, as a MessagePack list, which is read only when it changes
     own_key: ChangedKey | None = None
+    tiers: dict[str, Endpoint] = {}  # the host tiers that answer, by node
 
 
 class Load(msgspec.Struct, frozen=True):

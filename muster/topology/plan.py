@@ -53,6 +53,10 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     prefill: "Plan | None" = None  # of the prefill replicas, in a plan that is only shown
 
     @property
+    def all_ranks(self) -> tuple[RankPlan, ...]:
+        return self.ranks + self.prefill.ranks if self.prefill else self.ranks
+
+    @property
     def is_mostly_idle(self) -> bool:
         return self.idle_gpus > len({(rank.node, rank.gpu_id) for rank in self.ranks})
 

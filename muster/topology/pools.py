@@ -1,5 +1,6 @@
 """The plan of a deployment that has prefill replicas beside those that decode."""
 
+import math
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -9,6 +10,20 @@ from muster.configs.settings import Settings
 from muster.errors import PlanError
 from muster.topology.inventory import Inventory
 from muster.topology.plan import Plan
+
+
+def for_main(settings: Settings) -> Layout:
+    """That of the replicas that decode. --nnodes counts the nodes of both pools, so they get their share."""
+    layout, ours, theirs = settings.layout, *ranks_of_pools(settings)
+    return replace(layout, nnodes=layout.nnodes and max(1, layout.nnodes * ours // (ours + theirs)))
+
+
+def ranks_of_pools(settings: Settings) -> tuple[int, int]:
+    """Of those that decode, and of the others. A size of `auto` counts as 1."""
+    main, prefill = settings.layout, for_prefill(settings.layout, settings)
+    sizes = (main.tp, main.pp, main.dp), (prefill.tp, prefill.pp, settings.scaling.prefill_replicas)
+    ours, theirs = (math.prod(size for size in pool if size != "auto") for pool in sizes)
+    return ours, theirs
 
 
 def for_prefill(layout: Layout, settings: Settings) -> Layout:
@@ -23,7 +38,7 @@ def for_prefill(layout: Layout, settings: Settings) -> Layout:
 
 def with_prefill(settings: Settings, nodes: Inventory, plan: Callable[[Settings, Inventory], Plan]) -> Plan:
     """As at a launch, the prefill replicas get what the others leave."""
-    main = plan(settings, nodes)
+    main = plan(replace(settings, layout=for_main(settings)), nodes)
     if not (count := settings.scaling.prefill_replicas):
         return main
     taken = {(rank.node, rank.gpu_id) for rank in main.ranks}
@@ -33,9 +48,11 @@ def with_prefill(settings: Settings, nodes: Inventory, plan: Callable[[Settings,
         own = sum(rank.node == node.name for rank in main.ranks)
         left.append(replace(node, gpus=free, taken_gpus=node.taken_gpus + len(node.gpus) - len(free), own_ranks=own))
     resolved = {"tp": main.tp, "pp": main.pp, "attn_dp_size": main.attn_dp_size, "device": main.device}
-    layout = for_prefill(replace(settings.layout, dp=count, nnodes=None, **resolved), settings)
+    each_nodes = len({rank.node for rank in main.ranks[: main.mesh.replica_size]})
+    nnodes = min(len(nodes), count * each_nodes) if main.device == "cpu" else None  # GPUs are taken where they are
+    layout = for_prefill(replace(settings.layout, dp=count, nnodes=nnodes, **resolved), settings)
     try:
-        prefill = plan(replace(settings, layout=layout), tuple(left))
+        prefill = plan(replace(settings, layout=layout), tuple(sorted(left, key=lambda node: node.own_ranks)))
     except PlanError as error:
         raise PlanError(f"--prefill-replicas {count} do not fit beside the others: {error}") from None
     warnings = main.warnings[:-1] if main.is_mostly_idle else main.warnings  # the last is about the GPUs that it leaves

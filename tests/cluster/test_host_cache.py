@@ -23,7 +23,7 @@ def test_a_prompt_is_computed_once_whichever_node_goes_on_with_it(ray_cluster):
         assert choice["token_ids"] == by_transformers(MODEL, prompt[:length])
         return [muster.status()["cache"][f"{tier}_tokens"] for tier in ("remote", "computed")]
 
-    flags = ["--device", "cpu", "--max-total-tokens", 1024, "--prefill-replicas", 1, "--host-cache-gib", 0.25]
+    flags = ["--device", "cpu", "--max-total-tokens", 1024, "--prefill-replicas", 1, "--nnodes", 2]
     with operating(ray_cluster, *flags) as muster:
         decoding, prefilling = (rank["node"] for rank in muster.status()["ranks"])
         assert decoding != prefilling

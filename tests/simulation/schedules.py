@@ -296,10 +296,10 @@ class Operator:
             return "the waking"
         replicas, ranks, weights = controller.state.replicas, world.live_ranks, spec.weights_of(spec.wanted)
         on_marked = [each for each in replicas if not world.marks.isdisjoint(each.placement.sites)]
-        if world.marks and (on_marked or len(replicas) < spec.target.replicas) and controller.status.obstacle():
+        if world.marks and (on_marked or len(replicas) < spec.target.all_replicas) and controller.status.obstacle():
             self.edit(Drain, node=min(world.marks), drained=False)
             return "an undrain"
-        wanted = [(spec.target.revision, ReplicaPhase.SERVING, None)] * spec.target.replicas
+        wanted = [(spec.target.revision, ReplicaPhase.SERVING, None)] * spec.target.all_replicas
         if [(each.revision, each.phase, each.leaving_since) for each in replicas] != wanted or on_marked:
             return f"{wanted}, with {[(each.id, each.revision, each.phase) for each in replicas]}"
         if [(rank.content, rank.is_open) for rank in ranks] != [(weights.files[FILE], True)] * len(wanted):

@@ -4,6 +4,7 @@ import asyncio
 
 from muster.launcher.controller.host_caches import LINGER_S
 from muster.protocol.edits import Drain, Rollback, Scale
+from tests.simulation import schedules
 from tests.simulation.nodes import BROKEN
 from tests.simulation.test_fleet import sound
 from tests.simulation.test_policies import scene
@@ -87,3 +88,22 @@ async def test_a_gpu_that_is_retired_empties_every_tier_at_once_and_again_when_i
     await it.outcome(it.edit(Scale, replicas=1))
     await asyncio.sleep(5)
     assert len({*generations, tiers(it)["n2"].generation}) == 3
+
+
+class PoolOperator(schedules.Operator):
+    async def start(self, dp, **settings):
+        count = self.random.choice([0, 1]) if dp < len(self.world.gpus) else 0
+        await super().start(dp=dp, prefill_replicas=count, **settings)
+
+    def random_edit(self):
+        if self.world.running and self.random.random() < 0.35:
+            more = self.random.choice([{}, {}, {"max_running_requests": len(self.edits) + 1}])
+            self.update(prefill_replicas=self.random.choice([0, 1, 1, 2]), **more)
+        else:
+            super().random_edit()
+
+
+def test_the_rules_hold_with_two_pools(monkeypatch):
+    monkeypatch.setattr(schedules, "Operator", PoolOperator)
+    for seed in range(60):
+        schedules.run(seed)

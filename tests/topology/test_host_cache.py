@@ -47,6 +47,8 @@ def test_prefill_replicas_are_planned_on_what_the_others_leave():
     plan = plan_from(settings(**pools))
     assert [[rank.gpu_id for rank in each.ranks] for each in (plan, plan.prefill)] == [[0, 1], [2, 3]]
     assert (plan_json(plan)["prefill"]["tp"], plan.idle_gpus) == (2, 0) and "Prefill replicas" in shown(plan)
+    apart = plan_from(settings(nnodes=2, device="cpu", prefill_replicas=1))
+    assert apart.ranks[0].node != apart.prefill.ranks[0].node
     with pytest.raises(PlanError, match="--prefill-replicas 2 do not fit beside the others"):
         plan_from(settings(**pools | {"prefill_replicas": 2}))
 

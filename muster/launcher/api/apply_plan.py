@@ -114,9 +114,9 @@ class ApplyPlan:
             return ApplyStep(name, "keep", settings=settings, client=own, gpus=_gpus(client.status().ranks))
         client.check_owner()
         plan = self._plan(settings)
-        growth = len(plan.ranks) - len(status.ranks) if plan else 0
+        growth = len(plan.all_ranks) - len(status.ranks) if plan else 0
         return ApplyStep(
-            name, "change", details, settings, client, gpus=_gpus(plan.ranks) if plan else None, growth=growth
+            name, "change", details, settings, client, gpus=_gpus(plan.all_ranks) if plan else None, growth=growth
         )
 
     def _check_start(self, name: str, settings: Settings) -> ApplyStep:
@@ -125,7 +125,7 @@ class ApplyPlan:
         if entry and is_wanted(entry.record) and entry.record.applied_to == self._scope:
             plan = self._plan(settings)
             return ApplyStep(
-                name, "restore", settings=settings, record=entry.record, gpus=_gpus(plan.ranks) if plan else None
+                name, "restore", settings=settings, record=entry.record, gpus=_gpus(plan.all_ranks) if plan else None
             )
         launch, server = Launch.of_model(settings, self.listen), settings.server
         self._closers.callback(launch.close)
@@ -134,7 +134,7 @@ class ApplyPlan:
         sibling = Sibling(name=name, port=server.port, max_body_bytes=server.max_body_bytes) if server.port else None
         launch.record = replace(launch.record, applied_to=self._scope, as_sibling=sibling)
         plan = self._plan(settings)
-        return ApplyStep(name, "start", settings=settings, launch=launch, gpus=_gpus(plan.ranks) if plan else None)
+        return ApplyStep(name, "start", settings=settings, launch=launch, gpus=_gpus(plan.all_ranks) if plan else None)
 
     def _plan(self, settings: Settings) -> Plan | None:
         source = find_source(settings)

@@ -23,7 +23,7 @@ from muster.launcher.workloads.base import Workload
 from muster.protocol.spec import PREFILL, Pool
 from muster.protocol.status import StoredError
 from muster.system.clock import Clock
-from muster.topology.pools import for_prefill
+from muster.topology.pools import for_main, for_prefill
 
 _NOW_S = 5  # for a deployment that serves: requests may be waiting, so it takes what is free now
 _AGAIN_S = 0.5
@@ -84,7 +84,7 @@ class Placer:
 
     async def rehearse(self, workload: Workload, count: int) -> None:
         """Raises MusterError unless that many would fit if all GPUs were free. Also fetches their weights."""
-        settings = replace(workload.settings, layout=self._for_more(workload.settings.layout, count))
+        settings = replace(workload.settings, layout=self._for_more(for_main(workload.settings), count))
         request = PlacementRequest(settings, _NOW_S, self.reserver.avoided, self.retired, spreads=True, dry_run=True)
         await self.reserver.prepare(workload, await self.reserver.reserve(workload, request), check=False)
 
@@ -147,7 +147,7 @@ class Placer:
         return sorted(self.reserver.avoided) if placement.plan.device == "cpu" else []
 
     def _layout(self, role: str, revision: int, settings: Settings) -> Layout:
-        layout = self._state.layouts.get(revision, settings.layout)
+        layout = self._state.layouts.get(revision) or for_main(settings)
         return for_prefill(layout, settings) if role == PREFILL else layout
 
     def _for_more(self, layout: Layout, count: int) -> Layout:
@@ -175,7 +175,7 @@ class Placer:
             is_announced, timeout_s = True, _NOW_S if unsupplied else cluster.cluster_timeout
             try:
                 return await self.reserver.place(
-                    workload, pool, settings.layout, timeout_s, self.retired, None, pool.min_dp
+                    workload, pool, for_main(settings), timeout_s, self.retired, None, pool.min_dp
                 )
             except NoRoom as lack:
                 is_too_small = isinstance(lack.cause, PlanError) and not unsupplied

@@ -86,8 +86,8 @@ def start(spec: WorkerSpec, resident: Resident, peers: Communicator, vitals: Vit
 def copier_for(spec: WorkerSpec, stage: Stage, resident: Resident) -> Copier | None:
     if not spec.has_host_cache:
         return None
-    model = [__version__, spec.origin, spec.geometry, spec.plan.precision, spec.engine.speculative_algorithm == "nextn"]
-    encoded = msgspec.msgpack.encode(model)
+    weights = spec.origin, spec.geometry, spec.plan.precision, spec.plan.device  # random ones differ by device
+    encoded = msgspec.msgpack.encode([__version__, weights, spec.engine.speculative_algorithm == "nextn"])
     return Copier(stage, spec.agent.key, lambda: encoded + resident.cache_epoch)
 
 

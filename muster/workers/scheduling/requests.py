@@ -24,6 +24,7 @@ class Request:
     hands_over: bool
     key: str
     weight: float
+    final_length: int = field(init=False)
     billed: int = 0
     scores: bytearray = field(default_factory=bytearray)
     keys: list[bytes] = field(default_factory=list)  # of its full pages
@@ -43,14 +44,13 @@ class Request:
     samples: int = 0  # the steps that have sampled for it
     allowance: int | None = None  # the most that may
 
+    def __post_init__(self) -> None:
+        self.final_length = self.prompt_length + self.sampling.max_tokens
+
     @property
     def held(self) -> Lease:
         assert self.lease is not None
         return self.lease
-
-    @property
-    def final_length(self) -> int:
-        return self.prompt_length + self.sampling.max_tokens
 
     @property
     def reusable(self) -> int:
