@@ -59,8 +59,9 @@ class HostCaches:
         return endpoints
 
     def _faults(self) -> int:
-        """What a faulty GPU computes reaches later layers, other ranks and other nodes. So all tiers are emptied."""
+        """What is computed wrongly reaches later layers, other ranks and other nodes. So all tiers are emptied."""
         retired = {
             (each.node, each.gpu) for own in self._state.replicas for each in self._fleet.causes(own) if each.gpu
         }
-        return zlib.crc32(msgspec.msgpack.encode([self._state.gpu_evidence, sorted(retired)], order="sorted"))
+        faults = self._state.gpu_evidence, sorted(retired), self._state.miscomputed
+        return zlib.crc32(msgspec.msgpack.encode(faults, order="sorted"))

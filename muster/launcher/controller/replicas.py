@@ -98,6 +98,7 @@ class Replicas:
             proven = functools.partial(self._proof, replica)
             if verdict := replica.observe(now, has_requests=bool(load.requests.get(state.id)), proven=proven):
                 self._placer.fleet.count(state, verdict)
+                self._state.miscomputed += verdict.miscomputed
             if state.phase is not Phase.SERVING:
                 self._end_search(state)
             changed |= state.phase is not phase

@@ -103,6 +103,7 @@ class State(msgspec.Struct, kw_only=True):
     restarts: int = 0
     layouts: dict[int, Layout] = {}  # by revision: one replica's, with every `auto` as it was first resolved
     gpu_evidence: dict[str, dict[str, int]] = {}  # by node and device
+    miscomputed: int = 0  # starts that were stopped for wrong results
     quarantine: list[tuple[bytes, float]] = []  # fingerprints, each with the time that it was added
     totals: Totals = msgspec.field(default_factory=Totals)  # of fronts that are gone
     speculation: Speculation = Speculation()  # of starts that are gone

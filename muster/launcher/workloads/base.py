@@ -137,6 +137,7 @@ class Verdict(NamedTuple):
     fault: Fault
     error: MusterError  # to end with, if there is no restart
     against_gpu: int = 0  # 2 retires the fault's GPU
+    miscomputed: bool = False  # so what it has cached is not to be trusted
 
 
 class Attempt(ABC):

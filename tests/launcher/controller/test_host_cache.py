@@ -10,6 +10,7 @@ import psutil
 import pytest
 from msgspec.structs import astuple
 
+from tests.support import sabotage
 from tests.support.checkpoints import NEW_TOKENS, VOCAB
 from tests.support.deployments import post, wait_for
 from tests.support.llama import MODEL, llama
@@ -72,6 +73,17 @@ def test_it_outlives_sleep_a_rank_an_agent_and_a_layout_but_no_flush_or_new_weig
         (blocks,), holders = tier_files(watchdog), [watchdog, *watchdog.children(recursive=True)]
         assert blocks
     wait_for(lambda: all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in holders), 120)
+
+
+def test_nothing_is_used_that_a_replica_with_wrong_answers_has_left(tmp_path):
+    before = sabotage.miscomputes_while(wrong := tmp_path / "wrong", rank=0)
+    with llama(host_cache_gib=0.25, before=before, self_check_interval=0.1, heartbeat_timeout=4) as served:
+        sources(served, prompt(460))
+        watchdog, steps = psutil.Process(served.status().agents[0].pid).parent(), served.status().ranks[0].steps
+        wait_for(lambda: any(tier_files(watchdog)) and served.status().ranks[0].steps > steps + NEW_TOKENS + 6, 120)
+        wrong.touch()
+        wait_for(lambda: (now := served.status()).restarts and now.state == "serving", 120)
+        assert sources(served, prompt(460)) == ((0, 0, 0, 460), 0)
 
 
 def test_a_prefill_replica_computes_long_new_prompts_and_the_others_do_without_it():

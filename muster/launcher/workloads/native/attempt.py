@@ -205,7 +205,8 @@ class NativeAttempt(Attempt):
         if culprit.vitals.is_corrupt:
             evidence = max(evidence, 1)
             self._suspicions.append(Suspicion(culprit.place, "wrong_answer", "held weights that changed in its memory"))
-        return Verdict(fault, error, 0 if fault.kind == "unreachable" else evidence)
+        miscomputed = self._wrong is not None or any(rank.vitals.is_corrupt for rank in self._all)
+        return Verdict(fault, error, 0 if fault.kind == "unreachable" else evidence, miscomputed)
 
     def awaited(self, now: float) -> tuple[RankPlan, str] | None:
         if (last := laggard(self._all)) is None:
