@@ -48,7 +48,7 @@ def check_env(
             addresses = {name: target.address for name, target in targets.items()}
             testing = network or all_pairs
             with Session(reach, addresses, cluster.nic, environments) if testing else contextlib.nullcontext() as test:
-                nodes, tested = _gather(reach, targets, timeout_s), None
+                nodes, tested = gather(reach, targets, timeout_s), None
                 if test is not None:
                     test.await_peers(max(0.5, began + timeout_s * _SHARE_TO_GREET - time.monotonic()))
                     for node in nodes:
@@ -98,7 +98,7 @@ def _check_departed() -> Iterator[Finding]:
         yield warning(host, "node", f"Ray has lost this node ({address})", "start Ray on it again, if it is wanted")
 
 
-def _gather(reach: Reach, targets: Mapping[str, Target], timeout_s: float) -> list[NodeReport]:
+def gather(reach: Reach, targets: Mapping[str, Target], timeout_s: float) -> list[NodeReport]:
     """A greeting tells a node that hangs from one whose probes take all of their time."""
     greetings = reach.start(dict.fromkeys(targets, socket.gethostname))
     reports = {name: reach.start({name: partial(examine, name, timeout_s)}) for name in targets}

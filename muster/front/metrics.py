@@ -8,6 +8,7 @@ from typing import TypeVar, get_args
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
@@ -82,7 +83,22 @@ class Metrics:
 
 
 def exposition(status: Status, totals: Totals, usage: Mapping[str, Usage]) -> bytes:
-    return generate_latest(_Collector(status, totals)) + generate_latest(_UsageCollector(usage))
+    return b"".join(
+        map(generate_latest, (_Collector(status, totals), _HealthCollector(status), _UsageCollector(usage)))
+    )
+
+
+def joined(expositions: Mapping[str, bytes], unanswered: int) -> bytes:
+    """Those of the deployments on one port, by name, as one in which each sample has its deployment."""
+    families: dict[str, Metric] = {}
+    for deployment, text in sorted(expositions.items()):
+        for family in text_string_to_metric_families(text.decode()):
+            samples = [each._replace(labels={"deployment": deployment, **each.labels}) for each in family.samples]
+            families.setdefault(family.name, Metric(family.name, family.documentation, family.type)).samples += samples
+    about = "Deployments on this port that gave no metrics."
+    return generate_latest(
+        _Fixed([*families.values(), GaugeMetricFamily("muster_deployments_unanswered", about, unanswered)])
+    )
 
 
 def _empty_histogram() -> list[float]:
@@ -97,6 +113,44 @@ def _buckets(histogram: list[float]) -> tuple[list[tuple[str, float]], float]:
 
 def _by_model(key: str, sums: Mapping[str, T]) -> list[tuple[str, T]]:
     return [(name.removeprefix(f"{key}/"), value) for name, value in sums.items() if name.startswith(f"{key}/")]
+
+
+class _Fixed(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+class _HealthCollector(Collector):
+    def __init__(self, status: Status) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status, who = self._status, ["rank", "node"]
+        steps = CounterMetricFamily("muster_rank_steps", "Steps that a rank has finished.", labels=who)
+        seconds = CounterMetricFamily("muster_rank_step_seconds", "The time that they took.", labels=who)
+        ratio = GaugeMetricFamily("muster_rank_slowdown_ratio", "A rank's time over that of its peers.", labels=who)
+        for rank in status.ranks:
+            for family, value in ((steps, rank.steps), (seconds, rank.step_s), (ratio, rank.slowdown)):
+                if value is not None:
+                    family.add_metric([str(rank.rank), rank.node], value)
+        yield from (steps, seconds, ratio)
+
+        states = {(rank.node, rank.gpu_device): "ok" for rank in status.ranks if rank.gpu_device}
+        states |= {(each.incident.node, each.incident.gpu or ""): each.state for each in status.unwell}
+        about = "1 for the state of each GPU in use, and of each GPU or node that is not well."
+        hardware = GaugeMetricFamily("muster_hardware_state", about, labels=["node", "gpu", "state"])
+        for part, state in states.items():
+            hardware.add_metric([*part, state], 1)
+        about = "When each signal last came."
+        signals = GaugeMetricFamily("muster_incident_timestamp_seconds", about, labels=["node", "gpu", "signal"])
+        for labels, time in {(each.node, each.gpu or "", each.signal): each.time for each in status.incidents}.items():
+            signals.add_metric(labels, time)
+        is_open = any(each.state == "suspect" for each in status.unwell)
+        yield from (hardware, signals)
+        yield GaugeMetricFamily("muster_breaker_open", "1 while no more hardware may be retired.", is_open)
 
 
 class _UsageCollector(Collector):

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import time
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -10,6 +11,7 @@ from muster.configs.wording import quoted
 from muster.protocol.shares import Share
 from muster.protocol.status import Kind, Status, StoredError
 from muster.protocol.wire import Endpoint
+from muster.system.printable import printable
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,10 @@ class LogLine(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     rank: int | None  # None is muster itself
     text: str
     request: bool = False  # of the request log, which is bounded apart so that it crowds nothing else out
+
+    def shown(self) -> str:
+        source = "request" if self.request else "muster" if self.rank is None else f"rank {self.rank}"
+        return f"{time.strftime('%m-%d %H:%M:%S', time.localtime(self.time))} [{source}] {printable(self.text)}\n"
 
 
 class Sibling(msgspec.Struct, frozen=True, kw_only=True):

@@ -190,5 +190,6 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     exit_status: int | None = None  # of a run's program, once the run has ended
     owner: str | None = None
     team: str | None = None
+    engine: str | None = None  # as --engine names it; None for a run
     unwell: tuple[Unwell, ...] = ()  # the retired and suspect GPUs and nodes of its cluster
     incidents: tuple[Incident, ...] = ()  # the latest on its nodes, oldest first

@@ -66,19 +66,20 @@ class Masker:
         return _without_shapes(self._without_known(text))
 
     def record(self, record: T) -> T:
-        return msgspec.convert(self._value(msgspec.to_builtins(record)), type(record))
+        return msgspec.convert(self.value(msgspec.to_builtins(record)), type(record))
 
     def _without_known(self, text: str) -> str:
         for secret in self._known:
             text = text.replace(secret, MASK)
         return text
 
-    def _value(self, value: Any) -> Any:
+    def value(self, value: Any) -> Any:
+        """Of JSON's types."""
         if isinstance(value, dict):
             return {self.text(name): self._entry(name, item) for name, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self._value(item) for item in value]
+            return [self.value(item) for item in value]
         return self.text(value) if isinstance(value, str) else value
 
     def _entry(self, name: str, value: Any) -> Any:
-        return MASK if isinstance(value, str) and value and is_secret(name) else self._value(value)
+        return MASK if isinstance(value, str) and value and is_secret(name) else self.value(value)

@@ -309,3 +309,8 @@ def miscomputes_while(spec, trigger, *, rank):
 
     if spec.rank == rank and not spec.attempt:
         Stage.forward = wrong
+
+
+@hook
+def unchecked(spec):
+    SelfChecks.tend = lambda *_, **__: None

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 import msgspec
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -25,6 +26,7 @@ from muster.front.backends.http.client import Broken, Client, Message, Unreachab
 from muster.front.http.exchange import Attended, Exchange, error_response, json_response, receive_body
 from muster.front.http.notices import notice, wants_page
 from muster.front.http.server import HttpServer
+from muster.front.metrics import joined
 from muster.front.params import DEPLOYMENT_QUERY
 from muster.front.routes.bodies import named_model
 from muster.front.routes.openai import ANY_MODEL, not_served
@@ -140,9 +142,13 @@ class SharedPort:
         elif path == "/health":
             answers = await self._ask_all(request, path)
             return min(answers, key=lambda answer: answer.status).response()
-        answers = await self._ask_all(request, path if path == "/" else _MODELS)
+        answers = await self._ask_all(request, path if path in ("/", "/metrics") else _MODELS)
         if all(answer.status != 200 for answer in answers):
             return min(answers, key=lambda answer: answer.status).response()  # a refused key before an outage
+        if path == "/metrics":
+            scraped = {answer.deployment: answer.body for answer in answers if answer.status == 200}
+            unanswered = len(members) - sum(answer.status < 500 for answer in answers)
+            return Response(await asyncio.to_thread(joined, scraped, unanswered), media_type=CONTENT_TYPE_LATEST)
         if path == "/":
             admitting = sorted(answer.deployment for answer in answers if answer.status == 200)
             return notice(

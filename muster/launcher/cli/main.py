@@ -36,6 +36,7 @@ _COMMANDS = {
     "undrain": "muster.launcher.cli.change:undrain",
     "keys": "muster.launcher.cli.keys:keys",
     "usage": "muster.launcher.cli.keys:usage",
+    "report": "muster.launcher.cli.report:report",
     "health": "muster.launcher.cli.health:health",
     "quota": "muster.launcher.cli.quota:quota",
     "bench": "muster.launcher.cli.main:bench",

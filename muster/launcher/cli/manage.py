@@ -84,7 +84,7 @@ def logs(name: str | None, address: str | None, rank: int | None, requests: bool
         with contextlib.suppress(KeyboardInterrupt):
             for lines in deployment.lines(follow=follow):
                 wanted = (line for line in lines if rank in (None, line.rank) and requests in (None, line.request))
-                click.echo("".join(map(_format, wanted)), nl=False)
+                click.echo("".join(map(LogLine.shown, wanted)), nl=False)
     return None
 
 
@@ -147,8 +147,3 @@ def _show(
             if not (watch and goes_on()):
                 return
             time.sleep(WATCH_S)
-
-
-def _format(line: LogLine) -> str:
-    source = "request" if line.request else "muster" if line.rank is None else f"rank {line.rank}"
-    return f"{time.strftime('%m-%d %H:%M:%S', time.localtime(line.time))} [{source}] {printable(line.text)}\n"

@@ -44,6 +44,9 @@ def render_status(status: Status, url: str | None = None) -> RenderableType:
         parts.append(plain_text(versions, "yellow"))
     if status.drained:
         parts.append(plain_text(f"Drained: {listed(status.drained, _MAX_ROWS)}", "yellow"))
+    for state in ("retired", "suspect"):
+        if names := [each.incident.name for each in status.unwell if each.state == state]:
+            parts.append(plain_text(f"{state.capitalize()}: {listed(names, _MAX_ROWS)}; see `muster health`", "yellow"))
     parts += _load(status) if status.kind == "launch" else [Text(counted(status.restarts, "restart"))]
     if len(status.fronts) > 1:
         places = Counter(f"{front.node} ({front.url if front.pid else 'down'})" for front in status.fronts)

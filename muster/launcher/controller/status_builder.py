@@ -209,6 +209,7 @@ class StatusBuilder:
             exit_status=self._exit_status,
             owner=record.owner,
             team=spec.wanted.settings.cluster.team or record.owner,
+            engine=None if spec.wanted.program else spec.wanted.settings.workload.engine,
             unwell=tuple(self.fleet.unwell),
             incidents=self.fleet.recent(self.replicas.nodes),
         )

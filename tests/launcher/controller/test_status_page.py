@@ -19,11 +19,13 @@ from muster.configs.server import ServerSettings
 from muster.errors import DeploymentError
 from muster.front.http.auth import RequireKey
 from muster.front.http.shared_port import SharedPort
+from muster.front.metrics import Metrics
 from muster.front.routes.health import health_routes
 from muster.launcher.api.drain import drain
 from muster.launcher.cli.status_view import render_status
 from muster.launcher.cli.terminal import out
 from muster.launcher.registry.local import LocalRegistry
+from muster.protocol.health import Incident, Unwell
 from muster.protocol.records import Sibling
 from muster.protocol.status import Event, Fault, RankStatus, ReplicaStatus, Status
 from muster.system.network import LOOPBACK, bind
@@ -33,7 +35,7 @@ from tests.support.commands import Background
 from tests.support.deployments import wait_for
 from tests.support.llama import MODEL, PROMPT, llama
 from tests.support.sabotage import while_loading
-from tests.support.streams import Stream
+from tests.support.streams import Stream, get
 
 MARKUP = "<img src=x onerror=alert(1)>"
 # WCAG's ratio for the least readable text, after the opacity of all that holds it.
@@ -180,7 +182,7 @@ def on_a_shared_port(fronts, use):
 
     def app_of(front):
         async def snapshot():
-            return front.status, None
+            return front.status, Metrics().totals
 
         routes = Starlette(routes=health_routes(SimpleNamespace(snapshot=snapshot)))
         return lambda *call: RequireKey(routes, front.key, "token")(*call)
@@ -252,6 +254,33 @@ def test_a_pending_deployment_is_dated_and_readable_also_once_contact_is_lost(br
     browser.shows("The server does not answer.")
     assert browser.texts("#state") == ["no contact"]
     check_contrast()
+
+
+def test_failing_hardware_shows_on_the_page_in_the_terminal_and_in_one_scrape_of_a_shared_port(browser):
+    status = status_of("a", "serving", "serving", ("serving", "slow"))
+    gpu = Incident(time=1, node="n", gpu="3", signal="lost", detail=f"cannot be reached: {MARKUP}", retires=True)
+    port, note = replace(gpu, time=2, gpu=None, detail="has a bad port"), replace(gpu, time=3, detail="had Xid 31")
+    ranks = (replace(status.ranks[0], steps=10, step_s=0.25, slowdown=1.5),)
+    unwell = Unwell("retired", gpu), Unwell("suspect", port)
+    status = replace(status, ranks=ranks, unwell=unwell, incidents=(gpu, port, note))
+    assert "Retired: n:3; see `muster health` Suspect: n;" in in_terminal(status)
+
+    def visit(url):
+        browser.open(f"{url}/?deployment=a")
+        browser.shows("The breaker is open")
+        assert browser.texts("#incidents span + span") == [
+            f"GPU 3 of n cannot be reached: {MARKUP} · retired",
+            "Node n has a bad port · suspect",
+            "GPU 3 of n had Xid 31",
+        ]
+        browser.value("document.querySelector('.cell.warn').click()")
+        browser.shows("25.0 ms a step · 1.50 times its peers' time")
+        assert browser.texts("img") == [] and browser.value(LEAST_CONTRAST) >= 4.5
+        scrape = wait_for(lambda: "muster_deployments_unanswered 0" in (text := get(f"{url}/metrics").text) and text)
+        assert re.findall(r'^muster_breaker_open{deployment="(.*)"} 1', scrape, re.MULTILINE) == ["a", "b"]
+
+    keys = {"a": None, "b": None, "locked": "sesame"}
+    on_a_shared_port([SimpleNamespace(status=replace(status, name=name), key=key) for name, key in keys.items()], visit)
 
 
 def test_one_dead_rank_among_1024_is_in_view_here_and_in_the_terminal(browser):
