@@ -72,7 +72,8 @@ class SelfChecks:
             return
         self._tick_at = now + TICK_S
         # Replicas on CPUs share their weights, and the first to be told writes new ones for all.
-        if self._heart.acked.held.is_prepare or (summed := self._resident.summed) is None:
+        is_at_rest = self._heart.acked.held.is_prepare or self._vitals.phase != "serving"
+        if is_at_rest or (summed := self._resident.summed) is None:
             return
         pieces = pieces_of(summed.memory)
         index = next(self._pieces) % len(pieces)

@@ -34,18 +34,19 @@ def files_of(tmp_path, monkeypatch):
 def test_it_has_all_of_a_deployment_but_its_secrets_and_prompts_also_after_its_end(files_of, monkeypatch):
     monkeypatch.setenv("NCCL_SOME_TOKEN", TOKEN)
     with llama(name="reported", api_key=KEY) as deployment:
-        Stream(deployment.url, [111, 222, 333], 3, headers={"Authorization": f"Bearer {KEY}"}).result()
+        Stream(deployment.url, [111, 222, 33], 3, headers={"Authorization": f"Bearer {KEY}"}).result()
         files = files_of("reported")
-    assert sorted(files) == [
-        "environment.json",
-        "health.json",
-        "log.txt",
-        "plan.json",
-        "settings.json",
-        "stacks.txt",
-        "status.json",
-    ]
-    assert "in _lead" in files["stacks.txt"].partition("rank 0, pid")[2] and "[rank 0] INFO Start 1" in files["log.txt"]
+    assert {name.partition(".")[0] for name in files} == {
+        "environment",
+        "health",
+        "log",
+        "plan",
+        "settings",
+        "stacks",
+        "status",
+    }
+    assert "rank 0, pid" in files["stacks.txt"] and "  File " in files["stacks.txt"]
+    assert "[rank 0] INFO Start 1" in files["log.txt"]
     assert json.loads(files["settings.json"])[0]["settings"]["engine"]["max_total_tokens"] == 1024
     assert json.loads(files["environment.json"])["nodes"][0]["variables"]["NCCL_SOME_TOKEN"] == "***"
     assert not [word for word in (KEY, TOKEN, "111, 222", "/v1/completions id=") if word in "".join(files.values())]

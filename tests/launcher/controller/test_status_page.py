@@ -19,6 +19,7 @@ from muster.configs.server import ServerSettings
 from muster.errors import DeploymentError
 from muster.front.http.auth import RequireKey
 from muster.front.http.shared_port import SharedPort
+from muster.front.keys.keyring import Keyring
 from muster.front.metrics import Metrics
 from muster.front.routes.health import health_routes
 from muster.launcher.api.drain import drain
@@ -184,8 +185,8 @@ def on_a_shared_port(fronts, use):
         async def snapshot():
             return front.status, Metrics().totals
 
-        routes = Starlette(routes=health_routes(SimpleNamespace(snapshot=snapshot)))
-        return lambda *call: RequireKey(routes, front.key, "token")(*call)
+        routes = Starlette(routes=health_routes(SimpleNamespace(snapshot=snapshot, usage={})))
+        return lambda *call: RequireKey(routes, Keyring(front.key), "token", None)(*call)
 
     async def serve():
         async with contextlib.AsyncExitStack() as closers:
