@@ -41,6 +41,11 @@ def kept_by_layer(geometry: Geometry, shard: Shard, item: int, fp8_cache: bool, 
     return [kept[id(layer)] for layer in layers]
 
 
+def state_rows(requests: int, drafts: int) -> int:
+    """Drafts are tried on a copy of each request's state, and padding on one more."""
+    return 2 * requests + 1 if drafts else requests
+
+
 def bytes_of(kind: Kind, kept: tuple[Kept, ...]) -> int:
     return sum(each.size for each in kept if each.kind == kind)
 

@@ -11,6 +11,7 @@ from muster.configs.geometry import Geometry
 from muster.configs.model import Precision
 from muster.configs.wording import counted, in_units
 from muster.errors import PlanError
+from muster.topology.caches import state_rows
 from muster.topology.memory import Footprint
 from muster.topology.mesh import Mesh
 from muster.topology.placement import Seat, runs_of
@@ -33,11 +34,13 @@ class Workload:
     gpu_share: float  # of a GPU's memory, for weights and cache
     pp_layers: tuple[int, ...] = ()  # a split by hand
     nextn: bool = False  # the last stage drafts with the NextN layer
+    drafts: int = 0
     requests: int = 1  # that a replica runs at once
 
     def footprint(self, mesh: Mesh, tp_rank: int = 0) -> Footprint:
         requests = -(-self.requests // mesh.attn_dp_size)
-        return Footprint(self.geometry, shard(self.geometry, mesh, tp_rank), self.precision, self.nextn, requests)
+        rows = state_rows(requests, self.drafts)
+        return Footprint(self.geometry, shard(self.geometry, mesh, tp_rank), self.precision, self.nextn, rows)
 
 
 class Holding(NamedTuple):

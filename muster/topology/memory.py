@@ -19,9 +19,9 @@ class Footprint:
     """What one shard of the model takes, for any run of layers."""
 
     def __init__(
-        self, geometry: Geometry, shard: Shard, precision: Precision, nextn: bool = False, requests: int = 1
+        self, geometry: Geometry, shard: Shard, precision: Precision, nextn: bool = False, rows: int = 1
     ) -> None:
-        """With `nextn`, that layer goes with the model's last. `requests` is how many run at once on this shard."""
+        """With `nextn`, that layer goes with the model's last. `rows` are the states that this shard keeps."""
         self.layers, self._nextn, self._geometry = geometry.layers, nextn, geometry
         self._item = FLOAT32 if precision.dtype == "float32" else 2
         self._fp8_block = geometry.scale_block if precision.fp8_weights else None
@@ -35,7 +35,7 @@ class Footprint:
         self._weights_before = [0, *accumulate(sizes)]
         kept = kept_by_layer(geometry, shard, self._item, precision.fp8_cache, nextn)
         self._cache_before = [0, *accumulate(bytes_of("pages", each) // PAGE_TOKENS for each in kept)]
-        self._state_before = [0, *accumulate(requests * bytes_of("state", each) for each in kept)]
+        self._state_before = [0, *accumulate(rows * bytes_of("state", each) for each in kept)]
         if geometry.vision and shard.sees:
             self._weights_before[0] -= self._weights(tower_weights(geometry.vision, geometry.hidden))
         if nextn:

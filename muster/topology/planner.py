@@ -64,6 +64,7 @@ def make_plan(settings: Settings, inventory: Inventory, geometry: Geometry | Non
             gpu_share=settings.engine.gpu_share,
             pp_layers=layout.pp_layers,
             nextn=_drafts_with_nextn(settings.engine, geometry),
+            drafts=settings.engine.drafts,
             requests=settings.engine.max_running_requests,
         )
 
@@ -180,11 +181,8 @@ def _precision(settings: Settings, geometry: Geometry, device: Device, nodes: In
 
 
 def _drafts_with_nextn(engine: EngineSettings, geometry: Geometry) -> bool:
-    if engine.speculative_algorithm and geometry.delta:
-        raise ModelError(
-            f"--speculative-algorithm does not work with {geometry.model_type}: "
-            "its linear attention cannot take back a draft that is rejected"
-        )
+    if engine.speculative_algorithm == "nextn" and geometry.delta:
+        raise ModelError(f"--speculative-algorithm nextn does not work with {geometry.model_type}; ngram does")
     if engine.speculative_algorithm == "nextn" and not geometry.has_nextn:
         raise ModelError(
             f"--speculative-algorithm nextn needs a NextN layer, and this {geometry.model_type} model has none "

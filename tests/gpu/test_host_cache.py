@@ -52,3 +52,12 @@ def test_it_outlives_sleep_and_a_rank_that_then_captures_its_graphs(layout):
         wait_for(lambda: launch.status()["restarts"], 60)
         assert launch.greedy(prompt, 1) == expected
         assert launch.status()["cache"]["host_tokens"] == 2 * 448
+
+
+def test_linear_attention_speculates_from_graphs():
+    requests = [
+        replace(each, prompt=each.prompt * 5) for each in random_requests([9, 40], 64, max_tokens=99, logprobs=20)
+    ]
+    engine = on_gpu(SMALL["hybrid"], speculative_algorithm="ngram", speculative_ngram_min=1)
+    errors = logprob_errors(run_from_graphs(engine, requests), on_gpu(SMALL["hybrid"]).run(requests))
+    assert engine.scheduler.drafted and median_error("drafts over a state", errors) < 0.03

@@ -77,7 +77,7 @@ def test_linear_attention_is_right_under_preemption_repeated_prefixes_padding_an
     resumed = [replace(request, generated=alone[request.request][:69]) for request in requests]
     assert ids(crowded.run(resumed)) == [tokens[69:] for tokens in alone]
     with pytest.raises(ModelError, match="does not work with kimi_linear"):
-        engine(speculative_algorithm="ngram")
+        engine(speculative_algorithm="nextn")
 
 
 def test_a_resumed_request_goes_on_unchanged(alone):

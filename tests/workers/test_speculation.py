@@ -1,5 +1,7 @@
 """Drafts may change how many tokens a step yields, and nothing else."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from msgspec.structs import replace
@@ -197,3 +199,29 @@ def test_settings_that_cannot_speculate_are_refused(options, said):
 def test_a_checkpoint_without_the_layer_is_refused_by_name(name, said):
     with pytest.raises(ConfigError, match=f"nextn needs a NextN layer.*{said}"):
         LocalEngine(tiny_checkpoint(name), speculative_algorithm="nextn")
+
+
+@pytest.mark.parametrize("case", ["preemption", "graphs"])
+def test_a_state_takes_in_only_the_drafts_that_are_accepted(case):
+    """Each draft is made right or wrong, since a random model repeats nothing."""
+    options = {"max_total_tokens": 384} if case == "preemption" else {"chunked_prefill_size": 50}
+    asked = [replace(each, sampling=replace(each.sampling, max_tokens=60)) for each in requests()[:3]]
+    plain = LocalEngine("kimi_linear", disable_prefix_cache=True).run(asked)
+    texts = [torch.tensor(each.prompt + made + [0] * 9) for each, made in zip(asked, ids(plain), strict=True)]
+    engine = drafting("kimi_linear", "ngram", (3, 3, 2, 3, 0, 1, 3), max_running_requests=4, **options)
+
+    def look_up(text, rows, ends, lengths, count):
+        drafts = torch.full((len(rows), count), -1)
+        for guesses, row, end in zip(drafts, rows.tolist(), ends.tolist(), strict=True):
+            if own := [whole for whole in texts if end and whole[: end + 1].equal(text[row, : end + 1].long())]:
+                guesses.copy_(own[0][end + 1 : end + 1 + count])
+                guesses[end % 5 :] = -1 if end % 7 == 0 else 1
+        return drafts
+
+    engine.runner._drafter._kernels = SimpleNamespace(look_up=look_up)
+    if case == "graphs":
+        capture(engine.runner, [4, 16, 32], [2, 4])
+    assert_same(engine.run(asked), plain)
+    scheduler = engine.scheduler
+    assert 50 < scheduler.accepted < scheduler.drafted - 20 and bool(scheduler.preemptions) == (case == "preemption")
+    assert engine.spec.plan.ranks[0].state_bytes == engine.runner.stage.state_bytes

@@ -245,7 +245,8 @@ class Runner:
 
     def _forward(self, size: int, images: Seen = (), wanted: torch.Tensor | None = None) -> None:
         positions = self.stage.backend.buffers.positions[:size]
-        hidden = self.stage.forward(self._inputs.tokens[:size], positions, images, wanted)
+        columns = self._inputs.entries.columns[:size] if self._drafts else None
+        hidden = self.stage.forward(self._inputs.tokens[:size], positions, images, wanted, columns)
         if hidden is not None:
             self._hidden[slice(size) if wanted is None else wanted] = hidden
 

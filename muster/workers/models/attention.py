@@ -11,10 +11,12 @@ from torch import Tensor
 from muster.kernels.attention.formats import bytes_by_head
 from muster.kernels.attention.interface import Allocate, GroupedBackend, IndexerInput, LatentBackend, LayerCache
 from muster.kernels.layers.interface import DeltaInput, DeltaState, Normed
+from muster.topology.caches import state_rows
 from muster.topology.layers import DeltaWeights, GroupedWeights, LatentWeights, Matrix
 from muster.workers.models.graph_breaks import outside_graph
 from muster.workers.models.parts import Flow, Parts
 from muster.workers.models.side_stream import SideStream
+from muster.workers.models.trials import Trial
 
 
 class GroupedQuery:
@@ -148,8 +150,8 @@ class Latent:
 class Delta:
     """Linear attention by the gated delta rule."""
 
-    def __init__(self, parts: Parts, weights: DeltaWeights, rows: int) -> None:
-        sizes, heads = weights.sizes, parts.shard.delta_heads
+    def __init__(self, parts: Parts, weights: DeltaWeights, requests: int, drafts: int) -> None:
+        sizes, heads, rows = weights.sizes, parts.shard.delta_heads, state_rows(requests, drafts)
         self._kernels, self._eps, self._width = parts.kernels, parts.geometry.norm_eps, sizes.head_dim
         self._heads = slice(2 * sizes.head_dim + heads.start, 2 * sizes.head_dim + heads.stop)
         self._qkv, self._taps, self._down = map(parts.matrix, (weights.qkv, weights.taps, weights.down))
@@ -160,6 +162,11 @@ class Delta:
             ((rows, len(heads), sizes.head_dim, sizes.head_dim), torch.float32),
             ((rows, sizes.taps - 1, len(self._taps.values)), parts.loader.dtype),
         )
+        widths = (len(self._taps.values), len(heads) * sizes.head_dim, len(heads)) if drafts else ()
+        self._inputs = [  # of each row's last decode: qkv, decay and strength
+            torch.zeros(requests + 1, 1 + drafts, width, dtype=parts.loader.dtype, device=parts.loader.device)
+            for width in widths
+        ]
 
     def allocate(self, pages: int, allocate: Allocate | None) -> None:
         allocate = allocate or (lambda shape, dtype: self._bias.new_empty(shape, dtype=dtype))
@@ -176,5 +183,15 @@ class Delta:
         decay = kernels.linear(narrow[:, :width], self._decay)
         gate = kernels.linear(narrow[:, width : 2 * width], self._gate)
         given = DeltaInput(qkv, self._taps.values, decay, self._bias, self._rate, narrow[:, self._heads])
+        if flow.trial is not None:
+            self._prepare(flow.trial, given)
         mixed = kernels.rms_norm(kernels.delta_rule(given, flow.runs, self._state), self._norm, self._eps)
         return kernels.linear(mixed.flatten(1).mul_(gate.sigmoid_()), self._out)
+
+    def _prepare(self, trial: Trial, given: DeltaInput) -> None:
+        qkv, decay, strength = (kept[trial.rows].flatten(0, 1) for kept in self._inputs)
+        self._kernels.delta_rule(given._replace(qkv=qkv, decay=decay, strength=strength), trial.accepted, self._state)
+        for state in self._state:
+            state[trial.copies] = state[trial.rows]
+        for kept, new in zip(self._inputs, (given.qkv, given.decay, given.strength), strict=True):
+            kept[trial.places] = new

@@ -10,6 +10,7 @@ from muster.kernels.layers.interface import LayerKernels, Runs, Weight
 from muster.topology.layers import Matrix, Slice, Stack, Vector
 from muster.topology.shards import Shard
 from muster.workers.distributed.collectives import Communicator
+from muster.workers.models.trials import Trial
 from muster.workers.weights.loader import Loader
 
 
@@ -51,6 +52,7 @@ class Flow:
     rope_table: Tensor
     sharers: Callable[[], Communicator | None]  # the ranks that each select for some of the planned step's tokens
     runs: Runs | None = None  # for linear attention
+    trial: Trial | None = None  # likewise, with drafts
     chosen: Tensor | None = None  # the latest selection
 
     def keep_chosen(self, chosen: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from muster.kernels.attention.interface import (
 )
 from muster.kernels.attention.registry import open_backend
 from muster.kernels.layers.interface import LayerKernels, Normed, Runs
-from muster.topology.caches import Kind, bytes_of, kept_by_layer
+from muster.topology.caches import Kind, bytes_of, kept_by_layer, state_rows
 from muster.topology.layers import (
     DeltaWeights,
     GroupedWeights,
@@ -41,6 +41,7 @@ from muster.workers.models.mlp import Dense, Mixture
 from muster.workers.models.parts import Flow, Parts
 from muster.workers.models.rope import rope_table
 from muster.workers.models.tower import Tower
+from muster.workers.models.trials import Trials
 from muster.workers.weights.loader import Loader
 
 Seen = Sequence[tuple[slice, Tensor | None]]  # images' places in a step, with their states on the rank with the tower
@@ -51,10 +52,10 @@ _SHARED_FROM = 2  # contexts, in units of top-k. Below that, scores cost less th
 class _Layer:
     attention: GroupedQuery | Latent | Delta
 
-    def __init__(self, parts: Parts, weights: Layer, backend: Any, limits: Limits) -> None:
+    def __init__(self, parts: Parts, weights: Layer, backend: Any, limits: Limits, drafts: int) -> None:
         attention, mlp = weights.attention, weights.mlp
         if isinstance(attention, DeltaWeights):
-            self.attention = Delta(parts, attention, limits.max_requests)
+            self.attention = Delta(parts, attention, limits.max_requests, drafts)
         elif isinstance(attention, GroupedWeights):
             self.attention = GroupedQuery(parts, attention, backend)
         else:
@@ -111,12 +112,17 @@ class Stage:
             declared.append(layer)
             self._nextn = _NextN(parts.of_layer(geometry.layers), weights)  # as does a checkpoint without it
         held = range(layers.start, layers.stop + 1 if drafts else layers.stop)
-        self._layers = [_Layer(parts.of_layer(index), declared[index], self.backend, limits) for index in held]
+        self._layers = [
+            _Layer(parts.of_layer(index), declared[index], self.backend, limits, engine.drafts) for index in held
+        ]
         self._depth = len(layers)  # a NextN layer follows these
         self.held_layers = held
         self.declared_cache = kept_by_layer(geometry, own, self.dtype.itemsize, fp8_cache, nextn)  # of the whole model
         self.page_bytes = sum(bytes_of("pages", self.declared_cache[index]) for index in held)
-        self.state_bytes = limits.max_requests * sum(bytes_of("state", self.declared_cache[index]) for index in held)
+        rows = state_rows(limits.max_requests, engine.drafts)
+        self.state_bytes = rows * sum(bytes_of("state", self.declared_cache[index]) for index in held)
+        tries = self.state_bytes and engine.drafts
+        self._trials = Trials(limits.max_requests, engine.drafts, self.device) if tries else None
         sizes = geometry.attention
         turns = isinstance(sizes, GroupedAttention) or sizes.has_rope
         self._rope_table = rope_table(geometry.rope, sizes.rope_dim, limits.max_context if turns else 0, self.device)
@@ -152,14 +158,23 @@ class Stage:
         self._prompt_context = max((span.context for span in batch.spans or () if span.tokens > 1), default=0)
 
     def forward(
-        self, tokens: Tensor, positions: Tensor, images: Seen = (), wanted: Tensor | None = None
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        images: Seen = (),
+        wanted: Tensor | None = None,
+        columns: Tensor | None = None,
     ) -> Tensor | None:
         """Runs the batch that was planned. Hidden states go on to the next stage; the last returns them.
 
         A last stage without attention groups may be told which tokens are `wanted`. Its last MLP takes only those.
+        With drafts it needs `columns`, as in `Entries`.
         """
         flow, indexer = Flow(positions, self._rope_table, self._sharers), self.geometry.indexer
-        if self.state_bytes:
+        if self._trials:
+            assert columns is not None
+            flow.runs, flow.trial = self._trials.plan(positions, self.backend.buffers.rows[: len(tokens)], columns)
+        elif self.state_bytes:
             flow.runs = Runs.of(positions, self.backend.buffers.rows[: len(tokens)], self.limits.max_requests)
         if self.is_first:
             hidden = self._embed(tokens, images)

@@ -116,6 +116,7 @@ class Scheduler:
         self._chunk_limit = ChunkLimit(capacity.stall_s / capacity.stages, capacity.graph_sizes)
         self._requests: dict[int, Request] = {}
         self._prefill_time = PrefillTime()
+        self._snapshots_replies = capacity.has_state and not capacity.drafts  # or only the ranks know a state's length
         sizes = pages_for(capacity.kv_tokens), capacity.requests
         self._groups = [
             _Group(number, CacheManager(number, *sizes, has_state=capacity.has_state, copiers=capacity.copiers))
@@ -279,7 +280,7 @@ class Scheduler:
             for _ in range(lacking):
                 lease.pages.append(pool.take())
                 part.pages.append((lease.row, len(lease.pages) - 1, lease.pages[-1]))
-            if self.capacity.has_state and (before := request.reach(0) - 1) % _SNAPSHOT_TOKENS == 0:
+            if self._snapshots_replies and (before := request.reach(0) - 1) % _SNAPSHOT_TOKENS == 0:
                 self._snapshot(request, before // PAGE_TOKENS, part)
             part.decodes.append((lease.row, request.reach(step.width - 1)))
             _await(request, step.width, flight)

@@ -105,7 +105,7 @@ def any_layout(dice, name):
     tp, pp = dice.choice([(1, 1), (2, 1), (1, 2), (2, 2), (3, 1)])
     groups = dice.choice([1, tp])
     layout = {"tp": tp, "pp": pp, "attn_dp_size": groups, "max_running_requests": 4 * groups}
-    if name != "kimi_linear" and dice.random() < 0.3:
+    if dice.random() < 0.3:
         layout["speculative_algorithm"] = "ngram"
     return layout | {"max_total_tokens": dice.choice([320, 1024]), "chunked_prefill_size": dice.choice([100, 512])}
 
