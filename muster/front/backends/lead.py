@@ -20,6 +20,8 @@ _OTHER_WEIGHTS = "The model's weights were replaced before this request could fi
 class TokenRequest(Work):
     """The front's `TokenStream`. It is kept as its prompt and its tokens so far."""
 
+    __slots__ = ("_over", "_unread", "generated", "weights")
+
     def __init__(
         self, router: Router, model: int, ids: list[int], prompt: Prompt, sampling: Sampling, key: Key
     ) -> None:

@@ -37,6 +37,9 @@ class Prompt:
 class Work:
     """An open request. Any replica of its model can take it up where another has left off."""
 
+    # What each token touches. CPython reads the others slowly once an object has over 30.
+    __slots__ = ("__dict__", "_waiter", "crashes", "error", "is_cut_short", "last_progress", "made")
+
     def __init__(
         self, model: int, prompt: Prompt, now: float, key: Key = OWN_KEY, *, priority: int = 0, longest: int = 0
     ) -> None:

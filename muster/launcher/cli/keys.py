@@ -1,7 +1,6 @@
 """`muster keys` and `muster usage`."""
 
 import contextlib
-import math
 import re
 import sys
 import time
@@ -102,7 +101,7 @@ def add(name: str, address: str | None, digest: str | None, **values: Any) -> No
             for deployment, trouble in book.add(key).items():
                 _say(f"{deployment} does not have the key yet: {trouble}")
             for deployment in book.not_running(key.deployments):
-                _say(f"{deployment} does not run now. It admits the key once it does.")
+                _say(f"No deployment named {deployment} runs now. One that starts later admits the key.")
     if digest is None:
         click.echo(secret)
 
@@ -139,8 +138,7 @@ def list_keys(address: str | None, as_json: bool) -> None:
         found = book.keys()
     if as_json:
         return click.echo(msgspec.json.encode({"schema": 1, "keys": list(map(as_shown, found))}))
-    headings = "key", "deployments", "requests/min", "tokens/min", "at once", "weight", "cache group", "expires"
-    return _print_table(headings, list(map(_row, found)), "There are no keys.")
+    return _print_table(("key", "deployments", "expires", "settings"), list(map(_row, found)), "There are no keys.")
 
 
 @click.command()
@@ -199,16 +197,20 @@ def _check_heard(troubles: dict[str, str], done: str) -> None:
 
 
 def _row(key: Key) -> list[str]:
-    limits = (key.requests_per_minute, key.tokens_per_minute, key.max_concurrent)
-    expiry = "-" if key.expires is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(key.expires))
-    return [
-        key.name,
-        ",".join(key.deployments),
-        *("-" if limit is None else f"{limit:,}" for limit in limits),
-        f"{key.weight:g}",
-        key.cache_group or "-",
-        "expired" if (key.expires or math.inf) <= time.time() else expiry,
-    ]
+    expiry = "never"
+    if key.expires is not None:
+        expiry = (
+            time.strftime("%Y-%m-%d %H:%M", time.localtime(key.expires)) if key.expires > time.time() else "expired"
+        )
+    settings = {
+        "{:,} requests/min": key.requests_per_minute,
+        "{:,} tokens/min": key.tokens_per_minute,
+        "{:,} at once": key.max_concurrent,
+        "weight {:g}": key.weight,
+        "cache group {}": key.cache_group,
+    }
+    shown = (form.format(value) for form, value in settings.items() if value is not None)
+    return [key.name, ", ".join(key.deployments), expiry, ", ".join(shown)]
 
 
 def _print_table(headings: tuple[str, ...], rows: list[list[str]], if_empty: str) -> None:

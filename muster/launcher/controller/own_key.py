@@ -12,8 +12,6 @@ def changed_key(asked: str | None, spec: Spec, launched: str | None) -> ChangedK
     """For a deployment that has a key, or is to get one. None if it has that key already. Blocks."""
     if asked is None:  # an `apply` that lacks its variable must not open the deployment to all
         raise ConfigError("--api-key cannot be taken away while it runs; give one, or stop it and launch it again")
-    if not asked.strip():
-        raise ConfigError("--api-key is empty")
     is_same = is_same_key(asked, spec.key_digest) if spec.key_digest else asked.strip() == (launched or "").strip()
     return None if is_same else ChangedKey(key_digest(asked), digest_of(asked))
 

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -56,6 +57,16 @@ def only_front(deployment, number):
     return suspended(psutil.Process(deployment.status().fronts[1 - number].pid))
 
 
+def let_fronts_talk():
+    """Each answers a new key with all its news, and has heard the other's by the time of a second."""
+    for _ in range(2):
+        add_key(uuid.uuid4().hex, NAME)
+
+
+def metrics_with(deployment, line):
+    return wait_for(lambda: line in (text := get(f"{deployment.url}/metrics", headers=OWN).text) and text, what=line)
+
+
 def at_each_front(deployment, headers):
     statuses = []
     for number in (0, 1):
@@ -81,8 +92,7 @@ def test_a_key_counts_at_once_for_its_deployments_and_inference_alone_until_it_i
     assert "alice" not in listed and listed["stranger"]["weight"] == 2
     assert ask(deployment, add_key("alice", NAME)).status_code == 200 and ask(deployment, key).status_code == 401
 
-    metrics = get(f"{deployment.url}/metrics", headers=OWN).text
-    assert 'muster_key_requests_total{key="alice"} 3.0' in metrics
+    metrics = metrics_with(deployment, 'muster_key_requests_total{key="alice"} 3.0')
     log = command("logs", NAME)
     assert "status=200 key=alice prompt=" in log and "Keys withdrawn: alice" in log
     files = [path.read_text(errors="replace") for path in state_folder().rglob("*") if path.is_file()]
@@ -118,7 +128,7 @@ def test_limits_hold_at_the_other_front(deployment, slow):
     def refusal_after(first, key):
         with only_front(deployment, 0):
             first(key)
-        deployment.status(), deployment.status()  # by which each front has spoken, and heard what the other said
+        let_fronts_talk()
         with only_front(deployment, 1):
             reply = ask(deployment, key)
         assert reply.status_code == 429
@@ -136,10 +146,10 @@ def test_limits_hold_at_the_other_front(deployment, slow):
     message, wait_s = refusal_after(once, add_key("poor", NAME, "--tokens-per-minute", 1))
     assert "limit of 1 token a minute" in message and wait_s > 60
     assert len(streams[0].result()) == 300
-    deployment.status(), deployment.status()
+    let_fronts_talk()
     assert ask(deployment, one).status_code == 200
     assert [usage_of(NAME)[name]["rejected"] for name in ("one", "rare", "poor")] == [1, 1, 1]
-    assert 'muster_requests_total{outcome="rejected"} 3.0' in get(f"{deployment.url}/metrics", headers=OWN).text
+    metrics_with(deployment, 'muster_requests_total{outcome="rejected"} 3.0')
 
 
 def test_usage_is_what_the_clients_counted_across_a_ranks_kill_and_no_prefix_is_shared(deployment, slow):
@@ -155,7 +165,7 @@ def test_usage_is_what_the_clients_counted_across_a_ranks_kill_and_no_prefix_is_
     assert [count(name, max_tokens=0) for name in ("left", "right", "left")] == [0, 0, 128]
     with ThreadPoolExecutor() as pool:
         asked = [pool.submit(count, name, max_tokens=150, n=n) for name, n in (("left", 1), ("right", 2))]
-        wait_for(lambda: all(usage_of(NAME)[name]["generated_tokens"] for name in keys), 120)
+        wait_for(lambda: all(usage_of(NAME).get(name, {}).get("generated_tokens") for name in keys), 120)
         os.kill(deployment.status().ranks[0].pid, signal.SIGKILL)
         slow()
         assert [each.result(180) for each in asked] == [128, 128]
@@ -208,5 +218,6 @@ def test_another_engine_gets_a_salt_and_neither_the_secret_nor_a_priority(tmp_pa
             assert post(deployment, path, headers=key).status_code == 403
         command("keys", "update", "guest", "--reset", "requests-per-minute", "--tokens-per-minute", 1)
         assert [ask(deployment, key, "Hello").status_code for _ in range(2)] == [200, 429]
+        wait_for(lambda: usage_of("relayed").get("guest", {}).get("rejected"))
     counts = {"requests": 5, "rejected": 1, "prompt_tokens": 3 * 5 + 2, "cached_tokens": 1, "generated_tokens": 11}
     assert usage_of("relayed")["guest"] == counts
