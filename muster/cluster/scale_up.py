@@ -32,14 +32,13 @@ def may_supply(cluster: Cluster, settings: Settings) -> bool:
 def await_gpus(cluster: Cluster, settings: Settings, announce: Callable[[str], None]) -> bool:
     """With --device cuda on a cluster that may grow, waits until it has the free GPUs for the layout, and says so.
 
-    A size of `auto` counts as 1. The request is a pending placement group, which holds nothing and ends with this
-    process. `request_resources` would outlive it, and replace what other users have asked for.
+    The request is a pending placement group, which holds nothing and ends with this process.
+    `request_resources` would outlive it, and replace what other users have asked for.
     """
     if not may_supply(cluster, settings):
         return False
     layout, timeout_s = settings.layout, settings.cluster.cluster_timeout
-    tp, pp, dp = (size if isinstance(size, int) else 1 for size in (layout.tp, layout.pp, layout.dp))
-    wanted = -(-tp * pp * dp // layout.ranks_per_gpu)
+    wanted = layout.fewest_gpus
     unusable = {*marked_nodes(), *layout.exclude}  # free GPUs there must not pass for those that are asked for
     ids = ",".join(member.id for member in cluster.members() if member.name in unusable)
     selectors = [{NODE_ID_LABEL: f"!in({ids})"}] * wanted if ids else None

@@ -43,3 +43,9 @@ class Layout(Section, frozen=True):
     device: Annotated[
         Device | Literal["auto"], about("Where ranks compute; auto takes GPUs if there are any.", cost="rollout")
     ] = "auto"
+
+    @property
+    def fewest_gpus(self) -> int:
+        """A size of `auto` counts as 1."""
+        tp, pp, dp = (size if isinstance(size, int) else 1 for size in (self.tp, self.pp, self.dp))
+        return -(-tp * pp * dp // self.ranks_per_gpu)

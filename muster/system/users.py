@@ -5,15 +5,17 @@ import os
 
 from muster.configs.wording import quoted
 from muster.errors import ConfigError
+from muster.system.printable import printable
 
 USER_VARIABLE = "MUSTER_USER"
 
 
 def current_user() -> str:
     try:
-        return os.environ.get(USER_VARIABLE) or getpass.getuser()
+        name = os.environ.get(USER_VARIABLE, "").strip() or getpass.getuser()
     except (KeyError, OSError):  # containers often run under an id that has no name
         return str(os.getuid())
+    return " ".join(printable(name).split())  # it goes into records, and into one line of a log
 
 
 def is_yours(owner: str | None) -> bool:

@@ -6,9 +6,12 @@ import signal
 
 import pytest
 
+from muster.launcher.cli.running import exit_status_of
 from muster.launcher.controller.gpu_queue import GpuQueue
+from muster.launcher.controller.recorder import Recorder
 from muster.launcher.controller.sharing import Standing
 from muster.protocol.edits import Maintain, Scale
+from tests.simulation.process import ControllerProcess
 from tests.simulation.tenants import Tenant, play, run
 
 SEEDS = 60
@@ -98,6 +101,8 @@ async def test_spare_ranks_and_replicas_go_before_a_whole_run_and_all_come_back(
     await chat.runs_on(3)
     await whole.runs_on(0)
     assert "GPU" in whole.status.detail and elastic.gpus == 1 and chat.told[scaling.id] is None
+    assert whole.status.change is None
+    assert exit_status_of(whole.world.running[-1].controller.replicas, signal.SIGINT) == 130
 
     chat.edit(Scale, replicas=1)
     await elastic.runs_on(2)
@@ -211,3 +216,98 @@ async def test_quotas_come_back_after_the_head_has_lost_them(cluster):
     cluster.quotas.clear()
     await asyncio.sleep(10)
     assert cluster.quotas["a"].gpus == 2
+
+
+@on_four_gpus
+async def test_a_run_that_has_failed_for_good_is_not_started_again_for_being_preempted(cluster):
+    train = await running(cluster, "train", run=True, dp=4, preemptible=True, max_restarts=0, drain_timeout=30)
+    failing, slow, *_ = train.world.live_ranks
+    slow.end = lambda *_, **__: None
+    failing.end(3)
+    chat = Tenant(cluster, "chat", job_priority=1)
+    await asyncio.sleep(10)
+    del slow.end
+    slow.end(-9, told_to_stop=True)
+    await chat.runs_on(1)
+    await failure_of(train, 30)
+    assert train.world.last_record.final.exit_status == 3
+
+
+@on_four_gpus
+async def test_prefill_replicas_go_before_the_last_that_decodes(cluster):
+    batch = Tenant(cluster, "batch", prefill_replicas=1, preemptible=True)
+    await batch.runs_on(2)
+    await running(cluster, "urgent", dp=3, job_priority=1)
+    assert [each.role for each in batch.status.replicas] == ["main"]
+
+
+@on_four_gpus
+async def test_a_queued_model_starts_before_there_is_room_for_its_prefill_replicas(cluster):
+    holder = await running(cluster, "holder", dp=3)
+    chat = Tenant(cluster, "chat", prefill_replicas=1)
+    await asyncio.sleep(40)
+    assert chat.world.last_record is None, chat.world.last_record.error
+    assert (chat.gpus, chat.status.state) == (1, "degraded")
+    await holder.stop()
+    await chat.runs_on(2)
+
+
+def test_runs_that_have_lost_a_node_do_not_wait_for_each_other_for_good(monkeypatch):
+    async def script(cluster):
+        runs = []
+        for name, kept in ("old", "n1"), ("young", "n2"):
+            runs.append(one := Tenant(cluster, name, run=True, dp=3))
+            one.world.others |= set(one.world.gpus) - {(kept, "0"), (kept, "1"), ("n3", str(len(runs) - 1))}
+            await one.runs_on(3)
+            one.world.others.clear()
+        reboots = [each.crash("n3") for each in runs]
+        await asyncio.sleep(30)
+        assert [len(each.world.reserved - {("n3", "0"), ("n3", "1")}) for each in runs] == [2, 2]  # for a reboot
+        await runs[0].runs_on(3)
+        await runs[1].runs_on(0)
+        for reboot in reboots:
+            reboot()
+        await runs[1].runs_on(3)
+
+    monkeypatch.setattr("muster.launcher.controller.reconcile.KEEP_GPUS_S", 40)
+    play(script, "a lost node", nodes=3)
+
+
+@pytest.mark.parametrize("is_stored_at_once", [False, True], ids=["detached", "as if attached"])
+def test_a_run_that_shrinks_never_lets_go_of_the_rest(monkeypatch, is_stored_at_once):
+    async def script(cluster):
+        train = await running(cluster, "train", run=True, dp=4, min_dp=1, preemptible=True)
+        if is_stored_at_once:
+            monkeypatch.setattr(Recorder, "is_current", True)
+        Tenant(cluster, "chat", job_priority=1)
+        for _ in range(8000):
+            assert len(train.world.reserved) >= 3
+            await asyncio.sleep(0.001)
+        await train.runs_on(3)
+
+    play(script, "shrinking")
+
+
+def test_the_autoscaler_is_not_asked_for_what_a_quota_forbids(monkeypatch):
+    async def script(cluster):
+        cluster.set_quota("a", 1)
+        chat = await running(cluster, "chat")
+        assert chat.world.asked_for_gpus
+        chat.world.asked_for_gpus = False
+        scaling = chat.edit(Scale, replicas=2)
+        hasty, large, patient = (
+            Tenant(cluster, "hasty", queue=False),
+            Tenant(cluster, "large", dp=9),
+            Tenant(cluster, "patient"),
+        )
+        assert "quota" in await failure_of(hasty, 5) and "quota" in await failure_of(large, 5)
+        await asyncio.sleep(20)
+        assert "quota" in chat.told[scaling.id].message and "quota" in patient.status.detail
+        assert not any(each.asked_for_gpus for each in cluster.worlds)
+        await chat.stop()
+        await patient.runs_on(1)
+
+    look = ControllerProcess.look
+    monkeypatch.setattr(ControllerProcess, "look", lambda self: look(self)._replace(is_autoscaled=True))
+    monkeypatch.setattr(ControllerProcess, "occupy", lambda *_: None, raising=False)
+    play(script, "an autoscaler")

@@ -19,6 +19,7 @@ from muster.launcher.controller.attached import Attached
 from muster.launcher.controller.detached import detach
 from muster.launcher.controller.launch import Launch
 from muster.launcher.controller.ray_hosting import RayHosting
+from muster.launcher.controller.replicas import Replicas
 from muster.launcher.registry.client import Client
 from muster.launcher.registry.journal import Journal
 from muster.launcher.workloads.program.output import RunOutput
@@ -75,13 +76,16 @@ def _leave_running(client: Client, folder: Path) -> int:
     return 0
 
 
+def exit_status_of(replicas: Replicas, stop_signal: int) -> int:
+    """A run that was stopped while it waited for GPUs has not succeeded, though it has saved and exited with 0."""
+    return next((each.attempt.exit_status or 0 for each in replicas if each.attempt), 128 + stop_signal)
+
+
 def _attend(attached: Attached, workload: ProgramWorkload, output: RunOutput) -> int:
     received, shown, repeats = signal.SIGTERM.value, threading.Event(), SlurmRepeats()
 
     def exit_status() -> int:
-        if (attempt := workload.latest) is None:
-            return 128 + received
-        return attempt.exit_status
+        return exit_status_of(attached.controller.replicas, received)
 
     def is_told_to_stop() -> bool:
         return attached.controller.spec.stop_by is not None

@@ -27,7 +27,7 @@ from muster.launcher.controller.phases import DeploymentPhase as Phase
 from muster.launcher.controller.phases import ReplicaPhase
 from muster.launcher.controller.placer import Placer
 from muster.launcher.controller.ray_connection import RayConnection
-from muster.launcher.controller.reconcile import Action, Conclude, Grow, Order, reconcile
+from muster.launcher.controller.reconcile import Action, Conclude, Grow, Order, reconcile, starts_without_prefill
 from muster.launcher.controller.recorder import Disk, Recorder
 from muster.launcher.controller.replicas import Replicas
 from muster.launcher.controller.reserver import Reserver
@@ -262,13 +262,14 @@ class Controller:
         observed = self._observer.observed(self.spec)
         if self.spec.fallback is not None and self._upgrade(now):
             observed.growing = True  # so that no new replica starts in a spare of the old version
+        had = len(self.state.replicas)
         for action in reconcile(self.spec, observed, self._clock.time()):
             self._act(action)
         self.editor.take_next()
         self.replicas.direct()
         self.editor.forget_unused({each.revision for each in self.state.replicas})
         self.on_step()
-        self._record(now)
+        self._record(now, has_removed=len(self.state.replicas) < had)
         self._declare(now)
         self.agents.commit(now, elapsed_s, self.context.tick_s, self._silence_s)
         self._publish(now)
@@ -296,8 +297,9 @@ class Controller:
                 state.phase, state.has_served = state.phase.to(Phase.RUNNING), True
 
     def _have_all_served(self) -> bool:
-        replicas = self.state.replicas
-        return len(replicas) >= max(1, self.spec.target.all_replicas) and all(each.has_served for each in replicas)
+        replicas, target = self.state.replicas, self.spec.target
+        fewest = target.replicas if starts_without_prefill(self.spec, self._growth.shortfall) else target.all_replicas
+        return len(replicas) >= max(1, fewest) and all(each.has_served for each in replicas)
 
     def _upgrade(self, now: float) -> bool:
         """Whether this controller, or an agent, has yet to come to the spec's version."""
@@ -414,7 +416,7 @@ class Controller:
         free = [node for node in self.replicas.nodes if agents.key_of(node) not in taken and agents.is_heard(node)]
         return free[0] if free else self.state.controller_at or None
 
-    def _record(self, now: float) -> None:
+    def _record(self, now: float, *, has_removed: bool) -> None:
         """Hardware is neither used nor given back before the stored record says so."""
         recorder = self.recorder
         if self.queue.is_waiting and not self._observer.lacks_hardware:
@@ -434,7 +436,8 @@ class Controller:
                 replica.enter(ReplicaPhase.PLACED)
                 self.wake()
         is_planned = all(pool.size is not None for pool in self.spec.target.pools.values())
-        keeps_spares = self.spec.is_rolling and not self.queue.takers
+        # The search for a removed replica's successor begins in the next step, and has the first pick of its GPUs.
+        keeps_spares = has_removed or (self.spec.is_rolling and not self.queue.takers)
         if (is_planned or self.queue.is_waiting) and not keeps_spares:
             self.reserver.tidy()
 

@@ -191,7 +191,7 @@ class SpecEditor:
 
     def _changed(self, edit: Edit, key: ChangedKey | None, now: float, spec: Spec) -> Spec:
         if not self._state.has_served:
-            raise DeploymentError("it is still starting")
+            raise DeploymentError("it is still queued" if self._state.waits_for else "it is still starting")
         if spec.stop_by is not None or self._state.error is not None:
             raise DeploymentError("it is being stopped")
         if isinstance(edit, Update | Autoscale) and edit.base not in (None, spec.generation):

@@ -284,10 +284,9 @@ class Fronts:
     @property
     def are_renewed(self) -> bool:
         """Whether each has the spec's settings, or has failed to start with them."""
-        outdated = (each for each in self._fronts if each.is_live and each.state.made_for != self._digest())
         digest, told = self._spec().key_digest, self._table.own_key
         have_key = digest is None or (told is not None and told.slow_digest == digest and self.all_have())
-        return have_key and not any(outdated) and not any(map(self._is_taking_over, self._fronts))
+        return have_key and self._outdated() is None and not any(map(self._is_taking_over, self._fronts))
 
     def serve(self, model: int) -> bool:
         return all(each.beat and each.is_live and model in each.beat.models for each in self._fronts)
@@ -381,6 +380,9 @@ class Fronts:
             self._wanted = spec, hashlib.sha256(repr(made_for).encode()).hexdigest()[:16]
         return self._wanted[1]
 
+    def _outdated(self) -> _Front | None:
+        return next((each for each in self._fronts if each.is_live and each.state.made_for != self._digest()), None)
+
     def _is_taking_over(self, front: _Front) -> bool:
         """Whether it is on its first try to start beside one that it replaces."""
         has_started = front.beat is not None and (front.beat.models or front.beat.failures)
@@ -395,10 +397,9 @@ class Fronts:
                 self._state.totals += old.beat.totals if old.beat else Totals()
             elif (beat := self._fronts[old.number].beat) and beat.models:
                 self._agents.mail(old.member, Retire())
-        outdated = (each for each in self._fronts if each.is_live and each.state.made_for != self._digest())
         if any(map(self._is_taking_over, self._fronts)):
             return
-        if old_one := next(outdated, None):
+        if old_one := self._outdated():
             self._succeed(old_one, old_one.state.at, now)
         elif guest := next(filter(self._is_a_guest, self._fronts), None):
             taken = {self._state.home_node, None, *(each.state.at for each in self._fronts)}

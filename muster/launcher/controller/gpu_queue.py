@@ -128,13 +128,11 @@ class GpuQueue:
         `lack` is None if another has the first try. `kept` counts the GPUs that it holds beside those that it seeks.
         With no time at all, it takes nothing from others, and no place in the queue.
         """
-        settings, allowance = self._spec().wanted.settings.cluster, standing.allowance
+        settings = self._spec().wanted.settings.cluster
         is_late = self._clock.monotonic() > began + timeout_s
-        is_over_quota = lack is not None and allowance is not None and kept + lack.needed > allowance
-        reason = str(lack) if lack else f"{standing.first or 'another deployment'} is before it in the queue"
-        if lack is not None and is_over_quota:
-            reason = _over_quota(standing, kept, lack.needed)
-        if not timeout_s or (lack is not None and standing.quota is not None and lack.needed > standing.quota):
+        over_quota = lack and quota_error(standing, kept, lack.needed)
+        reason = str(over_quota or lack or f"{standing.first or 'another deployment'} is before it in the queue")
+        if not timeout_s or isinstance(over_quota, Hopeless):
             raise Hopeless(reason)
         takes = await self._takes(standing, lack, kept, is_late)
         self._want = Want(
@@ -147,12 +145,13 @@ class GpuQueue:
         self._wake()
         if holders := [each.name for each in standing.holders(takes)]:
             reason = f"taking them from {listed(holders)}"
-        elif not takes and is_over_quota and not settings.queue:
+        elif not takes and over_quota and not settings.queue:
             raise ClusterError(f"{reason}. With --queue it would wait")
         elif not takes and is_late and (lack or self._clock.monotonic() > began + timeout_s + WANT_S):
             limit = f"the GPUs were not granted within {timeout_s:g} s (--cluster-timeout): "
             raise ClusterError(f"{limit}{reason}" if timeout_s == settings.cluster_timeout else reason)
-        self.tell(reason, is_taking=bool(holders))
+        if holders or not takes:  # or else they have left, and Ray is about to offer the GPUs
+            self.tell(reason, is_taking=bool(holders))
         until = self._clock.monotonic() + _RETRY_S
         if not is_late:
             until = min(until, began + timeout_s)
@@ -205,9 +204,11 @@ class GpuQueue:
         )
 
 
-def _over_quota(standing: Standing, kept: int, needed: int) -> str:
-    assert standing.quota is not None and standing.allowance is not None
+def quota_error(standing: Standing, kept: int, needed: int) -> ClusterError | None:
+    if standing.quota is None or standing.allowance is None or kept + needed <= standing.allowance:
+        return None
     used = standing.quota - standing.allowance + kept
     quota = f"the quota of team {quoted(standing.own.share.team)} is {counted(standing.quota, 'GPU')}"
     already = f", of which it has {used} already" if used else ""
-    return f"{quota}{already}, and this needs {needed}"
+    kind = Hopeless if needed > standing.quota else ClusterError
+    return kind(f"{quota}{already}, and this needs {needed}")

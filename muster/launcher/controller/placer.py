@@ -12,7 +12,7 @@ from muster.configs.settings import Settings
 from muster.configs.wording import listed
 from muster.errors import ClusterError, MusterError, PlanError
 from muster.launcher.controller.agents import Agents
-from muster.launcher.controller.gpu_queue import Hopeless
+from muster.launcher.controller.gpu_queue import Hopeless, quota_error
 from muster.launcher.controller.hosting import Hosting, PlacementRequest
 from muster.launcher.controller.ray_connection import RayConnection
 from muster.launcher.controller.reserver import NoRoom, Reserver, shrunk
@@ -179,14 +179,23 @@ class Placer:
                 )
             except NoRoom as lack:
                 is_too_small = isinstance(lack.cause, PlanError) and not unsupplied
-                if not cluster.queue or is_too_small or isinstance(lack.cause, Hopeless):
+                is_hopeless = any(each and isinstance(each.cause, Hopeless) for each in (lack, unsupplied))
+                if not cluster.queue or is_too_small or is_hopeless:
                     raise unsupplied or lack from None
                 if unsupplied:
                     self.queue.tell(str(unsupplied))
             await asyncio.sleep(_AGAIN_S)
 
-    async def _await_gpus(self, settings: Settings, layout: Layout) -> bool:
+    async def _await_gpus(self, settings: Settings, layout: Layout, moving: ReplicaState | None = None) -> bool:
+        """Asks the autoscaler for nothing that the quota forbids, or that `moving` has and can keep."""
         try:
+            standing = await self.queue.look(needs_gpus=self._connection.view.is_autoscaled and layout.device == "cuda")
+            if error := quota_error(standing, self.reserver.count(moving), layout.fewest_gpus):
+                raise error
+            if moving is not None:
+                plan, avoided = moving.placement.plan, self.reserver.avoided
+                kept = sum(place.node not in avoided for place in plan.ranks) // plan.mesh.replica_size
+                layout = replace(layout, dp=max(1, int(layout.dp) - kept))
             return await self._work.call(
                 self._hosting.await_gpus, replace(settings, layout=layout), self._connection.announcer()
             )
@@ -196,7 +205,5 @@ class Placer:
     async def _ask_for_more(self, replica: ReplicaState, workload: Workload, layout: Layout) -> None:
         """Once a search has failed, it waits for the autoscaler to add what a gang lacks for this layout."""
         if replica.shortfall is not None and self._connection.may_grow and self._connection.is_up:
-            plan, avoided = replica.placement.plan, self.reserver.avoided
-            kept = sum(place.node not in avoided for place in plan.ranks) // plan.mesh.replica_size
             with contextlib.suppress(NoRoom):
-                await self._await_gpus(workload.settings, replace(layout, dp=max(1, int(layout.dp) - kept)))
+                await self._await_gpus(workload.settings, layout, replica)

@@ -14,6 +14,7 @@ from muster.protocol.spec import MAIN, Maintenance, Spec
 RETRY_S = 2  # between a replica's searches for hardware
 REGROW_S = 10  # the same, for a replica that is missing, or that runs and would rather be elsewhere
 LAST_REQUESTS_S = 3600  # for requests that no other replica could finish
+KEEP_GPUS_S = 600  # for a gang that waits for more; beyond that it lets go, as another may wait for these
 
 
 @dataclass(slots=True)
@@ -101,6 +102,12 @@ def reconcile(spec: Spec, observed: Observed, now: float) -> list[Action]:
     return actions if spec.stop_by is not None else [*actions, *_resize_all(spec, observed, now)]
 
 
+def starts_without_prefill(spec: Spec, shortfall: Shortfall | None) -> bool:
+    """With --queue it serves while it waits for that pool. Two that held their GPUs idle could wait for each other."""
+    is_planned = spec.target.pools[MAIN].size is not None
+    return is_planned and spec.wanted.settings.cluster.queue and shortfall is not None and shortfall.is_for_room
+
+
 def _end(replicas: Sequence[ReplicaState]) -> list[Action]:
     orders = [Order("clear", each.id) for each in replicas if each.phase in RUNNING]
     if orders or any(each.phase is Phase.CLEARING for each in replicas):
@@ -123,7 +130,10 @@ def _failure(spec: Spec, observed: Observed) -> Conclude | None:
     staying = [seen.state for seen in observed.replicas if seen.state.leaving_since is None]
     given_up = [each for each in staying if each.phase is Phase.GIVEN_UP]
     if not observed.has_served:
-        return Conclude("fail", given_up[0].id if given_up else None) if given_up or observed.shortfall else None
+        if given_up:
+            return Conclude("fail", given_up[0].id)
+        has_failed = observed.shortfall and not starts_without_prefill(spec, observed.shortfall)
+        return Conclude("fail") if has_failed else None
     if spec.fallback is not None:
         for each in given_up:
             if each.revision == spec.target.revision and (spec.is_rolling or not each.has_served):
@@ -139,6 +149,7 @@ def _failure(spec: Spec, observed: Observed) -> Conclude | None:
 def _keep(seen: ReplicaView, is_watched: bool, now: float) -> Order | None:
     """One replica's next step, whatever the others do. It is watched while a command waits for the outcome."""
     state, policy = seen.state, seen.policy
+    is_out_of_restarts = state.fault is not None and is_spent(state.lives, policy)
     if state.leaving_since is not None:
         patience_s = max(policy.drain_s, LAST_REQUESTS_S) if seen.needed else policy.drain_s
         is_of_use = state.phase is Phase.SERVING or (seen.needed and state.phase is not Phase.GIVEN_UP)
@@ -147,7 +158,7 @@ def _keep(seen: ReplicaView, is_watched: bool, now: float) -> Order | None:
             return Order("warn", state.id)
         if state.phase is not Phase.CLEARING and not is_awaited:
             return Order("clear" if state.phase in RUNNING else "remove", state.id)
-    elif seen.taken and state.phase is not Phase.GIVEN_UP:
+    elif seen.taken and state.phase is not Phase.GIVEN_UP and not is_out_of_restarts:
         return Order("preempt", state.id)
     elif state.replace_at is not None and now >= state.replace_at:
         return Order("retire", state.id)
@@ -160,7 +171,7 @@ def _keep(seen: ReplicaView, is_watched: bool, now: float) -> Order | None:
         return None
     # What broke a first start would most likely break the next, after as long a wait.
     is_retried = state.has_served or policy.retries_first_start or not is_watched
-    if state.fault and (is_spent(state.lives, policy) or not is_retried):
+    if is_out_of_restarts or (state.fault and not is_retried):
         return Order("give_up", state.id)
     if state.next_placement or (state.shortfall is None and (state.lost_since is not None or seen.doubtful)):
         return Order("move", state.id)
@@ -168,6 +179,9 @@ def _keep(seen: ReplicaView, is_watched: bool, now: float) -> Order | None:
     if state.shortfall is not None and (state.lost_since is not None or not policy.can_be_replaced):
         if now >= (state.lost_since or state.shortfall.at) + policy.node_patience_s:
             return Order("give_up", state.id)
+        idle_since = state.fault.time if state.fault else state.lost_since or now
+        if not (policy.can_be_replaced or is_watched) and now >= idle_since + KEEP_GPUS_S:
+            return Order("retire", state.id)
         return Order("move", state.id) if now >= state.shortfall.at + RETRY_S else None
     if state.fault and state.lives and now < state.lives[-1].ended + back_off_s(state.lives, policy):
         return None

@@ -74,6 +74,10 @@ class Reserver:
         ):
             self.vacated.append(replica)
 
+    def count(self, but_for: ReplicaState | None) -> int:
+        """Of the GPUs in use."""
+        return len(gpu_keys(place for each in self._in_use(but_for) for place in each.plan.ranks))
+
     def describe(self) -> None:
         self.queue.describe(self._in_use())
 
@@ -117,7 +121,7 @@ class Reserver:
                         lack = None
                     except Busy as busy:
                         lack = busy
-                await self.queue.wait(standing, lack, self._count(moving), began, timeout_s)
+                await self.queue.wait(standing, lack, self.count(moving), began, timeout_s)
         except MusterError as error:
             raise NoRoom(error) from None
         try:
@@ -203,12 +207,9 @@ class Reserver:
             vacated=gpu_keys(place for each in left for place in each.placement.plan.ranks),
             promised=standing.promised,
             free=standing.free if standing.ahead else None,
-            most_gpus=None if standing.allowance is None else standing.allowance - self._count(moving),
+            most_gpus=None if standing.allowance is None else standing.allowance - self.count(moving),
             spreads=pool.kind == "replicated",
         )
-
-    def _count(self, but_for: ReplicaState | None) -> int:
-        return len(gpu_keys(place for each in self._in_use(but_for) for place in each.plan.ranks))
 
     async def _take(
         self,
@@ -227,7 +228,7 @@ class Reserver:
         self.pending.append(placement)
         with contextlib.ExitStack() as unless_confirmed:
             unless_confirmed.callback(self.pending.remove, placement)
-            if not await self.queue.confirm(standing, self._in_use(), self._count(moving)):
+            if not await self.queue.confirm(standing, self._in_use(), self.count(moving)):
                 return None
             unless_confirmed.pop_all()
         return placement

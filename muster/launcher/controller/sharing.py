@@ -15,7 +15,7 @@ from muster.launcher.controller.phases import ReplicaPhase
 from muster.launcher.controller.state import ReplicaState
 from muster.protocol.directives import Mode
 from muster.protocol.shares import Loss, Offer, Share, Want
-from muster.protocol.spec import Spec
+from muster.protocol.spec import MAIN, Spec
 
 WANT_S = 60  # after which a want that has not been repeated is void, as its controller may be gone
 
@@ -148,14 +148,14 @@ def is_preemptible(spec: Spec) -> bool:
 
 
 def offers_of(spec: Spec, replicas: Sequence[ReplicaState]) -> tuple[Offer, ...]:
-    """The last replicas of a pool are spare, as are a gang's last ranks."""
+    """The main pool's last replicas are spare, as are a gang's last ranks and all prefill replicas."""
     offers = []
     for role, pool in spec.target.pools.items():
         own = [each for each in replicas if each.pool == role and each.phase is not ReplicaPhase.GIVEN_UP]
         offers += [Offer(_sorted(each), Loss.NONE) for each in own if each.leaving_since is not None]
         staying = [each for each in own if each.leaving_since is None]
         if pool.kind == "replicated":
-            fewest = max(1, spec.wanted.settings.scaling.min_replicas or 0)
+            fewest = max(1, spec.wanted.settings.scaling.min_replicas or 0) if role == MAIN else 0
             offers += [Offer(_sorted(each), Loss.VITAL) for each in staying[:fewest]]
             offers += [Offer(_sorted(each), Loss.SPARE) for each in staying[fewest:][::-1]]
             continue

@@ -147,7 +147,7 @@ class StatusBuilder:
         if nodes := sorted({*drained.intersection(self.replicas.nodes), *failing}):
             obstacle = self.obstacle()
             return f"Moving off {listed(nodes)}" + (f": {obstacle.message.splitlines()[0]}" if obstacle else "")
-        if ready != wanted or len(replicas) != wanted:
+        if self.recorder.record.kind != "run" and (ready != wanted or len(replicas) != wanted):
             return f"Scaling: {progress}"
         if spec.changes and (error := spec.changes[-1].error):
             return f"{spec.changes[-1].summary.capitalize()} failed: {error.message.splitlines()[0]}"
