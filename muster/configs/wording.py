@@ -65,3 +65,8 @@ def all_of(problems: Sequence[str]) -> str:
 
 def asked_by(user: str | None) -> str:
     return f", as asked by {user}" if user else ""
+
+
+def capitalized(text: str) -> str:
+    """Unlike `str.capitalize`, it leaves the other letters as they are."""
+    return text[:1].upper() + text[1:]

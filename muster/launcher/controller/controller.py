@@ -127,7 +127,7 @@ class Controller:
         self.fleet = fleet = Fleet(state, hosting, connection, agents, work, clock, journal)
         self.queue = queue = GpuQueue(state, lambda: editor.spec, recorder, hosting, work, clock, journal, wake)
         self.reserver = Reserver(state, hosting, connection, agents, fleet, queue, work, clock, journal)
-        placer = Placer(state, hosting, connection, agents, self.reserver, work, clock, journal)
+        self._placer = placer = Placer(state, hosting, connection, agents, self.reserver, work, clock, journal)
         self.fronts = fronts = Fronts(
             state,
             lambda: editor.spec,
@@ -282,7 +282,8 @@ class Controller:
             self.wake()
         if self.fleet.observe(self.replicas) and state.has_served:
             self._reconsider()
-        if (usable := self._observer.usable_nodes) != self._usable_nodes:
+        if (usable := self._placer.usable_nodes) != self._usable_nodes:
+            self.replicas.search_anew()
             if state.has_served:
                 if usable - self._usable_nodes:
                     self.replicas.retry(lambda each: each.shortfall is not None)

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Collection
 from msgspec.structs import replace
 
 from muster.configs.settings import Settings
-from muster.configs.wording import asked_by, counted
+from muster.configs.wording import asked_by, capitalized, counted
 from muster.errors import DeploymentError, MusterError
 from muster.launcher.controller.autoscaler import Autoscaler, Demand
 from muster.launcher.controller.changes import edited, pruned, reverted, settled
@@ -130,7 +130,7 @@ class SpecEditor:
             self._journal.note(f"Revision {target.revision} serves with {counted(target.replicas, 'replica')}")
 
     def revert(self, error: MusterError, *, for_lack_of_room: bool) -> None:
-        self._journal.note(f"{self._spec.open_changes[-1].summary.capitalize()} failed: {error}", "error")
+        self._journal.note(f"{capitalized(self._spec.open_changes[-1].summary)} failed: {error}", "error")
         self._spec = reverted(self._spec, error, for_lack_of_room=for_lack_of_room)
 
     def end_draining(self, *, is_drained: bool) -> None:
@@ -149,7 +149,7 @@ class SpecEditor:
         if error is None:
             self._journal.note(f"Done {doing}", aloud=False)
         else:
-            self._journal.note(f"{doing[0].upper()}{doing[1:]} failed: {error.message}", "warning")
+            self._journal.note(f"{capitalized(doing)} failed: {error.message}", "warning")
 
     def forget_unused(self, in_use: Collection[int]) -> None:
         self._spec = pruned(self._spec, in_use)
@@ -185,7 +185,7 @@ class SpecEditor:
         self.own_key = key or self.own_key
         if (made := self._spec.change(edit.id)) and (made.details or (edit.by and isinstance(edit, Maintain))):
             details = f" ({'; '.join(made.details)})" if made.details else ""
-            self._journal.note(f"{made.summary[0].upper()}{made.summary[1:]}{details}{asked_by(edit.by)}")
+            self._journal.note(f"{capitalized(made.summary)}{details}{asked_by(edit.by)}")
         self._on_edit(edit)
         return None
 

@@ -34,10 +34,6 @@ class Observer:
         self._connection, self._placer, self._growth = connection, placer, growth
 
     @property
-    def usable_nodes(self) -> set[str]:
-        return self._placer.usable_nodes
-
-    @property
     def lacks_hardware(self) -> bool:
         if self._growth.is_searching or self._growth.shortfall is not None:
             return True
@@ -138,7 +134,7 @@ class Observer:
             return None
         staying = [each for each in self._replicas if each.state.leaving_since is None][:wanted]
         guests = Counter(node for each in staying for node in each.nodes)
-        empty = self.usable_nodes - guests.keys()
+        empty = self._placer.usable_nodes - guests.keys()
         for replica in staying:
             if not empty.isdisjoint(replica.state.avoided) and any(guests[node] > 1 for node in replica.nodes):
                 return replica

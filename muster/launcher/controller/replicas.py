@@ -57,7 +57,6 @@ class Replicas:
         self._answers = Answers(journal)
         self._moves: dict[int, asyncio.Task[None]] = {}
         self._searches: dict[int, asyncio.Task[None]] = {}  # by replicas that run meanwhile
-        self._usable_nodes: set[str] = set()
         self.stop_signal: int | None = None  # that the user has sent
         self._renumber()
         self.direct()
@@ -83,9 +82,6 @@ class Replicas:
     def observe(self, now: float) -> bool:
         """Returns whether any has entered another phase."""
         load, changed = self._fronts.load(), False
-        if self._usable_nodes != (usable := self._placer.usable_nodes):
-            self._usable_nodes = usable
-            self._search_anew()
         self._answers.observe(self)
         for replica in self:
             state, phase = replica.state, replica.state.phase
@@ -144,7 +140,7 @@ class Replicas:
 
     def retry(self, which: Callable[[ReplicaState], bool] = lambda state: True) -> None:
         """Retires replicas that were given up, so that new ones are started."""
-        self._search_anew()
+        self.search_anew()
         for state in self._state.replicas:
             if state.phase is Phase.GIVEN_UP and which(state):
                 state.leaving_since = self._clock.time()
@@ -297,7 +293,7 @@ class Replicas:
             except NotStored as error:
                 state.next_placement, state.shortfall = None, Shortfall(self._clock.time(), StoredError.of(error))
 
-    def _search_anew(self) -> None:
+    def search_anew(self) -> None:
         """For when the nodes have changed. A gang's search may be waiting for the autoscaler."""
         for replica in self:
             state = replica.state

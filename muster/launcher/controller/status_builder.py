@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from muster.configs.wording import counted, listed
+from muster.configs.wording import capitalized, counted, listed
 from muster.errors import DeploymentError
 from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.editor import SpecEditor
@@ -134,13 +134,13 @@ class StatusBuilder:
         if len(staying) < len(replicas):
             progress += f", {len(replicas) - len(staying)} leaving"
         if spec.maintenance is not None:
-            return f"{(doing := spec.changes[-1].summary)[0].upper()}{doing[1:]}"
+            return capitalized(spec.changes[-1].summary)
         if spec.mode.paused:
             return "Paused: new requests wait for /continue_generation"
         if spec.open_changes:
             last = spec.open_changes[-1]
             doing = f"returning to revision {revision}" if last.error else last.summary
-            return f"{doing.capitalize()}: {progress}"
+            return f"{capitalized(doing)}: {progress}"
         failing = [
             each.name for id in self.fleet.failing(self.replicas) for each in self.fleet.causes(self.replicas[id].state)
         ]
@@ -150,7 +150,7 @@ class StatusBuilder:
         if self.recorder.record.kind != "run" and (ready != wanted or len(replicas) != wanted):
             return f"Scaling: {progress}"
         if spec.changes and (error := spec.changes[-1].error):
-            return f"{spec.changes[-1].summary.capitalize()} failed: {error.message.splitlines()[0]}"
+            return f"{capitalized(spec.changes[-1].summary)} failed: {error.message.splitlines()[0]}"
         return None
 
     def status(self, *, with_ranks: bool = True) -> Status:
