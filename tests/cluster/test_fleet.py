@@ -21,7 +21,7 @@ NOTED = {
     "pcie_replays": lambda machine: machine.set(0, replaying=True),
     "xid_program": lambda machine: machine.xid(0, 31),
     "xid_other": lambda machine: machine.xid(0, 74),
-    "port_errors": lambda machine: machine.count(port_rcv_errors=10_000),
+    "port_errors": lambda machine: machine.add("port_rcv_errors", 10_000),
 }
 RETIRING = {
     "xid_hardware": lambda machine, gpu: machine.xid(gpu, 119),
@@ -55,6 +55,7 @@ def clear_all(cluster):
 
 
 @pytest.mark.thorough
+@pytest.mark.timeout(600)
 def test_each_signal_gives_its_action_with_no_request_lost_and_a_storm_trips_the_breaker(
     ray_cluster, machines, tmp_path
 ):
@@ -77,29 +78,32 @@ def test_each_signal_gives_its_action_with_no_request_lost_and_a_storm_trips_the
     ):
         before = launch.status()
         machine = machines[before["ranks"][0]["node"]]
-        wait_for(lambda: (machine.folder / "xids-0").exists(), 120, "the watch")
-        machine.set(0, recovery=3)
-        until(lambda now: now["incidents"], "its first samples")
-        for inject in NOTED.values():
-            inject(machine)
-        noted = until(lambda now: {each["signal"] for each in now["incidents"]} >= NOTED.keys(), "the notes")
+
+        def are_noted(status):
+            for inject in NOTED.values():
+                inject(machine)
+            return {each["signal"] for each in status["incidents"]} >= NOTED.keys()
+
+        noted = until(are_noted, "the notes")
         assert not noted["unwell"] and gpus(noted) == gpus(before)
 
         for signal, inject in RETIRING.items():
             node, gpu = place = min(gpus(launch.status()))
-            wait_for((machines[node].folder / f"xids-{gpu}").exists, 120, "the watch")
+            machines[node].await_sample(gpu)
             inject(machines[node], gpu)
+            until(unwell, signal)
+            machines[node].heal()
             moved = until(lambda now, place=place: place not in gpus(now) and len(gpus(now)) == 2, signal)
             assert unwell(moved) == [("retired", signal)]
-            machines[node].heal()
             until(lambda now: clear_all(ray_cluster) or not now["unwell"], "its clearing")
 
         places = gpus(launch.status())
-        for node, gpu in places:
+        for count, (node, gpu) in enumerate(places, 1):  # in turn, since each node's report may come first
             machines[node].xid(gpu, 79)
-        until(lambda now: len(now["unwell"]) == 2 and len(gpus(now)) == 2 and gpus(now) != places, "the storm")
-        machine.count(link_downed=1)
-        stormy = until(lambda now: len(now["unwell"]) == 3, "the port")
+            until(lambda now, count=count: len(now["unwell"]) == count, "the storm")
+        moved = until(lambda now: len(gpus(now)) == 2 and gpus(now) != places, "the move")
+        machine = machines[moved["ranks"][0]["node"]]
+        stormy = until(lambda now: machine.add("link_downed", 1) or len(now["unwell"]) == 3, "the port")
         assert unwell(stormy) == [("retired", "xid_hardware"), ("suspect", "xid_hardware"), ("suspect", "port_failing")]
         assert len(gpus(stormy) & places) == 1 and not stormy["faults"]
         load.goes_on()

@@ -38,8 +38,19 @@ class Machine:
         self.set(0)
 
     def xid(self, gpu, code):
-        with (self.folder / f"xids-{gpu}").open("a") as file:
-            file.write(f"{code}\n")
+        (self.folder / f"xid-{gpu}-{code}").touch()
+
+    def await_sample(self, gpu):
+        """Returns when a watch has begun and finished one."""
+        for _ in range(2):
+            (asked := self.folder / f"sample-{gpu}").touch()
+            deadline = time.monotonic() + 120
+            while asked.exists():
+                assert time.monotonic() < deadline, "nothing watches the GPU"
+                _sleep(0.02)
+
+    def add(self, counter, amount):
+        self.count(**{counter: int((self.port / "counters" / counter).read_text()) + amount})
 
     def count(self, **counters):
         for name, value in counters.items():
@@ -101,6 +112,7 @@ class StandIn:
         return f"GPU-{self._folder.name}-{index}"
 
     def nvmlDeviceGetTemperature(self, index, sensor):
+        (self._folder / f"sample-{index}").unlink(missing_ok=True)
         return self._gpu(index).get("temperature", 40)
 
     def nvmlDeviceGetTotalEccErrors(self, index, *kind):
@@ -141,11 +153,12 @@ class StandIn:
 
     def nvmlDeviceRegisterEvents(self, index, kinds, events):
         assert kinds == pynvml.nvmlEventTypeXidCriticalError
-        events.file = (self._folder / f"xids-{index}").open("a+")
+        events.gpu = index
 
     def nvmlEventSetWait_v2(self, events, timeout_ms):
-        if line := events.file.readline():
-            return SimpleNamespace(eventData=int(line))
+        for path in self._folder.glob(f"xid-{events.gpu}-*"):
+            path.unlink()
+            return SimpleNamespace(eventData=int(path.name.rpartition("-")[2]))
         _sleep(timeout_ms / 1000 / SPEED_UP)
         return _fail(pynvml.NVML_ERROR_TIMEOUT)
 

@@ -55,7 +55,8 @@ def overview(
     parts = unwell(history, counts)
     uuids = {gpu.uuid for node in nodes for gpu in node.gpus}
     away = {each.incident.node for each in parts if each.incident.uuid not in uuids - {None}} - counts.keys()
-    rows = [_node(node, counts[node.name], parts, uuids, drained) for node in nodes]
+    here = sorted(nodes, key=lambda node: node.name)
+    rows = [_node(node, counts[node.name], parts, uuids, drained) for node in here]
     rows += [_node(NodeReport(name=name), 0, parts, uuids, drained) for name in sorted(away)]
     is_open = any(each.state == "suspect" for each in parts)
     return Overview(breaker_is_open=is_open, nodes=tuple(rows), incidents=tuple(history))
