@@ -68,16 +68,13 @@ class Operator:
     async def _through(self, front, edit):
         def on_outcome(error):
             self._conclude(edit, error)
-            if error is not None and "cannot be written" in error.message and not self._was_begun(edit):
+            if error is not None and "cannot be written" in error.message and edit.id not in self.world.begun:
                 self.world.refused.add(edit.id)
 
         front.offer(edit, on_outcome)
         while edit.id in self.waiting and front.is_alive:
             await asyncio.sleep(1)
         self.waiting.discard(edit.id)
-
-    def _was_begun(self, edit):
-        return any(each.controller.spec.change(edit.id) for each in self.world.running)
 
     async def _command(self, edit):
         """It asks whichever controller its record names, and never goes back to an earlier one."""

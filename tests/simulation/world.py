@@ -51,6 +51,7 @@ class World:
         self.dying = set()  # nodes that still answer
         self.away, self.is_head_down, self.is_flaky, self.fuses = set(), False, False, []
         # What was said.
+        self.begun = set()  # edits that a spec has had. One that fails after that was not refused.
         self.promised, self.refused, self.contents, self.log = {}, set(), {}, cluster.log
 
     def launch(self, **settings):
@@ -124,6 +125,7 @@ class World:
         """An answer holds for the controller that gave it, and for every later one."""
         spec, term = process.controller.spec, process.controller.state.term
         changes = {change.id: change for change in spec.changes}
+        self.begun.update(changes)
         for id, (since, promised) in self.promised.items():
             if term >= since:
                 assert id in changes, f"{promised.summary} was answered with success, and is forgotten"
