@@ -138,8 +138,9 @@ _TOOL_FORMS = {
     "deepseekv3": "deepseek_v3",
     "deepseekv31": "deepseek_v31",
     "deepseekv32": "deepseek_v32",
+    "deepseekv4": "deepseek_v4",
 }
-_REASONING = {"think": "kimi_k2 qwen3 qwen3-thinking glm45 glm47 deepseek-r1 deepseek-v3"}
+_REASONING = {"think": "kimi_k2 qwen3 qwen3-thinking glm45 glm47 deepseek-r1 deepseek-v3 deepseek-v4"}
 
 # By flag. For a setting of ours, by its own name, whichever alias was used.
 RULES: dict[str, Rule] = {
@@ -172,7 +173,9 @@ RULES: dict[str, Rule] = {
     ),
     "disable-prefill-cuda-graph": _switch({}, {}),  # a prefill runs from a graph only where that is faster
     "enable-chunked-prefill": _switch({}, "prefill is always chunked; raise --chunked-prefill-size"),
-    "tokenizer-mode": _only("auto", "hf", "deepseek_v32", reason="only the checkpoint's own tokenizer is read"),
+    "tokenizer-mode": _only(
+        "auto", "hf", "deepseek_v32", "deepseek_v4", reason="only the checkpoint's own tokenizer is read"
+    ),
     "chat-template-content-format": _only("auto", "string", reason="a template gets each content as one string"),
     "distributed-executor-backend": _only("ray", "mp", reason="muster starts its ranks itself"),
     **_each("page-size block-size", _only(PAGE_TOKENS, reason=f"a page is always {PAGE_TOKENS} tokens")),

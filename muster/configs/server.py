@@ -71,6 +71,7 @@ class ServerSettings(Section, frozen=True):
             "deepseekv3",
             "deepseekv31",
             "deepseekv32",
+            "deepseekv4",
             "glm",
             "qwen",
             "qwen3_coder",

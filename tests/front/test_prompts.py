@@ -18,6 +18,7 @@ OPENERS = {
     "deepseek-v3": (ASSISTANT, "<｜tool▁outputs▁end｜>"),
     "deepseek-v3.1": (ASSISTANT + "{think}", "<｜tool▁output▁end｜>"),
     "deepseek-v3.2": (ASSISTANT + "{think}", "</function_results>\n\n{think}"),
+    "deepseek-v4": (ASSISTANT + "{think}", None),
     "glm-5": ("<|assistant|>{think}", None),
     "llama-3": ("<|start_header_id|>assistant<|end_header_id|>\n\n", None),
 }
@@ -71,7 +72,7 @@ def items(text):
     return re.findall(r"item\d+\.", text)
 
 
-def must_be_kept(prompt, template, thinks, added):
+def must_be_kept(prompt, template, thinks, added, has_tools):
     """All of a prompt, but for what the model's own form writes otherwise once more messages are `added`."""
     roles = [message["role"] for message in added]
     asks_again = "user" in roles
@@ -80,6 +81,8 @@ def must_be_kept(prompt, template, thinks, added):
     if template in ("deepseek-v3.2", "glm-5") and asks_again:  # the reasoning since the last question is dropped
         tools, end, turns = prompt.rpartition("</functions>")
         prompt = tools + end + turns.partition("<think>")[0]
+    if template == "deepseek-v4" and not has_tools:  # all reasoning before the last turn is dropped
+        return prompt.removesuffix("<think>")
     if template == "deepseek-v3.1" or (template == "glm-5" and "reasoning_content" not in added[0]):
         return prompt.removesuffix("<think>")  # a past turn is written without reasoning
     if template == "glm-5" and not thinks and not asks_again:
@@ -113,7 +116,9 @@ def test_any_conversation(tmp_path, template):
             answerable = template in OPENERS or any(message["role"] == "user" for message in shorter)
             if added[0]["role"] == "assistant" and shorter[-1]["role"] != "assistant" and answerable:
                 before = render(text, shorter, **options)
-                assert prompt.startswith(must_be_kept(before, template, thinks, added)), messages
+                assert prompt.startswith(must_be_kept(before, template, thinks, added, bool(options["tools"]))), (
+                    messages
+                )
                 if prompt.startswith(before):
                     extended += 1
     assert extended > 50

@@ -43,6 +43,7 @@ AS_MODELS_WRITE = {
     '<｜DSML｜parameter name="days" string="false">[1, 2]</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
     '<｜DSML｜invoke name="f">\n\n</｜DSML｜invoke>\n</｜DSML｜function_calls>',
 }
+AS_MODELS_WRITE["deepseekv4"] = AS_MODELS_WRITE["deepseekv32"].replace("function_calls", "tool_calls")
 
 
 def read_pieces(form, pieces, cut_off=False, **options):

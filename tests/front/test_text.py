@@ -153,6 +153,7 @@ def test_a_template_that_fails_or_leaves_its_sandbox_is_a_bad_request(tmp_path, 
 @pytest.mark.parametrize(
     ("model_type", "name", "added", "template", "form", "reasons"),
     [
+        ("deepseek_v4", "deepseek-ai/DeepSeek-V4-Flash", [], "deepseek-v4", "deepseekv4", True),
         ("deepseek_v32", "deepseek-ai/DeepSeek-V3.2", [], "deepseek-v3.2", "deepseekv32", True),
         ("deepseek_v32", "/experiments/weights", [], "deepseek-v3.2", "deepseekv32", True),
         ("deepseek_v32", "deepseek-ai/DeepSeek-V3.2-Exp", [], "deepseek-v3.1", "deepseekv31", True),
@@ -179,6 +180,30 @@ def test_a_known_template_is_picked_and_logged(tmp_path, caplog, model_type, nam
 def test_an_unknown_model_gets_no_guessed_template(tmp_path):
     with pytest.raises(RequestError, match="no chat template"):
         render(load(checkpoint(tmp_path)))
+
+
+def test_deepseek_v4_prompts(tmp_path):
+    text, begin = load(checkpoint(tmp_path), "deepseek_v4"), "<｜begin▁of▁sentence｜>"
+    talk = [*HELLO, {"role": "assistant", "content": "A", "reasoning_content": "R"}, {"role": "user", "content": "U"}]
+    turns = "<｜User｜>Hello<｜Assistant｜></think>A<｜end▁of▁sentence｜><｜User｜>U<｜Assistant｜>"
+    assert render(text, talk) == render(text, talk, reasoning_effort="none") == f"{begin}{turns}</think>"
+    assert render(text, talk, reasoning_effort="minimal") == f"{begin}{turns}<think>"
+    for effort, start, end in (("high", "Absolute", "unchecked"), ("xhigh", "Beyond", "undiscovered")):
+        prompt = render(text, talk, reasoning_effort=effort)
+        assert prompt.startswith(f"{begin}Reasoning Effort: {start}") and prompt.endswith(f"{end}.\n\n{turns}<think>")
+
+    results_swapped = [*TOOL_ROUND[:3], *reversed(TOOL_ROUND[3:]), {"role": "user", "content": "V"}]
+    head, tail = render(text, results_swapped, tools=TOOLS, variables={"thinking": True}).split("invoke tool calls.\n")
+    assert head.startswith(f"{begin}S\n\n## Tools\n\nYou have access")
+    assert f"Schemas\n\n{json.dumps(TOOLS[0]['function'], ensure_ascii=False)}\n\nYou MUST" in head
+    assert tail == (
+        "<｜User｜>U<｜Assistant｜><think>R</think>\n\n<｜DSML｜tool_calls>\n"
+        '<｜DSML｜invoke name="f">\n<｜DSML｜parameter name="a" string="true">é</｜DSML｜parameter>\n'
+        '<｜DSML｜parameter name="b" string="false">[1]</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
+        '<｜DSML｜invoke name="f">\n<｜DSML｜parameter name="a" string="true">x</｜DSML｜parameter>\n'
+        "</｜DSML｜invoke>\n</｜DSML｜tool_calls><｜end▁of▁sentence｜>"
+        "<｜User｜><tool_result>T1</tool_result>\n\n<tool_result>T2</tool_result>\n\nV<｜Assistant｜><think>"
+    )
 
 
 def test_deepseek_v32_prompts(tmp_path):

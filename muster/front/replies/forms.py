@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import starmap
 from typing import Any
 
@@ -186,15 +187,36 @@ def _read_dsml(text: str, schemas: Schemas) -> list[Call]:
     return calls
 
 
-def _write_dsml(calls: Sequence[Call]) -> str:
-    lines = [f"<{_DSML}function_calls>"]
+def _write_dsml(block: str, calls: Sequence[Call]) -> str:
+    lines = [f"<{_DSML}{block}>"]
     for call in calls:
         lines.append(f'<{_DSML}invoke name="{call.name}">')
         for key, value in call.values.items():
             is_string = json.dumps(isinstance(value, str))
             lines.append(f'<{_DSML}parameter name="{key}" string="{is_string}">{_spell(value)}</{_DSML}parameter>')
         lines.append(f"</{_DSML}invoke>")
-    return "\n".join([*lines, f"</{_DSML}function_calls>"])
+    return "\n".join([*lines, f"</{_DSML}{block}>"])
+
+
+def _dsml(block: str) -> ToolForm:
+    return ToolForm(
+        opener=f"<{_DSML}{block}>",
+        closer=f"</{_DSML}{block}>",
+        quotes=dict([_DSML_VALUE]),
+        read=_read_dsml,
+        write=partial(_write_dsml, block),
+        syntax=Syntax(
+            name=(f'\n<{_DSML}invoke name="', '">'),
+            parameters=Parameters(
+                key=(f'\n<{_DSML}parameter name="', '" string="false">'),
+                text_key=(f'\n<{_DSML}parameter name="', '" string="true">'),
+                end=f"</{_DSML}parameter>",
+            ),
+            end=f"\n</{_DSML}invoke>",
+            last="\n",
+            on_new_lines=(f"\n</{_DSML}invoke>",),  # an empty line stands for no arguments
+        ),
+    )
 
 
 def _read_glm(text: str, schemas: Schemas) -> list[Call]:
@@ -312,29 +334,14 @@ FORMS = {
     ),
     "deepseekv3": _deepseek(f"function{_SEPARATOR}", "\n```json\n", "\n```", "\n"),
     "deepseekv31": _deepseek("", _SEPARATOR, "", ""),
-    "deepseekv32": ToolForm(
-        opener=f"<{_DSML}function_calls>",
-        closer=f"</{_DSML}function_calls>",
-        quotes=dict([_DSML_VALUE]),
-        read=_read_dsml,
-        write=_write_dsml,
-        syntax=Syntax(
-            name=(f'\n<{_DSML}invoke name="', '">'),
-            parameters=Parameters(
-                key=(f'\n<{_DSML}parameter name="', '" string="false">'),
-                text_key=(f'\n<{_DSML}parameter name="', '" string="true">'),
-                end=f"</{_DSML}parameter>",
-            ),
-            end=f"\n</{_DSML}invoke>",
-            last="\n",
-            on_new_lines=(f"\n</{_DSML}invoke>",),  # an empty line stands for no arguments
-        ),
-    ),
+    "deepseekv32": _dsml("function_calls"),
+    "deepseekv4": _dsml("tool_calls"),
 }
 
 # A template shows the form that its model was trained on. The first row whose signs are all in it decides.
 _SIGNS = (
     ("deepseekv32", [_DSML, "function_calls"]),
+    ("deepseekv4", [_DSML, "tool_calls>", "invoke"]),
     ("deepseekv3", [_SEPARATOR, "```json"]),
     ("deepseekv31", [_SEPARATOR]),
     ("kimi_k2", [_KIMI_BEGIN]),

@@ -128,6 +128,8 @@ def _shipped(folder: Path, tokenizer: Tokenizer) -> dict[str, tuple[str, str]]:
 
 def _known(tokenizer: Tokenizer, model_type: str, name: str) -> str | None:
     name = name.lower()
+    if model_type == "deepseek_v4":
+        return "deepseek-v4"
     if model_type == "deepseek_v32":
         return "deepseek-v3.1" if re.search(r"v3[._]?2[-_]exp", name) else "deepseek-v3.2"
     if model_type == "deepseek_v3":
