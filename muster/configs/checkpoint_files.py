@@ -18,11 +18,13 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 PACKED, PER_WORD = "_packed", 8  # after an INT4 matrix's name; its values in each int32
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
-ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "I32": 4}  # the formats that a weight may have
+# The formats that a weight may have.
+ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "I64": 8, "I32": 4, "I8": 1}
+EXPERT_IDS = ".tid2eid"  # ends the name of a hashed layer's table
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _LFS_POINTER = b"version https://git-lfs"
-_LAYER = re.compile(r"model\.(?:layers|blocks)\.(\d+)\.")
+_LAYER = re.compile(r"(?:^|model\.)(?:layers|blocks)\.(\d+)\.")
 _TOWER = re.compile(r"(model\.)?(vision_tower|(multi_modal|mm)_projector)\.")
 # What the config defines, and scales of activations, which are found as it runs.
 _NEEDLESS = re.compile(r"(rotary_emb\.(inv_freq|(cos|sin)_cached)|\.(input|k|v)_scale|\.weight_shape)$")
@@ -61,7 +63,9 @@ class Stages(NamedTuple):
             return layer in self.layers
         if is_of_tower(tensor):
             return self.tower
-        return self.embedding if EMBEDDING in tensor else self.head if HEAD in tensor else self.last
+        if EMBEDDING in tensor or tensor == "embed.weight":
+            return self.embedding
+        return self.head if HEAD in tensor else self.last
 
 
 class _Entry(msgspec.Struct):
@@ -86,7 +90,14 @@ def is_needless(geometry: Geometry, tensor: str) -> bool:
     """Whether it may go unread. A NextN layer does, without speculation."""
     if geometry.has_nextn and layer_of(tensor) == geometry.layers:
         return True
+    if geometry.has_dspark and tensor.startswith("mtp."):
+        return True
     return bool(_NEEDLESS.search(tensor)) or (geometry.vision is None and is_of_tower(tensor))
+
+
+def is_fp4(geometry: Geometry, tensor: str) -> bool:
+    """Whether the matrix is MXFP4, if it is quantised."""
+    return geometry.fp4_experts and ".experts." in tensor
 
 
 def stored_name(geometry: Geometry, tensor: str) -> str:
@@ -103,6 +114,10 @@ def is_quantized(geometry: Geometry, name: str, dtype_of: Callable[[str], str | 
     """Of the matrix `name`, where `dtype_of` spells FP8 as `fp8` and gives None for a tensor that is not there."""
     if dtype_of(name) == fp8 and not geometry.is_fp8:
         raise ModelError(f"{name} is FP8, but config.json has no quantization_config for that")
+    if is_fp4(geometry, name):
+        if dtype_of(name) == fp8:
+            raise ModelError(f"{name} is FP8, but config.json has expert_dtype 'fp4'")
+        return dtype_of(name) == "I8"
     return dtype_of(name + PACKED) is not None if geometry.int4_group else dtype_of(name) == fp8
 
 

@@ -143,3 +143,8 @@ class EngineSettings(Section, frozen=True):
 def fp8_grouped_bytes(kv_heads: int, head_dim: int) -> int:
     """A token's keys and values, and a float32 scale for each, padded for aligned loads."""
     return -(-2 * kv_heads * (head_dim + 4) // 16) * 16
+
+
+def entries_in_a_page(ratio: int) -> int:
+    """Compressed entries, each of `ratio` tokens. Where one spans several pages, each has room for it."""
+    return max(1, PAGE_TOKENS // ratio)

@@ -5,6 +5,8 @@ from typing import Literal
 import msgspec
 
 WHOLE_ROW = 1 << 31  # as the width of a block
+FP4_GROUP = 32  # the channels of an MXFP4 matrix that share a scale
+INDEXED_RATIO = 4  # compressed entries of this ratio overlap, and an indexer picks among them
 
 
 class Rope(msgspec.Struct, frozen=True, kw_only=True):
@@ -51,6 +53,31 @@ class LatentAttention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     has_rope: bool = True  # otherwise its `rope_dim` channels are left as they are
 
 
+class CompressedAttention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    """DeepSeek-V4's: a window of tokens, and entries that sum several up. One vector is all heads' key and value."""
+
+    heads: int
+    head_dim: int
+    rope_dim: int  # the last channels, interleaved
+    q_lora_rank: int
+    groups: int  # of heads, each with a projection of its own to `o_lora_rank` channels
+    o_lora_rank: int
+    window: int
+    ratios: tuple[int, ...]  # one a layer: the tokens for each entry, or 0 for a window alone
+    compressed_rope: Rope  # in the layers with entries, for their windows too
+    index_heads: int
+    index_dim: int
+    topk: int  # in entries
+
+
+class Streams(msgspec.Struct, frozen=True, kw_only=True):
+    """Hyper-connections: the residual is several streams, which are mixed around each attention and MLP."""
+
+    count: int
+    rounds: int  # of Sinkhorn's normalisation
+    eps: float
+
+
 class DeltaAttention(msgspec.Struct, frozen=True, kw_only=True):
     """Kimi's gated delta rule: a linear attention whose state for a request does not grow with its tokens."""
 
@@ -83,6 +110,8 @@ class Experts(msgspec.Struct, frozen=True, kw_only=True):
     softmax: bool = False  # otherwise the router scores by sigmoid, and has a bias for the choice
     stacked: bool = False  # a checkpoint holds a layer's experts in two tensors, under Granite's names
     mixtral_names: bool = False  # `block_sparse_moe`, with w1, w3 and w2
+    limit: float | None = None  # clamps both halves of a gated MLP. The router then scores by sqrt(softplus).
+    hashed_layers: tuple[bool, ...] = ()  # one a layer; True looks each token's experts up by its id
 
 
 class Vision(msgspec.Struct, frozen=True, kw_only=True):
@@ -117,20 +146,23 @@ class Geometry(msgspec.Struct, frozen=True, kw_only=True):
     mlp_width: int
     norm_eps: float
     max_positions: int
-    attention: GroupedAttention | LatentAttention
+    attention: GroupedAttention | LatentAttention | CompressedAttention
     rope: Rope
     indexer: Indexer | None = None
     experts: Experts | None = None
     delta: DeltaAttention | None = None
+    streams: Streams | None = None
     vision: Vision | None = None
     tied_embeddings: bool = False
     mlp_bias: bool = False
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     has_nextn: bool = False  # one more layer follows the model's own, and predicts the token after the next
+    has_dspark: bool = False  # other draft layers follow in its place
     eos_ids: tuple[int, ...] = ()  # from config.json and generation_config.json together
     fp8_block: int | None = None  # the side of a quantised weight block, if the checkpoint is FP8 in blocks
     int4_group: int | None = None  # the channels that share a scale, if it is INT4
+    fp4_experts: bool = False  # beside FP8 in blocks, the routed experts are MXFP4
     compressed_tensors: bool = False  # that library has quantised it. With neither of the above, it is FP8 by channel.
     foreign: ForeignWeights | None = None
     weight_prefix: str = ""  # before every tensor name, such as "language_model." in a multimodal checkpoint

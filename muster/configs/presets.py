@@ -33,12 +33,31 @@ _KIMI_K2: dict[str, Any] = {
     "model_type": "kimi_k2",
     "rope_scaling": _DEEPSEEK_V32["rope_scaling"] | {"factor": 32, "beta_fast": 1.0},
 }
+_DEEPSEEK_V4: dict[str, Any] = {
+    "model_type": "deepseek_v4",
+    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
+    "expert_dtype": "fp4",
+}
+_DEEPSEEK_V4_PRO: dict[str, Any] = {
+    "hidden_size": 7168,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "o_groups": 16,
+    "q_lora_rank": 1536,
+    "n_routed_experts": 384,
+    "moe_intermediate_size": 3072,
+    "routed_scaling_factor": 2.5,
+    "index_topk": 1024,
+    "compress_ratios": [128, 128, *[4, 128] * 29, 4],
+}
 _FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 _INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
 
 # Only the keys in which a model departs from its family's defaults.
 _CONFIGS: dict[str, dict[str, Any]] = {
     "deepseek-v3.2": _DEEPSEEK_V32 | _FP8,
+    "deepseek-v4-flash": _DEEPSEEK_V4 | _FP8 | {"compress_ratios": [0, 0, *[4, 128] * 20, 4]},
+    "deepseek-v4-pro": _DEEPSEEK_V4 | _FP8 | _DEEPSEEK_V4_PRO,
     "glm-5": _GLM_5,
     "glm-5-fp8": _GLM_5 | _FP8,
     "glm-4.7": {

@@ -1,9 +1,12 @@
-"""From the names and shapes that transformers gives a model's tensors, in memory or saved, to the published ones."""
+"""From the names and shapes that transformers gives a model's tensors, in memory or saved, to the published ones.
+
+DeepSeek-V4 is published with names of another pattern, so all of its forms are read by transformers' names in memory.
+"""
 
 import re
 from collections.abc import Callable
 
-from muster.configs.geometry import Geometry
+from muster.configs.geometry import CompressedAttention, Geometry
 
 Shape = tuple[int, ...]
 
@@ -33,6 +36,36 @@ _MIXTRAL = (
     (r"\.mlp\.(experts|shared_experts|gate)\.", r".block_sparse_moe.\1."),
 )
 _DELTA = ((r"\.forget_gate\.", "."),)
+_V4_PARTS = {
+    "attn": "self_attn",
+    "ffn": "mlp",
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "wq_a": "q_a_proj",
+    "wq_b": "q_b_proj",
+    "q_norm": "q_a_norm",
+    "wkv": "kv_proj",
+    "wgate": "gate_proj",
+    "wo_a": "o_a_proj",
+    "wo_b": "o_b_proj",
+    "attn_sink": "sinks",
+    "ape": "position_bias",
+    "w1": "gate_proj",
+    "w2": "down_proj",
+    "w3": "up_proj",
+}
+_V4 = (
+    (r"^(model\.)?embed\.", "model.embed_tokens."),
+    (r"^head\.", "lm_head."),
+    (r"^(?=layers\.|norm\.|hc_head)", "model."),
+    (r"(?<!_hc)\.scale$", ".weight_scale_inv"),
+    (r"\.hc_(attn|ffn)_", r".\1_hc."),
+    (r"\.hc_head_", ".hc_head.hc_"),
+    (r"\.gate\.bias$", ".gate.e_score_correction_bias"),
+    (r"\.self_attn\.indexer\.(compressor\.)?", ".self_attn.compressor.indexer."),
+    (r"\.indexer\.weights_proj\.", ".indexer.scorer.weights_proj."),
+    (r"\.(self_attn|compressor|indexer)\.norm\.", r".\1.kv_norm."),
+)
 _PACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_scale|_scale_inv)?")
 _JOINED_TAPS = ".self_attn.conv1d.weight"
 
@@ -49,10 +82,18 @@ class Publisher:
             rules += _MIXTRAL
         if geometry.delta:
             rules += _DELTA
+        self._parts: dict[str, str] = {}  # other words for those between a name's dots
+        if isinstance(geometry.attention, CompressedAttention):
+            self._parts = _V4_PARTS
+            if geometry.has_nextn:
+                rules.append((r"^mtp\.0\.", f"model.layers.{geometry.layers}."))
+            rules += _V4
         self._rules = [(re.compile(pattern), meant) for pattern, meant in rules]
 
     def pieces(self, name: str, shape: Shape) -> tuple[list[str], Shape]:
         """The published tensors that follow each other in this one's memory, and the shape of each."""
+        if self._parts:
+            name = ".".join(self._parts.get(part, part) for part in name.split("."))
         for pattern, meant in self._rules:
             if pattern.search(name):  # which most names fail, far sooner than `sub` returns
                 name = pattern.sub(meant, name)

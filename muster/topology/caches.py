@@ -6,15 +6,17 @@ A `state` has one size for each request and changes with every token, so a prefi
 
 from typing import Literal, NamedTuple
 
-from muster.configs.engine import PAGE_TOKENS, fp8_grouped_bytes
-from muster.configs.geometry import Geometry
-from muster.topology.layers import DeltaWeights, GroupedWeights, Layer, layers_of, nextn_of
+from muster.configs.engine import PAGE_TOKENS, entries_in_a_page, fp8_grouped_bytes
+from muster.configs.geometry import INDEXED_RATIO, CompressedAttention, Geometry
+from muster.topology.layers import CompressedWeights, DeltaWeights, GroupedWeights, Layer, layers_of, nextn_of
 from muster.topology.shards import Shard
 
 Kind = Literal["pages", "state"]
 
 FLOAT32 = 4
 _TILE = 128  # the channels of an FP8 latent that share one float32 scale
+_MOST_DRAFTS = 16  # rings always have room for them, so that a snapshot suits any replica
+_ENTRY_TILE = 64  # the channels of an FP8 entry that share one byte of scale
 _WHOLE = range(1)  # the one "head" of what all tp ranks hold alike
 
 
@@ -41,9 +43,18 @@ def kept_by_layer(geometry: Geometry, shard: Shard, item: int, fp8_cache: bool, 
     return [kept[id(layer)] for layer in layers]
 
 
-def state_rows(requests: int, drafts: int) -> int:
-    """Drafts are tried on a copy of each request's state, and padding on one more."""
-    return 2 * requests + 1 if drafts else requests
+def state_rows(geometry: Geometry, requests: int, drafts: int) -> int:
+    """Linear attention tries drafts on a copy of each request's state, and padding on one more."""
+    return 2 * requests + 1 if drafts and geometry.delta else requests
+
+
+def window_rows(sizes: CompressedAttention) -> int:
+    return sizes.window + _MOST_DRAFTS
+
+
+def open_rows(ratio: int) -> int:
+    """The latest tokens that a compressor keeps for the entries which have not ended."""
+    return (2 * ratio if ratio == INDEXED_RATIO else ratio) + _MOST_DRAFTS
 
 
 def bytes_of(kind: Kind, kept: tuple[Kept, ...]) -> int:
@@ -55,6 +66,8 @@ def _kept(layer: Layer, shard: Shard, item: int, fp8_cache: bool) -> tuple[Kept,
     if isinstance(attention, DeltaWeights):
         heads, width, taps = shard.delta_heads, attention.sizes.head_dim, attention.sizes.taps
         return Kept("state", heads, width * width * FLOAT32), Kept("state", heads, 3 * (taps - 1) * width * item)
+    if isinstance(attention, CompressedWeights):
+        return _compressed(attention, item, fp8_cache)
     if isinstance(attention, GroupedWeights):
         heads, width = shard.kv_heads, attention.sizes.head_dim
         if not fp8_cache:
@@ -67,6 +80,23 @@ def _kept(layer: Layer, shard: Shard, item: int, fp8_cache: bool) -> tuple[Kept,
         return (latents,)
     width, is_exact = attention.indexer.sizes.head_dim, item == FLOAT32 and not fp8_cache
     return latents, _paged(_WHOLE, width * FLOAT32 if is_exact else width + FLOAT32)
+
+
+def _compressed(weights: CompressedWeights, item: int, fp8_cache: bool) -> tuple[Kept, ...]:
+    """The window; then each compressor's open tokens, and its entries."""
+    sizes = weights.sizes
+    entry_bytes, key_bytes = sizes.head_dim * item, sizes.index_dim * item
+    if fp8_cache:  # as other engines keep them: the channels that rope turns stay bfloat16
+        entry_bytes, key_bytes = (
+            sizes.head_dim + sizes.rope_dim + sizes.head_dim // _ENTRY_TILE,
+            sizes.index_dim + FLOAT32,
+        )
+    kept = [Kept("state", _WHOLE, window_rows(sizes) * entry_bytes)]
+    for compressor, size in zip(weights.compressors, (entry_bytes, key_bytes), strict=False):
+        width = sum(len(part.rows) for part in compressor.projection.parts)
+        kept.append(Kept("state", _WHOLE, open_rows(compressor.ratio) * width * FLOAT32))
+        kept.append(Kept("pages", _WHOLE, entries_in_a_page(compressor.ratio) * size))
+    return tuple(kept)
 
 
 def _paged(heads: range, token_bytes: int, padding: int = 0) -> Kept:

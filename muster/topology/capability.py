@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from muster.configs.backends import NAMES, Demand, IndexerSizes, refusal, suited
 from muster.configs.engine import EngineSettings
-from muster.configs.geometry import GroupedAttention
+from muster.configs.geometry import CompressedAttention, GroupedAttention
 from muster.configs.gpus import FP8_CAPABILITY, Capability
 from muster.configs.wording import quoted
 from muster.errors import PlanError
@@ -63,7 +63,7 @@ def attention_backends(
 def _demand(workload: Workload, heads: int, engine: EngineSettings, context: int) -> Demand:
     sizes, indexer, precision = workload.geometry.attention, workload.geometry.indexer, workload.precision
     limits = engine.step_tokens, min(context, engine.max_total_tokens or context)
-    if isinstance(sizes, GroupedAttention):
+    if isinstance(sizes, GroupedAttention | CompressedAttention):
         return Demand(precision.dtype, heads, sizes.head_dim, *limits)
     selects = None if indexer is None else IndexerSizes(indexer.heads, indexer.head_dim, indexer.topk)
     return Demand(precision.dtype, heads, sizes.kv_lora_rank, *limits, sizes.rope_dim, precision.fp8_cache, selects)

@@ -39,7 +39,7 @@ class Workload:
 
     def footprint(self, mesh: Mesh, tp_rank: int = 0) -> Footprint:
         requests = -(-self.requests // mesh.attn_dp_size)
-        rows = state_rows(requests, self.drafts)
+        rows = state_rows(self.geometry, requests, self.drafts)
         return Footprint(self.geometry, shard(self.geometry, mesh, tp_rank), self.precision, self.nextn, rows)
 
 

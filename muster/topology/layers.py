@@ -6,7 +6,17 @@ The planner adds these up, and a rank loads the same declarations. Names are tho
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from muster.configs.geometry import DeltaAttention, Experts, Geometry, GroupedAttention, Indexer, LatentAttention
+from muster.configs.checkpoint_files import EXPERT_IDS
+from muster.configs.geometry import (
+    INDEXED_RATIO,
+    CompressedAttention,
+    DeltaAttention,
+    Experts,
+    Geometry,
+    GroupedAttention,
+    Indexer,
+    LatentAttention,
+)
 from muster.topology.shards import Shard
 
 
@@ -79,6 +89,26 @@ class LatentWeights(NamedTuple):
     indexer: IndexerWeights | None
 
 
+class CompressorWeights(NamedTuple):
+    ratio: int
+    projection: Matrix  # to values, then to scores
+    bias: Vector  # of the scores, for each place among `ratio` tokens
+    norm: Vector
+
+
+class CompressedWeights(NamedTuple):
+    sizes: CompressedAttention
+    down: Matrix  # to the compressed query, then to the key
+    query_norm: Vector
+    up: Matrix  # to the queries, then to the indexer's
+    key_norm: Vector
+    sinks: Vector
+    by_group: Matrix
+    out: Matrix
+    compressors: tuple[CompressorWeights, ...]  # of its entries if it has any, then of the indexer's keys
+    index_gates: Matrix | None
+
+
 class DeltaWeights(NamedTuple):
     sizes: DeltaAttention
     qkv: Matrix
@@ -104,13 +134,21 @@ class MixtureWeights(NamedTuple):
     gate_up: Stack
     down: Stack
     shared: DenseWeights | None  # where it has their form, the shared expert follows the routed ones instead
+    expert_ids: Vector | None = None  # each token's experts, in a hashed layer
+
+
+class MixerWeights(NamedTuple):
+    projection: Vector
+    base: Vector
+    scale: Vector
 
 
 class Layer(NamedTuple):
     attention_norm: Vector
-    attention: GroupedWeights | LatentWeights | DeltaWeights
+    attention: GroupedWeights | LatentWeights | CompressedWeights | DeltaWeights
     mlp_norm: Vector
     mlp: DenseWeights | MixtureWeights
+    mixers: tuple[MixerWeights, ...] = ()  # of streams: around the attention, and around the MLP
 
 
 class NextNWeights(NamedTuple):
@@ -118,25 +156,36 @@ class NextNWeights(NamedTuple):
 
     token_norm: Vector
     hidden_norm: Vector
-    join: Matrix
+    join: Matrix  # with streams, the rows for the token and then those for a stream
     norm: Vector
 
 
 def layers_of(geometry: Geometry, shard: Shard) -> list[Layer]:
     """Layers that are alike are one object."""
     indexer, moe, delta = geometry.indexer, geometry.experts, geometry.delta
-    marks = indexer and indexer.full_layers, moe and moe.moe_layers, delta and delta.layers
-    kinds = list(zip(*(each or (False,) * geometry.layers for each in marks), strict=True))
+    ratios = geometry.attention.ratios if isinstance(geometry.attention, CompressedAttention) else None
+    marks = indexer and indexer.full_layers, moe and moe.moe_layers, delta and delta.layers, ratios
+    hashed, unmarked = moe and moe.hashed_layers, (False,) * geometry.layers
+    kinds = list(zip(*(each or unmarked for each in (*marks, hashed)), strict=True))
     made = {kind: _layer(geometry, shard, *kind) for kind in set(kinds)}
     return [made[kind] for kind in kinds]
 
 
 def nextn_of(geometry: Geometry, shard: Shard) -> tuple[Layer, NextNWeights]:
-    """It follows the model's own layers. It has experts, and an indexer of its own."""
+    """It follows the model's own layers. It has experts, and an indexer of its own or else a window alone."""
     hidden = geometry.hidden
-    norms = [Vector(f"{name}.weight", hidden) for name in ("enorm", "hnorm", "shared_head.norm")]
-    join = Matrix((cut("eh_proj", hidden, 2 * hidden),), plain=True)
+    if geometry.streams:
+        last, join = "norm", Matrix((cut("e_proj", hidden, hidden), cut("h_proj", hidden, hidden)), plain=True)
+    else:
+        last, join = "shared_head.norm", Matrix((cut("eh_proj", hidden, 2 * hidden),), plain=True)
+    norms = [Vector(f"{name}.weight", hidden) for name in ("enorm", "hnorm", last)]
     return _layer(geometry, shard, True, True, False), NextNWeights(norms[0], norms[1], join, norms[2])
+
+
+def last_mixer(geometry: Geometry, prefix: str = "") -> MixerWeights:
+    """It collapses the streams after the model's last layer, or after its NextN layer."""
+    assert geometry.streams is not None
+    return _mixer(f"{prefix}hc_head.hc_", geometry.streams.count, 1, geometry.streams.count * geometry.hidden)
 
 
 def tensors_in(weights: object) -> Iterator[Tensors]:
@@ -153,23 +202,45 @@ def cut(module: str, height: int, width: int, *, rows: range | None = None, colu
     )
 
 
-def _layer(geometry: Geometry, shard: Shard, selects: bool, has_experts: bool, is_linear: bool) -> Layer:
+def _layer(
+    geometry: Geometry,
+    shard: Shard,
+    selects: bool,
+    has_experts: bool,
+    is_linear: bool,
+    ratio: int = 0,
+    is_hashed: bool = False,
+) -> Layer:
     hidden, sizes, moe = geometry.hidden, geometry.attention, geometry.experts
-    attention: GroupedWeights | LatentWeights | DeltaWeights
+    attention: GroupedWeights | LatentWeights | CompressedWeights | DeltaWeights
     if geometry.delta and is_linear:
         attention = _delta(geometry.delta, hidden, shard.delta_heads)
     elif isinstance(sizes, GroupedAttention):
         attention = _grouped(sizes, hidden, shard)
+    elif isinstance(sizes, CompressedAttention):
+        attention = _compressed(sizes, ratio, hidden, shard.heads)
     else:
         attention = _latent(sizes, geometry.indexer if selects else None, hidden, shard.heads)
-    return Layer(
-        Vector("input_layernorm.weight", hidden),
-        attention,
-        Vector("post_attention_layernorm.weight", hidden),
-        _mixture(moe, hidden, shard, is_packed=bool(geometry.int4_group))
-        if moe is not None and has_experts
-        else _dense("mlp", hidden, geometry.mlp_width, shard.mlp, bias=geometry.mlp_bias),
-    )
+    mlp: DenseWeights | MixtureWeights
+    if moe is not None and has_experts:
+        mlp = _mixture(moe, hidden, shard, is_packed=bool(geometry.int4_group) or geometry.fp4_experts)
+        if is_hashed:
+            mlp = mlp._replace(
+                router_bias=None, expert_ids=Vector(f"mlp.gate{EXPERT_IDS}", geometry.vocab * moe.active)
+            )
+    else:
+        mlp = _dense("mlp", hidden, geometry.mlp_width, shard.mlp, bias=geometry.mlp_bias)
+    mixers: tuple[MixerWeights, ...] = ()
+    if streams := geometry.streams:
+        count = streams.count
+        mixers = tuple(_mixer(name, count * (2 + count), 3, count * hidden) for name in ("attn_hc.", "ffn_hc."))
+    norms = Vector("input_layernorm.weight", hidden), Vector("post_attention_layernorm.weight", hidden)
+    return Layer(norms[0], attention, norms[1], mlp, mixers)
+
+
+def _mixer(prefix: str, outputs: int, scales: int, inputs: int) -> MixerWeights:
+    sizes = {"fn": outputs * inputs, "base": outputs, "scale": scales}
+    return MixerWeights(*(Vector(prefix + name, size) for name, size in sizes.items()))
 
 
 def _grouped(sizes: GroupedAttention, hidden: int, shard: Shard) -> GroupedWeights:
@@ -210,6 +281,37 @@ def _latent(sizes: LatentAttention, indexer: Indexer | None, hidden: int, heads:
         Matrix((by_head("kv_b_proj", sizes.nope_dim + sizes.v_dim, latent),), plain=True),
         Matrix((out,)),
         own,
+    )
+
+
+def _compressed(sizes: CompressedAttention, ratio: int, hidden: int, heads: range) -> CompressedWeights:
+    def compressor(name: str, width: int) -> CompressorWeights:
+        height = 2 * width if ratio == INDEXED_RATIO else width
+        projection = Matrix(tuple(cut(f"{name}.{part}_proj", height, hidden) for part in ("kv", "gate")), plain=True)
+        bias = Vector(f"{name}.position_bias", ratio * height)
+        return CompressorWeights(ratio, projection, bias, Vector(f"{name}.kv_norm.weight", width))
+
+    width, rank, together = sizes.head_dim, sizes.q_lora_rank, sizes.heads // sizes.groups
+    up = [cut("self_attn.q_b_proj", sizes.heads * width, rank, rows=_channels(heads, width))]
+    compressors, gates = [compressor("self_attn.compressor", width)] if ratio else [], None
+    if ratio == INDEXED_RATIO:
+        name = "self_attn.compressor.indexer"
+        up.append(cut(f"{name}.q_b_proj", sizes.index_heads * sizes.index_dim, rank))
+        compressors.append(compressor(name, sizes.index_dim))
+        gates = Matrix((cut(f"{name}.scorer.weights_proj", sizes.index_heads, hidden),), plain=True)
+    narrow = sizes.groups * sizes.o_lora_rank
+    held = _channels(range(heads.start // together, heads.stop // together), sizes.o_lora_rank)
+    return CompressedWeights(
+        sizes,
+        Matrix((cut("self_attn.q_a_proj", rank, hidden), cut("self_attn.kv_proj", width, hidden))),
+        Vector("self_attn.q_a_norm.weight", rank),
+        Matrix(tuple(up)),
+        Vector("self_attn.kv_norm.weight", width),
+        Vector("self_attn.sinks", sizes.heads, heads),
+        Matrix((cut("self_attn.o_a_proj", narrow, together * width, rows=held),), plain=True),
+        Matrix((cut("self_attn.o_b_proj", hidden, narrow, columns=held),)),
+        tuple(compressors),
+        gates,
     )
 
 

@@ -7,10 +7,10 @@ from functools import cache
 from itertools import accumulate
 
 from muster.configs.engine import PAGE_TOKENS
-from muster.configs.geometry import ForeignWeights, Geometry
+from muster.configs.geometry import FP4_GROUP, ForeignWeights, Geometry
 from muster.configs.model import Precision
 from muster.topology.caches import FLOAT32, bytes_of, kept_by_layer
-from muster.topology.layers import Matrix, Stack, Tensors, Vector, layers_of, nextn_of, tensors_in
+from muster.topology.layers import Matrix, Stack, Tensors, Vector, last_mixer, layers_of, nextn_of, tensors_in
 from muster.topology.shards import Shard
 from muster.topology.tower import tower_weights
 
@@ -25,7 +25,8 @@ class Footprint:
         self.layers, self._nextn, self._geometry = geometry.layers, nextn, geometry
         self._item = FLOAT32 if precision.dtype == "float32" else 2
         self._fp8_block = geometry.scale_block if precision.fp8_weights else None
-        self._int4_group = geometry.int4_group if precision.int4_experts else None
+        group, self._scale_bytes = (FP4_GROUP, 1) if geometry.fp4_experts else (geometry.int4_group, self._item)
+        self._packed_group = group if precision.int4_experts else None
         self._table = len(shard.vocab) * geometry.hidden * self._item
         layers = layers_of(geometry, shard)
         weights = {key: self._weights(layer) for key, layer in {id(each): each for each in layers}.items()}
@@ -38,6 +39,8 @@ class Footprint:
         self._state_before = [0, *accumulate(rows * bytes_of("state", each) for each in kept)]
         if geometry.vision and shard.sees:
             self._weights_before[0] -= self._weights(tower_weights(geometry.vision, geometry.hidden))
+        if geometry.streams:
+            self._weights_before[-1] += (2 if nextn else 1) * self._weights(last_mixer(geometry))
         if nextn:
             self._weights_before[-1] += self._weights(nextn_of(geometry, shard))
             del self._cache_before[-2], self._state_before[-2]
@@ -59,7 +62,7 @@ class Footprint:
         return self._cache_before[stop] - self._cache_before[start]
 
     def state_bytes(self, start: int, stop: int) -> int:
-        """What the linear attention of layers [start, stop) keeps for all running requests."""
+        """What layers [start, stop) keep for all running requests, beside pages."""
         return self._state_before[stop] - self._state_before[start]
 
     def fixed_bytes(self, start: int, stop: int) -> int:
@@ -74,13 +77,13 @@ class Footprint:
             return len(tensors.held) * FLOAT32
         count, matrix = (tensors.size, Matrix(tensors.parts(0))) if isinstance(tensors, Stack) else (1, tensors)
         heights, columns = [len(part.rows) for part in matrix.parts], len(matrix.parts[0].columns)
-        rows, block, group = sum(heights), None if matrix.plain else self._fp8_block, self._int4_group
+        rows, block, group = sum(heights), None if matrix.plain else self._fp8_block, self._packed_group
         if (foreign := self._geometry.foreign) and layer is not None and not matrix.plain:
             prefix = f"{self._geometry.weight_prefix}model.layers.{layer}."
             bits = (_foreign_bits(foreign, prefix + part.module) or 8 * self._item for part in matrix.parts)
             size = int(columns * sum(map(operator.mul, heights, bits)) / 8)
         elif group and isinstance(tensors, Stack) and columns % group == 0:
-            size = rows * (columns // 2 + columns // group * self._item)
+            size = rows * (columns // 2 + columns // group * self._scale_bytes)
         elif block and not any(height % block[0] for height in heights[:-1]):  # FP8 parts must meet on blocks' edges
             size = rows * columns + FLOAT32 * -(-rows // block[0]) * -(-columns // block[1])
         else:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from muster.configs.engine import PAGE_TOKENS, EngineSettings
-from muster.configs.geometry import Geometry
+from muster.configs.geometry import CompressedAttention, Geometry
 from muster.configs.layout import Device, Layout
 from muster.configs.model import Precision
 from muster.configs.settings import Settings
@@ -54,6 +54,8 @@ def make_plan(settings: Settings, inventory: Inventory, geometry: Geometry | Non
     if geometry is not None:
         if refusals := settings.model.refusals(geometry):
             raise PlanError(all_of(refusals))
+        if not is_relayed:
+            _check_kernels(settings, geometry, device)
         context = settings.model.context_length or geometry.max_positions
         asked = settings.engine.max_total_tokens or settings.model.context_length
         wanted_tokens = asked or context
@@ -175,12 +177,29 @@ def _precision(settings: Settings, geometry: Geometry, device: Device, nodes: In
         dtype=dtype,
         fp8_cache=model.kv_cache_dtype == "fp8_e4m3" or fp8_by_default,
         fp8_weights=fast and geometry.is_fp8,
-        int4_experts=fast and bool(geometry.int4_group and geometry.experts),
+        int4_experts=fast and bool((geometry.int4_group or geometry.fp4_experts) and geometry.experts),
         foreign_weights=geometry.foreign.name if geometry.foreign else None,
     )
 
 
+def _check_kernels(settings: Settings, geometry: Geometry, device: Device) -> None:
+    if not isinstance(geometry.attention, CompressedAttention):
+        return
+    if device == "cuda":
+        raise PlanError(
+            f"muster's own engine has no GPU kernels for {geometry.model_type}; "
+            "use --engine sglang or --engine vllm, or --device cpu for a small model"
+        )
+    if settings.model.kv_cache_dtype == "fp8_e4m3":
+        raise PlanError(f"--kv-cache-dtype fp8_e4m3 does not work with {geometry.model_type} in muster's own engine")
+
+
 def _drafts_with_nextn(engine: EngineSettings, geometry: Geometry) -> bool:
+    if engine.speculative_algorithm == "nextn" and geometry.has_dspark:
+        raise ModelError(
+            "--speculative-algorithm nextn needs a NextN layer, and this checkpoint has DSpark in its place, "
+            "which muster does not run; ngram needs none"
+        )
     if engine.speculative_algorithm == "nextn" and geometry.delta:
         raise ModelError(f"--speculative-algorithm nextn does not work with {geometry.model_type}; ngram does")
     if engine.speculative_algorithm == "nextn" and not geometry.has_nextn:

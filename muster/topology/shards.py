@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from muster.configs.geometry import Geometry, GroupedAttention, LatentAttention
+from muster.configs.geometry import CompressedAttention, Geometry, GroupedAttention, LatentAttention
 from muster.configs.wording import counted
 from muster.errors import PlanError
 from muster.topology.mesh import Mesh
@@ -42,8 +42,11 @@ def shard(geometry: Geometry, mesh: Mesh, tp_rank: int) -> Shard:
     try:
         if isinstance(geometry.attention, GroupedAttention):
             heads, kv_heads = _grouped_heads(geometry.attention, block, mesh.group_size, place)
+        elif isinstance(sizes := geometry.attention, CompressedAttention):
+            _need(sizes.groups, "groups of attention heads", mesh.group_size)
+            heads, kv_heads = deal(sizes.heads, mesh.group_size, place, sizes.heads // sizes.groups), range(0)
         else:
-            heads, kv_heads = _latent_heads(geometry.attention, block, mesh.group_size, place), range(0)
+            heads, kv_heads = _latent_heads(sizes, block, mesh.group_size, place), range(0)
         delta_heads = range(0)
         if delta := geometry.delta:
             _need_heads(delta.heads, unit := _heads_per_cut(block, delta.head_dim), "linear heads", mesh.group_size)

@@ -7,13 +7,15 @@ import torch
 from muster.configs.engine import PAGE_TOKENS, EngineSettings
 from muster.configs.hf_config import parse_geometry
 from muster.configs.presets import PRESETS
+from muster.errors import ModelError, PlanError
 from muster.kernels.attention.interface import Limits
 from muster.kernels.layers.registry import layer_kernels
 from muster.protocol.vitals import Vitals
 from muster.workers.distributed.collectives import Communicator
-from muster.workers.models.stage import Stage
+from muster.workers.models.stream_stage import stage_type
 from muster.workers.weights.loader import Loader
 from muster.workers.weights.sources import Seeded
+from tests.support import deepseek_v4
 from tests.support.checkpoints import CHANNELS, INT4, TOWER
 from tests.support.planning import nodes, plan
 
@@ -49,7 +51,7 @@ CONFIGS = {
 
 def load(result, rank, geometry, device):
     loader = Loader(Seeded(geometry, "cpu"), result.precision, geometry, torch.device(device))
-    stage = Stage(
+    stage = stage_type(geometry)(
         geometry,
         range(*rank.layers),
         loader,
@@ -125,3 +127,43 @@ def test_the_presets_have_their_published_sizes(name, billions, kv_bytes):
 def test_kimi_k25_takes_the_published_size_of_its_files():
     (rank,) = plan(nodes(1, 1), "kimi-k2.5").ranks
     assert rank.weight_bytes / 2**30 == pytest.approx(554.27, abs=0.01)
+
+
+@pytest.mark.parametrize("options", [{}, {"tp": 2, "pp": 2, "dtype": "bfloat16", "speculative_algorithm": "nextn"}])
+def test_deepseek_v4_loads_as_planned(options):
+    geometry = parse_geometry(deepseek_v4.CONFIG | FP8, "tiny")
+    result = plan(nodes(1, 0), geometry, **options)
+    for rank in result.ranks:
+        load(result, rank, geometry, "meta")
+
+
+@pytest.mark.parametrize(("name", "billions", "kv_bytes"), [("flash", 284, 3850), ("pro", 1573, 5511)])
+def test_deepseek_v4_has_its_published_sizes(name, billions, kv_bytes):
+    """An entry of 128 tokens has room in both of their pages, which adds under 3%."""
+    geometry, options = PRESETS[f"deepseek-v4-{name}"], {"engine": "sglang", "kv_cache_dtype": "fp8"}
+    (rank,) = plan(nodes(1, 1), msgspec.structs.replace(geometry, fp8_block=None, fp4_experts=False), **options).ranks
+    assert rank.weight_bytes / 2e9 == pytest.approx(billions, abs=1)
+    assert kv_bytes <= rank.kv_bytes_per_token < 1.03 * kv_bytes
+
+
+def test_deepseek_v4_flash_takes_the_published_size_of_its_files():
+    (rank,) = plan(nodes(1, 1), "deepseek-v4-flash", engine="sglang", speculative_algorithm="nextn").ranks
+    assert rank.weight_bytes == pytest.approx(159.6e9, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "keys", "options", "message"),
+    [
+        (1, {}, {}, "no GPU kernels for deepseek_v4; use --engine sglang"),
+        (0, {}, {"kv_cache_dtype": "fp8"}, "fp8_e4m3 does not work with deepseek_v4"),
+        (0, {}, {"tp": 4}, "only 2 groups of attention heads"),
+        (0, {}, {"attention_backend": "triton"}, "triton attention backend cannot run"),
+        (0, {"dspark_block_size": 5}, {"speculative_algorithm": "nextn"}, "has DSpark in its place"),
+        (0, {"model_type": "deepseek_v41"}, {}, "'deepseek_v41' is not supported"),
+        (0, {"kv_source_layer_ids": [2]}, {}, "kv_source_layer_ids"),
+        (0, {"compress_ratios": [0, 2, 2, 1]}, {}, "compress_ratios holds 1"),
+    ],
+)
+def test_what_deepseek_v4_cannot_do_is_refused_by_name(gpus, keys, options, message):
+    with pytest.raises((ModelError, PlanError), match=message):
+        plan(nodes(1, gpus), parse_geometry(deepseek_v4.CONFIG | keys, "tiny"), **options)

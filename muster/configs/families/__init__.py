@@ -1,6 +1,7 @@
 """The architectures that muster runs, by the `model_type` of their config.json."""
 
 from muster.configs.families.base import Family
+from muster.configs.families.compressed import DeepSeekV4
 from muster.configs.families.grouped import Glm4Moe, GraniteMoe, Llama, Qwen2, Qwen3, Qwen3Moe
 from muster.configs.families.hybrid import KimiLinear
 from muster.configs.families.latent import DeepSeekV3, DeepSeekV32, GlmMoeDsa, KimiK2
@@ -17,4 +18,5 @@ FAMILIES: dict[str, type[Family]] = {
     "granitemoe": GraniteMoe,
     "kimi_k2": KimiK2,
     "kimi_linear": KimiLinear,
+    "deepseek_v4": DeepSeekV4,
 }

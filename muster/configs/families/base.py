@@ -11,7 +11,15 @@ import msgspec
 
 from muster.configs.families.keys import Depth, Fixed, Positive, Size, SizeOrZero, TokenIds, convert, ids, per_layer
 from muster.configs.families.rope import RopeKeys
-from muster.configs.geometry import Experts, Geometry, GroupedAttention, Indexer, LatentAttention, Rope
+from muster.configs.geometry import (
+    CompressedAttention,
+    Experts,
+    Geometry,
+    GroupedAttention,
+    Indexer,
+    LatentAttention,
+    Rope,
+)
 from muster.errors import ModelError
 
 # transformers has renamed the sparse layer type between releases.
@@ -43,7 +51,7 @@ class Family(msgspec.Struct, kw_only=True):
     partial_rotary_factor: Positive | None = 1.0
     layer_types: list[str] | None = None
 
-    def attention(self) -> GroupedAttention | LatentAttention:
+    def attention(self) -> GroupedAttention | LatentAttention | CompressedAttention:
         raise NotImplementedError
 
     def indexer(self) -> Indexer | None:

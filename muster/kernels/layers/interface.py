@@ -204,6 +204,12 @@ def unpack(packed: Tensor) -> Tensor:
     return torch.stack([packed & 15, packed >> 4], -1).flatten(-2).view(torch.int8) - 8
 
 
+def unpack_fp4(packed: Tensor) -> Tensor:
+    """float32 from e2m1: a byte has two values, and the first in its low half."""
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=packed.device)
+    return torch.cat([sizes, -sizes])[unpack(packed).int() + 8]
+
+
 def dequantize(values: Tensor, scale: Tensor, block: tuple[int, int], corner: tuple[int, int] = (0, 0)) -> Tensor:
     """float32. `corner` is where the values begin within the first block."""
     for axis, (size, side, first) in enumerate(zip(values.shape, block, corner, strict=True)):

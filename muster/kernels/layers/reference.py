@@ -60,8 +60,10 @@ def per_head(x: Tensor, matrices: Tensor) -> Tensor:
     return torch.bmm(x.transpose(0, 1), matrices.mT).transpose(0, 1).flatten(1)
 
 
-def mlp(x: Normed, gate_up: Weight, down: Weight) -> Tensor:
+def mlp(x: Normed, gate_up: Weight, down: Weight, limit: float | None = None) -> Tensor:
     gate, up = linear(x, gate_up).float().chunk(2, -1)
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return linear((functional.silu(gate) * up).to(x.values.dtype), down)
 
 
@@ -79,7 +81,21 @@ def route(x: Tensor, router: Tensor, bias: Tensor | None, routing: Routing, posi
         strengths = grouped.topk(min(2, grouped.shape[2])).values.sum(2)
         dropped = torch.ones_like(strengths, dtype=torch.bool).scatter_(1, _best(strengths, routing.active_groups), 0)
         ranks = grouped.masked_fill(dropped[..., None], -torch.inf).flatten(1)
-    picked = _best(ranks, routing.active)
+    return _visits(_best(ranks, routing.active), chances, routing, positions)
+
+
+def softplus_route(
+    x: Tensor, router: Tensor, bias: Tensor | None, picked: Tensor | None, routing: Routing, positions: Tensor | None
+) -> Route:
+    """As `route`, by the root of softplus and without groups. Without a bias, the experts have been `picked`."""
+    chances = functional.softplus(scores(x, router)).sqrt()
+    if bias is not None:
+        picked = _best(chances + bias, routing.active)
+    assert picked is not None
+    return _visits(picked, chances, routing, positions)
+
+
+def _visits(picked: Tensor, chances: Tensor, routing: Routing, positions: Tensor | None) -> Route:
     weights = chances.gather(1, picked)
     if routing.normalize:
         weights /= weights.sum(1, keepdim=True) + 1e-20
@@ -95,14 +111,15 @@ def _best(values: Tensor, count: int) -> Tensor:
     return values.argsort(dim=1, descending=True, stable=True)[:, :count]
 
 
-def experts(x: Normed, route: Route, gate_up: Weight, down: Weight) -> Tensor:
+def experts(x: Normed, route: Route, gate_up: Weight, down: Weight, limit: float | None = None) -> Tensor:
     total = torch.zeros_like(x.values, dtype=torch.float32)
     for expert in route.experts[route.experts >= 0].unique().tolist():
         tokens, visits = (route.experts == expert).nonzero(as_tuple=True)
         first, second = (
             Weight(w.values[expert], w.scale if w.scale is None else w.scale[expert]) for w in (gate_up, down)
         )
-        total.index_add_(0, tokens, mlp(Normed(x.values[tokens]), first, second) * route.weights[tokens, visits, None])
+        result = mlp(Normed(x.values[tokens]), first, second, limit)
+        total.index_add_(0, tokens, result * route.weights[tokens, visits, None])
     return total.to(x.values.dtype)
 
 

@@ -100,7 +100,7 @@ class Runner:
         self._drafter: Drafter | None = None
         self._sampler = None
         if stage.is_last:
-            self._hidden = torch.zeros(limits.max_tokens + 1, geometry.hidden, dtype=stage.dtype, device=device)
+            self._hidden = torch.zeros(limits.max_tokens + 1, stage.hidden_width, dtype=stage.dtype, device=device)
             if engine.speculative_algorithm == "nextn":
                 self._drafter = NextNDrafter(stage, inputs, self._hidden)
             elif engine.speculative_algorithm == "ngram":

@@ -19,6 +19,7 @@ from muster.workers.distributed.collectives import Communicator
 from muster.workers.engine.graphs import Recorder, graph_sizes
 from muster.workers.engine.runner import Runner
 from muster.workers.models.stage import Stage
+from muster.workers.models.stream_stage import stage_type
 from muster.workers.process.first_kernel import run_first_kernel
 from muster.workers.scheduling.scheduler import Capacity
 from muster.workers.scheduling.steps import Chunk, Part, Step
@@ -108,7 +109,7 @@ def _load(spec: WorkerSpec, resident: Resident, peers: Communicator, vitals: Vit
     limits = Limits(engine.step_tokens, engine.max_running_requests, min(context, engine.max_total_tokens or context))
 
     def build(loader: Loader) -> Stage:
-        return Stage(
+        return stage_type(geometry)(
             geometry,
             layers,
             loader,

@@ -151,7 +151,7 @@ class Delta:
     """Linear attention by the gated delta rule."""
 
     def __init__(self, parts: Parts, weights: DeltaWeights, requests: int, drafts: int) -> None:
-        sizes, heads, rows = weights.sizes, parts.shard.delta_heads, state_rows(requests, drafts)
+        sizes, heads, rows = weights.sizes, parts.shard.delta_heads, state_rows(parts.geometry, requests, drafts)
         self._kernels, self._eps, self._width = parts.kernels, parts.geometry.norm_eps, sizes.head_dim
         self._heads = slice(2 * sizes.head_dim + heads.start, 2 * sizes.head_dim + heads.stop)
         self._qkv, self._taps, self._down = map(parts.matrix, (weights.qkv, weights.taps, weights.down))

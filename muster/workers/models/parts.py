@@ -7,7 +7,8 @@ from torch import Tensor
 
 from muster.configs.geometry import Geometry
 from muster.kernels.layers.interface import LayerKernels, Runs, Weight
-from muster.topology.layers import Matrix, Slice, Stack, Vector
+from muster.kernels.layers.streams import Mixer
+from muster.topology.layers import Matrix, MixerWeights, Slice, Stack, Vector
 from muster.topology.shards import Shard
 from muster.workers.distributed.collectives import Communicator
 from muster.workers.models.trials import Trial
@@ -37,6 +38,9 @@ class Parts:
     def stack(self, stack: Stack) -> Weight:
         return self.loader.experts([self._named(stack.parts(place)) for place in range(stack.size)])
 
+    def mixer(self, weights: MixerWeights) -> Mixer:
+        return Mixer(*map(self.vector, weights))
+
     def stays_fp8(self, matrix: Matrix) -> bool:
         return self.loader.stays_fp8(self._named(matrix.parts))
 
@@ -54,6 +58,7 @@ class Flow:
     runs: Runs | None = None  # for linear attention
     trial: Trial | None = None  # likewise, with drafts
     chosen: Tensor | None = None  # the latest selection
+    compressed_table: Tensor | None = None  # the rope of layers with compressed entries
 
     def keep_chosen(self, chosen: Tensor) -> Tensor:
         """A copy, since what a graph hands out lasts only until the graph goes on."""

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from muster.configs.engine import EngineSettings
-from muster.configs.geometry import Geometry, GroupedAttention
+from muster.configs.geometry import CompressedAttention, Geometry, GroupedAttention, LatentAttention
 from muster.errors import ModelError
+from muster.kernels.attention.compressed import ReferenceCompressed
 from muster.kernels.attention.interface import (
     Allocate,
     Backend,
@@ -24,6 +25,7 @@ from muster.kernels.attention.registry import open_backend
 from muster.kernels.layers.interface import LayerKernels, Normed, Runs
 from muster.topology.caches import Kind, bytes_of, kept_by_layer, state_rows
 from muster.topology.layers import (
+    CompressedWeights,
     DeltaWeights,
     GroupedWeights,
     Layer,
@@ -36,8 +38,9 @@ from muster.topology.layers import (
 from muster.topology.shards import shard
 from muster.workers.distributed.collectives import Communicator
 from muster.workers.models.attention import Delta, GroupedQuery, Latent
+from muster.workers.models.compressed import Compressed
 from muster.workers.models.graph_breaks import outside_graph
-from muster.workers.models.mlp import Dense, Mixture
+from muster.workers.models.mlp import ClampedMixture, Dense, Mixture
 from muster.workers.models.parts import Flow, Parts
 from muster.workers.models.rope import rope_table
 from muster.workers.models.tower import Tower
@@ -50,7 +53,8 @@ _SHARED_FROM = 2  # contexts, in units of top-k. Below that, scores cost less th
 
 
 class _Layer:
-    attention: GroupedQuery | Latent | Delta
+    attention: GroupedQuery | Latent | Compressed | Delta
+    mlp: Dense | Mixture
 
     def __init__(self, parts: Parts, weights: Layer, backend: Any, limits: Limits, drafts: int) -> None:
         attention, mlp = weights.attention, weights.mlp
@@ -58,10 +62,16 @@ class _Layer:
             self.attention = Delta(parts, attention, limits.max_requests, drafts)
         elif isinstance(attention, GroupedWeights):
             self.attention = GroupedQuery(parts, attention, backend)
+        elif isinstance(attention, CompressedWeights):
+            self.attention = Compressed(parts, attention, backend)
         else:
             self.attention = Latent(parts, attention, backend)
         self.attention_norm, self.mlp_norm = parts.vector(weights.attention_norm), parts.vector(weights.mlp_norm)
-        self.mlp = Mixture(parts, mlp) if isinstance(mlp, MixtureWeights) else Dense(parts, mlp)
+        if isinstance(mlp, MixtureWeights):
+            self.mlp = (Mixture if mlp.sizes.limit is None else ClampedMixture)(parts, mlp)
+        else:
+            self.mlp = Dense(parts, mlp)
+        self.mixers = [parts.mixer(each) for each in weights.mixers]
 
 
 class _NextN:
@@ -96,6 +106,7 @@ class Stage:
         self.kernels, self.peers = kernels, peers
         self.is_first, self.is_last = layers.start == 0, layers.stop == geometry.layers
         self.dtype = loader.dtype
+        self.hidden_width = geometry.hidden  # of what the last stage returns for a token
         self._slices_sends = not engine.disable_sliced_sends and peers.group_size > 1
         self._shares_indexer = not engine.disable_shared_indexer and peers.group_size > 1
         self._prompt_context = 0  # the furthest that a prefill of the planned step reaches
@@ -106,6 +117,7 @@ class Stage:
         drafts = self.is_last and nextn
         own, firsts = shard(geometry, peers.mesh, peers.tp_rank), (peers.group_rank == 0, peers.tp_rank == 0)
         parts, declared = Parts(geometry, own, loader, kernels, *firsts), layers_of(geometry, own)
+        self._parts = parts
         self.backend = _open_backend(parts, limits, engine, fp8_cache, backends)  # what cannot run fails first
         if drafts:
             layer, weights = nextn_of(geometry, own)
@@ -119,12 +131,12 @@ class Stage:
         self.held_layers = held
         self.declared_cache = kept_by_layer(geometry, own, self.dtype.itemsize, fp8_cache, nextn)  # of the whole model
         self.page_bytes = sum(bytes_of("pages", self.declared_cache[index]) for index in held)
-        rows = state_rows(limits.max_requests, engine.drafts)
+        rows = state_rows(geometry, limits.max_requests, engine.drafts)
         self.state_bytes = rows * sum(bytes_of("state", self.declared_cache[index]) for index in held)
-        tries = self.state_bytes and engine.drafts
+        tries = geometry.delta and self.state_bytes and engine.drafts
         self._trials = Trials(limits.max_requests, engine.drafts, self.device) if tries else None
         sizes = geometry.attention
-        turns = isinstance(sizes, GroupedAttention) or sizes.has_rope
+        turns = not isinstance(sizes, LatentAttention) or sizes.has_rope
         self._rope_table = rope_table(geometry.rope, sizes.rope_dim, limits.max_context if turns else 0, self.device)
         self.tower = Tower(parts, geometry.vision) if geometry.vision and own.sees and self.is_first else None
 
@@ -279,9 +291,11 @@ def _shares(geometry: Geometry, layer: int) -> bool:
 
 def _open_backend(
     parts: Parts, limits: Limits, engine: EngineSettings, fp8_cache: bool, planned: tuple[str, ...] | None
-) -> Backend:
+) -> Backend | ReferenceCompressed:
     sizes, heads, dtype = parts.geometry.attention, len(parts.shard.heads), parts.loader.dtype
     names = engine.attention_backend, engine.prefill_attention_backend, engine.decode_attention_backend
+    if isinstance(sizes, CompressedAttention):
+        return ReferenceCompressed(limits, parts.loader.device)
     if isinstance(sizes, GroupedAttention):
         scale = sizes.scale or sizes.head_dim**-0.5
         grouped = GroupedShape(heads, len(parts.shard.kv_heads), sizes.head_dim, scale, dtype, fp8_cache)

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from muster.configs.checkpoint_files import PACKED, PER_WORD
-from muster.configs.geometry import WHOLE_ROW, Geometry
+from muster.configs.checkpoint_files import PACKED, PER_WORD, is_fp4
+from muster.configs.geometry import FP4_GROUP, WHOLE_ROW, Geometry
 from muster.configs.model import Precision
 from muster.errors import ModelError
 from muster.kernels.attention.interface import Allocate
-from muster.kernels.layers.interface import Weight, dequantize, unpack
+from muster.kernels.layers.interface import Weight, dequantize, unpack, unpack_fp4
 from muster.topology.layers import Slice
 from muster.workers.weights.sources import Index, Source
 
@@ -67,7 +67,7 @@ class Loader:
         self.total_bytes = 0
         self.token_modules = index.token_modules
         self.unquantized: set[str] = set()  # of the matrices that could have stayed quantised
-        self._index = index
+        self._index, self._is_fp4 = index, partial(is_fp4, geometry)
         self._precision, self._is_int4 = precision, bool(geometry.int4_group)
         self._block = geometry.scale_block or (1, WHOLE_ROW)
         self._allocate = allocate or (lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device))
@@ -141,6 +141,8 @@ class Loader:
         """Raises ModelError for NaN, an infinity, or a number that the model's dtype cannot hold."""
         if not (values.is_floating_point() and values.numel()) or values.is_meta:
             return
+        if values.dtype == torch.float8_e8m0fnu:
+            values = values.float()
         if values.dtype == torch.float8_e4m3fn:
             is_finite = int((values.view(torch.uint8) & _FP8_NAN).amax()) != _FP8_NAN
         else:
@@ -232,18 +234,25 @@ class Loader:
         read = piece.read
         if len(read.shape) == 1 or not source.is_quantized(read.name):
             return [read]
-        return [self._stored(source, read), _coarser(read, source.scale_suffix, self._block)]
+        return [self._stored(source, read), _coarser(read, source.scale_suffix, self._block_of(read.name))]
+
+    def _block_of(self, name: str) -> tuple[int, int]:
+        return (1, FP4_GROUP) if self._is_fp4(name) else self._block
 
     def _stored(self, index: Index, read: Read) -> Read:
+        if self._is_fp4(read.name) and index.is_quantized(read.name):
+            return _coarser(read, "", (1, 2))
         is_packed = self._is_int4 and len(read.shape) == 2 and index.is_quantized(read.name)
         return _coarser(read, PACKED, (1, PER_WORD)) if is_packed else read
 
     def _dequantize(self, values: Tensor, scales: Tensor, read: Read) -> Tensor:
-        height, width = self._block
-        if self._is_int4:
+        height, width = block = self._block_of(read.name)
+        if self._is_fp4(read.name):
+            values = unpack_fp4(values.view(torch.uint8))  # shards part at the edges of FP8 blocks
+        elif self._is_int4:
             values = unpack(values.view(torch.uint8))[:, read.columns.start % PER_WORD :][:, : len(read.columns)]
         corner = read.rows.start % height, read.columns.start % width
-        return dequantize(values, scales.float(), self._block, corner)
+        return dequantize(values, scales.float(), block, corner)
 
 
 def _coarser(read: Read, suffix: str, block: tuple[int, int]) -> Read:

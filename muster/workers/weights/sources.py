@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from muster.configs.checkpoint_files import EMBEDDING, HEAD, PACKED, scale_suffix
+from muster.configs.checkpoint_files import EMBEDDING, EXPERT_IDS, HEAD, PACKED, is_fp4, scale_suffix
 from muster.configs.geometry import Geometry
 from muster.workers.weights.checkpoint import Checkpoint
 
@@ -66,6 +66,8 @@ class Seeded:
     def is_quantized(self, name: str) -> bool:
         if self._geometry.int4_group:
             return ".experts." in name
+        if is_fp4(self._geometry, name):
+            return False
         return self._geometry.is_fp8 and not any(part in name for part in self._NEVER_QUANTIZED)
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
@@ -75,6 +77,10 @@ class Seeded:
         noise = self._noise(name, shape, rows)[:, columns.start : columns.stop]
         if name.endswith(PACKED):
             return noise
+        if name.endswith(EXPERT_IDS) and (experts := self._geometry.experts):
+            return (torch.special.ndtr(noise) * experts.routed).long() % experts.routed
+        if name.endswith("fn"):  # the projection of a mixer of streams
+            return noise / math.sqrt(self._geometry.hidden)
         gain = 0.5 if "o_proj" in name or "down_proj" in name else 1.0
         if name.endswith(self.scale_suffix):
             side = (group := self._geometry.int4_group) or self._geometry.fp8_block

@@ -1,0 +1,185 @@
+"""A tiny DeepSeek-V4 with DeepSeek's names, keys and number formats, and transformers as its oracle.
+
+The names and shapes here are those of the published checkpoints, and owe nothing to muster's declarations.
+"""
+
+import json
+import zlib
+
+import torch
+from safetensors.torch import save_file
+
+from muster.configs.checkpoint_files import INDEX_FILE
+
+VOCAB, HIDDEN, HEADS, WIDTH, RANK, EXPERTS, EXPERT_WIDTH, INDEX_HEADS, INDEX_WIDTH = 256, 128, 4, 32, 64, 6, 256, 32, 16
+RATIOS = [0, 4, 128, 4, 0]  # the last is the MTP layer's
+CONFIG = {
+    "model_type": "deepseek_v4",
+    "vocab_size": VOCAB,
+    "hidden_size": HIDDEN,
+    "num_hidden_layers": 4,
+    "num_attention_heads": HEADS,
+    "head_dim": WIDTH,
+    "qk_rope_head_dim": 8,
+    "q_lora_rank": RANK,
+    "o_groups": 2,
+    "o_lora_rank": 48,
+    "compress_ratios": RATIOS,
+    "index_n_heads": INDEX_HEADS,  # with few, scores of exactly zero tie
+    "index_head_dim": INDEX_WIDTH,
+    "index_topk": 16,
+    "n_routed_experts": EXPERTS,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": EXPERT_WIDTH,
+    "num_hash_layers": 3,  # so that a second stage has one
+    "swiglu_limit": 1.0,  # low enough to clamp
+    "max_position_embeddings": 4096,
+    "rope_theta": 10000,
+    "compress_rope_theta": 160000,
+    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 256},
+    "eos_token_id": None,
+    "expert_dtype": "fp4",
+}
+QUANTIZATION = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+_FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+_LOUDNESS = 3  # of the embedding beside the layers: a token then often decides the next, which a draft can know
+
+
+def _dice(name):
+    return torch.Generator().manual_seed(zlib.crc32(name.encode()))
+
+
+class Weights:
+    """`stored` is as published, and `exact` is what that stands for in float32."""
+
+    def __init__(self):
+        self.stored, self.exact = {}, {}
+        self._plain("embed.weight", VOCAB, HIDDEN, spread=_LOUDNESS)
+        self._plain("head.weight", VOCAB, HIDDEN, spread=2 * HIDDEN**-0.5)
+        for layer, ratio in enumerate(RATIOS):
+            name = f"layers.{layer}." if layer < 4 else "mtp.0."
+            self._attention(name + "attn.", ratio)
+            self._experts(name + "ffn.", is_hashed=layer < 3)
+            for part in ("attn", "ffn"):
+                self._norm(f"{name}{part}_norm", HIDDEN)
+                self._mixer(f"{name}hc_{part}_", 24, 3)
+        for name in ("", "mtp.0."):
+            self._norm(name + "norm", HIDDEN)
+            self._mixer(name + "hc_head_", 4, 1)
+        for part, plus in (("e", _LOUDNESS * torch.eye(HIDDEN)), ("h", 0)):
+            self._norm(f"mtp.0.{part}norm", HIDDEN)
+            self._fp8(f"mtp.0.{part}_proj", HIDDEN, HIDDEN, gain=0.3, plus=plus)
+
+    def _attention(self, name, ratio):
+        self._fp8(name + "wq_a", RANK, HIDDEN)
+        self._fp8(name + "wq_b", HEADS * WIDTH, RANK)
+        self._fp8(name + "wkv", WIDTH, HIDDEN)
+        self._fp8(name + "wo_a", 96, 2 * WIDTH)
+        self._fp8(name + "wo_b", HIDDEN, 96, gain=3)
+        self._norm(name + "q_norm", RANK)
+        self._norm(name + "kv_norm", WIDTH)
+        self._plain(name + "attn_sink", HEADS, spread=2, dtype=torch.float32)
+        if ratio:
+            self._compressor(name + "compressor.", ratio, WIDTH)
+        if ratio == 4:
+            self._compressor(name + "indexer.compressor.", ratio, INDEX_WIDTH)
+            self._fp8(name + "indexer.wq_b", INDEX_HEADS * INDEX_WIDTH, RANK)
+            self._plain(name + "indexer.weights_proj.weight", INDEX_HEADS, HIDDEN)
+
+    def _compressor(self, name, ratio, width):
+        height = 2 * width if ratio == 4 else width
+        self._plain(name + "wkv.weight", height, HIDDEN)
+        self._plain(name + "wgate.weight", height, HIDDEN)
+        self._plain(name + "ape", ratio, height, spread=1, dtype=torch.float32)
+        self._norm(name + "norm", width)
+
+    def _experts(self, name, is_hashed):
+        self._plain(name + "gate.weight", EXPERTS, HIDDEN)
+        if is_hashed:
+            ids = torch.rand(VOCAB, EXPERTS, generator=_dice(name)).argsort(1)[:, :2].contiguous()
+            self.stored[name + "gate.tid2eid"] = self.exact[name + "gate.tid2eid"] = ids
+        else:
+            self._plain(name + "gate.bias", EXPERTS, spread=0.1, dtype=torch.float32)
+        wide = EXPERT_WIDTH, HIDDEN
+        for part, shape in (("w1", wide), ("w3", wide), ("w2", wide[::-1])):
+            self._fp8(f"{name}shared_experts.{part}", *shape)
+            for expert in range(EXPERTS):
+                self._fp4(f"{name}experts.{expert}.{part}", *shape)
+
+    def _mixer(self, name, outputs, scales):
+        self._plain(name + "fn", outputs, 4 * HIDDEN, dtype=torch.float32)
+        self._plain(name + "base", outputs, spread=0.5, dtype=torch.float32)
+        self._plain(name + "scale", scales, spread=0.2, mean=0.7, dtype=torch.float32)
+
+    def _norm(self, name, width):
+        self._plain(name + ".weight", width, spread=0.1, mean=1)
+
+    def _plain(self, name, *shape, spread=None, mean=0, dtype=torch.bfloat16):
+        self.stored[name] = (mean + torch.randn(shape, generator=_dice(name)) * (spread or shape[-1] ** -0.5)).to(dtype)
+        self.exact[name] = self.stored[name].float()
+
+    def _fp8(self, name, rows, columns, gain=1, plus=0):
+        wanted = plus + gain * torch.randn(rows, columns, generator=_dice(name)) * columns**-0.5
+        scale, spread = self._scales(name, wanted.shape, (128, 128), -6)
+        values = (wanted / spread).to(torch.float8_e4m3fn)
+        self._quantized(name, values, scale, values.float() * spread)
+
+    def _fp4(self, name, rows, columns):
+        codes = torch.randint(16, (rows, columns), generator=_dice(name))
+        scale, spread = self._scales(name, codes.shape, (1, 32), -7)
+        packed = (codes[:, 0::2] | codes[:, 1::2] << 4).to(torch.uint8).view(torch.int8)
+        self._quantized(name, packed, scale, _FP4[codes] * spread)
+
+    def _scales(self, name, shape, block, least):
+        counts = [-(-size // side) for size, side in zip(shape, block, strict=True)]
+        scale = 2.0 ** torch.randint(least, least + 3, counts, generator=_dice(name + "scale"))
+        return scale, torch.kron(scale, torch.ones(block))[: shape[0], : shape[1]]
+
+    def _quantized(self, name, values, scale, exact):
+        self.stored |= {name + ".weight": values, name + ".scale": scale.to(torch.float8_e8m0fnu)}
+        self.exact[name + ".weight"] = exact
+
+
+def write(folder, tensors, **config):
+    """In one file for each layer, and one for each other tensor, so that a stage has to find its own."""
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(CONFIG | config))
+    files = {name: ".".join(name.split(".")[:2]) + ".safetensors" for name in tensors}
+    for file in set(files.values()):
+        save_file({name: tensors[name] for name in tensors if files[name] == file}, folder / file, {"format": "pt"})
+    (folder / INDEX_FILE).write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    return folder
+
+
+def oracle(folder):
+    import transformers
+
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    assert not loading["missing_keys"]
+    return model.eval().requires_grad_(False)
+
+
+def draft_logits(model, exact, folder, tokens, count):
+    """[count, vocab] for the greedy drafts after `tokens`. transformers has no MTP layer, so it runs a model of one."""
+    own = {name.removeprefix("mtp.0."): tensor for name, tensor in exact.items() if name.startswith("mtp.0.")}
+    tensors = {name: exact[name] for name in ("embed.weight", "head.weight")}
+    tensors |= {name: own[name] for name in own if name.startswith(("hc_head", "norm"))}
+    tensors |= {f"layers.0.{name}": own[name] for name in own if name.startswith(("attn", "ffn", "hc_attn", "hc_ffn"))}
+    draft = oracle(write(folder, tensors, num_hidden_layers=1, compress_ratios=[0], num_hash_layers=0))
+
+    def projected(part, x):
+        return torch.nn.functional.rms_norm(x, [HIDDEN], own[f"{part}norm.weight"], 1e-6) @ own[f"{part}_proj.weight"].T
+
+    def joined(_, inputs):
+        return projected("e", inputs[0]) + projected("h", torch.cat(streams, 1)), *inputs[1:]
+
+    streams, logits = [], []
+    with model.model.hc_head.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0])):
+        model(torch.tensor([tokens[:-1]]))
+    draft.model.layers[0].register_forward_pre_hook(joined)
+    draft.model.hc_head.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0][:, -1:]))
+    for _ in range(count):
+        logits.append(draft(torch.tensor([tokens[1:]])).logits[0, -1])
+        tokens = [*tokens, int(logits[-1].argmax())]
+    return torch.stack(logits)

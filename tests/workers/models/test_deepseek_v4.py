@@ -1,0 +1,193 @@
+"""DeepSeek-V4 in its published form, against transformers."""
+
+import functools
+import os
+import random
+import signal
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from muster.configs.engine import EngineSettings
+from muster.configs.hf_config import parse_geometry, read_geometry
+from muster.configs.model import Precision
+from muster.configs.presets import PRESETS
+from muster.errors import ModelError
+from muster.kernels.attention.buffers import cut
+from muster.kernels.attention.interface import Limits
+from muster.kernels.layers import reference
+from muster.kernels.layers.interface import Normed
+from muster.protocol.requests import Sampling, Submit
+from muster.protocol.vitals import Vitals
+from muster.topology.mesh import Mesh
+from muster.workers.cache import copier
+from muster.workers.distributed.collectives import Communicator
+from muster.workers.engine.runner import Runner
+from muster.workers.models.parts import Flow
+from muster.workers.models.stream_stage import StreamStage
+from muster.workers.weights.loader import Loader
+from muster.workers.weights.sources import Seeded
+from tests.support import deepseek_v4 as tiny
+from tests.support.engines import LocalEngine, capture, ids, take_drafts_in_turn
+from tests.support.ranks import Ranks
+from tests.support.tiers import Node
+
+# The replies cross the ends of entries of both ratios, and the edges of pages.
+LONG, SHORT = (random.Random(length).choices(range(tiny.VOCAB), k=length) for length in (620, 113))
+REQUESTS = [Submit(number, prompt, Sampling(max_tokens=24, logprobs=0)) for number, prompt in enumerate((LONG, SHORT))]
+FEW = {"max_running_requests": 4}
+
+
+@pytest.fixture(scope="module")
+def weights():
+    return tiny.Weights()
+
+
+@pytest.fixture(scope="module")
+def published(weights, tmp_path_factory):
+    return tiny.write(tmp_path_factory.mktemp("v4") / "model", weights.stored, quantization_config=tiny.QUANTIZATION)
+
+
+@pytest.fixture(scope="module")
+def oracle(weights, tmp_path_factory):
+    return tiny.oracle(tiny.write(tmp_path_factory.mktemp("v4") / "exact", weights.exact))
+
+
+@pytest.fixture(scope="module")
+def check(oracle):
+    @functools.cache
+    def logprobs(tokens):
+        return oracle(torch.tensor([tokens])).logits[0].log_softmax(1)
+
+    def check(outputs, requests=REQUESTS):
+        for request, reply in zip(requests, outputs, strict=True):
+            assert len(reply) == request.sampling.max_tokens
+            (tokens,) = ids([reply])
+            best = logprobs((*request.prompt, *tokens[:-1]))[-len(tokens) :].max(1)
+            assert tokens == best.indices.tolist()
+            assert [token.logprob for token in reply] == pytest.approx(best.values.tolist(), abs=1e-4)
+
+    return check
+
+
+def dirty(engine):
+    """What a request has not written may hold anything."""
+    for array in engine.runner.stage.kept("pages") + engine.runner.stage.kept("state"):
+        array.fill_(255)
+    return engine
+
+
+@pytest.mark.parametrize("chunk", [pytest.param(1024, marks=pytest.mark.thorough), 67])
+def test_whole_and_chunked_and_then_from_a_cached_prefix(published, check, chunk):
+    engine = dirty(LocalEngine(published, chunked_prefill_size=chunk, **FEW))
+    assert engine.ready.warnings == ()
+    check(engine.run(REQUESTS))
+    check(engine.run(REQUESTS[:1]), REQUESTS[:1])
+    assert engine.scheduler.admitted[-1].cached == 576  # in the middle of an entry of 128
+
+
+@pytest.mark.thorough
+def test_after_preemption_in_padded_steps(published, check):
+    engine = dirty(LocalEngine(published, max_total_tokens=832, **FEW))
+    capture(engine.runner, [4, 128], [2, 4])
+    check(engine.run(REQUESTS))
+    assert engine.scheduler.preemptions
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("algorithm", ["ngram", "nextn"])
+def test_drafts_change_nothing(published, check, algorithm):
+    options = {"speculative_algorithm": algorithm, "speculative_num_steps": 16, "speculative_ngram_min": 1}
+    engine = dirty(LocalEngine(published, chunked_prefill_size=200, **options, **FEW))
+    take_drafts_in_turn(engine, [16, 3, 0, 1])
+    check(engine.run(REQUESTS))
+    check(engine.run(REQUESTS[:1]), REQUESTS[:1])
+    assert engine.scheduler.admitted[-1].cached == 576
+    runs = [run for outcome in engine.outcomes for run in outcome.runs]
+    assert any(len(run.tokens) <= run.drafted for run in runs)
+    assert algorithm == "ngram" or any(len(run.tokens) > 1 for run in runs)
+
+
+@pytest.mark.thorough
+def test_the_mtp_layer_drafts_as_its_reference(published, weights, oracle, tmp_path):
+    engine = LocalEngine(published, speculative_algorithm="nextn", chunked_prefill_size=100, **FEW)
+    take_drafts_in_turn(engine, [3])
+    stage, seen = engine.runner.stage, []
+    stage.logits = lambda hidden, logits=stage.logits: seen.append(logits(hidden)) or seen[-1]
+    (reply,) = ids(engine.run([Submit(0, LONG[:150], Sampling(max_tokens=8))]))
+    expected = tiny.draft_logits(oracle, weights.exact, tmp_path / "draft", LONG[:150] + reply[:2], 3)
+    torch.testing.assert_close(torch.cat(seen[2:5]), expected, atol=1e-4, rtol=0)  # drafts follow the first decode
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("form", ["save_pretrained", "state_dict"])
+def test_it_loads_as_transformers_has_it(oracle, published, check, tmp_path, form):
+    oracle.save_pretrained(tmp_path, save_original_format=form == "save_pretrained")
+    assert read_geometry(tmp_path) == replace(read_geometry(published), fp8_block=None, fp4_experts=False)
+    engine = LocalEngine(tmp_path, **FEW)
+    assert engine.ready.warnings == ()
+    check(engine.run(REQUESTS[1:]), REQUESTS[1:])
+
+
+def _dies_in_the_reply(spec):
+    forward, decodes = Runner.forward, iter(range(20, 0, -1))
+
+    def mortal(runner, step):
+        if step.parts[0].decodes and not next(decodes, 0):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return forward(runner, step)
+
+    if spec.rank == 3:
+        Runner.forward = mortal
+
+
+@pytest.mark.thorough
+def test_tp_2_by_pp_2_is_killed_and_attention_groups_go_on(published, check):
+    layout = {"tp": 2, "pp": 2, "pp_layers": (2, 2), "chunked_prefill_size": 300, "max_running_requests": 8}
+    with Node() as node:
+        with Ranks(published, [node], _dies_in_the_reply, **layout) as ranks:
+            before = ranks.run(REQUESTS)
+            assert ranks.has_lost_a_rank
+        resumed = [replace(each, generated=made) for each, made in zip(REQUESTS, ids(before), strict=True)]
+        with Ranks(published, [node], attn_dp_size=2, ep=2, speculative_algorithm="ngram", **layout) as ranks:
+            after = ranks.run(resumed)
+    check([first + rest for first, rest in zip(before, after, strict=True)])
+
+
+@pytest.mark.thorough
+def test_another_replica_takes_entries_and_a_snapshot_from_the_host_tier(published, check, monkeypatch):
+    monkeypatch.setattr(copier, "_GRACE_S", 600)
+    monkeypatch.setattr(copier, "_SAVE_S", 600)
+    with Node() as node:
+        LocalEngine(published, node, **FEW).run([Submit(0, LONG, Sampling(max_tokens=1))])
+        second = dirty(LocalEngine(published, node, speculative_algorithm="ngram", **FEW))
+        check(second.run(REQUESTS[:1]), REQUESTS[:1])
+    assert second.scheduler.admitted[-1].from_host == 576
+
+
+def test_a_decode_step_of_attention_reads_no_value_on_the_host():
+    """A tensor on the meta device has none to read."""
+    geometry, meta = PRESETS["deepseek-v4-flash"], torch.device("meta")
+    loader = Loader(Seeded(geometry, meta), Precision("bfloat16", False, False), geometry, meta)
+    options = {"limits": Limits(2, 2, 1 << 20), "engine": EngineSettings(), "fp8_cache": False}
+    stage = StreamStage(geometry, range(1, 4), loader, reference, Communicator(Mesh(), 0, Vitals()), **options)
+    stage.allocate_cache(8)
+    stage.plan(batch := cut(stage.backend.buffers, slice(2)))
+    flow = Flow(batch.positions, stage._rope_table, None, compressed_table=stage._compressed_table)
+    x = torch.empty(2, geometry.hidden, dtype=torch.bfloat16, device=meta)
+    for layer in stage._layers:
+        assert layer.attention(Normed(x), flow).shape == x.shape
+
+
+def test_random_weights_run_in_bfloat16():
+    geometry = parse_geometry(tiny.CONFIG | {"quantization_config": tiny.QUANTIZATION}, "tiny")
+    (reply,) = LocalEngine(geometry, dtype="bfloat16", **FEW).run([Submit(0, LONG[:130], Sampling(max_tokens=3))])
+    assert [token.finish for token in reply] == [None, None, "length"]
+
+
+@pytest.mark.parametrize(("stated", "message"), [("fp8", "experts.0.*shape"), ("int4", "expert_dtype='int4'")])
+def test_experts_in_another_format_than_is_stated_are_refused(weights, tmp_path, stated, message):
+    folder = tiny.write(tmp_path / "model", weights.stored, quantization_config=tiny.QUANTIZATION, expert_dtype=stated)
+    with pytest.raises(ModelError, match=message):
+        LocalEngine(folder, **FEW)
