@@ -5,7 +5,6 @@ python benchmarks/cache.py trace MODEL FILE [--sglang]        a trace with the t
 python benchmarks/cache.py pool MODEL                         the gaps between tokens, with a prefill pool and without
 """
 
-import contextlib
 import itertools
 import json
 import os
@@ -15,9 +14,9 @@ import signal
 import statistics
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import click
@@ -139,23 +138,6 @@ def trace(
             )
 
 
-@contextlib.contextmanager
-def long_prompts(deployment: muster.Deployment, tokens: int, pause: float) -> Iterator[list[list[float]]]:
-    """Sends one after the other meanwhile. Gives the `arrivals` of each."""
-    is_over, replies = threading.Event(), []
-
-    def send() -> None:
-        while not is_over.wait(pause):
-            replies.append(list(arrivals(deployment, prompt(tokens), 4)))
-
-    (sender := threading.Thread(target=send)).start()
-    try:
-        yield replies
-    finally:
-        is_over.set()
-        sender.join()
-
-
 @main.command()
 @click.argument("model")
 @click.option("--tokens", default=32_000, help="Of each long prompt.")
@@ -168,12 +150,20 @@ def pool(model: str, tokens: int, streams: int, new_tokens: int, pause: float, g
     for sizes in ({"dp": 2}, {"dp": 1, "prefill_replicas": 1}):
         with launch(model, host_cache_gib=gib, **sizes) as deployment:
             first_token_s(deployment, prompt(tokens))
-            with long_prompts(deployment, tokens, pause) as replies:
-                shape = "--concurrency", streams, "--requests", streams, "--prompt", 32, "--new-tokens", new_tokens
-                gaps = bench_serve(deployment.url, *shape)["between_tokens_ms"]
+            with ThreadPoolExecutor(streams) as threads:
+                running_streams = [
+                    threads.submit(list, arrivals(deployment, prompt(32), new_tokens)) for _ in range(streams)
+                ]
+                time.sleep(1)  # until then a long prompt would drive all streams to the other replica
+                replies = []
+                while not all(stream.done() for stream in running_streams):
+                    replies.append(list(arrivals(deployment, prompt(tokens), 4)))
+                    time.sleep(pause)
+            gaps = 1000 * np.concatenate([np.diff(stream.result()[1:]) for stream in running_streams])
             first, second = 1000 * np.median(np.diff([reply[:3] for reply in replies if len(reply) > 2]), axis=0)
             print(
-                f"{sizes}: the streams' gaps in ms: {', '.join(f'{key} {value:.1f}' for key, value in gaps.items())}; "
+                f"{sizes}: the streams' gaps at the 50th and 99th percentile and at most: "
+                f"{np.percentile(gaps, (50, 99, 100)).round(1).tolist()} ms; "
                 f"{len(replies)} long prompts: first token {first:.0f} ms, second {second:.0f} ms later"
             )
 

@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
+from muster.protocol.blocks import HostCache
 from muster.topology.caches import Kept
 from muster.workers.cache.layout import Layout
 from muster.workers.cache.tiers import Tiers
@@ -27,16 +28,19 @@ PIECE = (64 << 20) // LAYOUT.size  # blocks, as a rank takes them
 REPEATS = 5
 
 
-def pieces(repeat: int, count: int) -> list[list[bytes]]:
-    return [[b"%10d %10d %10d" % (repeat, piece, block) for block in range(PIECE)] for piece in range(count)]
+def pieces(count: int) -> list[list[bytes]]:
+    return [[b"%16d%16d" % (piece, block) for block in range(PIECE)] for piece in range(count)]
 
 
-def rate(work: Callable[[int], object], count: int) -> str:
+def rate(work: Callable[[], object], count: int, emptied: Node | None = None) -> str:
     rates = []
-    for repeat in range(REPEATS):
+    for repeat in range(1 + REPEATS):  # the first touches memory that a virtual machine may not have yet
+        if emptied:
+            emptied.keep(HostCache(emptied.wanted.limit_bytes, 1 + repeat))
         began = time.perf_counter()
-        work(repeat)
+        work()
         rates.append(count * PIECE * LAYOUT.size / (time.perf_counter() - began) / 1e9)
+    del rates[0]
     return f"{statistics.median(rates):.2f} GB/s ({min(rates):.2f} to {max(rates):.2f})"
 
 
@@ -45,13 +49,13 @@ def hold(host: Host, count: int, pipe: Connection) -> None:
     content = memoryview(os.urandom(PIECE * LAYOUT.size))
     with host.network(), Node(1 << 40, host.address) as node, socket.create_server((host.address, 0)) as plain:
 
-        def save(repeat: int) -> None:
+        def save() -> None:
             with Tiers(node.keys.public).visit(LAYOUT) as visit:
-                for names in pieces(repeat, count):
+                for names in pieces(count):
                     visit.write(names, lambda places: content)
 
-        pipe.send((rate(save, count), node.endpoint, plain.getsockname()))
-        for _ in range(REPEATS):
+        pipe.send((rate(save, count, node), node.endpoint, plain.getsockname()))
+        for _ in range(1 + REPEATS):
             with plain.accept()[0] as receiver:
                 for _ in range(count):
                     receiver.sendall(content)
@@ -68,21 +72,21 @@ def main(mib: str = "512") -> None:
         with network[1].network(), Node(1 << 40, network[1].address) as node:
             tiers = Tiers(node.keys.public)
 
-            def receive(repeat: int) -> None:
+            def receive() -> None:
                 with socket.create_connection(plain, 60) as sender:
                     while sender.recv_into(buffer):
                         pass
 
-            def load(repeat: int) -> None:
+            def load() -> None:
                 with tiers.visit(LAYOUT) as visit:
-                    for names in pieces(repeat, count):
+                    for names in pieces(count):
                         here = visit.fetch(visit.locate(names, [endpoint]), 60)
                         assert len(here) == PIECE and all(each.blocks for each in here)
                         visit.read(here, buffer)
 
             print(f"from a rank's buffer into its node's tier: {saving}")
             print(f"a plain socket between the nodes: {rate(receive, count)}")
-            print(f"from the other node's tier, through its own, into a rank's buffer: {rate(load, count)}")
+            print(f"from the other node's tier, through its own, into a rank's buffer: {rate(load, count, node)}")
             print(f"from its own node's tier into a rank's buffer: {rate(load, count)}")
         ours.send(None)
         holder.join(60)
