@@ -25,7 +25,7 @@ def test_pages_from_the_host_give_the_bits_that_the_devices_own_do(name, cache):
     with Node() as node:
         first, second = (on_gpu(SMALL[name], node=node, kv_cache_dtype=cache) for _ in range(2))
         first.run(requests)
-        assert run_from_graphs(first, requests) == second.run(requests)
+        assert first.run(requests) == second.run(requests)
     assert (first.scheduler.admitted[-1].cached, second.scheduler.admitted[-1].from_host) == (1472, 1472)
 
 

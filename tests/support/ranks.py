@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from muster.cluster.environment import network_environment
 from muster.protocol.agent_link import Post
 from muster.protocol.heartbeat import Heartbeat
-from muster.protocol.inbox import FromLead
+from muster.protocol.inbox import FromLead, Returned
 from muster.protocol.requests import Admitted, Refused, Tokens
 from muster.protocol.wire import Connection, Listener
 from muster.system.network import LOOPBACK
@@ -52,11 +52,12 @@ class Ranks:
         self._closers.close()
 
     def run(self, requests):
-        """Each request's tokens, as far as they have come when a rank dies."""
+        """Each request's tokens, as far as they have come when it is returned or a rank dies."""
         outputs, deadline = {request.request: [] for request in requests}, time.monotonic() + _PATIENCE_S
         for request in requests:
             self._lead.send(request)
-        while not all(tokens and tokens[-1].finish for tokens in outputs.values()):
+        returned = set()
+        while not all(id in returned or (tokens and tokens[-1].finish) for id, tokens in outputs.items()):
             if self._before and self.has_lost_a_rank:
                 break
             self._heartbeats(deadline, wait_s=0)
@@ -64,6 +65,8 @@ class Ranks:
                 assert not isinstance(message, Refused), message.reason
                 if isinstance(message, Admitted):
                     self.admitted.append(message)
+                if isinstance(message, Returned):
+                    returned.update(message.requests)
                 for token in message.tokens if isinstance(message, Tokens) else ():
                     outputs[token.request].append(token)
         return list(outputs.values())

@@ -113,7 +113,7 @@ def any_layout(dice, name):
 @pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SWEEP_SEEDS", 3))))
 def test_a_seeded_sweep_of_layouts_nodes_and_kills(seed, tmp_path):
-    """Replicas of any layout on any of three nodes take up the same requests, and all but the last are killed."""
+    """Replicas of any layout on any of three nodes take up the same requests, and all but the last may die."""
     dice, name = random.Random(seed), MODELS[seed % len(MODELS)]
     drafts = {"speculative_algorithm": "nextn"} if name == "deepseek_v32" and seed % 12 == 0 else {}
     model = with_nextn(name, tmp_path) if drafts else tiny_checkpoint(name)
@@ -134,6 +134,8 @@ def test_a_seeded_sweep_of_layouts_nodes_and_kills(seed, tmp_path):
             made = [tokens if len(tokens) < sampling.max_tokens else tokens[:-9] for tokens in made]
             with Ranks(model, dice.sample([a, b, c], layout["pp"]), doom, **layout) as ranks:
                 resumed = [replace(each, generated=ids(made)[each.request], peers=peers) for each in requests]
+                if not is_last and seed % 5 in (1, 2):
+                    resumed = [replace(each, hands_over=True) for each in resumed]
                 made = [before + new for before, new in zip(made, ranks.run(resumed), strict=True)]
                 admitted, kills = admitted + ranks.admitted, kills + ranks.has_lost_a_rank
             if dice.random() < 0.3:
