@@ -90,7 +90,7 @@ def is_needless(geometry: Geometry, tensor: str) -> bool:
     """Whether it may go unread. A NextN layer does, without speculation."""
     if geometry.has_nextn and layer_of(tensor) == geometry.layers:
         return True
-    if geometry.has_dspark and tensor.startswith("mtp."):
+    if geometry.dspark and tensor.startswith("mtp."):
         return True
     return bool(_NEEDLESS.search(tensor)) or (geometry.vision is None and is_of_tower(tensor))
 

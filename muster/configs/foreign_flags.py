@@ -155,7 +155,7 @@ RULES: dict[str, Rule] = {
     "max-total-tokens": _tokens("max_total_tokens"),
     "chunked-prefill-size": _tokens("chunked_prefill_size"),
     "served-model-name": Rule(_served_names),
-    "speculative-algorithm": _renamed("speculative_algorithm", {"nextn": "eagle mtp"}),
+    "speculative-algorithm": _renamed("speculative_algorithm", {"nextn": "eagle mtp dspark"}),
     # Their flags for our settings.
     "speculative-num-draft-tokens": Rule(_draft_tokens),
     "speculative-config": Rule(_speculative_config),

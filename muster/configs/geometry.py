@@ -78,6 +78,16 @@ class Streams(msgspec.Struct, frozen=True, kw_only=True):
     eps: float
 
 
+class DSpark(msgspec.Struct, frozen=True, kw_only=True):
+    """Draft layers that guess a block of tokens in one pass. Their windows are made from the model's own streams."""
+
+    layers: int
+    block: int
+    noise_token: int  # stands for each token of the block but the first
+    targets: tuple[int, ...]  # the layers after which the streams are read
+    markov_rank: int  # of the correction by which each guess depends on the one before
+
+
 class DeltaAttention(msgspec.Struct, frozen=True, kw_only=True):
     """Kimi's gated delta rule: a linear attention whose state for a request does not grow with its tokens."""
 
@@ -158,7 +168,7 @@ class Geometry(msgspec.Struct, frozen=True, kw_only=True):
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     has_nextn: bool = False  # one more layer follows the model's own, and predicts the token after the next
-    has_dspark: bool = False  # other draft layers follow in its place
+    dspark: DSpark | None = None  # in its place
     eos_ids: tuple[int, ...] = ()  # from config.json and generation_config.json together
     fp8_block: int | None = None  # the side of a quantised weight block, if the checkpoint is FP8 in blocks
     int4_group: int | None = None  # the channels that share a scale, if it is INT4
@@ -166,6 +176,11 @@ class Geometry(msgspec.Struct, frozen=True, kw_only=True):
     compressed_tensors: bool = False  # that library has quantised it. With neither of the above, it is FP8 by channel.
     foreign: ForeignWeights | None = None
     weight_prefix: str = ""  # before every tensor name, such as "language_model." in a multimodal checkpoint
+
+    @property
+    def draft_layers(self) -> int:
+        """That follow the model's own when it drafts with them."""
+        return self.dspark.layers if self.dspark else 1
 
     @property
     def scale_block(self) -> tuple[int, int] | None:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from muster.configs.engine import PAGE_TOKENS, entries_in_a_page, fp8_grouped_bytes
 from muster.configs.geometry import INDEXED_RATIO, CompressedAttention, Geometry
-from muster.topology.layers import CompressedWeights, DeltaWeights, GroupedWeights, Layer, layers_of, nextn_of
+from muster.topology.layers import CompressedWeights, DeltaWeights, GroupedWeights, Layer, draft_layers_of, layers_of
 from muster.topology.shards import Shard
 
 Kind = Literal["pages", "state"]
@@ -34,10 +34,10 @@ class Kept(NamedTuple):
 
 
 def kept_by_layer(geometry: Geometry, shard: Shard, item: int, fp8_cache: bool, nextn: bool) -> list[tuple[Kept, ...]]:
-    """For all of the model's layers, and then for its NextN layer. `item` is the bytes of one of its numbers."""
+    """For all of the model's layers, and then for its draft layers. `item` is the bytes of one of its numbers."""
     layers = layers_of(geometry, shard)
     if nextn:
-        layers.append(nextn_of(geometry, shard)[0])
+        layers += draft_layers_of(geometry, shard)
     distinct = {id(layer): layer for layer in layers}
     kept = {key: _kept(layer, shard, item, fp8_cache) for key, layer in distinct.items()}
     return [kept[id(layer)] for layer in layers]

@@ -11,6 +11,7 @@ from muster.configs.geometry import (
     INDEXED_RATIO,
     CompressedAttention,
     DeltaAttention,
+    DSpark,
     Experts,
     Geometry,
     GroupedAttention,
@@ -160,6 +161,17 @@ class NextNWeights(NamedTuple):
     norm: Vector
 
 
+class DSparkWeights(NamedTuple):
+    """What DSpark has beside its layers, by whole names."""
+
+    join: Matrix
+    join_norm: Vector
+    mixer: MixerWeights
+    norm: Vector
+    markov_in: Matrix
+    markov_out: Matrix
+
+
 def layers_of(geometry: Geometry, shard: Shard) -> list[Layer]:
     """Layers that are alike are one object."""
     indexer, moe, delta = geometry.indexer, geometry.experts, geometry.delta
@@ -171,19 +183,32 @@ def layers_of(geometry: Geometry, shard: Shard) -> list[Layer]:
     return [made[kind] for kind in kinds]
 
 
-def nextn_of(geometry: Geometry, shard: Shard) -> tuple[Layer, NextNWeights]:
-    """It follows the model's own layers. It has experts, and an indexer of its own or else a window alone."""
+def draft_layers_of(geometry: Geometry, shard: Shard) -> list[Layer]:
+    """They follow the model's own. Each has experts, and an indexer of its own or else a window alone."""
+    return [_layer(geometry, shard, True, True, False)] * geometry.draft_layers
+
+
+def nextn_of(geometry: Geometry) -> NextNWeights:
     hidden = geometry.hidden
     if geometry.streams:
         last, join = "norm", Matrix((cut("e_proj", hidden, hidden), cut("h_proj", hidden, hidden)), plain=True)
     else:
         last, join = "shared_head.norm", Matrix((cut("eh_proj", hidden, 2 * hidden),), plain=True)
     norms = [Vector(f"{name}.weight", hidden) for name in ("enorm", "hnorm", last)]
-    return _layer(geometry, shard, True, True, False), NextNWeights(norms[0], norms[1], join, norms[2])
+    return NextNWeights(norms[0], norms[1], join, norms[2])
+
+
+def dspark_of(geometry: Geometry, sizes: DSpark) -> DSparkWeights:
+    hidden, last = geometry.hidden, f"mtp.{sizes.layers - 1}."
+    markov = (cut(f"{last}markov_head.markov_w{each}", geometry.vocab, sizes.markov_rank) for each in (1, 2))
+    markov_in, markov_out = (Matrix((each,), plain=True) for each in markov)
+    join = Matrix((cut("mtp.0.main_proj", hidden, len(sizes.targets) * hidden),))
+    norms = Vector("mtp.0.main_norm.weight", hidden), Vector(f"{last}norm.weight", hidden)
+    return DSparkWeights(join, norms[0], last_mixer(geometry, last), norms[1], markov_in, markov_out)
 
 
 def last_mixer(geometry: Geometry, prefix: str = "") -> MixerWeights:
-    """It collapses the streams after the model's last layer, or after its NextN layer."""
+    """It collapses the streams after the model's last layer, or after its draft layers."""
     assert geometry.streams is not None
     return _mixer(f"{prefix}hc_head.hc_", geometry.streams.count, 1, geometry.streams.count * geometry.hidden)
 

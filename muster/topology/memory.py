@@ -10,7 +10,18 @@ from muster.configs.engine import PAGE_TOKENS
 from muster.configs.geometry import FP4_GROUP, ForeignWeights, Geometry
 from muster.configs.model import Precision
 from muster.topology.caches import FLOAT32, bytes_of, kept_by_layer
-from muster.topology.layers import Matrix, Stack, Tensors, Vector, last_mixer, layers_of, nextn_of, tensors_in
+from muster.topology.layers import (
+    Matrix,
+    Stack,
+    Tensors,
+    Vector,
+    draft_layers_of,
+    dspark_of,
+    last_mixer,
+    layers_of,
+    nextn_of,
+    tensors_in,
+)
 from muster.topology.shards import Shard
 from muster.topology.tower import tower_weights
 
@@ -21,7 +32,7 @@ class Footprint:
     def __init__(
         self, geometry: Geometry, shard: Shard, precision: Precision, nextn: bool = False, rows: int = 1
     ) -> None:
-        """With `nextn`, that layer goes with the model's last. `rows` are the states that this shard keeps."""
+        """With `nextn`, the draft layers go with the model's last. `rows` are the states that this shard keeps."""
         self.layers, self._nextn, self._geometry = geometry.layers, nextn, geometry
         self._item = FLOAT32 if precision.dtype == "float32" else 2
         self._fp8_block = geometry.scale_block if precision.fp8_weights else None
@@ -40,10 +51,13 @@ class Footprint:
         if geometry.vision and shard.sees:
             self._weights_before[0] -= self._weights(tower_weights(geometry.vision, geometry.hidden))
         if geometry.streams:
-            self._weights_before[-1] += (2 if nextn else 1) * self._weights(last_mixer(geometry))
+            self._weights_before[-1] += (2 if nextn and not geometry.dspark else 1) * self._weights(
+                last_mixer(geometry)
+            )
         if nextn:
-            self._weights_before[-1] += self._weights(nextn_of(geometry, shard))
-            del self._cache_before[-2], self._state_before[-2]
+            beside = dspark_of(geometry, geometry.dspark) if geometry.dspark else nextn_of(geometry)
+            self._weights_before[-1] += self._weights((*draft_layers_of(geometry, shard), beside))
+            del self._cache_before[self.layers : -1], self._state_before[self.layers : -1]
 
     def weight_bytes(self, start: int, stop: int) -> int:
         """Of layers [start, stop), with the embedding and tower before the first, and the head after the last."""

@@ -195,14 +195,9 @@ def _check_kernels(settings: Settings, geometry: Geometry, device: Device) -> No
 
 
 def _drafts_with_nextn(engine: EngineSettings, geometry: Geometry) -> bool:
-    if engine.speculative_algorithm == "nextn" and geometry.has_dspark:
-        raise ModelError(
-            "--speculative-algorithm nextn needs a NextN layer, and this checkpoint has DSpark in its place, "
-            "which muster does not run; ngram needs none"
-        )
     if engine.speculative_algorithm == "nextn" and geometry.delta:
         raise ModelError(f"--speculative-algorithm nextn does not work with {geometry.model_type}; ngram does")
-    if engine.speculative_algorithm == "nextn" and not geometry.has_nextn:
+    if engine.speculative_algorithm == "nextn" and not (geometry.has_nextn or geometry.dspark):
         raise ModelError(
             f"--speculative-algorithm nextn needs a NextN layer, and this {geometry.model_type} model has none "
             "(num_nextn_predict_layers); ngram needs none"

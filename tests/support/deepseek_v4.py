@@ -40,32 +40,46 @@ CONFIG = {
     "eos_token_id": None,
     "expert_dtype": "fp4",
 }
+DSPARK = {
+    "dspark_block_size": 5,
+    "dspark_noise_token_id": 7,
+    "dspark_target_layer_ids": [1, 3],
+    "dspark_markov_rank": 8,
+}
 QUANTIZATION = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+_SEED = 2  # with which no selection in the tests is within rounding of a tie
 _LOUDNESS = 3  # of the embedding beside the layers: a token then often decides the next, which a draft can know
 
 
 def _dice(name):
-    return torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    return torch.Generator().manual_seed(zlib.crc32(name.encode(), _SEED))
 
 
 class Weights:
     """`stored` is as published, and `exact` is what that stands for in float32."""
 
-    def __init__(self):
+    def __init__(self, has_dspark=False):
         self.stored, self.exact = {}, {}
         self._plain("embed.weight", VOCAB, HIDDEN, spread=_LOUDNESS)
         self._plain("head.weight", VOCAB, HIDDEN, spread=2 * HIDDEN**-0.5)
-        for layer, ratio in enumerate(RATIOS):
-            name = f"layers.{layer}." if layer < 4 else "mtp.0."
+        for layer, ratio in enumerate([*RATIOS, 0, 0] if has_dspark else RATIOS):
+            name = f"layers.{layer}." if layer < 4 else f"mtp.{layer - 4}."
             self._attention(name + "attn.", ratio)
             self._experts(name + "ffn.", is_hashed=layer < 3)
             for part in ("attn", "ffn"):
                 self._norm(f"{name}{part}_norm", HIDDEN)
                 self._mixer(f"{name}hc_{part}_", 24, 3)
-        for name in ("", "mtp.0."):
+        for name in ("", "mtp.2." if has_dspark else "mtp.0."):
             self._norm(name + "norm", HIDDEN)
             self._mixer(name + "hc_head_", 4, 1)
+        if has_dspark:
+            self._fp8("mtp.0.main_proj", HIDDEN, 2 * HIDDEN)
+            self._norm("mtp.0.main_norm", HIDDEN)
+            self._plain("mtp.2.confidence_head.proj.weight", 1, HIDDEN + 8)
+            for part in ("w1", "w2"):
+                self._plain(f"mtp.2.markov_head.markov_{part}.weight", VOCAB, 8, spread=0.5)
+            return
         for part, plus in (("e", _LOUDNESS * torch.eye(HIDDEN)), ("h", 0)):
             self._norm(f"mtp.0.{part}norm", HIDDEN)
             self._fp8(f"mtp.0.{part}_proj", HIDDEN, HIDDEN, gain=0.3, plus=plus)
@@ -160,16 +174,56 @@ def oracle(folder):
     return model.eval().requires_grad_(False)
 
 
-def draft_logits(model, exact, folder, tokens, count):
-    """[count, vocab] for the greedy drafts after `tokens`. transformers has no MTP layer, so it runs a model of one."""
-    own = {name.removeprefix("mtp.0."): tensor for name, tensor in exact.items() if name.startswith("mtp.0.")}
+def _as_a_model(exact, folder, layers):
+    """transformers has no draft layers, so it runs them as a model's own."""
     tensors = {name: exact[name] for name in ("embed.weight", "head.weight")}
-    tensors |= {name: own[name] for name in own if name.startswith(("hc_head", "norm"))}
-    tensors |= {f"layers.0.{name}": own[name] for name in own if name.startswith(("attn", "ffn", "hc_attn", "hc_ffn"))}
-    draft = oracle(write(folder, tensors, num_hidden_layers=1, compress_ratios=[0], num_hash_layers=0))
+    for name in (name for name in exact if name.startswith("mtp.")):
+        _, layer, rest = name.split(".", 2)
+        if rest.startswith(("hc_head", "norm")):
+            tensors[rest] = exact[name]
+        elif rest.startswith(("attn", "ffn", "hc_")):
+            tensors[f"layers.{layer}.{rest}"] = exact[name]
+    return oracle(write(folder, tensors, num_hidden_layers=layers, compress_ratios=[0] * layers, num_hash_layers=0))
+
+
+def _normed(x, weight):
+    return torch.nn.functional.rms_norm(x, [HIDDEN], weight, 1e-6)
+
+
+def dspark_drafts(model, exact, folder, tokens):
+    """The block's logits before their correction, and the greedy drafts after `tokens`."""
+    draft, known, means = _as_a_model(exact, folder, 3), len(tokens) - 1, []
+    first, second = (model.model.layers[layer] for layer in DSPARK["dspark_target_layer_ids"])
+
+    def note(_, __, streams):
+        means.append(streams.mean(2))
+
+    with first.register_forward_hook(note), second.register_forward_hook(note):
+        model(torch.tensor([tokens[:-1]]))
+    joined = _normed(torch.cat(means, 2) @ exact["mtp.0.main_proj.weight"].T, exact["mtp.0.main_norm.weight"])
+    mask = torch.zeros(1, 1, known + 5, known + 5)
+    mask[..., : known - 128] = -torch.inf
+
+    def masked(_, inputs, options):
+        return inputs, options | {"attention_mask": {"sliding_attention": mask}}
+
+    for layer in draft.model.layers:
+        layer.input_layernorm.register_forward_hook(lambda _, __, x: torch.cat([joined, x[:, known:]], 1))
+        layer.self_attn.register_forward_pre_hook(masked, with_kwargs=True)
+    logits = draft(torch.tensor([tokens + [DSPARK["dspark_noise_token_id"]] * 4]), use_cache=False).logits[0, known:]
+    markov_in, markov_out = (exact[f"mtp.2.markov_head.markov_{part}.weight"] for part in ("w1", "w2"))
+    guesses = tokens[-1:]
+    for row in logits:
+        guesses.append(int((row + markov_out @ markov_in[guesses[-1]]).argmax()))
+    return logits, guesses[1:]
+
+
+def draft_logits(model, exact, folder, tokens, count):
+    """[count, vocab] for the MTP layer's greedy drafts after `tokens`."""
+    draft = _as_a_model(exact, folder, 1)
 
     def projected(part, x):
-        return torch.nn.functional.rms_norm(x, [HIDDEN], own[f"{part}norm.weight"], 1e-6) @ own[f"{part}_proj.weight"].T
+        return _normed(x, exact[f"mtp.0.{part}norm.weight"]) @ exact[f"mtp.0.{part}_proj.weight"].T
 
     def joined(_, inputs):
         return projected("e", inputs[0]) + projected("h", torch.cat(streams, 1)), *inputs[1:]

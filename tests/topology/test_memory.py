@@ -130,8 +130,9 @@ def test_kimi_k25_takes_the_published_size_of_its_files():
 
 
 @pytest.mark.parametrize("options", [{}, {"tp": 2, "pp": 2, "dtype": "bfloat16", "speculative_algorithm": "nextn"}])
-def test_deepseek_v4_loads_as_planned(options):
-    geometry = parse_geometry(deepseek_v4.CONFIG | FP8, "tiny")
+@pytest.mark.parametrize("drafts", [{}, deepseek_v4.DSPARK])
+def test_deepseek_v4_loads_as_planned(options, drafts):
+    geometry = parse_geometry(deepseek_v4.CONFIG | FP8 | drafts, "tiny")
     result = plan(nodes(1, 0), geometry, **options)
     for rank in result.ranks:
         load(result, rank, geometry, "meta")
@@ -158,7 +159,7 @@ def test_deepseek_v4_flash_takes_the_published_size_of_its_files():
         (0, {}, {"kv_cache_dtype": "fp8"}, "fp8_e4m3 does not work with deepseek_v4"),
         (0, {}, {"tp": 4}, "only 2 groups of attention heads"),
         (0, {}, {"attention_backend": "triton"}, "triton attention backend cannot run"),
-        (0, {"dspark_block_size": 5}, {"speculative_algorithm": "nextn"}, "has DSpark in its place"),
+        (0, {"dspark_block_size": 5}, {}, "dspark_target_layer_ids must name"),
         (0, {"model_type": "deepseek_v41"}, {}, "'deepseek_v41' is not supported"),
         (0, {"kv_source_layer_ids": [2]}, {}, "kv_source_layer_ids"),
         (0, {"compress_ratios": [0, 2, 2, 1]}, {}, "compress_ratios holds 1"),

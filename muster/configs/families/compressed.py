@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from muster.configs.families.base import Family
 from muster.configs.families.keys import Depth, Positive, Size, SizeOrZero, TokenIds, convert, per_layer
 from muster.configs.families.rope import RopeKeys
-from muster.configs.geometry import INDEXED_RATIO, CompressedAttention, Experts, Geometry, Streams
+from muster.configs.geometry import INDEXED_RATIO, CompressedAttention, DSpark, Experts, Geometry, Streams
 from muster.errors import ModelError
 
 _RATES = {"compressed_sparse_attention": INDEXED_RATIO, "heavily_compressed_attention": 128}
@@ -65,6 +65,10 @@ class DeepSeekV4(Family, kw_only=True):
     hc_eps: Positive = 1e-6
     num_nextn_predict_layers: SizeOrZero | None = 1
     dspark_block_size: SizeOrZero | None = None
+    dspark_noise_token_id: SizeOrZero = 128799
+    dspark_target_layer_ids: list[SizeOrZero] | None = None
+    dspark_markov_rank: Size = 256
+    n_mtp_layers: Depth = 3  # DSpark's
     expert_dtype: str | None = None
     quantization_config: dict[str, Any] | None = None
 
@@ -124,12 +128,28 @@ class DeepSeekV4(Family, kw_only=True):
             super().geometry(),
             mlp_width=self.moe_intermediate_size,
             streams=Streams(count=self.hc_mult, rounds=self.hc_sinkhorn_iters, eps=self.hc_eps),
-            has_dspark=bool(self.dspark_block_size),
+            dspark=self._dspark(),
             fp4_experts=stored_as == "fp4" and quantization.get("quant_method") == "fp8",
         )
 
     def rope_keys(self) -> RopeKeys:
         return self._ropes()[0]
+
+    def _dspark(self) -> DSpark | None:
+        if not self.dspark_block_size:
+            return None
+        targets = tuple(sorted(set(self.dspark_target_layer_ids or ())))
+        if not targets or targets[-1] >= self.num_hidden_layers:
+            raise ModelError(f"dspark_target_layer_ids must name some of the {self.num_hidden_layers} layers")
+        if self.dspark_noise_token_id >= self.vocab_size:
+            raise ModelError(f"dspark_noise_token_id={self.dspark_noise_token_id} is not in the vocabulary")
+        return DSpark(
+            layers=self.n_mtp_layers,
+            block=self.dspark_block_size,
+            noise_token=self.dspark_noise_token_id,
+            targets=targets,
+            markov_rank=self.dspark_markov_rank,
+        )
 
     def _ropes(self) -> tuple[RopeKeys, RopeKeys]:
         """Of the layers without entries, and of those with them. Published scaling is for the second alone."""

@@ -74,7 +74,7 @@ class ReferenceCompressed:
             return (values * scores.where(exists[..., None], torch.finfo(scores.dtype).min).softmax(1)).sum(1)
 
         entries = self._in_parts(pooled, count * projected.shape[1])
-        self._remember(ring, projected)
+        self.remember(ring, projected)
         return entries
 
     def store(self, entries: Entries, values: Tensor) -> None:
@@ -115,17 +115,37 @@ class ReferenceCompressed:
             if entries is not None:
                 more, more_exist = self._read(entries, numbers, part)
                 keys, exists = torch.cat([keys, more], 1), torch.cat([exists, more_exist], 1)
-            scores = (query[part].float() @ keys.mT * own.shape[1] ** -0.5).where(exists[:, None], -torch.inf)
-            scores = torch.cat([scores, sinks[:, None].expand(len(scores), -1, 1)], 2)
-            return scores.softmax(2)[..., :-1] @ keys
+            return _attention(query[part], keys, exists, sinks)
 
         count = window
         if entries is not None:
             numbers = self._all_numbers(entries) if chosen is None else chosen
             count += numbers.shape[1]
         mixed = self._in_parts(attended, count * sum(query.shape[1:]))
-        self._remember(ring, own)
+        self.remember(ring, own)
         return mixed.to(query.dtype)
+
+    def attend_block(
+        self, ring: Ring, window: int, query: Tensor, own: Tensor, sinks: Tensor, rows: Tensor, positions: Tensor
+    ) -> Tensor:
+        """As `attend`, for equal blocks of tokens that are no step's. Each sees its block and the window before that.
+
+        `rows` has one for each block, and `positions` one for each token. Nothing is cached.
+        """
+        before = positions.view(len(rows), -1)[:, :1] + torch.arange(-window, 0, device=self._device)
+        cached = ring.values[rows[:, None] * ring.length + before % ring.length].where(before[..., None] >= 0, 0)
+        keys = torch.cat([cached, own.unflatten(0, (len(rows), -1))], 1).float()
+        block = len(own) // len(rows)
+        exists = functional.pad(before >= 0, (0, block), value=True)
+        mixed = _attention(query.reshape(len(rows), -1, own.shape[1]), keys, exists, sinks.repeat(block))
+        return mixed.view(query.shape).to(query.dtype)
+
+    def remember(self, ring: Ring, own: Tensor) -> None:
+        """Caches the step's tokens, as far as later ones of their requests leave room."""
+        positions, rows = self._batch.positions, self._batch.rows.long()
+        _, is_replaced = self._neighbours(slice(None), rows.new_full((1,), ring.length))
+        stays = (positions >= 0) & ~is_replaced[:, 0]
+        ring.values[(rows * ring.length + positions % ring.length).where(stays, -1)] = own
 
     def _in_parts(self, work: Callable[[slice], Tensor], token_elements: int) -> Tensor:
         step = max(1, WORK_ELEMENTS // token_elements)
@@ -138,12 +158,6 @@ class ReferenceCompressed:
         places, in_step = self._neighbours(part, back)
         recent = own[places].where(in_step[..., None], ring.values[rows * ring.length + positions % ring.length])
         return recent.float().where(positions[..., None] >= 0, 0), positions >= 0
-
-    def _remember(self, ring: Ring, own: Tensor) -> None:
-        positions, rows = self._batch.positions, self._batch.rows.long()
-        _, is_replaced = self._neighbours(slice(None), rows.new_full((1,), ring.length))
-        stays = (positions >= 0) & ~is_replaced[:, 0]
-        ring.values[(rows * ring.length + positions % ring.length).where(stays, -1)] = own
 
     def _neighbours(self, part: slice, offsets: Tensor) -> tuple[Tensor, Tensor]:
         """The places in the step that far from each token, and whether each holds its request's token that far off."""
@@ -162,6 +176,11 @@ class ReferenceCompressed:
         pages = batch.page_table[batch.rows[part, None], last.where(exists, 0) // PAGE_TOKENS].long()
         found = entries.values[_places(entries, pages, last).where(exists, -1)]
         return found.float().where(exists[..., None], 0), exists
+
+
+def _attention(query: Tensor, keys: Tensor, exists: Tensor, sinks: Tensor) -> Tensor:
+    scores = (query.float() @ keys.mT * keys.shape[2] ** -0.5).where(exists[:, None], -torch.inf)
+    return torch.cat([scores, sinks[:, None].expand(len(scores), -1, 1)], 2).softmax(2)[..., :-1] @ keys
 
 
 def _places(entries: Entries, pages: Tensor, positions: Tensor) -> Tensor:

@@ -20,7 +20,8 @@ from muster.workers.engine.image_inputs import ImageInputs
 from muster.workers.engine.inputs import Inputs
 from muster.workers.engine.token_feedback import TokenFeedback
 from muster.workers.models.stage import Seen, Stage
-from muster.workers.sampling.drafters import Drafter, NextNDrafter, NgramDrafter
+from muster.workers.models.stream_stage import StreamStage
+from muster.workers.sampling.drafters import Drafter, DSparkDrafter, NextNDrafter, NgramDrafter
 from muster.workers.sampling.grammars import Grammars
 from muster.workers.sampling.logprobs import score
 from muster.workers.sampling.masks import Wait
@@ -101,7 +102,10 @@ class Runner:
         self._sampler = None
         if stage.is_last:
             self._hidden = torch.zeros(limits.max_tokens + 1, stage.hidden_width, dtype=stage.dtype, device=device)
-            if engine.speculative_algorithm == "nextn":
+            if engine.speculative_algorithm == "nextn" and geometry.dspark:
+                assert isinstance(stage, StreamStage)
+                self._drafter = DSparkDrafter(stage, inputs)
+            elif engine.speculative_algorithm == "nextn":
                 self._drafter = NextNDrafter(stage, inputs, self._hidden)
             elif engine.speculative_algorithm == "ngram":
                 self._drafter = NgramDrafter(stage, inputs, engine.speculative_ngram_min, engine.speculative_ngram_max)

@@ -65,6 +65,13 @@ class Compressed:
             arrays += compressor.open, compressor.entries
         return [each.values[:-1].view(torch.uint8).unflatten(0, (-1, 1, each.length)) for each in arrays]
 
+    def remember(self, x: Tensor, flow: Flow) -> None:
+        """Only caches the step's keys, in a layer without entries."""
+        kernels = self._kernels
+        own = kernels.rms_norm(kernels.linear(x, self._down)[:, self._sizes.q_lora_rank :], self._norm, self._eps)
+        _turn(kernels, own[:, None], flow.positions, flow.rope_table)
+        self._backend.remember(self._window, own)
+
     def __call__(self, x: Normed, flow: Flow) -> Tensor:
         kernels, sizes, positions = self._kernels, self._sizes, flow.positions
         table = flow.compressed_table if self._compressors else flow.rope_table
@@ -83,7 +90,11 @@ class Compressed:
             keys = self._compressors[1](x.values, positions, table)
             _turn(kernels, index_query := index_query.unflatten(1, (-1, sizes.index_dim)), positions, table)
             chosen = self._backend.select(keys, index_query, kernels.linear(x, self._index_gates), sizes.topk)
-        mixed = self._backend.attend(self._window, sizes.window, query, own, self._sinks, entries, chosen)
+        given = self._window, sizes.window, query, own, self._sinks
+        if flow.block_rows is None:
+            mixed = self._backend.attend(*given, entries, chosen)
+        else:
+            mixed = self._backend.attend_block(*given, flow.block_rows, positions)
 
         # The values were turned, being keys too. A turn between two reflections is a turn backwards.
         second_of_pairs = mixed[..., 1 - sizes.rope_dim :: 2].neg_()

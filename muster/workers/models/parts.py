@@ -27,6 +27,8 @@ class Parts:
     prefix: str = ""  # before the names that the methods are given
 
     def of_layer(self, layer: int) -> "Parts":
+        if self.geometry.dspark and layer >= self.geometry.layers:
+            return replace(self, prefix=f"mtp.{layer - self.geometry.layers}.")
         return replace(self, prefix=f"model.layers.{layer}.")
 
     def vector(self, vector: Vector) -> Tensor:
@@ -59,6 +61,7 @@ class Flow:
     trial: Trial | None = None  # likewise, with drafts
     chosen: Tensor | None = None  # the latest selection
     compressed_table: Tensor | None = None  # the rope of layers with compressed entries
+    block_rows: Tensor | None = None  # if the tokens are not a step's, but a block of DSpark's for each of these rows
 
     def keep_chosen(self, chosen: Tensor) -> Tensor:
         """A copy, since what a graph hands out lasts only until the graph goes on."""

@@ -32,6 +32,7 @@ from muster.topology.layers import (
     MixtureWeights,
     NextNWeights,
     cut,
+    draft_layers_of,
     layers_of,
     nextn_of,
 )
@@ -120,14 +121,14 @@ class Stage:
         self._parts = parts
         self.backend = _open_backend(parts, limits, engine, fp8_cache, backends)  # what cannot run fails first
         if drafts:
-            layer, weights = nextn_of(geometry, own)
-            declared.append(layer)
-            self._nextn = _NextN(parts.of_layer(geometry.layers), weights)  # as does a checkpoint without it
-        held = range(layers.start, layers.stop + 1 if drafts else layers.stop)
+            declared += draft_layers_of(geometry, own)
+        if drafts and not geometry.dspark:  # as does a checkpoint without the layer
+            self._nextn = _NextN(parts.of_layer(geometry.layers), nextn_of(geometry))
+        held = range(layers.start, len(declared) if drafts else layers.stop)
         self._layers = [
             _Layer(parts.of_layer(index), declared[index], self.backend, limits, engine.drafts) for index in held
         ]
-        self._depth = len(layers)  # a NextN layer follows these
+        self._depth = len(layers)  # draft layers follow these
         self.held_layers = held
         self.declared_cache = kept_by_layer(geometry, own, self.dtype.itemsize, fp8_cache, nextn)  # of the whole model
         self.page_bytes = sum(bytes_of("pages", self.declared_cache[index]) for index in held)

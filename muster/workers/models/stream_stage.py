@@ -1,16 +1,20 @@
 """A stage of a model with hyper-connections, whose residual is several streams."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from muster.configs.geometry import CompressedAttention, Geometry
+from muster.configs.engine import EngineSettings
+from muster.configs.geometry import CompressedAttention, DSpark, Geometry
 from muster.kernels.layers.interface import Normed, Weight
 from muster.kernels.layers.streams import collapse, merge, weigh
-from muster.topology.layers import last_mixer
+from muster.topology.layers import dspark_of, last_mixer
+from muster.workers.models.compressed import Compressed
 from muster.workers.models.mlp import ClampedMixture
-from muster.workers.models.parts import Flow
+from muster.workers.models.parts import Flow, Parts
 from muster.workers.models.rope import rope_table
 from muster.workers.models.stage import Seen, Stage
 
@@ -19,19 +23,36 @@ def stage_type(geometry: Geometry) -> type[Stage]:
     return StreamStage if geometry.streams else Stage
 
 
-class StreamStage(Stage):
-    """Its NextN layer reads the streams themselves. With that layer, they follow each token's last hidden state."""
+class _DSpark:
+    def __init__(self, parts: Parts, sizes: DSpark) -> None:
+        self.sizes, weights = sizes, dspark_of(parts.geometry, sizes)
+        self.join, self.mixer = parts.matrix(weights.join), parts.mixer(weights.mixer)
+        self.join_norm, self.norm = parts.vector(weights.join_norm), parts.vector(weights.norm)
+        self.markov_in, self.markov_out = (
+            parts.matrix(each).values for each in (weights.markov_in, weights.markov_out)
+        )
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
+
+class StreamStage(Stage):
+    """A NextN layer reads the streams themselves, so with it they follow each token's last hidden state.
+
+    DSpark reads their means after some layers. Those follow the streams from stage to stage.
+    """
+
+    def __init__(self, *arguments: Any, engine: EngineSettings, **options: Any) -> None:
+        super().__init__(*arguments, engine=engine, **options)
         geometry, sizes, parts = self.geometry, self.geometry.attention, self._parts
         assert geometry.streams is not None and isinstance(sizes, CompressedAttention)
         self._sizes, self._shape = geometry.streams, (geometry.streams.count, geometry.hidden)
         self._compressed_table = rope_table(sizes.compressed_rope, sizes.rope_dim, self.limits.max_context, self.device)
-        self._drafts = len(self._layers) > self._depth
+        drafts = engine.speculative_algorithm == "nextn"
+        self._targets = geometry.dspark.targets if drafts and geometry.dspark else ()
+        self._has_nextn = drafts and self.is_last and not geometry.dspark
         if self.is_last:
             self._mixer = parts.mixer(last_mixer(geometry, "model."))
-        if self._drafts:
+        if self.is_last and drafts and geometry.dspark:
+            self._dspark = _DSpark(parts, geometry.dspark)
+        if self._has_nextn:
             self._nextn_mixer = parts.of_layer(geometry.layers).mixer(last_mixer(geometry))
             self.hidden_width += geometry.streams.count * geometry.hidden
 
@@ -43,15 +64,22 @@ class StreamStage(Stage):
         wanted: Tensor | None = None,
         columns: Tensor | None = None,
     ) -> Tensor | None:
-        count, hidden = self._shape
+        (count, hidden), flow = self._shape, self._flow(positions)
         if self.is_first:
-            streams = self._embed(tokens)[:, None].expand(-1, count, -1)
+            streams, means = self._embed(tokens)[:, None].expand(-1, count, -1), []
         else:
-            streams = self._receive(len(tokens), count * hidden, self.dtype).unflatten(1, self._shape)
-        streams = self._through(slice(self._depth), streams, tokens, positions)
+            earlier = sum(target < self.held_layers.start for target in self._targets)
+            received = self._receive(len(tokens), (count + earlier) * hidden, self.dtype).unflatten(1, (-1, hidden))
+            streams, means = received[:, :count], list(received[:, count:].unbind(1))
+        for place, made in enumerate(self._through(slice(self._depth), streams, tokens, flow)):
+            streams = made
+            if self.held_layers[place] in self._targets:
+                means.append(streams.mean(1))
         if not self.is_last:
-            self._send(streams.flatten(1))
+            self._send(torch.cat([streams.flatten(1), *means], 1))
             return None
+        if means:
+            self._fill_dsparks_windows(torch.cat(means, 1), flow)
         streams = streams if wanted is None else streams[wanted]
         return self._ended(streams, collapse(streams, self._mixer, self._sizes, self.geometry.norm_eps), self._norm)
 
@@ -61,15 +89,41 @@ class StreamStage(Stage):
         embedded = kernels.normed_linear(self._embed(following), own.token_norm, eps, of_token)
         streams = kernels.normed_linear(hidden[:, width:].reshape(-1, width), own.hidden_norm, eps, of_streams)
         streams = streams.view(-1, *self._shape) + embedded[:, None]
-        streams = self._through(slice(self._depth, None), streams, following, positions)
+        (streams,) = self._through(slice(self._depth, None), streams, following, self._flow(positions))
         return self._ended(streams, collapse(streams, self._nextn_mixer, self._sizes, eps), own.norm)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return super().logits(hidden[:, : self.geometry.hidden])
 
-    def _through(self, layers: slice, streams: Tensor, tokens: Tensor, positions: Tensor) -> Tensor:
+    def dspark(self, rows: Tensor, starts: Tensor, last: Tensor, count: int) -> Tensor:
+        """At most `count` guesses for each row, after its `last` token at `starts`. A start of -1 is padding."""
+        kernels, own, eps = self.kernels, self._dspark, self.geometry.norm_eps
+        tokens = functional.pad(last[:, None], (0, own.sizes.block - 1), value=own.sizes.noise_token).flatten()
+        positions = starts[:, None] + torch.arange(own.sizes.block, device=self.device)
+        positions = positions.clamp(max=self.limits.max_context - 1).where(starts[:, None] >= 0, -1).flatten()
+        streams = self._embed(tokens)[:, None].expand(-1, self._shape[0], -1)
+        *_, streams = self._through(slice(self._depth, None), streams, tokens, self._flow(positions, rows))
+        hidden = kernels.rms_norm(collapse(streams, own.mixer, self._sizes, eps), own.norm, eps)
+        guesses = [last]
+        for logits in self.logits(hidden).unflatten(0, (len(rows), -1)).unbind(1)[:count]:
+            guesses.append((logits + kernels.scores(own.markov_in[guesses[-1]], own.markov_out)).argmax(1))
+        return torch.stack(guesses[1:], 1)
+
+    def _fill_dsparks_windows(self, means: Tensor, flow: Flow) -> None:
+        kernels, own = self.kernels, self._dspark
+        joined = kernels.rms_norm(kernels.linear(means, own.join), own.join_norm, self.geometry.norm_eps)
+        for layer in self._layers[self._depth :]:
+            assert isinstance(layer.attention, Compressed)
+            layer.attention.remember(joined, flow)
+
+    def _flow(self, positions: Tensor, block_rows: Tensor | None = None) -> Flow:
+        table = self._compressed_table
+        return Flow(positions, self._rope_table, self._sharers, compressed_table=table, block_rows=block_rows)
+
+    def _through(self, layers: slice, streams: Tensor, tokens: Tensor, flow: Flow) -> Iterator[Tensor]:
+        """The streams after each layer."""
         kernels, peers, sizes, eps = self.kernels, self.peers, self._sizes, self.geometry.norm_eps
-        flow = Flow(positions, self._rope_table, self._sharers, compressed_table=self._compressed_table)
+        positions = flow.positions
         if peers.groups > 1:
             tokens, positions = peers.gather_groups(tokens.contiguous()), peers.gather_groups(positions)
         for layer in self._layers[layers]:
@@ -85,8 +139,8 @@ class StreamStage(Stage):
             else:
                 update = peers.scatter_groups(layer.mlp(Normed(peers.gather_groups(x)), positions, tokens))
             streams = merge(streams, peers.all_reduce(update), mixing)
-        return streams
+            yield streams
 
     def _ended(self, streams: Tensor, collapsed: Tensor, norm: Tensor) -> Tensor:
         hidden = self.kernels.rms_norm(collapsed, norm, self.geometry.norm_eps)
-        return torch.cat([hidden, streams.flatten(1)], 1) if self._drafts else hidden
+        return torch.cat([hidden, streams.flatten(1)], 1) if self._has_nextn else hidden

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from muster.workers.engine.inputs import Inputs, upload
 from muster.workers.models.stage import Stage
+from muster.workers.models.stream_stage import StreamStage
 from muster.workers.scheduling.steps import Admission
 
 
@@ -79,3 +80,23 @@ class NextNDrafter:
                 inputs.plan_draft(samples, depth)
                 hidden = stage.nextn(inputs.tokens[:samples], hidden, stage.backend.buffers.positions[:samples])
             inputs.cursors[inputs.sample_rows[:samples], 2 + depth] = stage.logits(hidden).argmax(1)
+
+
+class DSparkDrafter:
+    """Runs the checkpoint's DSpark layers, which guess a block of tokens in one pass."""
+
+    def __init__(self, stage: StreamStage, inputs: Inputs) -> None:
+        self._stage, self._inputs = stage, inputs
+
+    def admit(self, admissions: Sequence[Admission]) -> None:
+        """All that it knows of a request is in the cache."""
+
+    def accept(self, runs: Tensor) -> None:
+        """The model's own pass has cached that."""
+
+    def draft(self, samples: int, count: int) -> None:
+        rows, cursors = self._inputs.sample_rows[:samples], self._inputs.cursors
+        is_real = rows != self._inputs.spare_row
+        starts, last = cursors[rows, 0].where(is_real, -1), cursors[rows, 1].clamp(min=0)
+        guesses = self._stage.dspark(rows * is_real, starts, last, count)
+        cursors[rows, 2 : 2 + guesses.shape[1]] = guesses

@@ -50,6 +50,18 @@ def published(weights, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def dspark_weights():
+    return tiny.Weights(has_dspark=True)
+
+
+@pytest.fixture(scope="module")
+def with_dspark(dspark_weights, tmp_path_factory):
+    """The same model, with other draft layers."""
+    folder = tmp_path_factory.mktemp("v4") / "model"
+    return tiny.write(folder, dspark_weights.stored, quantization_config=tiny.QUANTIZATION, **tiny.DSPARK)
+
+
+@pytest.fixture(scope="module")
 def oracle(weights, tmp_path_factory):
     return tiny.oracle(tiny.write(tmp_path_factory.mktemp("v4") / "exact", weights.exact))
 
@@ -96,10 +108,14 @@ def test_after_preemption_in_padded_steps(published, check):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("algorithm", ["ngram", "nextn"])
-def test_drafts_change_nothing(published, check, algorithm):
+@pytest.mark.parametrize(
+    ("model", "algorithm"), [("with_dspark", "ngram"), ("published", "nextn"), ("with_dspark", "nextn")]
+)
+def test_drafts_change_nothing(request, check, model, algorithm):
     options = {"speculative_algorithm": algorithm, "speculative_num_steps": 16, "speculative_ngram_min": 1}
-    engine = dirty(LocalEngine(published, chunked_prefill_size=200, **options, **FEW))
+    engine = dirty(LocalEngine(request.getfixturevalue(model), chunked_prefill_size=200, **options, **FEW))
+    assert engine.ready.warnings == ()
+    capture(engine.runner, [4], [4])  # so that samples are padded
     take_drafts_in_turn(engine, [16, 3, 0, 1])
     check(engine.run(REQUESTS))
     check(engine.run(REQUESTS[:1]), REQUESTS[:1])
@@ -118,6 +134,21 @@ def test_the_mtp_layer_drafts_as_its_reference(published, weights, oracle, tmp_p
     (reply,) = ids(engine.run([Submit(0, LONG[:150], Sampling(max_tokens=8))]))
     expected = tiny.draft_logits(oracle, weights.exact, tmp_path / "draft", LONG[:150] + reply[:2], 3)
     torch.testing.assert_close(torch.cat(seen[2:5]), expected, atol=1e-4, rtol=0)  # drafts follow the first decode
+
+
+@pytest.mark.thorough
+def test_dspark_drafts_as_its_reference(with_dspark, dspark_weights, oracle, tmp_path):
+    engine = LocalEngine(with_dspark, speculative_algorithm="nextn", speculative_num_steps=5, **FEW)
+    take_drafts_in_turn(engine, [5])
+    stage, logits, calls = engine.runner.stage, [], []
+    stage.logits = lambda hidden, work=stage.logits: logits.append(work(hidden)) or logits[-1]
+    stage.dspark = lambda *given, work=stage.dspark: calls.append((given, work(*given), logits[-1])) or calls[-1][1]
+    (reply,) = ids(engine.run([Submit(0, LONG[:150], Sampling(max_tokens=12))]))
+    (_, start, _, _), guesses, block = calls[1]  # by when drafts have been verified
+    known = (LONG[:150] + reply)[: int(start) + 1]
+    expected, drafts = tiny.dspark_drafts(oracle, dspark_weights.exact, tmp_path / "draft", known)
+    torch.testing.assert_close(block, expected, atol=1e-4, rtol=0)
+    assert guesses.tolist() == [drafts]
 
 
 @pytest.mark.thorough
@@ -143,14 +174,14 @@ def _dies_in_the_reply(spec):
 
 
 @pytest.mark.thorough
-def test_tp_2_by_pp_2_is_killed_and_attention_groups_go_on(published, check):
+def test_tp_2_by_pp_2_is_killed_and_attention_groups_go_on_with_dspark(with_dspark, check):
     layout = {"tp": 2, "pp": 2, "pp_layers": (2, 2), "chunked_prefill_size": 300, "max_running_requests": 8}
     with Node() as node:
-        with Ranks(published, [node], _dies_in_the_reply, **layout) as ranks:
+        with Ranks(with_dspark, [node], _dies_in_the_reply, **layout) as ranks:
             before = ranks.run(REQUESTS)
             assert ranks.has_lost_a_rank
         resumed = [replace(each, generated=made) for each, made in zip(REQUESTS, ids(before), strict=True)]
-        with Ranks(published, [node], attn_dp_size=2, ep=2, speculative_algorithm="ngram", **layout) as ranks:
+        with Ranks(with_dspark, [node], attn_dp_size=2, ep=2, speculative_algorithm="nextn", **layout) as ranks:
             after = ranks.run(resumed)
     check([first + rest for first, rest in zip(before, after, strict=True)])
 
