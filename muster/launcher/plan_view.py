@@ -85,7 +85,7 @@ def _formats(plan: Plan) -> Text:
     assert plan.precision is not None
     weights: str = "FP8" if plan.precision.fp8_weights else plan.precision.foreign_weights or plan.precision.dtype
     if plan.precision.int4_experts:
-        weights += " with INT4 experts"
+        weights += " with 4-bit experts"
     cache = "FP8" if plan.precision.fp8_cache else plan.precision.dtype
     formats = Text(f"Weights in {weights}, cache in {cache}, context of {plan.context_length:,} tokens.")
     if sizes := {rank.host_cache_bytes for rank in plan.ranks if rank.host_cache_bytes}:

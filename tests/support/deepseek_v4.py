@@ -205,7 +205,8 @@ def dspark_drafts(model, exact, folder, tokens):
     mask[..., : known - 128] = -torch.inf
 
     def masked(_, inputs, options):
-        return inputs, options | {"attention_mask": {"sliding_attention": mask}}
+        is_by_kind = isinstance(options["attention_mask"], dict)
+        return inputs, options | {"attention_mask": {"sliding_attention": mask} if is_by_kind else mask}
 
     for layer in draft.model.layers:
         layer.input_layernorm.register_forward_hook(lambda _, __, x: torch.cat([joined, x[:, known:]], 1))
