@@ -18,6 +18,7 @@ REQUIRED = {
     "nvidia-ml-py": "12.535",
     "msgspec": "0.19",
     "psutil": "6.0",
+    "py-spy": "0.4",
     "numpy": "1.26",
     "safetensors": "0.5",
     "huggingface-hub": "1.0",

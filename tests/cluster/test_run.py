@@ -70,6 +70,7 @@ def test_per_node_processes_meet_and_end_with_a_killed_launcher(ray_cluster):
         wait_for(lambda: not pids & {*ray_cluster[1].processes(), *ray_cluster[2].processes()}, 60, "their end")
 
 
+@pytest.mark.thorough
 def test_a_lost_node_is_named_and_the_run_moves_off_it(ray_cluster):
     flags = ["--address", ray_cluster.address, "--device", "cpu", "--nnodes", 2, "--dp", 2, "--skip-preflight"]
     script = "trap 'exit 0' INT; echo start $TORCHELASTIC_RESTART_COUNT on $(hostname); sleep 600 & wait"
@@ -98,6 +99,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
+@pytest.mark.thorough
 def test_a_ddp_job_loses_a_node_gains_it_again_and_finishes_every_step(ray_cluster, tmp_path):
     steps, home = 400, ray_cluster[0]
     flags = ["--address", ray_cluster.address, "--exclude", "node0", "--device", "cpu", "--nnodes", 2, "--dp", 2]
@@ -124,6 +126,7 @@ def test_a_ddp_job_loses_a_node_gains_it_again_and_finishes_every_step(ray_clust
     assert saved == reached == steps and float(made[-1][1]) < 0.1
 
 
+@pytest.mark.thorough
 def test_a_detached_run_outlives_its_controller_leaves_a_drained_node_and_keeps_its_exit_status(ray_cluster, tmp_path):
     def ask(*arguments):
         return muster(*arguments, "--address", ray_cluster.address, host=ray_cluster[0])

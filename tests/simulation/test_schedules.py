@@ -15,7 +15,9 @@ from tests.simulation.schedules import Operator, run
 SEEDS, BATCH = 2000, 250
 
 
-@pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(first, marks=pytest.mark.thorough) for first in range(BATCH, SEEDS, BATCH))]
+)
 def test_the_rules_hold(first):
     for seed in range(first, first + BATCH):
         run(seed)

@@ -93,7 +93,8 @@ def test_idle_uneven_and_preempted_groups_equal_transformers(tmp_path, name, lay
     assert status.replicas[0].kv_tokens == groups * 256
     assert all(0 < rank.graph_steps < rank.steps if graphs else not rank.graph_steps for rank in status.ranks)
     sizes, preemptions = zip(*map(json.loads, log.read_text().splitlines()), strict=True)
-    assert preemptions[-1] and min(139, most := -(-150 // groups)) <= max(map(max, sizes)) <= most
+    whole = 128 if name == "kimi_linear" else 139  # a prompt stops at its last full page, for a snapshot
+    assert preemptions[-1] and min(whole, most := -(-150 // groups)) <= max(map(max, sizes)) <= most
     assert groups == 1 or (any(0 in step for step in sizes) and any(0 < min(step) < max(step) for step in sizes))
 
 

@@ -131,7 +131,7 @@ def test_the_flags_of_a_program_are_left_to_it(line, unknown):
         ("launch --gpu-i", ["plain,--gpu-id-step"]),
         ("run --device c", ["plain,cpu", "plain,cuda"]),
         ("plan --tensor-parallel-size a", ["plain,auto"]),
-        ("plan de", ["plain,deepseek-v3.2", "plain,demo"]),
+        ("plan de", ["plain,deepseek-v3.2", "plain,deepseek-v4-flash", "plain,deepseek-v4-pro", "plain,demo"]),
         ("launch --model ./", ["dir,./"]),
         ("plan --cluster ex", ["file,ex"]),
         ("launch --config ex", ["file,ex"]),
