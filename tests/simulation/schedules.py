@@ -371,10 +371,14 @@ def run(seed):
     return world.log
 
 
-if __name__ == "__main__":
+def main(run):
     first, *count = map(int, sys.argv[1:])
     if count:
         for seed in range(first, first + count[0]):
             run(seed)
     else:
         print(*run(first), sep="\n")
+
+
+if __name__ == "__main__":
+    main(run)

@@ -2,14 +2,13 @@
 
 import asyncio
 import random
-import sys
 import tempfile
 from types import SimpleNamespace
 
 from muster.protocol.edits import Scale
 from muster.protocol.shares import Quota
 from tests.simulation.loop import Loop
-from tests.simulation.schedules import Operator, logged
+from tests.simulation.schedules import Operator, logged, main
 from tests.simulation.world import World
 
 _SETTLE_S = 600
@@ -144,9 +143,4 @@ def run(seed):
 
 
 if __name__ == "__main__":
-    first, *count = map(int, sys.argv[1:])
-    if count:
-        for seed in range(first, first + count[0]):
-            run(seed)
-    else:
-        print(*run(first), sep="\n")
+    main(run)
