@@ -12,6 +12,7 @@ from muster.errors import ConfigError
 from muster.launcher.api import report
 from muster.launcher.cli.main import cli
 from tests.launcher.workloads.test_running import run  # noqa: F401
+from tests.support.keys import add_key
 from tests.support.llama import llama
 from tests.support.streams import Stream
 
@@ -31,10 +32,12 @@ def files_of(tmp_path, monkeypatch):
     return files_of
 
 
-def test_it_has_all_of_a_deployment_but_its_secrets_and_prompts_also_after_its_end(files_of, monkeypatch):
+def test_it_has_all_of_a_deployment_but_its_secrets_and_prompts_also_after_its_end(files_of, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     monkeypatch.setenv("NCCL_SOME_TOKEN", TOKEN)
     with llama(name="reported", api_key=KEY) as deployment:
         Stream(deployment.url, [111, 222, 33], 3, headers={"Authorization": f"Bearer {KEY}"}).result()
+        Stream(deployment.url, [111, 222, 33], 3, headers=(named := add_key("reporter", "reported"))).result()
         files = files_of("reported")
     assert {name.partition(".")[0] for name in files} == {
         "environment",
@@ -49,7 +52,8 @@ def test_it_has_all_of_a_deployment_but_its_secrets_and_prompts_also_after_its_e
     assert "[rank 0] INFO Start 1" in files["log.txt"]
     assert json.loads(files["settings.json"])[0]["settings"]["engine"]["max_total_tokens"] == 1024
     assert json.loads(files["environment.json"])["nodes"][0]["variables"]["NCCL_SOME_TOKEN"] == "***"
-    assert not [word for word in (KEY, TOKEN, "111, 222", "/v1/completions id=") if word in "".join(files.values())]
+    secrets = KEY, TOKEN, named["Authorization"].rpartition("-")[2]
+    assert not [word for word in (*secrets, "111, 222", "/v1/completions id=") if word in "".join(files.values())]
 
     ended = files_of("reported")
     assert (
