@@ -4,6 +4,8 @@ import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import msgspec
+
 from muster.configs.server import ServerSettings
 from muster.front.params import MAX_CHOICES, MAX_STOP_CHARS, MAX_STOPS
 
@@ -35,6 +37,11 @@ def _ids(count: int) -> list[int]:
 
 def _tool(parameters: Any) -> dict[str, Any]:
     return {"messages": HELLO, "tools": [{"type": "function", "function": {"name": "f", "parameters": parameters}}]}
+
+
+def _tool_of_integers(digits: int) -> dict[str, Any]:
+    """As text, since encoding them would hold the GIL for seconds, and stall the controller in this process."""
+    return _tool({"enum": [msgspec.Raw(b"1".ljust(digits, b"0"))] * (_FULL // (digits + 1))})
 
 
 def _called(arguments: str) -> dict[str, Any]:
@@ -85,6 +92,6 @@ CASES = [
     Case("a body of empty stops", COMPLETIONS, 400, lambda: {"prompt": "Hello", "n": 8, "stop": [""] * (_FULL // 3)}),
     Case("a list in place of an id", COMPLETIONS, 400, lambda: {"prompt": [7, [7] * (_FULL // 2)]}),
     Case("a tool of fractions", CHAT, 400, lambda: _tool({"enum": [1 / 3] * (_FULL // 19)})),
-    Case("a tool of huge integers", CHAT, 400, lambda: _tool({"enum": [10**4000] * (_FULL // 4002)})),
+    Case("a tool of huge integers", CHAT, 400, lambda: _tool_of_integers(4001)),
     Case("a call of empty lists", CHAT, 400, lambda: _called('{"a":[' + "[]," * (_FULL // 3) + "[]]}")),
 ]
