@@ -69,6 +69,11 @@ def clearing(history: Collection[Incident], incidents: Iterable[Incident], detai
     return closers
 
 
+def undraining(history: Collection[Incident], node: str, now: float) -> list[Incident]:
+    there = [each for each in open_incidents(history) if each.node == node]
+    return clearing(history, there, "was cleared by muster undrain", now)
+
+
 def outdated(history: Collection[Incident], now: float) -> list[Incident]:
     """The oldest go first, so that no incident outlives what cleared it. Open ones stay."""
     still_open = set(open_incidents(history))

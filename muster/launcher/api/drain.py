@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from muster.cluster.history import clearing, open_incidents
+from muster.cluster.history import undraining
 from muster.configs.wording import did_you_mean, listed, quoted
 from muster.errors import ConfigError, DeploymentError, MusterError
 from muster.launcher.api import changes
@@ -39,9 +39,8 @@ def drain(
 
 
 def undrain(registry: Registry, node: str) -> None:
-    history = (log := incident_log(of_cluster=not isinstance(registry, LocalRegistry))).read()
-    there = [each for each in open_incidents(history) if each.node == node]
-    log.add(clearing(history, there, "was cleared by muster undrain", time.time()))
+    log = incident_log(of_cluster=not isinstance(registry, LocalRegistry))
+    log.add(undraining(log.read(), node, time.time()))
     with _clients(registry) as clients:
         if problems := _mark(registry, clients, node, drained=False):
             raise DeploymentError("\n  ".join([f"{node} is undrained, but not all have heard", *problems.values()]))

@@ -1,7 +1,6 @@
 """Adding, changing and revoking named keys, and reading what each has used."""
 
 import contextlib
-import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -15,10 +14,10 @@ from muster.launcher.controller.keys import open_keys
 from muster.launcher.controller.usage import UsageBook
 from muster.launcher.registry.client import Client, NoController
 from muster.launcher.registry.local import LocalRegistry
+from muster.launcher.registry.tables import dated
 from muster.protocol.commands import AskToTakeKeys, AskUsage, KeysTaken
 from muster.protocol.keys import OWN, Key, Usage
 from muster.protocol.records import Registry
-from muster.system.users import current_user
 
 _ANSWER_S = 20
 
@@ -42,7 +41,7 @@ class KeyBook:
 
         def change(rows: Rows) -> Rows:
             if (old := rows.get(key.name)) is None or not old.digest:
-                return rows | {key.name: _after(old, key)}
+                return rows | {key.name: dated(key, old)}
             if old.digest != key.digest:
                 advice = f"`muster keys update {key.name}` changes it, and `muster keys revoke {key.name}` ends it"
                 raise ConfigError(f"there is a key {key.name} {self._registry.where} already; {advice}")
@@ -57,7 +56,7 @@ class KeyBook:
 
         def change(rows: Rows) -> Rows:
             old = self._live(rows, name)
-            return rows if (new := replace(old, **values)) == old else rows | {name: _after(old, new)}
+            return rows if (new := replace(old, **values)) == old else rows | {name: dated(new, old)}
 
         return self._change(change, {*before, *after}, newly_named={*after} - {*before})
 
@@ -68,7 +67,7 @@ class KeyBook:
 
         def change(rows: Rows) -> Rows:
             old = rows.get(name)
-            return rows if old and not old.digest else rows | {name: _after(old, revoked)}
+            return rows if old and not old.digest else rows | {name: dated(revoked, old)}
 
         return self._change(change, revoked.deployments)
 
@@ -125,8 +124,3 @@ def usage(client: Client) -> dict[str, Usage]:
 
 def as_shown(key: Key) -> dict[str, Any]:
     return {name: value for name, value in msgspec.structs.asdict(key).items() if name != "digest"}
-
-
-def _after(old: Key | None, new: Key) -> Key:
-    """Later than `old`, whatever the clock of the machine that wrote that."""
-    return replace(new, changed=max(time.time(), old.changed + 0.001 if old else 0), changed_by=current_user())

@@ -1,23 +1,21 @@
 """`muster quota`."""
 
-import time
 from collections import Counter
 
 import click
 import msgspec
-from rich.text import Text
 
 from muster.configs.options import load_settings
 from muster.configs.wording import counted
 from muster.errors import ConfigError
 from muster.launcher.cli.change import address_option, registry_at
-from muster.launcher.cli.status_view import plain_table
+from muster.launcher.cli.status_view import plain_table, plain_text
 from muster.launcher.cli.terminal import err, out
 from muster.launcher.registry.local import LocalRegistry
+from muster.launcher.registry.tables import dated
 from muster.protocol.records import entries
 from muster.protocol.shares import Quota
 from muster.system.printable import printable
-from muster.system.users import current_user
 
 
 @click.command()
@@ -62,11 +60,11 @@ def quota(team: str | None, gpus: int | None, remove: bool, as_json: bool, addre
         shown = plain_table("team", "GPUs", "quota", "set by")
         for row in rows:
             cells = (row[column] for column in ("team", "held", "gpus", "changed_by"))
-            shown.add_row(*(Text("-" if cell is None else printable(str(cell))) for cell in cells))
+            shown.add_row(*(plain_text("-" if cell is None else str(cell)) for cell in cells))
         out.print(shown)
 
 
 def _changed(rows: dict[str, Quota], team: str, gpus: int | None) -> dict[str, Quota]:
     if (old := rows.get(team, Quota())).gpus == gpus:
         return rows
-    return rows | {team: Quota(gpus=gpus, changed=max(time.time(), old.changed + 0.001), changed_by=current_user())}
+    return rows | {team: dated(Quota(gpus=gpus), old)}

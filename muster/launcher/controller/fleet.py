@@ -3,7 +3,14 @@
 import asyncio
 from collections.abc import Collection, Iterable, Iterator
 
-from muster.cluster.history import BREAKER_SHARE, clearing, in_order, is_news, open_incidents, retired_keys, unwell
+from muster.cluster.history import (
+    BREAKER_SHARE,
+    in_order,
+    is_news,
+    retired_keys,
+    undraining,
+    unwell,
+)
 from muster.cluster.placement import ALL_GPUS, GpuKey, gpu_keys
 from muster.diagnostics.health.signals import SIGNALS, fix_for
 from muster.errors import MusterError
@@ -144,8 +151,7 @@ class Fleet:
 
     def clear(self, node: str) -> None:
         self._state.gpu_evidence.pop(node, None)
-        there = [each for each in open_incidents(self.history) if each.node == node]
-        self._own += clearing(self.history, there, "was cleared by muster undrain", self._clock.time())
+        self._own += undraining(self.history, node, self._clock.time())
 
     def _alarms(self) -> Iterator[Incident]:
         if self._connection.is_joining:  # until then neither the history nor the names of the nodes are known
@@ -163,7 +169,7 @@ class Fleet:
                         uuid=None if alarm.gpu is None else uuids.get(alarm.gpu),
                         signal=alarm.signal,
                         detail=alarm.detail,
-                        retires=alarm.signal in SIGNALS and SIGNALS[alarm.signal].retires,
+                        retires=_retires(alarm.signal),
                     )
 
     def _node_of(self, key: str) -> str:
@@ -183,7 +189,7 @@ class Fleet:
             uuid=gpu.uuid if gpu else None,
             signal=signal,
             detail=detail,
-            retires=signal in SIGNALS and SIGNALS[signal].retires,
+            retires=_retires(signal),
         )
 
     def _add(self, incident: Incident) -> None:
@@ -221,3 +227,7 @@ class Fleet:
             parts.update(each.part for each in cleared if gpu and each.uuid == gpu.uuid)
             if parts and parts.isdisjoint(still_open):
                 del self._state.gpu_evidence[node][device]
+
+
+def _retires(signal: str) -> bool:
+    return signal in SIGNALS and SIGNALS[signal].retires

@@ -150,8 +150,18 @@ async def _control(spec: ControllerSpec, record: Record, state: State, machine: 
     orders = standby_orders(spec, environment, everywhere=not hosting.starts_ray)
     workload = workloads(as_text(spec.program_variables))
     context = Context(
-        machine, hosting, folder, journal, settings, spec.url, spec.token, workload, orders, tick_s(settings)
-    )._replace(open_keys=open_keys)
+        machine,
+        hosting,
+        folder,
+        journal,
+        settings,
+        spec.url,
+        spec.token,
+        workload,
+        orders,
+        tick_s(settings),
+        open_keys=open_keys,
+    )
     record = replace(record, host=socket.gethostname(), pid=os.getpid())
     controller = Controller(record, spec_of(record), state, context)
 

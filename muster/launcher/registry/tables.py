@@ -6,6 +6,7 @@ version, which only one writer can. The highest version counts.
 
 import contextlib
 import socket
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
@@ -14,6 +15,7 @@ import msgspec
 
 from muster.errors import ClusterError
 from muster.system.paths import private_folder, state_folder, write_private
+from muster.system.users import current_user
 
 R = TypeVar("R")
 
@@ -26,6 +28,12 @@ class _Dated(Protocol):
 
 
 D = TypeVar("D", bound=_Dated)
+
+
+def dated(new: D, old: D | None) -> D:
+    """As this user's change, and later than `old`, whatever the clock of the machine that wrote that."""
+    changed = max(time.time(), old.changed + 0.001 if old else 0)
+    return msgspec.structs.replace(new, changed=changed, changed_by=current_user())  # type: ignore[type-var]
 
 
 def merged(rows: Mapping[str, D], copy: Mapping[str, D]) -> dict[str, D]:
