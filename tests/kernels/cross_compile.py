@@ -43,8 +43,8 @@ def launch_layers(card):
         scale = torch.empty(*shape[:-2], shape[-2] // 128, shape[-1] // 128) if card.native_fp8 else None
         return Weight(torch.empty(shape, dtype=dtype), scale)
 
-    def packed(*shape):
-        scale = torch.empty(*shape[:-1], shape[-1] // 32, dtype=torch.bfloat16)
+    def packed(*shape, scales=torch.bfloat16):
+        scale = torch.empty(*shape[:-1], shape[-1] // 32, dtype=scales)
         return Weight(torch.empty(*shape[:-1], shape[-1] // 2, dtype=torch.uint8), scale)
 
     with (
@@ -61,6 +61,9 @@ def launch_layers(card):
             route = gpu.route(x.float(), torch.empty(8, 4096), torch.empty(8), routing)
             gpu.experts(Normed(x), route, weight(2, 512, 4096), weight(2, 4096, 256))
             gpu.experts(Normed(x), route, packed(2, 512, 4096), packed(2, 4096, 256))
+            if card.native_fp8:
+                mxfp4 = (packed(2, *shape, scales=torch.float8_e8m0fnu) for shape in ((512, 4096), (4096, 256)))
+                gpu.experts(Normed(x), route, *mxfp4, 10.0)
 
 
 def launch_delta_rule():

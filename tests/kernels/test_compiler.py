@@ -36,7 +36,7 @@ def test_a_kernel_is_compiled_and_a_torn_copy_is_replaced(cache):
         (SOURCES / "attend_wide.cu", {"FP8": 1, "DENSE": 0}),
         (SOURCES / "attend_wide.cu", {"FP8": 0, "DENSE": 0}),
         (SOURCES / "flash.cu", {"PLAIN": 192, "TURNED": 64, "VALUE": 256}),
-        (SOURCES.parents[1] / "layers/gpu/tall.cu", {"GATED": 1}),
+        (SOURCES.parents[1] / "layers/gpu/tall.cu", {"GATED": 1, "CLAMPED": 1}),
     ],
 )
 def test_a_warpgroup_kernel_keeps_its_loops_in_registers(tmp_path, source, defines):

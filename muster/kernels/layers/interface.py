@@ -23,6 +23,7 @@ class Weight(NamedTuple):
     | FP8 in blocks | e4m3 | float32 [..., ceil(out / FP8_BLOCK), ceil(in / FP8_BLOCK)] |
     | FP8 by channel | e4m3 | float32 [..., out, 1] |
     | INT4, of experts | uint8 [..., out, in / 2], as `unpack` reads it | the model's dtype, [..., out, in / group] |
+    | MXFP4, of experts | the same, as `unpack_fp4` reads it | e8m0 [..., out, in / 32] |
     """
 
     values: Tensor
@@ -32,6 +33,10 @@ class Weight(NamedTuple):
     @property
     def is_packed(self) -> bool:
         return self.values.dtype == torch.uint8
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.scale is not None and self.scale.dtype == torch.float8_e8m0fnu
 
     @property
     def is_by_channel(self) -> bool:
@@ -48,6 +53,8 @@ class Weight(NamedTuple):
     @property
     def takes(self) -> torch.dtype:
         """The format of what it multiplies."""
+        if self.is_fp4:
+            return torch.float8_e4m3fn
         return self.scale.dtype if self.is_packed and self.scale is not None else self.values.dtype
 
 
@@ -155,8 +162,11 @@ class LayerKernels(Protocol):
     def per_head(self, x: Tensor, matrices: Tensor) -> Tensor:
         """Each head of x, [tokens, heads, in], through its own matrix, [heads, out, in]: [tokens, heads * out]."""
 
-    def mlp(self, x: Normed, gate_up: Weight, down: Weight) -> Tensor:
-        """down(silu(gate x) * up x), where the first half of the rows of `gate_up` is the gate."""
+    def mlp(self, x: Normed, gate_up: Weight, down: Weight, limit: float | None = None) -> Tensor:
+        """down(silu(gate x) * up x), where the first half of the rows of `gate_up` is the gate.
+
+        `limit` clamps gate x from above, and up x from both sides.
+        """
 
     def scores(self, x: Tensor, weight: Tensor) -> Tensor:
         """A product in float32, for results that are ranked."""
@@ -169,7 +179,7 @@ class LayerKernels(Protocol):
         A token at a negative position is padding, and visits no expert.
         """
 
-    def experts(self, x: Normed, route: Route, gate_up: Weight, down: Weight) -> Tensor:
+    def experts(self, x: Normed, route: Route, gate_up: Weight, down: Weight, limit: float | None = None) -> Tensor:
         """The weighted sum of the gated MLPs that each token visits."""
 
     def delta_rule(self, given: DeltaInput, runs: Runs, state: DeltaState) -> Tensor:

@@ -21,6 +21,7 @@ from muster.kernels.layers.interface import (
     Weight,
     dequantize,
     unpack,
+    unpack_fp4,
 )
 
 _WORD = 0xFFFFFFFF
@@ -48,7 +49,9 @@ def linear(x: Tensor | Normed, weight: Weight) -> Tensor:
     x = x.values if isinstance(x, Normed) else x
     values, scale, bias = weight
     if scale is not None:
-        values = dequantize(unpack(values) if weight.is_packed else values, scale, weight.block).to(x.dtype)
+        if weight.is_packed:
+            values = unpack_fp4(values) if weight.is_fp4 else unpack(values)
+        values = dequantize(values, scale.float(), weight.block).to(x.dtype)
     return functional.linear(x, values, bias)
 
 

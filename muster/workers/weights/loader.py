@@ -40,6 +40,7 @@ class _Stack(NamedTuple):
     values: Tensor
     scale: Tensor | None = None
     factor: float = 1.0
+    block_rows: int = 1  # that share a scale
 
 
 class _Piece(NamedTuple):
@@ -90,7 +91,7 @@ class Loader:
 
     def experts(self, matrices: Sequence[Sequence[Slice]]) -> Weight:
         """A stack of equally shaped matrices, each joined as by `linear`."""
-        keeps = self._precision.fp8_weights or self._precision.int4_experts
+        keeps = self._precision.int4_experts if self._is_packed(matrices[0][0].name) else self._precision.fp8_weights
         return self._stack(matrices, quantized=keeps and all(map(self._can_stay, matrices)))
 
     def stays_fp8(self, parts: Sequence[Slice]) -> bool:
@@ -126,7 +127,7 @@ class Loader:
         for piece, (values, *scales) in self._finite_parts(source, self.names if names is None else names):
             stack, size = piece.stack, 0
             if stack.scale is not None:
-                top, values = piece.top // self._block[0], values.view(torch.uint8) if self._is_int4 else values
+                top, values = piece.top // stack.block_rows, values.view(stack.values.dtype)
                 size = stack.scale[piece.matrix, top : top + len(scales[0])].copy_(scales[0]).nbytes
             elif scales:
                 values = self._dequantize(values, scales[0], piece.read)
@@ -156,17 +157,21 @@ class Loader:
             parts = [part.to(self.device) for part in stored]
             for part, suffix in zip(parts, ("", source.scale_suffix), strict=False):
                 self.check_finite(piece.read.name + suffix, part)
+            held = piece.stack.scale
+            is_narrowed = held is not None and held.dtype == torch.float8_e8m0fnu != parts[1].dtype
+            if is_narrowed and not parts[1].is_meta and (parts[1].float().frexp().mantissa != 0.5).any():
+                raise ModelError(f"{piece.read.name} is MXFP4, but has scales that are not powers of two")
             yield piece, parts
 
     def _can_stay(self, parts: Sequence[Slice]) -> bool:
         """To stay quantised, they must join at the edges of blocks."""
         rows = [part.rows.start for part in parts] + [len(part.rows) for part in parts[:-1]]
         columns = [part.columns.start for part in parts]
-        if self._is_int4:
+        if self._is_packed(parts[0].name):
             columns.append(len(parts[0].columns))
         unquantized = [part.name for part in parts if not self._index.is_quantized(part.name)]
         self.unquantized.update(unquantized)
-        height, width = self._block
+        height, width = self._block_of(parts[0].name)
         is_cut = any(edge % height for edge in rows) or (width != WHOLE_ROW and any(edge % width for edge in columns))
         return not (unquantized or is_cut)
 
@@ -177,15 +182,18 @@ class Loader:
 
     def _stack(self, matrices: Sequence[Sequence[Slice]], *, quantized: bool) -> Weight:
         count, height, width = len(matrices), sum(len(part.rows) for part in matrices[0]), len(matrices[0][0].columns)
-        blocks = count, *_in_blocks((height, width), self._block)
+        name = matrices[0][0].name
+        block = self._block_of(name)
+        blocks = count, *_in_blocks((height, width), block)
         if not quantized:
             values, scale = self._allocate((count, height, width), self.dtype), None
-        elif self._is_int4:
-            values, scale = self._allocate((count, height, width // 2), torch.uint8), self._allocate(blocks, self.dtype)
+        elif self._is_packed(name):
+            values = self._allocate((count, height, width // 2), torch.uint8)
+            scale = self._allocate(blocks, torch.float8_e8m0fnu if self._is_fp4(name) else self.dtype)
         else:
             values = self._allocate((count, height, width), torch.float8_e4m3fn)
             scale = self._allocate(blocks, torch.float32)
-        self._add(_Stack(matrices, values, scale))
+        self._add(_Stack(matrices, values, scale, block_rows=block[0] if quantized else 1))
         return Weight(values, scale)
 
     def _add(self, stack: _Stack) -> None:
@@ -200,7 +208,7 @@ class Loader:
         """By the name that they read. A part that stays quantised is cut only at the edges of blocks."""
         pieces = defaultdict(list)
         for stack in self._stacks:
-            block = 1 if stack.scale is None else self._block[0]
+            block = stack.block_rows
             for matrix, parts in enumerate(stack.matrices):
                 top = 0
                 for part in parts:
@@ -235,6 +243,9 @@ class Loader:
         if len(read.shape) == 1 or not source.is_quantized(read.name):
             return [read]
         return [self._stored(source, read), _coarser(read, source.scale_suffix, self._block_of(read.name))]
+
+    def _is_packed(self, name: str) -> bool:
+        return self._is_int4 or self._is_fp4(name)
 
     def _block_of(self, name: str) -> tuple[int, int]:
         return (1, FP4_GROUP) if self._is_fp4(name) else self._block

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from muster.configs.checkpoint_files import EMBEDDING, EXPERT_IDS, HEAD, PACKED, is_fp4, scale_suffix
-from muster.configs.geometry import Geometry
+from muster.configs.geometry import FP4_GROUP, Geometry
 from muster.workers.weights.checkpoint import Checkpoint
 
 
@@ -56,6 +56,7 @@ class Seeded:
     _BAND_ELEMENTS = 1 << 23
     _FP8_SPREAD = 64  # the deviation of stored FP8 values: far from both underflow and the largest, 448
     _INT4_SPREAD = 4.3  # that of evenly drawn nibbles
+    _FP4_SPREAD = 3.4  # likewise, with what the scales' own spread adds
     _NEVER_QUANTIZED = ("embed_tokens", "lm_head", ".gate.", "router", "weights_proj", "conv1d", "vision", "projector")
 
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
@@ -66,8 +67,6 @@ class Seeded:
     def is_quantized(self, name: str) -> bool:
         if self._geometry.int4_group:
             return ".experts." in name
-        if is_fp4(self._geometry, name):
-            return False
         return self._geometry.is_fp8 and not any(part in name for part in self._NEVER_QUANTIZED)
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
@@ -75,13 +74,16 @@ class Seeded:
 
     def read(self, name: str, shape: tuple[int, ...], rows: range, columns: range) -> Tensor:
         noise = self._noise(name, shape, rows)[:, columns.start : columns.stop]
-        if name.endswith(PACKED):
+        if not noise.is_floating_point():
             return noise
         if name.endswith(EXPERT_IDS) and (experts := self._geometry.experts):
             return (torch.special.ndtr(noise) * experts.routed).long() % experts.routed
         if name.endswith("fn"):  # the projection of a mixer of streams
             return noise / math.sqrt(self._geometry.hidden)
         gain = 0.5 if "o_proj" in name or "down_proj" in name else 1.0
+        if name.endswith(self.scale_suffix) and is_fp4(self._geometry, name):
+            usual = math.log2(gain / self._FP4_SPREAD / math.sqrt(shape[1] * FP4_GROUP))
+            return (127 + usual + 0.5 * noise).round_().to(torch.uint8).view(torch.float8_e8m0fnu)
         if name.endswith(self.scale_suffix):
             side = (group := self._geometry.int4_group) or self._geometry.fp8_block
             depth = shape[1] * side if side else self._geometry.hidden  # a channel's is not known
@@ -109,6 +111,8 @@ class Seeded:
                 drawn |= (
                     ~(drawn | drawn >> 1 | drawn >> 2 | drawn >> 3) & 0x11111111
                 ) << 3  # -8 to 0, so the mean is 0
+            elif is_fp4(self._geometry, name) and name.endswith(".weight"):
+                drawn = torch.randint(-128, 128, size, generator=random, device=self._device, dtype=torch.int8)
             else:
                 drawn = torch.randn(size, generator=random, device=self._device)
             parts.append(drawn[max(0, rows.start - start) : rows.stop - start])

@@ -21,6 +21,7 @@ EXACT = {torch.float32: 1e-5, torch.bfloat16: 8e-3}
 # Rounding activations to e4m3 costs 2.6% of a product; the interpreter's conversion is cruder than the hardware's.
 FP8_ERROR = 0.15 if INTERPRETED else 0.035
 BY_CHANNEL = 1, 1 << 20
+INT4, MXFP4 = torch.uint8, torch.float8_e8m0fnu
 
 
 def large(*cases):
@@ -75,15 +76,13 @@ def error(got, wanted):
 
 
 def weight(*shape, dtype, block=(128, 128)):
-    """uint8 is INT4."""
     if dtype in (torch.float32, torch.bfloat16):
         return Weight(noise(*shape, dtype=dtype) * shape[-1] ** -0.5)
     blocks = *shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1])
     scale = (0.2 + 2 * torch.rand(blocks, device=DEVICE)) * shape[-1] ** -0.5 / 64
-    if dtype == torch.uint8:
-        return Weight(
-            torch.randint(256, (*shape[:-1], shape[-1] // 2), dtype=dtype, device=DEVICE), 16 * scale.bfloat16()
-        )
+    if dtype in (INT4, MXFP4):
+        values = torch.randint(256, (*shape[:-1], shape[-1] // 2), dtype=torch.uint8, device=DEVICE)
+        return Weight(values, (16 * scale).to(torch.bfloat16 if dtype == INT4 else dtype))
     return Weight((noise(*shape) * 64).clamp(-448, 448).to(dtype), scale)
 
 
@@ -230,16 +229,30 @@ def test_experts_by_channel(matmuls):
     [(1, 1152, 128, 32), (9, 256, 96, 32), *large((1, 7168, 256, 32), (12, 4096, 384, 128), (300, 7168, 256, 32))],
 )
 def test_int4_experts(matmuls, tokens, hidden, width, group):
-    check_experts(matmuls, tokens, hidden, width, torch.bfloat16, 0.015, stored=torch.uint8, block=(1, group))
+    check_experts(matmuls, tokens, hidden, width, torch.bfloat16, 0.015, stored=INT4, block=(1, group))
 
 
-def check_experts(matmuls, tokens, hidden, width, dtype, limit, *, stored, block=(128, 128)):
+@pytest.mark.parametrize(("tokens", "hidden", "width"), [(1, 384, 128), (9, 256, 96), *large((300, 4096, 512))])
+def test_mxfp4_experts(matmuls, tokens, hidden, width):
+    check_experts(matmuls, tokens, hidden, width, torch.bfloat16, 3.5 * FP8_ERROR, stored=MXFP4, block=(1, 32))
+
+
+@pytest.mark.parametrize("stored", STORED)
+@pytest.mark.parametrize("tokens", [3, 130])
+def test_a_limit_clamps_the_gate_from_above_and_what_it_lets_through_from_both_sides(matmuls, stored, tokens):
+    dtype, allowed = working(stored, 2)
+    x, weights = Normed(3 * noise(tokens, 128, dtype=dtype)), [weight(rows, 128, dtype=stored) for rows in (256, 128)]
+    assert error(matmuls.mlp(x, *weights, 0.5), reference.mlp(x, *weights, 0.5)) < 2 * allowed
+    check_experts(matmuls, tokens // 4 + 1, 128, 128, dtype, 2 * allowed, stored=stored, clamp=0.5)
+
+
+def check_experts(matmuls, tokens, hidden, width, dtype, limit, *, stored, block=(128, 128), clamp=None):
     x, routing = noise(tokens, hidden, dtype=dtype), Routing(2, 1, 1, 2.5, True, range(2, 6), True)
     route = reference.route(noise(tokens, 8), torch.eye(8, device=DEVICE), 0.1 * noise(8), routing)
     weights = [weight(5, *shape, dtype=stored, block=block) for shape in ((2 * width, hidden), (hidden, width))]
     padding = torch.arange(tokens, device=DEVICE) % 4 == 1  # of attention groups, which visits no expert
     route.experts[padding] = -1
-    got, wanted = (kernels.experts(Normed(x), route, *weights) for kernels in (matmuls, reference))
+    got, wanted = (kernels.experts(Normed(x), route, *weights, clamp) for kernels in (matmuls, reference))
     assert error(got[~padding], wanted[~padding]) < limit and not got[padding].any()
 
 

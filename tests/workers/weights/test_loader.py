@@ -11,16 +11,17 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from muster.configs.hf_config import read_geometry
+from muster.configs.hf_config import parse_geometry, read_geometry
 from muster.configs.model import Precision
 from muster.configs.presets import PRESETS
 from muster.errors import ModelError
-from muster.kernels.layers.interface import dequantize
+from muster.kernels.layers.interface import dequantize, unpack_fp4
 from muster.topology.layers import cut
 from muster.workers.weights import loader
 from muster.workers.weights.checkpoint import Checkpoint
 from muster.workers.weights.loader import Loader
 from muster.workers.weights.sources import Seeded
+from tests.support import deepseek_v4
 from tests.support.checkpoints import FP8, exact_checkpoint, golden, tiny_checkpoint
 from tests.support.engines import LocalEngine, greedy_requests, ids, random_requests
 from tests.workers.weights.loading import CPU, EXACT, KEEPS_FP8, KEEPS_INT4, META, load_stage, loaded
@@ -66,6 +67,36 @@ def test_weights_that_stay_quantised_make_the_same_model(monkeypatch, name, prec
     engine = LocalEngine(name)
     assert engine.ready.weight_bytes < 0.6 * engine.spec.plan.ranks[0].weight_bytes
     assert ids(engine.run(greedy_requests(name, max_tokens=4))) == [tokens[:4] for _, tokens in golden(name)]
+
+
+def mxfp4_expert(source, geometry, precision, shape, columns):
+    part = cut("model.layers.0.mlp.experts.1.down_proj", *shape, rows=range(3, shape[0]), columns=columns)
+    return loaded(source, precision, geometry, CPU, lambda load: load.experts([[part]]))
+
+
+@pytest.mark.parametrize("scales", ["published", "float32", "uneven"])
+def test_mxfp4_experts_stay_packed_and_mean_the_same(tmp_path, scales):
+    stored, name = deepseek_v4.Weights().stored, "layers.0.ffn.experts.1.w2.scale"
+    if scales != "published":
+        stored[name] = stored[name].float() * (1.5 if scales == "uneven" else 1)
+    folder = deepseek_v4.write(tmp_path / "model", stored, quantization_config=deepseek_v4.QUANTIZATION)
+    geometry = read_geometry(folder)
+    source, shape = Checkpoint(folder, geometry, [0]), (geometry.hidden, geometry.experts.width)
+    if scales == "uneven":
+        with pytest.raises(ModelError, match="not powers of two"):
+            mxfp4_expert(source, geometry, KEEPS_INT4, shape, range(32, 96))
+        return
+    packed, plain = (mxfp4_expert(source, geometry, each, shape, range(32, 96)) for each in (KEEPS_INT4, EXACT))
+    assert packed.is_fp4 and packed.values.nbytes + packed.scale.nbytes == plain.values.numel() * 17 // 32
+    assert torch.equal(dequantize(unpack_fp4(packed.values[0]), packed.scale[0].float(), (1, 32)), plain.values[0])
+
+
+def test_dummy_mxfp4_experts_have_every_code_and_keep_activations_near_unit_size():
+    geometry = parse_geometry(deepseek_v4.CONFIG | {"quantization_config": deepseek_v4.QUANTIZATION}, "tiny")
+    given = (Seeded(geometry, CPU), geometry)
+    packed, plain = (mxfp4_expert(*given, each, (64, 512), range(512)) for each in (KEEPS_INT4, EXACT))
+    assert len(packed.values.unique()) == 256 and len(packed.scale.float().unique()) > 2
+    assert plain.values.square().sum(2).mean().sqrt() == pytest.approx(0.5, rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,9 @@ def operand(x: Normed, weight: Weight) -> Operand:
     return prepare(x.values[None], weight.takes)
 
 
-def prepare(parts: Tensor, dtype: torch.dtype, bias: Tensor | None = None, *, gated: bool = False) -> Operand:
+def prepare(
+    parts: Tensor, dtype: torch.dtype, bias: Tensor | None = None, *, gated: bool = False, limit: float | None = None
+) -> Operand:
     """From `parts`, [count, rows, width], added in a fixed order: atomic sums would differ from run to run."""
     count, rows, width = parts.shape
     if count == 1 and parts.dtype == dtype and bias is None and not gated:
@@ -30,7 +32,7 @@ def prepare(parts: Tensor, dtype: torch.dtype, bias: Tensor | None = None, *, ga
     blocks = rows * cdiv(width, FP8_BLOCK)
     each = 8 if blocks <= _MANY_BLOCKS else 16
     _prepare[(cdiv(blocks, each),)](
-        parts, bias, *out, count, rows, width, parts.stride(1), 1 if count == 1 else MOST_PARTS,
+        parts, bias, *out, count, rows, width, parts.stride(1), limit, 1 if count == 1 else MOST_PARTS,
         gated, each, maxnreg=ROOMY_REGISTERS, launch_pdl=overlaps(),
     )  # fmt: skip
     return out
@@ -39,7 +41,7 @@ def prepare(parts: Tensor, dtype: torch.dtype, bias: Tensor | None = None, *, ga
 @triton.jit(do_not_specialize=["count", "rows"])
 def _prepare(
     parts: tl.tensor, bias: tl.tensor, out: tl.tensor, scales: tl.tensor, count: tl.tensor, rows: tl.tensor,
-    width: tl.tensor, stride: tl.tensor, MOST: tl.constexpr, GATED: tl.constexpr,
+    width: tl.tensor, stride: tl.tensor, limit: tl.tensor, MOST: tl.constexpr, GATED: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     job, blocks = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)[:, None], tl.cdiv(width, _BLOCK)
@@ -51,6 +53,8 @@ def _prepare(
     values = _total(parts + row * stride, bias, channel, inside, count, rows * stride, MOST)
     if GATED:
         up = _total(parts + row * stride, bias, width + channel, inside, count, rows * stride, MOST)
+        if limit is not None:
+            values, up = tl.minimum(values, limit), tl.clamp(up, -limit, limit)
         values *= tl.sigmoid(values) * up
     store_blocks(out, scales, values, row, block, row < rows, width)
 

@@ -19,8 +19,9 @@ def normed_linear(x: Tensor, gain: Tensor, eps: float, weight: Weight) -> Tensor
     return _linear(normed(x, gain, eps, weight.takes), weight, x.dtype)
 
 
-def mlp(x: Normed, gate_up: Weight, down: Weight) -> Tensor:
-    return _linear(gated_matmul(operand(x, gate_up), gate_up, x.values.dtype, down.takes), down, x.values.dtype)
+def mlp(x: Normed, gate_up: Weight, down: Weight, limit: float | None = None) -> Tensor:
+    dtype = x.values.dtype
+    return _linear(gated_matmul(operand(x, gate_up), gate_up, dtype, down.takes, limit), down, dtype)
 
 
 def scores(x: Tensor, weight: Tensor) -> Tensor:

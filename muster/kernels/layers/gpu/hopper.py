@@ -89,8 +89,9 @@ def compile_ahead() -> None:
     """Fills the compiler's cache in the background, with the kernels that a first step usually waits for."""
     tiles = [(rows, unroll) for rows in _HEIGHTS for unroll in (4, 2) if unroll == 2 or rows <= 32]
     wanted = [("matmul.cu", _defines(*tile, fp8=fp8)) for tile in tiles for fp8 in (True, False)]
+    wanted += [("tall.cu", {"GATED": gated, "CLAMPED": 0}) for gated in (0, 1)]
     pool = ThreadPoolExecutor(4)
-    for source, defines in (*wanted, ("tall.cu", {"GATED": 0}), ("tall.cu", {"GATED": 1})):
+    for source, defines in wanted:
         pool.submit(cubin, Path(__file__).with_name(source), defines)
     pool.shutdown(wait=False)
 
@@ -141,17 +142,19 @@ def gates_tall(weight: Weight) -> bool:
     return weight.bias is None and weight.values.shape[-2] % (2 * _TALL_HALF) == 0
 
 
-def tall_matmul(x: Operand, weight: Weight, groups: Groups | None, card: Card, *, gated: bool = False) -> Operand:
+def tall_matmul(
+    x: Operand, weight: Weight, groups: Groups | None, card: Card, *, gated: bool = False, limit: float | None = None
+) -> Operand:
     """In bfloat16 or, gated, in FP8."""
     values, (columns, depth) = weight.values, weight.values.shape[-2:]
     rows, _, tiles, counts, members, _ = groups or (len(x.values), 0, None, None, None, False)
     row_tiles = cdiv(rows, TALL_ROWS) if tiles is None else len(tiles)
     width, dtype = (columns // 2, values.dtype) if gated else (columns, torch.bfloat16)
     out = Operand.empty(rows, width, dtype, values.device)
-    _kernel("tall.cu", "tall_matmul", values.device, GATED=gated)(
+    _kernel("tall.cu", "tall_matmul", values.device, GATED=gated, CLAMPED=limit is not None)(
         (min(card.multiprocessors, row_tiles * cdiv(columns, 2 * _TALL_HALF)), 1), _TALL_THREADS, x.values,
         x.values.stride(0), x.scale, weight.scale, tiles, counts, members, groups.capacity if groups else 0,
-        rows // len(x.values), *out, rows, row_tiles, columns, depth // _STEP,
+        rows // len(x.values), *out, rows, row_tiles, columns, depth // _STEP, float(limit or 0),
         *tensor_map(values.data_ptr(), values.numel() // depth, depth, _TALL_HALF),
     )  # fmt: skip
     return out

@@ -35,13 +35,18 @@ def _is_tall(x: Operand, weight: Weight, dtype: torch.dtype, groups: Groups | No
 
 
 def gated_matmul(
-    x: Operand, weight: Weight, dtype: torch.dtype, takes: torch.dtype, groups: Groups | None = None
+    x: Operand,
+    weight: Weight,
+    dtype: torch.dtype,
+    takes: torch.dtype,
+    limit: float | None,
+    groups: Groups | None = None,
 ) -> Operand:
     """silu(gate x) * up x, in the format that the next matrix `takes`."""
     card = _card(x.values.device)
     if takes == x.values.dtype and _is_tall(x, weight, dtype, groups, card) and hopper.gates_tall(weight):
-        return hopper.tall_matmul(x, weight, groups, card, gated=True)
-    return prepare(matmul(x, weight, dtype, groups), takes, weight.bias, gated=True)
+        return hopper.tall_matmul(x, weight, groups, card, gated=True, limit=limit)
+    return prepare(matmul(x, weight, dtype, groups), takes, weight.bias, gated=True, limit=limit)
 
 
 def matmul(

@@ -15,11 +15,11 @@ _GROUP_BLOCKS = 512, 2048
 _SUM_BLOCK = 1024
 
 
-def experts(x: Normed, route: Route, gate_up: Weight, down: Weight) -> Tensor:
+def experts(x: Normed, route: Route, gate_up: Weight, down: Weight, limit: float | None = None) -> Tensor:
     (tokens, hidden), dtype, held = x.values.shape, x.values.dtype, len(gate_up.values)
     given = operand(x, gate_up)
     groups = _groups(route.experts, held, expert_tile_rows(tokens, route.experts.numel() / held, gate_up, down, dtype))
-    inner = gated_matmul(given, gate_up, dtype, down.takes, groups)
+    inner = gated_matmul(given, gate_up, dtype, down.takes, limit, groups)
     results = matmul(inner, down, dtype, groups._replace(are_new=False), most_parts=1)
     out = results.new_empty(tokens, hidden)
     _sum_visits[tokens, cdiv(hidden, _SUM_BLOCK)](

@@ -57,8 +57,9 @@ def matmul(
     fitting = card.shared_bytes // ((tile.rows + tile.columns + 8) * FP8_BLOCK)  # the 8 is for the scales
     stages = min(tile.stages, steps // splits + 1, fitting)
     out = x.values.new_empty(splits, rows, columns, dtype=dtype if splits == 1 else torch.float32)
+    scale = weight.scale.view(torch.uint8) if weight.scale is not None and weight.is_fp4 else weight.scale
     _matmul[cdiv(columns, tile.columns), row_tiles, splits](
-        *x, weight.values, weight.scale, out, tiles, counts, members, rows, rows // len(x.values),
+        *x, weight.values, scale, out, tiles, counts, members, rows, rows // len(x.values),
         groups.capacity if groups else 0, height, columns, x.values.stride(0), depth, tile.rows, tile.columns, step,
         splits, stages, weight.is_by_channel, weight.block[1] if weight.is_packed else 0, num_warps=tile.warps,
         num_stages=stages, launch_pdl=overlaps(),
@@ -73,7 +74,7 @@ def _matmul(
     columns: tl.tensor, x_stride: tl.tensor, DEPTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     STEP: tl.constexpr, SPLITS: tl.constexpr, STAGES: tl.constexpr, BY_CHANNEL: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With FP8, STEP is the side of the scales' blocks. With INT4, GROUP channels share a scale.
+    """With FP8, STEP is the side of the scales' blocks. With four bits, GROUP channels share a scale.
 
     A group's tile has `height` rows, which may be fewer than ROWS.
     """
@@ -115,6 +116,8 @@ def _matmul(
         if GROUP:
             a = tl.load(x_at + step * STEP, (DEPTH % STEP == 0) | (channel < DEPTH - step * STEP), 0.0)
             b = _unpacked(weight, weight_scale, weight_row[:, None], step * STEP, DEPTH, STEP, GROUP)
+            if x_scale is not None:
+                a = a.to(tl.float32).to(b.dtype)
         elif DEPTH % STEP == 0:
             a, b = tl.load(x_at + step * STEP), tl.load(weight_at + step * STEP)
         else:
@@ -127,7 +130,7 @@ def _matmul(
         else:
             block_row = expert * tl.cdiv(columns, STEP) + column_tile * COLUMNS // STEP
             scale = tl.load(x_scale + x_row * STEPS + step)
-            if not BY_CHANNEL:
+            if not BY_CHANNEL and not GROUP:
                 scale *= tl.load(weight_scale + block_row * STEPS + step + tl.zeros((ROWS,), tl.int32))
             total += tl.dot(a, tl.trans(b)) * (scale[None, :] if SWAP else scale[:, None])
 
@@ -146,12 +149,19 @@ def _unpacked(
     weight: tl.tensor, scales: tl.tensor, row: tl.tensor, first: tl.tensor, DEPTH: tl.constexpr, STEP: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """STEP channels of INT4 rows, in their scales' format. Those past DEPTH are finite."""
+    """STEP channels of rows: INT4 in its scales' format, MXFP4 in bfloat16. Those past DEPTH are finite."""
     RUNS: tl.constexpr = STEP // 32
     byte, run = first // 2 + tl.arange(0, STEP // 2)[None, :], first + 32 * tl.arange(0, RUNS)[None, :]
     packed = tl.load(weight + row * (DEPTH // 2) + byte, (DEPTH % STEP == 0) | (byte < DEPTH // 2), 0)
-    scale = tl.load(scales + row * (DEPTH // GROUP) + run // GROUP, (DEPTH % STEP == 0) | (run < DEPTH), 0.0)
-    # In the mantissa of 2^23 a nibble is a whole number, which spares the slow conversion from an integer.
+    scale = tl.load(scales + row * (DEPTH // GROUP) + run // GROUP, (DEPTH % STEP == 0) | (run < DEPTH), 0)
     nibbles = tl.reshape(tl.join(packed & 15, packed >> 4), (row.shape[0], RUNS, 32)).to(tl.int32)
-    values = ((nibbles | 0x4B000000).to(tl.float32, bitcast=True) - 8388616.0) * scale.to(tl.float32)[:, :, None]
-    return tl.reshape(values.to(scale.dtype), (row.shape[0], STEP))
+    if scale.dtype == tl.uint8:
+        # As the top of a float16, with its exponent's first three bits clear, e2m1 is 2^14 too small.
+        small = ((nibbles & 8) << 12 | (nibbles & 7) << 9).to(tl.int16).to(tl.float16, bitcast=True)
+        gain = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        values = (small.to(tl.float32) * 16384.0 * gain[:, :, None]).to(tl.bfloat16)
+    else:
+        # In the mantissa of 2^23 a nibble is a whole number, which spares the slow conversion from an integer.
+        whole = (nibbles | 0x4B000000).to(tl.float32, bitcast=True) - 8388616.0
+        values = (whole * scale.to(tl.float32)[:, :, None]).to(scale.dtype)
+    return tl.reshape(values, (row.shape[0], STEP))

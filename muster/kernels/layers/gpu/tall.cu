@@ -4,6 +4,7 @@
 // the rows of x and has the weights copied, across the ends of tiles. The other two have 64 rows each, and take turns:
 // one scales its products while the other multiplies. A step is the 128 channels that share a scale.
 // Defines: GATED. The halves are then a gate and what it lets through, and the result is their product in FP8.
+// CLAMPED holds them within `limit` first.
 #include "tiles.cuh"
 
 constexpr int ROWS = 128, HALF = 128, STEP = 128, STAGES = 4;
@@ -56,7 +57,7 @@ struct Problem {
 extern "C" __global__ void __launch_bounds__(384, 1) tall_matmul(
     const u8* x, int x_row, const float* x_scale, const float* weight_scale, const int* tiles, const int* counts,
     const int* members, int capacity, int fan_out, u8* out, float* out_scale, int rows, int row_tiles, int columns,
-    int steps, const __grid_constant__ TensorMap weights) {
+    int steps, float limit, const __grid_constant__ TensorMap weights) {
   Shared& shared = shared_memory<Shared>();
   const int thread = thread_index<128>(), warp = __shfl_sync(WARP, thread / 32, 0), lane = thread % 32;
   const int group = __shfl_sync(WARP, threadIdx.x / 128, 0), blocks = (columns + HALF - 1) / HALF;
@@ -146,6 +147,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) tall_matmul(
         float largest[2] = {1e-10f, 1e-10f};
 #pragma unroll
         for (int i = 0; i < 64; i++) {
+          if (CLAMPED) total[0][i] = fminf(total[0][i], limit), total[1][i] = fminf(fmaxf(total[1][i], -limit), limit);
           total[0][i] *= __fdividef(total[1][i], 1 + fast_exp2(-LOG2_E * total[0][i]));
           largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], fabsf(total[0][i]));
         }
