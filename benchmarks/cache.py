@@ -68,6 +68,10 @@ def pause_s(deployment: muster.Deployment, tokens: list[int]) -> float:
     return max(later - earlier for earlier, later in itertools.pairwise(times[1:]))
 
 
+def report(name: str, figures: list[float]) -> None:
+    print(f"{name}: {statistics.median(figures):.4g} ({min(figures):.4g} to {max(figures):.4g})", flush=True)
+
+
 def bench_serve(url: str, *flags: object) -> dict[str, Any]:
     command = [sys.executable, "-m", "muster", "bench", "serve", url, "--json", "--timeout", "3600", *map(str, flags)]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["levels"][0]
@@ -77,27 +81,33 @@ def bench_serve(url: str, *flags: object) -> dict[str, Any]:
 @click.argument("model")
 @click.option("--tokens", default=100_000, help="Of the long prompt.")
 @click.option("--load", default="64x1500+200", help="Clients x prompt + reply, with no reuse.")
+@click.option("--repeats", default=3, help="The median is reported.")
 @gib_option
-def pauses(model: str, tokens: int, load: str, gib: float) -> None:
+def pauses(model: str, tokens: int, load: str, repeats: int, gib: float) -> None:
+    """Both deployments must fit on the GPU at once. They take turns, so that its clocks favour neither."""
     clients, length, reply = map(int, load.replace("+", "x").split("x"))
     room = max(tokens * 3 // 2, clients * (length + reply + 128))
-    for size in (0, gib):
-        with launch(model, host_cache_gib=size, max_total_tokens=room) as deployment:
-            shape = "--concurrency", clients, "--prompt", length, "--new-tokens", reply
-            rates = [bench_serve(deployment.url, *shape)["output_tokens_per_s"] for _ in range(4)][1:]
-            prompts = [prompt(tokens) for _ in range(2 + room // tokens)]
-            computed_s = statistics.median([first_token_s(deployment, each) for each in prompts])
-            evicted_s = statistics.median([first_token_s(deployment, each) for each in prompts])
-            paused = []
-            for each in prompts[:3]:
-                time.sleep(CALM_S)
-                paused.append(pause_s(deployment, each))
-            print(
-                f"--host-cache-gib {size:g}: {statistics.median(rates):,.0f} tokens/s with no reuse "
-                f"({min(rates):,.0f} to {max(rates):,.0f}); a first token in {computed_s:.2f} s when new, and in "
-                f"{evicted_s:.2f} s when evicted; a kill pauses for {statistics.median(paused):.2f} s; "
-                f"{deployment.status().cache}"
-            )
+    with (
+        launch(model, host_cache_gib=gib, max_total_tokens=room) as tiered,
+        launch(model, host_cache_gib=0, max_total_tokens=room) as plain,
+    ):
+        time.sleep(CALM_S)
+        prompts = [prompt(tokens) for _ in range(1 + room // tokens)]
+        for name, turns in (("new", prompts), ("evicted", prompts * repeats)):
+            report(f"first token when {name}, s", [first_token_s(tiered, each) for each in turns])
+
+        shape = "--concurrency", clients, "--requests", 2 * clients, "--prompt", length, "--new-tokens", reply
+        rates = [bench_serve(each.url, *shape)["output_tokens_per_s"] for each in [tiered, plain] * (1 + repeats)]
+        report("tokens/s with no reuse, with the tier", rates[2::2])
+        report("tokens/s with no reuse, without", rates[3::2])
+
+        paused = []
+        for _ in range(repeats):
+            paused.append(pause_s(tiered, prompts[0]))
+            time.sleep(CALM_S)
+        report("pause after a kill, with the tier, s", paused)
+        report("pause after a kill, without, s", [pause_s(plain, prompts[0])])
+        print(tiered.status().cache)
 
 
 @main.command()

@@ -59,8 +59,8 @@ class EngineSettings(Section, frozen=True):
     host_cache_gib: Annotated[
         Annotated[float, msgspec.Meta(ge=0, le=65536)] | Literal["auto"] | None,
         about(
-            "Each node's memory for a prefix cache that outlives its ranks; auto takes half of what is free. "
-            "By default 0, or auto with --prefill-replicas.",
+            "Each node's memory for a prefix cache that outlives its ranks; auto takes its GPUs' part of half of what "
+            "is free. By default auto, but 0 for CPU ranks without --prefill-replicas.",
             cost="rollout",
         ),
     ] = None

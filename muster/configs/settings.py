@@ -36,17 +36,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             raise ConfigError("--prefill-replicas is for muster's own engine")
         if self.layout.dp == "auto":
             raise ConfigError("--dp auto would leave no room for --prefill-replicas; give --dp a number")
-        if not self.host_cache_gib:
+        if not self.host_cache_gib(on_gpus=True):
             cause = "--disable-prefix-cache" if self.engine.disable_prefix_cache else "--host-cache-gib 0"
             raise ConfigError(f"--prefill-replicas hand prompts over through the host cache, which {cause} turns off")
 
-    @property
-    def host_cache_gib(self) -> float | Literal["auto"]:
-        """The default is decided here alone. It stays off until the copies have run on a GPU."""
+    def host_cache_gib(self, *, on_gpus: bool) -> float | Literal["auto"]:
+        """The default is decided here alone. A CPU rank's own cache is in host memory already."""
         if self.engine.disable_prefix_cache:
             return 0
         if self.engine.host_cache_gib is None:
-            return "auto" if self.scaling.prefill_replicas else 0
+            return "auto" if on_gpus or self.scaling.prefill_replicas else 0
         return self.engine.host_cache_gib
 
     def served(self) -> str:

@@ -1,33 +1,57 @@
 """How much of each node's memory the host tier may take."""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
+from muster.configs.settings import Settings
 from muster.configs.wording import in_units, listed
-from muster.topology.inventory import Inventory
+from muster.topology.inventory import Inventory, Node
 from muster.topology.plan import RankPlan
 
 _AUTO_SHARE = 0.5
+_CPU_RANKS = 8  # that a node is taken to have room for
 
 
 def with_host_cache(
-    ranks: Sequence[RankPlan], nodes: Inventory, asked: float | Literal["auto"]
+    ranks: Sequence[RankPlan], nodes: Inventory, settings: Settings
 ) -> tuple[tuple[RankPlan, ...], list[str]]:
-    """Also returns warnings. `auto` leaves room for the weights of ranks that sleep."""
-    if not asked:
+    """Also returns warnings."""
+    if not (asked := settings.host_cache_gib(on_gpus=ranks[0].gpu_id is not None)):
         return tuple(ranks), []
-    weights = Counter[str]()
-    for rank in ranks:
-        weights[rank.node] += rank.weight_bytes or 0
-    free = {node.name: node.memory_bytes for node in nodes if node.name in weights and node.memory_bytes is not None}
-    if asked != "auto":
-        sizes = dict.fromkeys(weights, round(asked * 2**30))
+    by_name = {node.name: node for node in nodes}
+    if asked == "auto":
+        ranks = [replace(rank, host_cache_part_bytes=_part(rank, by_name[rank.node], settings)) for rank in ranks]
+        sizes = tier_limits(ranks)
     else:
-        sizes = {node: max(0, int(_AUTO_SHARE * (room - weights[node]))) for node, room in free.items()}
+        sizes = {rank.node: round(asked * 2**30) for rank in ranks}
     sized = tuple(replace(rank, host_cache_bytes=sizes.get(rank.node) or None) for rank in ranks)
-    if short := [f"{node} ({in_units(room)})" for node, room in free.items() if room < sizes.get(node, 0)]:
+    free = {name: by_name[name].memory_bytes for name in sizes}
+    if short := [
+        f"{node} ({in_units(room)})" for node, room in free.items() if room is not None and room < sizes[node]
+    ]:
         return sized, [f"--host-cache-gib is more than the free memory of {listed(short)}, so the cache stays smaller"]
     return sized, []
+
+
+def tier_limits(ranks: Iterable[RankPlan]) -> dict[str, int]:
+    """By node, for the ranks of any number of plans. Parts add up; otherwise the last rank's limit holds."""
+    limits, parts = dict[str, int](), Counter[str]()
+    for rank in ranks:
+        parts[rank.node] += rank.host_cache_part_bytes or 0
+        if rank.host_cache_part_bytes:
+            limits[rank.node] = parts[rank.node]
+        elif rank.host_cache_bytes:
+            limits[rank.node] = rank.host_cache_bytes
+    return limits
+
+
+def _part(rank: RankPlan, node: Node, settings: Settings) -> int | None:
+    """It leaves the memory of the node's other GPUs to their users, and room for weights that sleep."""
+    if node.memory_bytes is None:
+        return None
+    gpus = len(node.gpus) + node.taken_gpus
+    sharers = _CPU_RANKS if rank.gpu_id is None else gpus * settings.layout.ranks_per_gpu
+    asleep = (rank.weight_bytes or 0) if settings.engine.enable_memory_saver else 0
+    return max(0, int(_AUTO_SHARE * (node.memory_bytes / sharers - asleep))) or None

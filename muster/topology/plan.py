@@ -29,6 +29,7 @@ class RankPlan(msgspec.Struct, frozen=True, kw_only=True):
     attn_dp_rank: int | None = None  # its attention group, where there are several
     state_bytes: int | None = None  # that its linear attention keeps, for --max-running-requests together
     host_cache_bytes: int | None = None  # the limit of its node's host tier
+    host_cache_part_bytes: int | None = None  # what it adds to that limit, where that grows with the node's replicas
 
     @property
     def loaded_layers(self) -> range:

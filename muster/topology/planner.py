@@ -100,7 +100,7 @@ def make_plan(settings: Settings, inventory: Inventory, geometry: Geometry | Non
         )
     ranks = _rank_plans(chosen, backends)
     if workload and not is_relayed:
-        ranks, short = with_host_cache(ranks, nodes, settings.host_cache_gib)
+        ranks, short = with_host_cache(ranks, inventory, settings)
         warnings += short
     plan = Plan(
         mesh=chosen.mesh,

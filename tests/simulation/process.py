@@ -295,7 +295,9 @@ class ControllerProcess:
         if not request.dry_run:
             self._held.update(chosen)
             world.reserved.update(chosen)
-        first = replace(_PLAN.ranks[0], host_cache_bytes=1 << 30 if request.settings.host_cache_gib else None)
+        first = replace(
+            _PLAN.ranks[0], host_cache_bytes=1 << 30 if request.settings.host_cache_gib(on_gpus=True) else None
+        )
         ranks = tuple(moved(first, rank, gpu) for rank, gpu in enumerate(chosen))
         plan = replace(_PLAN, mesh=replace(_PLAN.mesh, dp=count), ranks=ranks)
         folder = workload.source.folder if isinstance(workload, Weights) else None

@@ -3,13 +3,12 @@
 import asyncio
 
 from muster.launcher.controller.host_caches import LINGER_S
+from muster.launcher.controller.revisions import successor
 from muster.protocol.edits import Drain, Rollback, Scale
 from tests.simulation import schedules
 from tests.simulation.nodes import BROKEN
 from tests.simulation.test_fleet import sound
 from tests.simulation.test_policies import scene
-
-TIER = {"host_cache_gib": 1}
 
 
 def pools(it):
@@ -24,7 +23,7 @@ def tiers(it):
 
 @scene(nodes=3, gpus=2)
 async def test_each_pool_scales_and_rolls_out(it):
-    await it.start(prefill_replicas=1, **TIER)
+    await it.start(prefill_replicas=1)
     assert pools(it) == [("main", 1), ("prefill", 1)]
     assert (await it.outcome(it.edit(Scale, replicas=2)))[0] is None
     assert (await it.outcome(it.update(max_running_requests=5))) == (None, 3)
@@ -37,7 +36,7 @@ async def test_each_pool_scales_and_rolls_out(it):
 
 @scene(nodes=2)
 async def test_a_prefill_pool_that_does_not_fit_or_start_is_undone(it):
-    await it.start(**TIER)
+    await it.start()
     assert "no room" in (await it.outcome(it.update(prefill_replicas=2)))[0]
     assert pools(it) == [("main", 1)]
     assert (await it.outcome(it.update(prefill_replicas=1, max_running_requests=BROKEN)))[0]
@@ -47,16 +46,17 @@ async def test_a_prefill_pool_that_does_not_fit_or_start_is_undone(it):
 
 
 @scene(nodes=2)
-async def test_the_first_prefill_replica_rolls_the_others_out_if_they_have_no_tier(it):
+async def test_the_first_prefill_replica_rolls_the_others_out_only_if_they_have_no_tier(it):
     await it.start()
-    assert not tiers(it)
+    before = it.spec.wanted
     assert (await it.outcome(it.update(prefill_replicas=1)))[0] is None
-    assert pools(it) == [("main", 2), ("prefill", 2)]
+    assert pools(it) == [("main", 1), ("prefill", 1)] and len(tiers(it)) == 2
+    assert successor(before, it.spec.wanted.settings, before.content, 2, on_gpus=False).number == 2
 
 
 @scene(nodes=3)
 async def test_a_drained_prefill_replica_moves_and_its_node_keeps_its_tier_for_a_while(it):
-    await it.start(prefill_replicas=1, **TIER)
+    await it.start(prefill_replicas=1)
     (node,) = it.serving[1].placement.sites
     await it.outcome(it.edit(Drain, node=node, drained=True))
     await asyncio.sleep(60)
@@ -68,7 +68,7 @@ async def test_a_drained_prefill_replica_moves_and_its_node_keeps_its_tier_for_a
 
 @scene(nodes=2)
 async def test_evidence_against_a_gpu_empties_every_tier_and_a_plain_crash_none(it):
-    await it.start(dp=2, **TIER)
+    await it.start(dp=2)
     before = tiers(it)
     it.world.live_ranks[0].end(-9)
     await asyncio.sleep(20)
@@ -80,7 +80,7 @@ async def test_evidence_against_a_gpu_empties_every_tier_and_a_plain_crash_none(
 
 @scene(nodes=2)
 async def test_a_gpu_that_is_retired_empties_every_tier_at_once_and_again_when_its_replica_has_gone(it):
-    await it.start(dp=2, **TIER)
+    await it.start(dp=2)
     generations = [tiers(it)["n2"].generation]
     sound(it.world, "xid_hardware", "n1", "0")
     await asyncio.sleep(5)

@@ -5,6 +5,7 @@ from muster.configs.options import load_settings
 from muster.errors import ConfigError, PlanError
 from muster.launcher.plan_view import plan_json, render_plan
 from muster.launcher.planning import plan_from
+from muster.topology.host_cache import tier_limits
 from muster.topology.inventory import Gpu, Node
 from muster.topology.planner import make_plan
 from tests.support.checkpoints import tiny_checkpoint
@@ -28,12 +29,28 @@ def shown(plan):
     return captured.get()
 
 
-def test_it_is_off_unless_it_is_asked_for_and_auto_leaves_room_for_sleeping_weights():
-    for options in ({}, {"host_cache_gib": 0}, {"host_cache_gib": 4, "disable_prefix_cache": True}):
+def test_on_gpus_it_is_on_unless_it_is_turned_off_and_leaves_room_for_sleeping_weights():
+    for options in (
+        {"device": "cpu", "nnodes": 2},
+        {"host_cache_gib": 0},
+        {"host_cache_gib": 4, "disable_prefix_cache": True},
+    ):
         assert [rank.host_cache_bytes for rank in planned(**options).ranks] == [None, None]
-    plan = planned(host_cache_gib="auto")
+    assert [rank.host_cache_bytes for rank in planned().ranks] == [5 * GIB, 15 * GIB]
+    plan = planned(enable_memory_saver=True)
     assert [2 * rank.host_cache_bytes + rank.weight_bytes for rank in plan.ranks] == [10 * GIB, 30 * GIB]
     assert "Each node keeps up to 5.0 GiB to 15.0 GiB of the cache in host memory." in shown(plan)
+
+
+def test_auto_takes_only_the_part_of_its_own_gpus_and_grows_with_the_replicas():
+    gpus = tuple(Gpu(id=number, device=str(number)) for number in range(4))
+    node = Node(name="shared", gpus=gpus, taken_gpus=4, memory_bytes=160 * GIB)
+    two, one, given = (
+        make_plan(settings(**options), (node,), worker_spec("llama").geometry).ranks
+        for options in ({"dp": 2}, {}, {"host_cache_gib": 7})
+    )
+    assert [rank.host_cache_bytes for rank in two] == [20 * GIB] * 2
+    assert [tier_limits(ranks)["shared"] // GIB for ranks in (one, two + one, given * 2, two + given)] == [10, 30, 7, 7]
 
 
 def test_a_size_that_a_node_lacks_is_warned_of():

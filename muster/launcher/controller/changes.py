@@ -19,9 +19,9 @@ from muster.protocol.status import StoredError
 _CONCLUDED_KEPT = 32
 
 
-def edited(spec: Spec, edit: Scale | Update | Rollback | Upgrade) -> Spec:
+def edited(spec: Spec, edit: Scale | Update | Rollback | Upgrade, *, on_gpus: bool) -> Spec:
     """Its last change is the edit's. Raises MusterError for an edit that cannot be made."""
-    current, revision = spec.wanted, _revision(spec, edit)
+    current, revision = spec.wanted, _revision(spec, edit, on_gpus=on_gpus)
     is_new, scaling, before = revision.number != current.number, revision.settings.scaling, spec.target.replicas
     asked = None if isinstance(edit, Rollback | Upgrade) else edit.replicas
     if asked is None:
@@ -128,9 +128,9 @@ def _check_no_upgrade_overlaps(spec: Spec, edit: Scale | Update | Rollback | Upg
         raise DeploymentError(f"it is {spec.open_changes[-1].summary}; try again when that is over")
 
 
-def _revision(spec: Spec, edit: Scale | Update | Rollback | Upgrade) -> Revision:
+def _revision(spec: Spec, edit: Scale | Update | Rollback | Upgrade, *, on_gpus: bool) -> Revision:
     if isinstance(edit, Update):
-        return successor(spec.wanted, edit.settings, edit.content, _highest(spec) + 1)
+        return successor(spec.wanted, edit.settings, edit.content, _highest(spec) + 1, on_gpus=on_gpus)
     if isinstance(edit, Upgrade) and edit.version != spec.wanted.version:
         return replace(spec.wanted, number=_highest(spec) + 1, version=edit.version)
     if isinstance(edit, Scale | Upgrade):

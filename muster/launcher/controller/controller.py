@@ -446,7 +446,7 @@ class Controller:
         for replica in self.replicas:
             replica.declare(self.agents, now)
         self.fronts.declare(now)
-        self._caches.declare(now, is_wanted=bool(self.spec.wanted.settings.host_cache_gib))
+        self._caches.declare(now, self.spec.wanted.settings)
         self.reserver.declare(self.spec)
         view = self.connection.view
         for state in self.state.replicas:  # a lost node's agent tells when it is back

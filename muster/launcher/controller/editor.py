@@ -205,7 +205,8 @@ class SpecEditor:
                 return begun(spec, edit, sum(len(each.placement.plan.ranks) for each in self._state.replicas), now)
             case Update():
                 check_fixed(self._launched, edit.settings)
-        return edited(spec, edit) if key is None else with_key(edited(spec, edit), key)
+        spec = edited(spec, edit, on_gpus=self._state.is_on_gpus)
+        return spec if key is None else with_key(spec, key)
 
     async def _drain(self, edit: Drain) -> Outcome:
         """The mark is the cluster's, and the record keeps a copy. Once it may be there, nothing is refused."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from muster.configs.settings import Settings
 from muster.launcher.controller.agents import Agents
 from muster.launcher.controller.fleet import Fleet
 from muster.launcher.controller.phases import ReplicaPhase
@@ -12,6 +13,7 @@ from muster.launcher.controller.state import State
 from muster.protocol.agents import Port
 from muster.protocol.blocks import PORT, HostCache, peer_key
 from muster.protocol.wire import Endpoint, url_of
+from muster.topology.host_cache import tier_limits
 
 LINGER_S = 300  # after a node's last replica, so that its conversations' next turns still find their blocks
 
@@ -28,20 +30,18 @@ class HostCaches:
         self._generation = 0
         self._kept: dict[str, _Kept] = {}  # by node
 
-    def declare(self, now: float, *, is_wanted: bool) -> None:
-        """`is_wanted` by the revision that the deployment is moving to."""
+    def declare(self, now: float, wanted: Settings) -> None:
+        """`wanted` are the settings that the deployment is moving to."""
+        is_wanted = wanted.host_cache_gib(on_gpus=self._state.is_on_gpus)
         lingering = {
             node: kept
             for node, kept in self._kept.items()
             if is_wanted and now < kept.needed_at + LINGER_S and self._agents.is_heard(node)
         }
-        in_use = {
-            place.node: _Kept(replica.placement.sites[place.node].address, place.host_cache_bytes, now)
-            for replica in self._state.replicas  # the newest has the last word
-            if replica.phase is not ReplicaPhase.GIVEN_UP
-            for place in replica.placement.plan.ranks
-            if place.host_cache_bytes
-        }
+        placements = [each.placement for each in self._state.replicas if each.phase is not ReplicaPhase.GIVEN_UP]
+        sites = {node: site for each in placements for node, site in each.sites.items()}
+        limits = tier_limits(place for each in placements for place in each.plan.ranks)
+        in_use = {node: _Kept(sites[node].address, limit, now) for node, limit in limits.items()}
         self._kept = lingering | in_use
         self._generation = generation = self._faults() if self._kept else 0
         for node, kept in self._kept.items():

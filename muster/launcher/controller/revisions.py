@@ -20,7 +20,7 @@ def check_fixed(launched: Settings, settings: Settings) -> None:
         raise ConfigError(all_of([f"--{dashed(name)} {advice}" for name in sorted(names)]))
 
 
-def successor(current: Revision, settings: Settings, content: Content, number: int) -> Revision:
+def successor(current: Revision, settings: Settings, content: Content, number: int, *, on_gpus: bool) -> Revision:
     """`current` with these settings if its replicas can stay, or else a revision with that number."""
     former = list(current.former_names)
     if (before := current.settings).server.served_model_name is None and before.model.model != settings.model.model:
@@ -31,8 +31,8 @@ def successor(current: Revision, settings: Settings, content: Content, number: i
     kept = costing(before, "identity") | {"api_key": before.server.api_key, "served_model_aliases": aliases}
     settings = with_values(settings, kept)
     costs = {_COSTS[name] for name in _differing(before, settings)}
-    if before.host_cache_gib != settings.host_cache_gib:  # whose default follows --prefill-replicas
-        costs.add("rollout")
+    if before.host_cache_gib(on_gpus=on_gpus) != settings.host_cache_gib(on_gpus=on_gpus):
+        costs.add("rollout")  # on CPUs its default follows --prefill-replicas
     if not content.is_same_model(current.content):
         costs.add("model")
     if "rollout" in costs and before.workload.is_relayed:  # what a setting means to another engine is not known

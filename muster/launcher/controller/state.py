@@ -97,9 +97,7 @@ class State(msgspec.Struct, kw_only=True):
     replicas: list[ReplicaState] = []
     fronts: list[FrontState] = []
     next_replica: int = 0
-    earlier_starts: int = (
-        0  # of a gang that was restored or preempted, so that its program knows that this is not the first
-    )
+    earlier_starts: int = 0  # of a gang that was restored or preempted: its program is told that it starts again
     restarts: int = 0
     layouts: dict[int, Layout] = {}  # by revision: one replica's, with every `auto` as it was first resolved
     gpu_evidence: dict[str, dict[str, int]] = {}  # by node and device
@@ -117,6 +115,11 @@ class State(msgspec.Struct, kw_only=True):
     head_id: str | None = None  # a new head has an empty store
     drained: list[str] = []  # a copy of the marks there
     quotas: dict[str, Quota] = {}  # likewise
+
+    @property
+    def is_on_gpus(self) -> bool:
+        """False until its first plan."""
+        return any(layout.device == "cuda" for layout in self.layouts.values())
 
     def is_short(self, replica: ReplicaState) -> bool:
         """Whether it is a gang with fewer ranks than it was launched for."""
