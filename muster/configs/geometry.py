@@ -120,8 +120,9 @@ class Experts(msgspec.Struct, frozen=True, kw_only=True):
     softmax: bool = False  # otherwise the router scores by sigmoid, and has a bias for the choice
     stacked: bool = False  # a checkpoint holds a layer's experts in two tensors, under Granite's names
     mixtral_names: bool = False  # `block_sparse_moe`, with w1, w3 and w2
-    limit: float | None = None  # clamps both halves of a gated MLP. The router then scores by sqrt(softplus).
+    limit: float | None = None  # clamps both halves of a gated MLP
     hashed_layers: tuple[bool, ...] = ()  # one a layer; True looks each token's experts up by its id
+    softplus: bool = False  # the router scores by its root, in place of sigmoid
 
 
 class Vision(msgspec.Struct, frozen=True, kw_only=True):

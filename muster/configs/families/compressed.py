@@ -113,6 +113,7 @@ class DeepSeekV4(Family, kw_only=True):
             moe_layers=(True,) * layers,
             limit=self.swiglu_limit,
             hashed_layers=hashed,
+            softplus=True,
         )
 
     def has_nextn(self) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from muster.configs.geometry import Streams
 from muster.kernels.attention.interface import Batch
 
 FP8_BLOCK = 128
@@ -65,6 +66,22 @@ class Normed(NamedTuple):
     rounded: tuple[Tensor, Tensor] | None = None  # e4m3, and a float32 scale for each FP8_BLOCK channels
 
 
+class Mixer(NamedTuple):
+    """float32. From all of a token's streams it makes the weights by which they are read, written and carried over."""
+
+    projection: Tensor  # [weights * streams * hidden]
+    base: Tensor  # [weights]
+    scale: Tensor  # one for each of those three kinds. The mixer at a model's end has only the first.
+
+
+class Residual(NamedTuple):
+    """That of hyper-connections. A sublayer's update waits here, so that one pass merges it and weighs the result."""
+
+    streams: Tensor  # [tokens, streams, hidden]
+    shares: Tensor | None = None  # float32 [tokens, 1 + streams, streams]: of the update and each stream, to a stream
+    update: Tensor | None = None
+
+
 @dataclass(frozen=True)
 class Routing:
     active: int
@@ -75,6 +92,14 @@ class Routing:
     held: range  # the routed experts of this rank
     shared: bool  # one more expert follows those, and every token visits it with weight 1
     softmax: bool = False  # over all experts, in place of each one's sigmoid
+    softplus: bool = False  # its root, likewise
+
+
+class Hashed(NamedTuple):
+    """The experts of a layer in which a token's id names them."""
+
+    experts: Tensor  # float32 [vocab, active]
+    tokens: Tensor  # contiguous
 
 
 class Route(NamedTuple):
@@ -148,6 +173,17 @@ class LayerKernels(Protocol):
     ) -> Normed:
         """Adds `update` to `residual` in place, and returns the norm of the sum, ready to be multiplied by `reader`."""
 
+    def merge_streams(self, residual: Residual) -> Tensor:
+        """The streams with the update in them, if there is one."""
+
+    def read_streams(
+        self, residual: Residual, mixer: Mixer, sizes: Streams, gain: Tensor, eps: float, reader: Weight | None = None
+    ) -> tuple[Normed, Residual]:
+        """The norm of the merged streams' weighted sum, ready for `reader`; and those streams, with their next shares.
+
+        Sinkhorn's rounds bring the sums of the rows and columns of the streams' own shares near 1.
+        """
+
     def rope(self, query: Tensor, key: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
         """Turns `query` and `key` in place. Each is [tokens, heads, width].
 
@@ -172,11 +208,18 @@ class LayerKernels(Protocol):
         """A product in float32, for results that are ranked."""
 
     def route(
-        self, x: Tensor, router: Tensor, bias: Tensor | None, routing: Routing, positions: Tensor | None = None
+        self,
+        x: Tensor,
+        router: Tensor,
+        bias: Tensor | None,
+        routing: Routing,
+        positions: Tensor | None = None,
+        hashed: Hashed | None = None,
     ) -> Route:
         """By the `scores` of x and `router`, and `bias`, within the best groups. The lower id wins a tie.
 
-        A token at a negative position is padding, and visits no expert.
+        A token at a negative position is padding, and visits no expert. If the experts are `hashed`, the scores only
+        weigh them. One that is named twice counts twice, and a visit of weight 0 takes the place that this frees.
         """
 
     def experts(self, x: Normed, route: Route, gate_up: Weight, down: Weight, limit: float | None = None) -> Tensor:

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from muster.configs.engine import PAGE_TOKENS
 from muster.kernels.attention.interface import Batch
+from muster.kernels.layers import streams
 from muster.kernels.layers.interface import (
     GREEDY_BELOW,
     L2_EPS,
@@ -13,6 +14,7 @@ from muster.kernels.layers.interface import (
     DeltaInput,
     DeltaState,
     Entries,
+    Hashed,
     Normed,
     Route,
     Routing,
@@ -26,6 +28,8 @@ from muster.kernels.layers.interface import (
 
 _WORD = 0xFFFFFFFF
 _BAND_ROWS = 512  # of a matrix that is widened to float32 on the way: few enough to stay in a CPU's cache
+
+merge_streams, read_streams = streams.merge_streams, streams.read_streams
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -76,29 +80,29 @@ def scores(x: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([functional.linear(x.float(), band.float()) for band in weight.split(_BAND_ROWS)], 1)
 
 
-def route(x: Tensor, router: Tensor, bias: Tensor | None, routing: Routing, positions: Tensor | None = None) -> Route:
-    chances = scores(x, router).softmax(1) if routing.softmax else scores(x, router).sigmoid()
+def route(
+    x: Tensor,
+    router: Tensor,
+    bias: Tensor | None,
+    routing: Routing,
+    positions: Tensor | None = None,
+    hashed: Hashed | None = None,
+) -> Route:
+    if routing.softplus:
+        chances = functional.softplus(scores(x, router)).sqrt()
+    else:
+        chances = scores(x, router).softmax(1) if routing.softmax else scores(x, router).sigmoid()
     ranks = chances if bias is None else chances + bias
     if routing.active_groups < routing.groups:
         grouped = ranks.unflatten(1, (routing.groups, -1))
         strengths = grouped.topk(min(2, grouped.shape[2])).values.sum(2)
         dropped = torch.ones_like(strengths, dtype=torch.bool).scatter_(1, _best(strengths, routing.active_groups), 0)
         ranks = grouped.masked_fill(dropped[..., None], -torch.inf).flatten(1)
-    return _visits(_best(ranks, routing.active), chances, routing, positions)
-
-
-def softplus_route(
-    x: Tensor, router: Tensor, bias: Tensor | None, picked: Tensor | None, routing: Routing, positions: Tensor | None
-) -> Route:
-    """As `route`, by the root of softplus and without groups. Without a bias, the experts have been `picked`."""
-    chances = functional.softplus(scores(x, router)).sqrt()
-    if bias is not None:
-        picked = _best(chances + bias, routing.active)
-    assert picked is not None
-    return _visits(picked, chances, routing, positions)
-
-
-def _visits(picked: Tensor, chances: Tensor, routing: Routing, positions: Tensor | None) -> Route:
+    if hashed is not None:
+        named = hashed.experts[hashed.tokens].long()
+        ranks = torch.zeros_like(chances).scatter_add_(1, named, chances.new_ones(named.shape))
+        chances = chances * ranks
+    picked = _best(ranks, routing.active)
     weights = chances.gather(1, picked)
     if routing.normalize:
         weights /= weights.sum(1, keepdim=True) + 1e-20

@@ -2,52 +2,46 @@
 
 from torch import Tensor
 
-from muster.kernels.layers import reference
-from muster.kernels.layers.interface import Normed, Routing
+from muster.kernels.layers.interface import Hashed, Normed, Routing
 from muster.topology.layers import DenseWeights, MixtureWeights
 from muster.workers.models.parts import Parts
+from muster.workers.models.side_stream import SideStream
 
 
 class Dense:
     def __init__(self, parts: Parts, weights: DenseWeights) -> None:
-        self._kernels = parts.kernels
+        experts = parts.geometry.experts
+        self._kernels, self._limit = parts.kernels, experts.limit if experts else None
         self.reader = parts.matrix(weights.gate_up)
         self.down = parts.matrix(weights.down._replace(bias=weights.down.bias and parts.adds_mlp_bias))
 
-    def __call__(self, x: Normed, positions: Tensor | None = None) -> Tensor:
-        return self._kernels.mlp(x, self.reader, self.down)
+    def __call__(self, x: Normed, positions: Tensor | None = None, tokens: Tensor | None = None) -> Tensor:
+        return self._kernels.mlp(x, self.reader, self.down, self._limit)
 
 
 class Mixture:
     def __init__(self, parts: Parts, weights: MixtureWeights) -> None:
         sizes, held = weights.sizes, parts.shard.experts
-        self._kernels = parts.kernels
+        self._kernels, self._limit, self._side = parts.kernels, sizes.limit, SideStream(parts.loader.device)
         self._router = parts.matrix(weights.router).values
         self._router_bias = parts.vector(weights.router_bias) if weights.router_bias else None
+        self._expert_ids = parts.vector(weights.expert_ids).view(-1, sizes.active) if weights.expert_ids else None
         self._shared = Dense(parts, weights.shared) if weights.shared else None
         self._gate_up, self._down = parts.stack(weights.gate_up), parts.stack(weights.down)
         self.reader = self._gate_up
         choice = sizes.active, sizes.groups, sizes.active_groups, sizes.scaling, sizes.normalize
-        self._routing = Routing(*choice, held, weights.down.size > len(held), sizes.softmax)
-
-    def __call__(self, x: Normed, positions: Tensor | None = None) -> Tensor:
-        route = self._kernels.route(x.values, self._router, self._router_bias, self._routing, positions)
-        result = self._kernels.experts(x, route, self._gate_up, self._down)
-        return result if self._shared is None else result.add_(self._shared(x))
-
-
-class ClampedMixture(Mixture):
-    """DeepSeek-V4's. Only the reference kernels clamp, and route in its ways."""
-
-    def __init__(self, parts: Parts, weights: MixtureWeights) -> None:
-        super().__init__(parts, weights)
-        self._limit, ids = weights.sizes.limit, weights.expert_ids
-        self._expert_ids = parts.vector(ids).view(-1, weights.sizes.active) if ids else None
+        self._routing = Routing(*choice, held, weights.down.size > len(held), sizes.softmax, sizes.softplus)
 
     def __call__(self, x: Normed, positions: Tensor | None = None, tokens: Tensor | None = None) -> Tensor:
-        picked = None if self._expert_ids is None else self._expert_ids[tokens].long()
-        route = reference.softplus_route(x.values, self._router, self._router_bias, picked, self._routing, positions)
-        result = reference.experts(x, route, self._gate_up, self._down, self._limit)
-        if shared := self._shared:
-            result += reference.mlp(x, shared.reader, shared.down, self._limit)
-        return result
+        """A hashed layer needs the `tokens`."""
+        hashed = shared = None
+        if self._expert_ids is not None:
+            assert tokens is not None
+            hashed = Hashed(self._expert_ids, tokens.contiguous())
+        if self._shared is not None:
+            with self._side.fork():
+                shared = self._shared(x)
+        route = self._kernels.route(x.values, self._router, self._router_bias, self._routing, positions, hashed)
+        result = self._kernels.experts(x, route, self._gate_up, self._down, self._limit)
+        self._side.join()
+        return result if shared is None else result.add_(shared)

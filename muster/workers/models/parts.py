@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from muster.configs.geometry import Geometry
-from muster.kernels.layers.interface import LayerKernels, Runs, Weight
-from muster.kernels.layers.streams import Mixer
+from muster.kernels.layers.interface import LayerKernels, Mixer, Runs, Weight
 from muster.topology.layers import Matrix, MixerWeights, Slice, Stack, Vector
 from muster.topology.shards import Shard
 from muster.workers.distributed.collectives import Communicator

@@ -41,7 +41,7 @@ from muster.workers.distributed.collectives import Communicator
 from muster.workers.models.attention import Delta, GroupedQuery, Latent
 from muster.workers.models.compressed import Compressed
 from muster.workers.models.graph_breaks import outside_graph
-from muster.workers.models.mlp import ClampedMixture, Dense, Mixture
+from muster.workers.models.mlp import Dense, Mixture
 from muster.workers.models.parts import Flow, Parts
 from muster.workers.models.rope import rope_table
 from muster.workers.models.tower import Tower
@@ -69,7 +69,7 @@ class _Layer:
             self.attention = Latent(parts, attention, backend)
         self.attention_norm, self.mlp_norm = parts.vector(weights.attention_norm), parts.vector(weights.mlp_norm)
         if isinstance(mlp, MixtureWeights):
-            self.mlp = (Mixture if mlp.sizes.limit is None else ClampedMixture)(parts, mlp)
+            self.mlp = Mixture(parts, mlp)
         else:
             self.mlp = Dense(parts, mlp)
         self.mixers = [parts.mixer(each) for each in weights.mixers]

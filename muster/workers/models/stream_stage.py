@@ -1,6 +1,5 @@
 """A stage of a model with hyper-connections, whose residual is several streams."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,11 +8,9 @@ from torch.nn import functional
 
 from muster.configs.engine import EngineSettings
 from muster.configs.geometry import CompressedAttention, DSpark, Geometry
-from muster.kernels.layers.interface import Normed, Weight
-from muster.kernels.layers.streams import collapse, merge, weigh
+from muster.kernels.layers.interface import Mixer, Normed, Residual, Weight
 from muster.topology.layers import dspark_of, last_mixer
 from muster.workers.models.compressed import Compressed
-from muster.workers.models.mlp import ClampedMixture
 from muster.workers.models.parts import Flow, Parts
 from muster.workers.models.rope import rope_table
 from muster.workers.models.stage import Seen, Stage
@@ -71,17 +68,15 @@ class StreamStage(Stage):
             earlier = sum(target < self.held_layers.start for target in self._targets)
             received = self._receive(len(tokens), (count + earlier) * hidden, self.dtype).unflatten(1, (-1, hidden))
             streams, means = received[:, :count], list(received[:, count:].unbind(1))
-        for place, made in enumerate(self._through(slice(self._depth), streams, tokens, flow)):
-            streams = made
-            if self.held_layers[place] in self._targets:
-                means.append(streams.mean(1))
+        residual = self._through(slice(self._depth), streams, tokens, flow, means)
         if not self.is_last:
-            self._send(torch.cat([streams.flatten(1), *means], 1))
+            self._send(torch.cat([self.kernels.merge_streams(residual).flatten(1), *means], 1))
             return None
         if means:
             self._fill_dsparks_windows(torch.cat(means, 1), flow)
-        streams = streams if wanted is None else streams[wanted]
-        return self._ended(streams, collapse(streams, self._mixer, self._sizes, self.geometry.norm_eps), self._norm)
+        if wanted is not None:
+            residual = Residual(self.kernels.merge_streams(residual)[wanted])
+        return self._ended(residual, self._mixer, self._norm)
 
     def nextn(self, following: Tensor, hidden: Tensor, positions: Tensor) -> Tensor:
         kernels, own, eps, width = self.kernels, self._nextn, self.geometry.norm_eps, self.geometry.hidden
@@ -89,22 +84,21 @@ class StreamStage(Stage):
         embedded = kernels.normed_linear(self._embed(following), own.token_norm, eps, of_token)
         streams = kernels.normed_linear(hidden[:, width:].reshape(-1, width), own.hidden_norm, eps, of_streams)
         streams = streams.view(-1, *self._shape) + embedded[:, None]
-        (streams,) = self._through(slice(self._depth, None), streams, following, self._flow(positions))
-        return self._ended(streams, collapse(streams, self._nextn_mixer, self._sizes, eps), own.norm)
+        residual = self._through(slice(self._depth, None), streams, following, self._flow(positions), [])
+        return self._ended(residual, self._nextn_mixer, own.norm)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return super().logits(hidden[:, : self.geometry.hidden])
 
     def dspark(self, rows: Tensor, starts: Tensor, last: Tensor, count: int) -> Tensor:
         """At most `count` guesses for each row, after its `last` token at `starts`. A start of -1 is padding."""
-        kernels, own, eps = self.kernels, self._dspark, self.geometry.norm_eps
+        kernels, own = self.kernels, self._dspark
         tokens = functional.pad(last[:, None], (0, own.sizes.block - 1), value=own.sizes.noise_token).flatten()
         positions = starts[:, None] + torch.arange(own.sizes.block, device=self.device)
         positions = positions.clamp(max=self.limits.max_context - 1).where(starts[:, None] >= 0, -1).flatten()
         streams = self._embed(tokens)[:, None].expand(-1, self._shape[0], -1)
-        *_, streams = self._through(slice(self._depth, None), streams, tokens, self._flow(positions, rows))
-        hidden = kernels.rms_norm(collapse(streams, own.mixer, self._sizes, eps), own.norm, eps)
-        guesses = [last]
+        residual = self._through(slice(self._depth, None), streams, tokens, self._flow(positions, rows), [])
+        hidden, guesses = self._ended(residual, own.mixer, own.norm), [last]
         for logits in self.logits(hidden).unflatten(0, (len(rows), -1)).unbind(1)[:count]:
             guesses.append((logits + kernels.scores(own.markov_in[guesses[-1]], own.markov_out)).argmax(1))
         return torch.stack(guesses[1:], 1)
@@ -120,27 +114,29 @@ class StreamStage(Stage):
         table = self._compressed_table
         return Flow(positions, self._rope_table, self._sharers, compressed_table=table, block_rows=block_rows)
 
-    def _through(self, layers: slice, streams: Tensor, tokens: Tensor, flow: Flow) -> Iterator[Tensor]:
-        """The streams after each layer."""
+    def _through(self, layers: slice, streams: Tensor, tokens: Tensor, flow: Flow, means: list[Tensor]) -> Residual:
+        """Adds to `means` after each of DSpark's targets."""
         kernels, peers, sizes, eps = self.kernels, self.peers, self._sizes, self.geometry.norm_eps
-        positions = flow.positions
+        positions, residual = flow.positions, Residual(streams)
         if peers.groups > 1:
             tokens, positions = peers.gather_groups(tokens.contiguous()), peers.gather_groups(positions)
-        for layer in self._layers[layers]:
-            assert isinstance(layer.mlp, ClampedMixture)
-            mixing = weigh(streams, layer.mixers[0], sizes, eps)
-            update = layer.attention(Normed(kernels.rms_norm(mixing.read, layer.attention_norm, eps)), flow)
-            streams = merge(streams, peers.all_reduce(update), mixing)
+        for index, layer in zip(self.held_layers[layers], self._layers[layers], strict=True):
+            reader: Weight | None = layer.attention.reader
+            x, residual = kernels.read_streams(residual, layer.mixers[0], sizes, layer.attention_norm, eps, reader)
+            residual = residual._replace(update=peers.all_reduce(layer.attention(x, flow)))
 
-            mixing = weigh(streams, layer.mixers[1], sizes, eps)
-            x = kernels.rms_norm(mixing.read, layer.mlp_norm, eps)
+            reader = layer.mlp.reader if peers.groups == 1 else None
+            x, residual = kernels.read_streams(residual, layer.mixers[1], sizes, layer.mlp_norm, eps, reader)
             if peers.groups == 1:
-                update = layer.mlp(Normed(x), positions, tokens)
+                update = layer.mlp(x, positions, tokens)
             else:
-                update = peers.scatter_groups(layer.mlp(Normed(peers.gather_groups(x)), positions, tokens))
-            streams = merge(streams, peers.all_reduce(update), mixing)
-            yield streams
+                update = peers.scatter_groups(layer.mlp(Normed(peers.gather_groups(x.values)), positions, tokens))
+            residual = residual._replace(update=peers.all_reduce(update))
+            if index in self._targets:
+                residual = Residual(kernels.merge_streams(residual))
+                means.append(residual.streams.mean(1))
+        return residual
 
-    def _ended(self, streams: Tensor, collapsed: Tensor, norm: Tensor) -> Tensor:
-        hidden = self.kernels.rms_norm(collapsed, norm, self.geometry.norm_eps)
-        return torch.cat([hidden, streams.flatten(1)], 1) if self._has_nextn else hidden
+    def _ended(self, residual: Residual, mixer: Mixer, norm: Tensor) -> Tensor:
+        hidden, residual = self.kernels.read_streams(residual, mixer, self._sizes, norm, self.geometry.norm_eps)
+        return torch.cat([hidden.values, residual.streams.flatten(1)], 1) if self._has_nextn else hidden.values

@@ -6,11 +6,24 @@ import shutil
 import pytest
 import torch
 
+from muster.configs.geometry import Streams
 from muster.kernels.attention.buffers import new_buffers
 from muster.kernels.attention.interface import Limits
 from muster.kernels.card import Card
 from muster.kernels.layers import reference
-from muster.kernels.layers.interface import DeltaInput, DeltaState, Entries, Normed, Routing, Runs, SamplerState, Weight
+from muster.kernels.layers.interface import (
+    DeltaInput,
+    DeltaState,
+    Entries,
+    Hashed,
+    Mixer,
+    Normed,
+    Residual,
+    Routing,
+    Runs,
+    SamplerState,
+    Weight,
+)
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -191,6 +204,40 @@ def test_route(matmuls, routed, routing, tokens):
         got, wanted = matmuls.route(*given), reference.route(*given)
         assert torch.equal(got.experts, wanted.experts)
         torch.testing.assert_close(got.weights, wanted.weights)
+
+
+@pytest.mark.parametrize("is_hashed", [False, True])
+def test_route_by_softplus(gpu, is_hashed):
+    x, router = noise(9, 64) * torch.arange(1, 10, device=DEVICE)[:, None], 0.2 * noise(20, 64)
+    table = torch.randint(20, (5, 6), device=DEVICE).float()  # which names some experts twice
+    hashed = Hashed(table, torch.randint(5, (9,), device=DEVICE)) if is_hashed else None
+    routing = Routing(6, 1, 1, 1.5, True, range(4, 20), False, softplus=True)
+    given = x, router, None if is_hashed else noise(20), routing, None, hashed
+    got, wanted = gpu.route(*given), reference.route(*given)
+    assert torch.equal(got.experts, wanted.experts)
+    torch.testing.assert_close(got.weights, wanted.weights, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("tokens", "count", "hidden"), [(2, 4, 128), (17, 3, 200), *large((1, 4, 4096), (300, 4, 7168), (2100, 4, 4096))]
+)
+def test_streams(gpu, dtype, tokens, count, hidden):
+    def mixer(weights, kinds):
+        return Mixer(noise(weights * count * hidden) * hidden**-0.5, noise(weights), 0.5 + noise(kinds).abs() / 4)
+
+    sizes, gain, limit = Streams(count=count, rounds=20, eps=1e-6), noise(hidden), 3 * EXACT[dtype]
+    residual = Residual(noise(tokens, 1, hidden, dtype=dtype).expand(-1, count, -1))
+    reader = weight(128, hidden, dtype=torch.float8_e4m3fn)
+    for each in (mixer(count * (2 + count), 3), mixer(count * (2 + count), 3), mixer(count, 1)):
+        assert error(gpu.merge_streams(residual), reference.merge_streams(residual)) < limit
+        x, got = gpu.read_streams(residual, each, sizes, gain, 1e-6, reader)
+        wanted_x, wanted = reference.read_streams(residual, each, sizes, gain, 1e-6)
+        assert error(x.values, wanted_x.values) < limit and error(got.streams, wanted.streams) < limit
+        rounded = x.rounded[0].float() * x.rounded[1].repeat_interleave(128, 1)[:, :hidden]
+        assert error(rounded, wanted_x.values.float()) < FP8_ERROR
+        assert got.shares is wanted.shares is None or error(got.shares, wanted.shares) < limit
+        residual = wanted._replace(update=noise(tokens, hidden, dtype=dtype))
 
 
 def test_nan_scores_still_visit_distinct_experts(gpu):

@@ -8,6 +8,7 @@ from muster.kernels.layers.gpu.norm import add_rms_norm, rms_norm
 from muster.kernels.layers.gpu.rotary import rope
 from muster.kernels.layers.gpu.routing import route
 from muster.kernels.layers.gpu.sampling import sample
+from muster.kernels.layers.gpu.streams import merge_streams, read_streams
 from muster.kernels.layers.gpu.tokens import lay_out, look_up
 
 __all__ = [
@@ -17,9 +18,11 @@ __all__ = [
     "lay_out",
     "linear",
     "look_up",
+    "merge_streams",
     "mlp",
     "normed_linear",
     "per_head",
+    "read_streams",
     "rms_norm",
     "rope",
     "route",
