@@ -55,7 +55,7 @@ class Weight(NamedTuple):
     def takes(self) -> torch.dtype:
         """The format of what it multiplies."""
         if self.is_fp4:
-            return torch.float8_e4m3fn
+            return torch.bfloat16
         return self.scale.dtype if self.is_packed and self.scale is not None else self.values.dtype
 
 

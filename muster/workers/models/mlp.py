@@ -28,7 +28,7 @@ class Mixture:
         self._expert_ids = parts.vector(weights.expert_ids).view(-1, sizes.active) if weights.expert_ids else None
         self._shared = Dense(parts, weights.shared) if weights.shared else None
         self._gate_up, self._down = parts.stack(weights.gate_up), parts.stack(weights.down)
-        self.reader = self._gate_up
+        self.reader = self._shared.reader if self._shared and self._gate_up.is_packed else self._gate_up
         choice = sizes.active, sizes.groups, sizes.active_groups, sizes.scaling, sizes.normalize
         self._routing = Routing(*choice, held, weights.down.size > len(held), sizes.softmax, sizes.softplus)
 

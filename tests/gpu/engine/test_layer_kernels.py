@@ -281,7 +281,7 @@ def test_int4_experts(matmuls, tokens, hidden, width, group):
 
 @pytest.mark.parametrize(("tokens", "hidden", "width"), [(1, 384, 128), (9, 256, 96), *large((300, 4096, 512))])
 def test_mxfp4_experts(matmuls, tokens, hidden, width):
-    check_experts(matmuls, tokens, hidden, width, torch.bfloat16, 3.5 * FP8_ERROR, stored=MXFP4, block=(1, 32))
+    check_experts(matmuls, tokens, hidden, width, torch.bfloat16, 0.015, stored=MXFP4, block=(1, 32))
 
 
 @pytest.mark.parametrize("stored", STORED)

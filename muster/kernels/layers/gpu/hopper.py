@@ -163,7 +163,7 @@ def tall_matmul(
 def suits_packed(weight: Weight, groups: Groups) -> bool:
     columns, row_bytes = weight.values.shape[-2:]
     fits = columns % _PACKED_COLUMNS == 0 and 2 * row_bytes % _PACKED_STEP == 0 and groups.tile_rows <= _PACKED_ROWS
-    return weight.is_packed and weight.takes == torch.bfloat16 and fits
+    return weight.is_packed and not weight.is_fp4 and weight.takes == torch.bfloat16 and fits
 
 
 def packed_matmul(x: Tensor, weight: Weight, groups: Groups) -> Tensor:

@@ -116,8 +116,6 @@ def _matmul(
         if GROUP:
             a = tl.load(x_at + step * STEP, (DEPTH % STEP == 0) | (channel < DEPTH - step * STEP), 0.0)
             b = _unpacked(weight, weight_scale, weight_row[:, None], step * STEP, DEPTH, STEP, GROUP)
-            if x_scale is not None:
-                a = a.to(tl.float32).to(b.dtype)
         elif DEPTH % STEP == 0:
             a, b = tl.load(x_at + step * STEP), tl.load(weight_at + step * STEP)
         else:
@@ -130,7 +128,7 @@ def _matmul(
         else:
             block_row = expert * tl.cdiv(columns, STEP) + column_tile * COLUMNS // STEP
             scale = tl.load(x_scale + x_row * STEPS + step)
-            if not BY_CHANNEL and not GROUP:
+            if not BY_CHANNEL:
                 scale *= tl.load(weight_scale + block_row * STEPS + step + tl.zeros((ROWS,), tl.int32))
             total += tl.dot(a, tl.trans(b)) * (scale[None, :] if SWAP else scale[:, None])
 
