@@ -153,6 +153,7 @@ class DeltaInput(NamedTuple):
     decay_bias: Tensor  # float32
     decay_rate: Tensor  # float32 [heads], as a logarithm
     strength: Tensor  # [tokens, heads]
+    decay_floor: float | None = None
 
 
 class DeltaState(NamedTuple):
@@ -230,6 +231,7 @@ class LayerKernels(Protocol):
 
         q, k and v are silu of their convolutions, k at length 1 and q at width^-0.5. For each token, the state S fades
         along its keys by exp(-exp(rate) softplus(decay + bias)), gains sigmoid(strength) (v - S k) k^T, and gives S q.
+        With a `decay_floor`, it fades by exp(floor sigmoid(exp(rate) (decay + bias))).
         """
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor, state: SamplerState) -> Tensor:

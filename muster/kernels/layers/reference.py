@@ -133,8 +133,10 @@ def experts(x: Normed, route: Route, gate_up: Weight, down: Weight, limit: float
 def delta_rule(given: DeltaInput, runs: Runs, state: DeltaState) -> Tensor:
     (_, heads, _, width), kept = state.matrices.shape, state.tails.shape[1]
     out = given.qkv.new_zeros(len(given.qkv), heads, width)
-    logs = functional.softplus(given.decay.float() + given.decay_bias).unflatten(1, (heads, 1, width))
-    fades, strengths = (logs * -given.decay_rate.exp()[:, None, None]).exp(), given.strength.float().sigmoid()
+    decay = (given.decay.float() + given.decay_bias).unflatten(1, (heads, 1, width))
+    rate, floor = given.decay_rate.exp()[:, None, None], given.decay_floor
+    logs = -rate * functional.softplus(decay) if floor is None else floor * (rate * decay).sigmoid()
+    fades, strengths = logs.exp(), given.strength.float().sigmoid()
     for first, end in (edges for edges in runs.edges.tolist() if edges[0] < edges[1]):
         row, position = int(runs.rows[first]), int(runs.positions[first])
         matrix, tail = state.matrices[row], state.tails[row]

@@ -320,8 +320,11 @@ def test_every_visit_is_in_one_tile_of_its_expert(gpu, tokens, held):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("heads", "width", "long"), [(2, 32, 37), *large((4, 128, 700))])
-def test_delta_rule_over_steps_of_every_kind(gpu, dtype, heads, width, long):
+@pytest.mark.parametrize(
+    ("heads", "width", "long", "floor"),
+    [(2, 32, 37, None), (2, 16, 17, -5.0), *large((4, 128, 700, None), (4, 128, 700, -5.0))],
+)
+def test_delta_rule_over_steps_of_every_kind(gpu, dtype, heads, width, long, floor):
     """Rows begin in NaN. One head hardly forgets, and the last forgets so fast that its decays underflow."""
     channels, ends, limit = heads * width, [0] * 4, 1e-4 if dtype == torch.float32 else 0.02
     shapes = ((4, heads, width, width), torch.float32), ((4, 3, 3 * channels), dtype)
@@ -335,7 +338,7 @@ def test_delta_rule_over_steps_of_every_kind(gpu, dtype, heads, width, long):
         ends = [end + step.get(row, 0) for row, end in enumerate(ends)]
         runs = Runs.of(*torch.tensor(places, dtype=torch.int32, device=DEVICE).T.contiguous(), 4)
         qkv, decay, strength = (noise(len(places), size, dtype=dtype) for size in (3 * channels, channels, heads + 16))
-        given = DeltaInput(qkv, taps, decay, bias, rate, strength[:, 16:])
+        given = DeltaInput(qkv, taps, decay, bias, rate, strength[:, 16:], floor)
         got, wanted = gpu.delta_rule(given, runs, states[0]), reference.delta_rule(given, runs, states[1])
         assert not got[-3:].any() and (not step or error(got[:-3], wanted[:-3]) < limit)
     assert error(states[0].matrices, states[1].matrices) < limit and torch.equal(states[0].tails, states[1].tails)

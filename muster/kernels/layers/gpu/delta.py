@@ -39,10 +39,10 @@ def delta_rule(given: DeltaInput, runs: Runs, state: DeltaState) -> Tensor:
 @triton.jit(do_not_specialize=["tokens"])
 def _solve(
     qkv: tl.tensor, taps: tl.tensor, decay: tl.tensor, decay_bias: tl.tensor, decay_rate: tl.tensor,
-    strength: tl.tensor, qkv_stride: tl.tensor, strength_stride: tl.tensor, numbers: tl.tensor, positions: tl.tensor,
-    rows: tl.tensor, tails: tl.tensor, queries_out: tl.tensor, keys_out: tl.tensor, probes_out: tl.tensor,
-    values_out: tl.tensor, fades_out: tl.tensor, overlaps_out: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr,
-    WIDTH: tl.constexpr, TAPS: tl.constexpr,
+    strength: tl.tensor, FLOOR: tl.constexpr, qkv_stride: tl.tensor, strength_stride: tl.tensor, numbers: tl.tensor,
+    positions: tl.tensor, rows: tl.tensor, tails: tl.tensor, queries_out: tl.tensor, keys_out: tl.tensor,
+    probes_out: tl.tensor, values_out: tl.tensor, fades_out: tl.tensor, overlaps_out: tl.tensor, tokens: tl.tensor,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     head, line = tl.program_id(1), tl.arange(0, _TILE)
     token, channel = (tl.program_id(0) * _TILE + line).to(tl.int64), head * WIDTH + tl.arange(0, WIDTH)[None, :]
@@ -61,7 +61,8 @@ def _solve(
     beta = tl.sigmoid(tl.load(strength + token * strength_stride + head, real, 0.0).to(tl.float32))[:, None]
     at = token[:, None] * CHANNELS + channel
     raw = tl.load(decay + at, real[:, None], 0.0).to(tl.float32) + tl.load(decay_bias + channel)
-    logs = -tl.exp(tl.load(decay_rate + head)) * tl.where(raw > 20, raw, tl.log(1 + tl.exp(raw)))
+    rate = tl.exp(tl.load(decay_rate + head))
+    logs = -rate * tl.where(raw > 20, raw, tl.log(1 + tl.exp(raw))) if FLOOR is None else FLOOR * tl.sigmoid(rate * raw)
 
     itself = line[:, None] == line[None, :]
     same = (number[:, None] == number[None, :]) & real[:, None]
