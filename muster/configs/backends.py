@@ -29,6 +29,7 @@ class Demand(NamedTuple):
     rope_dim: int | None = None  # None for grouped-query attention
     fp8_cache: bool = False
     indexer: IndexerSizes | None = None
+    is_compressed: bool = False  # `width` is then an entry's, with its rope channels
 
 
 def parts_of(name: str) -> tuple[str, ...]:
@@ -73,6 +74,8 @@ def _demand_refusal(name: str, demand: Demand) -> str | None:
         return None if fits else f"it needs a head width that is a multiple of 16 up to 256, not {demand.width}"
     if name == "triton":
         return _triton_refusal(demand.width, demand.rope_dim, demand.indexer)
+    if demand.is_compressed and name != "hopper":
+        return "it does not serve compressed attention"
     if (demand.width, demand.rope_dim) != (512, 64):
         return f"it needs latent and rope widths of 512 and 64, not {demand.width} and {demand.rope_dim}"
     if name == "flashinfer":

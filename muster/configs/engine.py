@@ -145,6 +145,11 @@ def fp8_grouped_bytes(kv_heads: int, head_dim: int) -> int:
     return -(-2 * kv_heads * (head_dim + 4) // 16) * 16
 
 
+def fp8_entry_bytes(width: int, rope_dim: int) -> int:
+    """Of a compressed entry: a byte for each channel, two for those that rope turns, and a scale."""
+    return -(-(width + rope_dim + 4) // 16) * 16
+
+
 def entries_in_a_page(ratio: int) -> int:
     """Compressed entries, each of `ratio` tokens. Where one spans several pages, each has room for it."""
     return max(1, PAGE_TOKENS // ratio)

@@ -184,6 +184,13 @@ class Geometry(msgspec.Struct, frozen=True, kw_only=True):
         return self.dspark.layers if self.dspark else 1
 
     @property
+    def selected_tokens(self) -> int:
+        """The longest context of which an indexer selects everything; 0 without one."""
+        if isinstance(self.attention, CompressedAttention):
+            return INDEXED_RATIO * self.attention.topk
+        return self.indexer.topk if self.indexer else 0
+
+    @property
     def scale_block(self) -> tuple[int, int] | None:
         """The rows and columns of a quantised matrix that share a scale."""
         if self.fp8_block:

@@ -6,7 +6,7 @@ A `state` has one size for each request and changes with every token, so a prefi
 
 from typing import Literal, NamedTuple
 
-from muster.configs.engine import PAGE_TOKENS, entries_in_a_page, fp8_grouped_bytes
+from muster.configs.engine import PAGE_TOKENS, entries_in_a_page, fp8_entry_bytes, fp8_grouped_bytes
 from muster.configs.geometry import INDEXED_RATIO, CompressedAttention, Geometry
 from muster.topology.layers import CompressedWeights, DeltaWeights, GroupedWeights, Layer, draft_layers_of, layers_of
 from muster.topology.shards import Shard
@@ -16,7 +16,6 @@ Kind = Literal["pages", "state"]
 FLOAT32 = 4
 _TILE = 128  # the channels of an FP8 latent that share one float32 scale
 _MOST_DRAFTS = 16  # rings always have room for them, so that a snapshot suits any replica
-_ENTRY_TILE = 64  # the channels of an FP8 entry that share one byte of scale
 _WHOLE = range(1)  # the one "head" of what all tp ranks hold alike
 
 
@@ -78,19 +77,18 @@ def _kept(layer: Layer, shard: Shard, item: int, fp8_cache: bool) -> tuple[Kept,
     latents = _paged(_WHOLE, rank + FLOAT32 * -(-rank // _TILE) + 2 * rope if fp8_cache else (rank + rope) * item)
     if attention.indexer is None:
         return (latents,)
-    width, is_exact = attention.indexer.sizes.head_dim, item == FLOAT32 and not fp8_cache
-    return latents, _paged(_WHOLE, width * FLOAT32 if is_exact else width + FLOAT32)
+    return latents, _paged(_WHOLE, _index_key_bytes(attention.indexer.sizes.head_dim, item, fp8_cache))
+
+
+def _index_key_bytes(width: int, item: int, fp8_cache: bool) -> int:
+    return width * FLOAT32 if item == FLOAT32 and not fp8_cache else width + FLOAT32
 
 
 def _compressed(weights: CompressedWeights, item: int, fp8_cache: bool) -> tuple[Kept, ...]:
     """The window; then each compressor's open tokens, and its entries."""
     sizes = weights.sizes
-    entry_bytes, key_bytes = sizes.head_dim * item, sizes.index_dim * item
-    if fp8_cache:  # as other engines keep them: the channels that rope turns stay bfloat16
-        entry_bytes, key_bytes = (
-            sizes.head_dim + sizes.rope_dim + sizes.head_dim // _ENTRY_TILE,
-            sizes.index_dim + FLOAT32,
-        )
+    entry_bytes = fp8_entry_bytes(sizes.head_dim, sizes.rope_dim) if fp8_cache else sizes.head_dim * item
+    key_bytes = _index_key_bytes(sizes.index_dim, item, fp8_cache)
     kept = [Kept("state", _WHOLE, window_rows(sizes) * entry_bytes)]
     for compressor, size in zip(weights.compressors, (entry_bytes, key_bytes), strict=False):
         width = sum(len(part.rows) for part in compressor.projection.parts)

@@ -63,7 +63,10 @@ def attention_backends(
 def _demand(workload: Workload, heads: int, engine: EngineSettings, context: int) -> Demand:
     sizes, indexer, precision = workload.geometry.attention, workload.geometry.indexer, workload.precision
     limits = engine.step_tokens, min(context, engine.max_total_tokens or context)
-    if isinstance(sizes, GroupedAttention | CompressedAttention):
+    if isinstance(sizes, CompressedAttention):
+        own = IndexerSizes(sizes.index_heads, sizes.index_dim, sizes.topk)
+        return Demand(precision.dtype, heads, sizes.head_dim, *limits, sizes.rope_dim, precision.fp8_cache, own, True)
+    if isinstance(sizes, GroupedAttention):
         return Demand(precision.dtype, heads, sizes.head_dim, *limits)
     selects = None if indexer is None else IndexerSizes(indexer.heads, indexer.head_dim, indexer.topk)
     return Demand(precision.dtype, heads, sizes.kv_lora_rank, *limits, sizes.rope_dim, precision.fp8_cache, selects)

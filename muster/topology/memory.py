@@ -46,7 +46,7 @@ class Footprint:
             sizes = [self._weights(layer, number) for number, layer in enumerate(layers)]
         self._weights_before = [0, *accumulate(sizes)]
         kept = kept_by_layer(geometry, shard, self._item, precision.fp8_cache, nextn)
-        self._cache_before = [0, *accumulate(bytes_of("pages", each) // PAGE_TOKENS for each in kept)]
+        self._cache_before = [0, *accumulate(bytes_of("pages", each) for each in kept)]
         self._state_before = [0, *accumulate(rows * bytes_of("state", each) for each in kept)]
         if geometry.vision and shard.sees:
             self._weights_before[0] -= self._weights(tower_weights(geometry.vision, geometry.hidden))
@@ -73,7 +73,7 @@ class Footprint:
 
     def kv_bytes_per_token(self, start: int, stop: int) -> int:
         """Of layers [start, stop), indexer keys included."""
-        return self._cache_before[stop] - self._cache_before[start]
+        return -(-(self._cache_before[stop] - self._cache_before[start]) // PAGE_TOKENS)
 
     def state_bytes(self, start: int, stop: int) -> int:
         """What layers [start, stop) keep for all running requests, beside pages."""

@@ -169,7 +169,7 @@ def _precision(settings: Settings, geometry: Geometry, device: Device, nodes: In
     if model.kv_cache_dtype == "bfloat16" and dtype != "bfloat16":
         raise PlanError("--kv-cache-dtype bfloat16 needs --dtype bfloat16")
     fast = device == "cuda" and dtype == "bfloat16"
-    fp8_by_default = model.kv_cache_dtype == "auto" and fast and geometry.indexer is not None
+    fp8_by_default = model.kv_cache_dtype == "auto" and fast and geometry.selected_tokens > 0
     if engine != "muster":  # vLLM never chooses FP8 by itself, and SGLang only from Blackwell on
         capabilities = (gpu.capability or (0, 0) for node in nodes for gpu in node.gpus)
         fp8_by_default &= engine == "sglang" and min(capabilities, default=(0, 0)) >= (10, 0)
@@ -190,8 +190,6 @@ def _check_kernels(settings: Settings, geometry: Geometry, device: Device) -> No
             f"muster's own engine has no GPU kernels for {geometry.model_type}; "
             "use --engine sglang or --engine vllm, or --device cpu for a small model"
         )
-    if settings.model.kv_cache_dtype == "fp8_e4m3":
-        raise PlanError(f"--kv-cache-dtype fp8_e4m3 does not work with {geometry.model_type} in muster's own engine")
 
 
 def _drafts_with_nextn(engine: EngineSettings, geometry: Geometry) -> bool:

@@ -8,13 +8,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from muster.configs.geometry import Streams
 from muster.kernels.attention.interface import Limits
-from muster.kernels.attention.pipeline import GpuLatent
+from muster.kernels.attention.pipeline import GpuCompressed, GpuLatent
 from muster.kernels.attention.portable.backend import TritonGrouped, TritonKernels
+from muster.kernels.attention.portable.compressed import TritonEntries
 from muster.kernels.card import Card
 from muster.kernels.layers import gpu
 from muster.kernels.layers.gpu import hopper, matmul
-from muster.kernels.layers.interface import DeltaInput, DeltaState, Normed, Routing, Runs, Weight
+from muster.kernels.layers.interface import DeltaInput, DeltaState, Mixer, Normed, Residual, Routing, Runs, Weight
+from tests.kernels.attention.compressed_rig import CompressedRig, compressed
 from tests.kernels.attention.rig import Rig, grouped, latent
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
@@ -66,6 +69,18 @@ def launch_layers(card):
                 gpu.experts(Normed(x), route, *mxfp4, 10.0)
 
 
+def launch_streams(card):
+    sizes, mixer = (
+        Streams(count=4, rounds=20, eps=1e-6),
+        Mixer(torch.empty(24 * 16384), torch.empty(24), torch.empty(3)),
+    )
+    reader = Weight(torch.empty(0, dtype=torch.float8_e4m3fn)) if card.native_fp8 else None
+    for tokens in (1, 1024):
+        streams = torch.empty(tokens, 4, 4096, dtype=torch.bfloat16)
+        residual = Residual(streams, torch.empty(tokens, 5, 4), streams[:, 0])
+        gpu.read_streams(residual, mixer, sizes, torch.empty(4096), 1e-6, reader)
+
+
 def launch_delta_rule():
     def empty(*shape):
         return torch.empty(shape, dtype=torch.bfloat16)
@@ -96,7 +111,12 @@ def compile_for(capability):
         for tokens in (1, 128):
             rig.backend.plan(rig.stage([(tokens, 2304)]))
             rig.run(*rig.inputs(tokens))
+    for shape in (compressed(16, True), compressed(64, False)):
+        rig = CompressedRig(GpuCompressed("triton", TritonEntries(shape, LIMITS, cpu, card)))
+        for ratio in (4, 128):
+            rig.run(rig.backend, rig.step([(1, 2304)], 0, ratio))
     launch_layers(card)
+    launch_streams(card)
     launch_delta_rule()
     triton.JITFunction.run = run
     return list(compiled.values())

@@ -62,7 +62,7 @@ def load(result, rank, geometry, device):
         fp8_cache=result.precision.fp8_cache,
     )
     assert rank.weight_bytes == pytest.approx(loader.total_bytes, rel=0.02)
-    assert rank.kv_bytes_per_token * PAGE_TOKENS == stage.page_bytes
+    assert rank.kv_bytes_per_token == -(-stage.page_bytes // PAGE_TOKENS)
     assert (rank.state_bytes or 0) == stage.state_bytes
 
 
@@ -129,7 +129,10 @@ def test_kimi_k25_takes_the_published_size_of_its_files():
     assert rank.weight_bytes / 2**30 == pytest.approx(554.27, abs=0.01)
 
 
-@pytest.mark.parametrize("options", [{}, {"tp": 2, "pp": 2, "dtype": "bfloat16", "speculative_algorithm": "nextn"}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"kv_cache_dtype": "fp8"}, {"tp": 2, "pp": 2, "dtype": "bfloat16", "speculative_algorithm": "nextn"}],
+)
 @pytest.mark.parametrize("drafts", [{}, deepseek_v4.DSPARK])
 def test_deepseek_v4_loads_as_planned(options, drafts):
     geometry = parse_geometry(deepseek_v4.CONFIG | FP8 | drafts, "tiny")
@@ -140,11 +143,11 @@ def test_deepseek_v4_loads_as_planned(options, drafts):
 
 @pytest.mark.parametrize(("name", "billions", "kv_bytes"), [("flash", 284, 3850), ("pro", 1573, 5511)])
 def test_deepseek_v4_has_its_published_sizes(name, billions, kv_bytes):
-    """An entry of 128 tokens has room in both of their pages, which adds under 3%."""
+    """An entry of 128 tokens has room in both of their pages, and all are padded to 16 bytes, which adds under 4%."""
     geometry, options = PRESETS[f"deepseek-v4-{name}"], {"engine": "sglang", "kv_cache_dtype": "fp8"}
     (rank,) = plan(nodes(1, 1), msgspec.structs.replace(geometry, fp8_block=None, fp4_experts=False), **options).ranks
     assert rank.weight_bytes / 2e9 == pytest.approx(billions, abs=1)
-    assert kv_bytes <= rank.kv_bytes_per_token < 1.03 * kv_bytes
+    assert kv_bytes <= rank.kv_bytes_per_token < 1.04 * kv_bytes
 
 
 def test_deepseek_v4_flash_takes_the_published_size_of_its_files():
@@ -156,7 +159,6 @@ def test_deepseek_v4_flash_takes_the_published_size_of_its_files():
     ("gpus", "keys", "options", "message"),
     [
         (1, {}, {}, "no GPU kernels for deepseek_v4; use --engine sglang"),
-        (0, {}, {"kv_cache_dtype": "fp8"}, "fp8_e4m3 does not work with deepseek_v4"),
         (0, {}, {"tp": 4}, "only 2 groups of attention heads"),
         (0, {}, {"attention_backend": "triton"}, "triton attention backend cannot run"),
         (0, {"dspark_block_size": 5}, {}, "dspark_target_layer_ids must name"),

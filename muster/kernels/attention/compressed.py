@@ -1,7 +1,10 @@
-"""Attention over a window of tokens and over compressed entries, in plain PyTorch and computed in float32.
+"""Attention over a window of tokens and over compressed entries: its contract, in plain PyTorch and in float32.
 
-Each token works for itself. No method reads a tensor's values on the host, and every shape follows from the step's size
-and from the longest context that the host has planned. What must not be written goes to an array's last, spare row.
+A ring, [rows, length, width], has the latest tokens of each request, each at its position modulo `length`. It is longer
+than what is read by the most drafts, so that a rejected one overwrites nothing that is needed. A step reads its own
+tokens from its inputs, and `remember`s them only afterwards.
+
+An entry lies in the page of its last token, so a full page never changes. `table` is a rope's, as in `IndexerInput`.
 """
 
 from collections.abc import Callable
@@ -12,176 +15,181 @@ from torch import Tensor
 from torch.nn import functional
 
 from muster.configs.engine import PAGE_TOKENS, entries_in_a_page
+from muster.kernels.attention import formats
 from muster.kernels.attention.buffers import cut, new_buffers, refresh
-from muster.kernels.attention.interface import Allocate, Batch, Limits
-from muster.kernels.attention.reference import WORK_ELEMENTS
+from muster.kernels.attention.interface import Allocate, Batch, CompressedShape, Limits
+from muster.kernels.attention.reference import WORK_ELEMENTS, index_scores, rope, rounded_query, top_mask
 
 
-class Ring(NamedTuple):
-    """The latest tokens of each request, each at its position modulo `length`.
+class Compressor(NamedTuple):
+    """It makes an entry for each `ratio` tokens: a mean of values, weighted for each channel by a softmax of scores.
 
-    It is longer than what is read by the most drafts, so that a rejected one overwrites nothing that is needed.
+    If a token's values are twice as wide as an entry, entries overlap. One then takes the first halves from the `ratio`
+    tokens before its own, and the second halves from its own.
     """
 
-    values: Tensor  # [rows * length + 1, width]
-    length: int
+    bias: Tensor  # float32 [ratio, width of a token's scores]
+    norm: Tensor  # float32
+    open: Tensor  # a float32 ring of each token's values, then its scores
+    entries: Tensor  # [pages, ...]
+    is_index: bool  # its entries are the indexer's keys
 
 
-class Entries(NamedTuple):
-    """One for each `ratio` tokens, in the page of the last of them. So a full page never changes."""
+class Far(NamedTuple):
+    """What a layer sees beyond its window."""
 
-    values: Tensor  # [pages * length + 1, width]
-    length: int
+    entries: Tensor
     ratio: int
+    chosen: Tensor | None  # without it, a token sees every entry that has ended, and an entry spans whole pages
 
 
-class ReferenceCompressed:
+class CompressedBackend:
+    """The GPU's backends derive from this, and replace all that computes. Rows of inputs may be strided."""
+
     name = "torch"
-    supports_graphs = False
-    prefills_in_graphs = False
+    supports_graphs = prefills_in_graphs = False
 
-    def __init__(self, limits: Limits, device: torch.device) -> None:
-        self._limits, self._device = limits, device
+    def __init__(self, shape: CompressedShape, limits: Limits, device: torch.device) -> None:
+        self.shape, self.limits, self.device = shape, limits, device
         self.buffers = new_buffers(limits, device)
-        self._batch, self._reach = cut(self.buffers, slice(0)), 0
+        self.batch = cut(self.buffers, slice(0))
 
-    def new_ring(self, length: int, width: int, dtype: torch.dtype, allocate: Allocate) -> Ring:
-        return Ring(allocate((self._limits.max_requests * length + 1, width), dtype), length)
+    def new_entries(self, count: int, length: int, allocate: Allocate) -> Tensor:
+        """Pages of entries, or the ring of a window."""
+        width, dtype = formats.entry_layout(self.shape)
+        return allocate((count, length, width), dtype)
 
-    def new_entries(self, pages: int, ratio: int, width: int, dtype: torch.dtype, allocate: Allocate) -> Entries:
-        length = entries_in_a_page(ratio)
-        return Entries(allocate((pages * length + 1, width), dtype), length, ratio)
+    def new_index(self, pages: int, allocate: Allocate) -> Tensor:
+        width, keys = self.shape.indexer.head_dim, entries_in_a_page(self.shape.indexer.ratio)
+        if formats.fp8_index(self.shape):
+            return allocate((pages, keys * (width + 4)), torch.uint8)
+        return allocate((pages, keys, width), torch.float32)
 
     def plan(self, batch: Batch) -> None:
-        self._batch = refresh(self.buffers, batch, self._limits)
-        lengths = batch.lengths or [span.context for span in batch.spans or ()]
-        self._reach = max(lengths, default=self._limits.max_context)
+        self.batch = refresh(self.buffers, batch, self.limits)
 
-    def pool(self, ring: Ring, projected: Tensor, ratio: int, overlaps: bool) -> Tensor:
-        """The entry that ends with each token: a mean of values, weighted for each channel by a softmax of scores.
+    def own_keys(self, projected: Tensor, norm: Tensor, positions: Tensor, table: Tensor) -> Tensor:
+        """Each token's key and value: normed, turned, and in the form of the cache."""
+        return formats.packed_entries(_turned(self._normed(projected, norm), positions, table), self.shape)
 
-        `projected` is float32: a token's values, then its scores. If entries overlap, one takes the first half of each
-        from the `ratio` tokens before its own, and the second half from its own.
+    def compress(self, compressor: Compressor, projected: Tensor, table: Tensor) -> None:
+        """Caches the entries that end in this step, normed, and turned by the position of their first own token."""
+        (ratio, height), width, positions = compressor.bias.shape, len(compressor.norm), self.batch.positions
+        count = ratio * height // width
+        ending = ((positions >= 0) & ((positions + 1) % ratio == 0)).nonzero()[:, 0]
+        for ends in filter(len, ending.split(max(1, WORK_ELEMENTS // (2 * height * count)))):
+            recent, exists = self._recent(compressor.open, projected, count, ends)
+            recent[:, :, height:] += compressor.bias.repeat(count // ratio, 1)
+            recent = recent.where(exists[..., None], 0).unflatten(2, (2, -1, width))
+            values, scores = torch.cat([recent[:, :-ratio, :, 0], recent[:, -ratio:, :, -1]], 1).unbind(2)
+            pooled = (values * scores.where(exists[..., None], -torch.inf).softmax(1)).sum(1)
+            pooled = _turned(self._normed(pooled, compressor.norm), positions[ends] + 1 - ratio, table)
+            slots = self.batch.slots[ends].long() // min(ratio, PAGE_TOKENS)
+            if compressor.is_index:
+                keys = formats.hadamard(pooled) if formats.fp8_index(self.shape) else pooled
+                formats.write_index_keys(compressor.entries, slots, keys, entries_in_a_page(ratio))
+            else:
+                compressor.entries.flatten(0, 1)[slots] = formats.packed_entries(pooled, self.shape)
+
+    def remember(self, ring: Tensor, own: Tensor) -> None:
+        """Caches the step's tokens, as far as later ones of their requests leave room."""
+        positions, rows, length = self.batch.positions, self.batch.rows, ring.shape[1]
+        _, is_replaced = self._neighbours(slice(None), rows.new_full((1,), length))
+        stays = (positions >= 0) & ~is_replaced[:, 0]
+        ring[rows[stays], positions[stays] % length] = own[stays]
+
+    def prepare(self, query: Tensor, gates: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+        """The indexer's queries, [tokens, heads, head_dim], and its float32 gates, as `select` takes them."""
+        query = _turned(query.float(), self.batch.positions[:, None], table)
+        return rounded_query(query) if formats.fp8_index(self.shape) else query, gates
+
+    def select(self, keys: Tensor, query: Tensor, gates: Tensor, wanted: slice | None = None) -> Tensor:
+        """int32 [tokens, topk]: the slots of each token's best entries, then -1. `wanted` is a range of the tokens."""
+        sizes = self.shape.indexer
+
+        def selected(part: Tensor) -> Tensor:
+            slots = self._slots(sizes.ratio, part)
+            found = formats.read_index_keys(keys, slots.clamp(min=0), entries_in_a_page(sizes.ratio))
+            best = top_mask(index_scores(query[part, None], gates[part, None], found)[:, 0], slots >= 0, sizes.topk)
+            slots = slots.where(best, -1).gather(1, best.argsort(dim=1, descending=True, stable=True)[:, : sizes.topk])
+            return functional.pad(slots.int(), (0, sizes.topk - slots.shape[1]), value=-1)
+
+        return self._in_parts(selected, self._most(sizes.ratio) * (sizes.heads + sizes.head_dim), wanted)
+
+    def attend(self, ring: Tensor, own: Tensor, query: Tensor, sinks: Tensor, table: Tensor, far: Far | None) -> Tensor:
+        """One softmax over a token's window, its entries and each head's sink.
+
+        `query` is [tokens, heads, width], as is the result. It is normed and turned here, and the result turned back.
         """
-        count = 2 * ratio if overlaps else ratio
 
-        def pooled(part: slice) -> Tensor:
-            recent, exists = self._recent(ring, projected, count, part)
-            recent = recent.unflatten(2, (2, count // ratio, -1))
-            if overlaps:
-                recent = torch.cat([recent[:, :ratio, :, :1], recent[:, ratio:, :, 1:]], 1)
-            values, scores = recent[:, :, :, 0].unbind(2)
-            return (values * scores.where(exists[..., None], torch.finfo(scores.dtype).min).softmax(1)).sum(1)
+        def attended(part: Tensor) -> Tensor:
+            keys, exists = self._recent(ring, own, self.shape.window, part)
+            if far is not None:
+                slots = self._slots(far.ratio, part) if far.chosen is None else far.chosen[part]
+                keys = torch.cat([keys, formats.gather(far.entries, slots.clamp(min=0))], 1)
+                exists = torch.cat([exists, slots >= 0], 1)
+            return self._attention(query[part], keys, exists, sinks, self.batch.positions[part], table)
 
-        entries = self._in_parts(pooled, count * projected.shape[1])
-        self.remember(ring, projected)
-        return entries
-
-    def store(self, entries: Entries, values: Tensor) -> None:
-        """Caches the values of those tokens with which an entry ends."""
-        positions, slots = self._batch.positions, self._batch.slots.long()
-        ends = (positions >= 0) & ((positions + 1) % entries.ratio == 0)
-        entries.values[_places(entries, slots // PAGE_TOKENS, slots).where(ends, -1)] = values
-
-    def select(self, keys: Entries, query: Tensor, gates: Tensor, topk: int) -> Tensor:
-        """The numbers of each token's best entries, by the gated sum over heads of relu(query . key); then -1."""
-
-        def selected(part: slice) -> Tensor:
-            found, exists = self._read(keys, numbers, part)
-            scores = (gates[part, None].float() @ (query[part].float() @ found.mT).relu_())[:, 0]
-            best = scores.where(exists, -torch.inf).topk(min(topk, numbers.shape[1])).indices
-            return functional.pad(best.where(exists.gather(1, best), -1), (0, topk - best.shape[1]), value=-1)
-
-        numbers = self._all_numbers(keys)
-        return self._in_parts(selected, numbers.shape[1] * sum(query.shape[1:]))
-
-    def attend(
-        self,
-        ring: Ring,
-        window: int,
-        query: Tensor,
-        own: Tensor,
-        sinks: Tensor,
-        entries: Entries | None,
-        chosen: Tensor | None,
-    ) -> Tensor:
-        """One softmax over a token's window, its `chosen` entries or else all of them, and each head's sink.
-
-        `query` is [tokens, heads, width], as is the result. `own`, [tokens, width], is key and value, and is cached.
-        """
-
-        def attended(part: slice) -> Tensor:
-            keys, exists = self._recent(ring, own, window, part)
-            if entries is not None:
-                more, more_exist = self._read(entries, numbers, part)
-                keys, exists = torch.cat([keys, more], 1), torch.cat([exists, more_exist], 1)
-            return _attention(query[part], keys, exists, sinks)
-
-        count = window
-        if entries is not None:
-            numbers = self._all_numbers(entries) if chosen is None else chosen
-            count += numbers.shape[1]
-        mixed = self._in_parts(attended, count * sum(query.shape[1:]))
-        self.remember(ring, own)
-        return mixed.to(query.dtype)
+        count = 0 if far is None else self._most(far.ratio) if far.chosen is None else far.chosen.shape[1]
+        return self._in_parts(attended, (self.shape.window + count) * sum(query.shape[1:]))
 
     def attend_block(
-        self, ring: Ring, window: int, query: Tensor, own: Tensor, sinks: Tensor, rows: Tensor, positions: Tensor
+        self, ring: Tensor, own: Tensor, query: Tensor, sinks: Tensor, table: Tensor, rows: Tensor, positions: Tensor
     ) -> Tensor:
         """As `attend`, for equal blocks of tokens that are no step's. Each sees its block and the window before that.
 
-        `rows` has one for each block, and `positions` one for each token. Nothing is cached.
+        `rows` has one for each block, and `positions` one for each token. Both are int32.
         """
-        before = positions.view(len(rows), -1)[:, :1] + torch.arange(-window, 0, device=self._device)
-        cached = ring.values[rows[:, None] * ring.length + before % ring.length].where(before[..., None] >= 0, 0)
-        keys = torch.cat([cached, own.unflatten(0, (len(rows), -1))], 1).float()
         block = len(own) // len(rows)
-        exists = functional.pad(before >= 0, (0, block), value=True)
-        mixed = _attention(query.reshape(len(rows), -1, own.shape[1]), keys, exists, sinks.repeat(block))
-        return mixed.view(query.shape).to(query.dtype)
+        starts = positions[::block, None]
+        before = starts + torch.arange(-self.shape.window, 0, device=self.device)
+        keys = torch.cat([ring[rows[:, None], before % ring.shape[1]], own.unflatten(0, (-1, block))], 1)
+        exists = torch.cat([before, starts.expand(-1, block)], 1) >= 0
+        keys, exists = keys.repeat_interleave(block, 0), exists.repeat_interleave(block, 0)
+        return self._attention(query, keys, exists, sinks, positions, table)
 
-    def remember(self, ring: Ring, own: Tensor) -> None:
-        """Caches the step's tokens, as far as later ones of their requests leave room."""
-        positions, rows = self._batch.positions, self._batch.rows.long()
-        _, is_replaced = self._neighbours(slice(None), rows.new_full((1,), ring.length))
-        stays = (positions >= 0) & ~is_replaced[:, 0]
-        ring.values[(rows * ring.length + positions % ring.length).where(stays, -1)] = own
+    def _attention(
+        self, query: Tensor, keys: Tensor, exists: Tensor, sinks: Tensor, positions: Tensor, table: Tensor
+    ) -> Tensor:
+        keys = formats.unpacked_entries(keys, self.shape).where(exists[..., None], 0)
+        scores = _turned(self._normed(query), positions[:, None], table) @ keys.mT * keys.shape[2] ** -0.5
+        scores = torch.cat([scores.where(exists[:, None], -torch.inf), sinks[:, None].expand(len(scores), -1, 1)], 2)
+        return _turned(scores.softmax(2)[..., :-1] @ keys, positions[:, None], table, -1).to(query.dtype)
 
-    def _in_parts(self, work: Callable[[slice], Tensor], token_elements: int) -> Tensor:
-        step = max(1, WORK_ELEMENTS // token_elements)
-        return torch.cat([work(slice(first, first + step)) for first in range(0, len(self._batch.rows), step)])
+    def _normed(self, values: Tensor, gain: Tensor | None = None) -> Tensor:
+        return functional.rms_norm(values.float(), values.shape[-1:], gain, self.shape.norm_eps)
 
-    def _recent(self, ring: Ring, own: Tensor, count: int, part: slice) -> tuple[Tensor, Tensor]:
-        """float32 [tokens, count, width], ending with each token's own; and which of them exist."""
-        rows, back = self._batch.rows[part, None].long(), torch.arange(1 - count, 1, device=self._device)
-        positions = self._batch.positions[part, None] + back
+    def _in_parts(self, work: Callable[[Tensor], Tensor], token_elements: int, wanted: slice | None = None) -> Tensor:
+        tokens = torch.arange(len(self.batch.rows), device=self.device)[wanted or slice(None)]
+        return torch.cat([work(part) for part in tokens.split(max(1, WORK_ELEMENTS // token_elements))])
+
+    def _recent(self, ring: Tensor, own: Tensor, count: int, part: Tensor) -> tuple[Tensor, Tensor]:
+        """[tokens, count, width], ending with each token's own; and which of them exist."""
+        back = torch.arange(1 - count, 1, device=self.device)
+        positions = self.batch.positions[part, None] + back
         places, in_step = self._neighbours(part, back)
-        recent = own[places].where(in_step[..., None], ring.values[rows * ring.length + positions % ring.length])
-        return recent.float().where(positions[..., None] >= 0, 0), positions >= 0
+        cached = ring[self.batch.rows[part, None], positions % ring.shape[1]]
+        return own[places].where(in_step[..., None], cached), positions >= 0
 
-    def _neighbours(self, part: slice, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    def _neighbours(self, part: slice | Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         """The places in the step that far from each token, and whether each holds its request's token that far off."""
-        positions, rows = self._batch.positions, self._batch.rows
-        places = (torch.arange(len(rows), device=self._device)[part, None] + offsets).clamp(0, len(rows) - 1)
+        positions, rows = self.batch.positions, self.batch.rows
+        places = (torch.arange(len(rows), device=self.device)[part, None] + offsets).clamp(0, len(rows) - 1)
         return places, (rows[places] == rows[part, None]) & (positions[places] == positions[part, None] + offsets)
 
-    def _all_numbers(self, entries: Entries) -> Tensor:
-        numbers = torch.arange(max(1, self._reach // entries.ratio), device=self._device)
-        return numbers.expand(len(self._batch.rows), -1)
+    def _most(self, ratio: int) -> int:
+        return max(1, (int(self.batch.positions.max()) + 1) // ratio)
 
-    def _read(self, entries: Entries, numbers: Tensor, part: slice) -> tuple[Tensor, Tensor]:
-        """float32 [tokens, numbers, width], and which of them have ended by each token."""
-        batch, last = self._batch, (numbers[part] + 1) * entries.ratio - 1
-        exists = (last >= 0) & (last <= batch.positions[part, None])
+    def _slots(self, ratio: int, part: Tensor) -> Tensor:
+        """Of the entries that have ended by each token; then -1."""
+        batch, last = self.batch, torch.arange(1, 1 + self._most(ratio), device=self.device) * ratio - 1
+        exists = last <= batch.positions[part, None]
         pages = batch.page_table[batch.rows[part, None], last.where(exists, 0) // PAGE_TOKENS].long()
-        found = entries.values[_places(entries, pages, last).where(exists, -1)]
-        return found.float().where(exists[..., None], 0), exists
+        return ((pages * PAGE_TOKENS + last % PAGE_TOKENS) // min(ratio, PAGE_TOKENS)).where(exists, -1)
 
 
-def _attention(query: Tensor, keys: Tensor, exists: Tensor, sinks: Tensor) -> Tensor:
-    scores = (query.float() @ keys.mT * keys.shape[2] ** -0.5).where(exists[:, None], -torch.inf)
-    return torch.cat([scores, sinks[:, None].expand(len(scores), -1, 1)], 2).softmax(2)[..., :-1] @ keys
-
-
-def _places(entries: Entries, pages: Tensor, positions: Tensor) -> Tensor:
-    return pages * entries.length + positions % PAGE_TOKENS // entries.ratio
+def _turned(values: Tensor, positions: Tensor, table: Tensor, direction: int = 1) -> Tensor:
+    """Rope on the last channels."""
+    angles, width = table[positions.clamp(min=0)], table.shape[1]
+    angles[..., width // 2 :] *= direction
+    return torch.cat([values[..., :-width], rope(values[..., -width:], angles, True)], -1)

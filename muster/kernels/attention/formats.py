@@ -8,17 +8,23 @@
 | FP8 latent | uint8 [pages, 64, 656] | 512 e4m3, 4 float32 scales, 64 bfloat16 of rope key |
 | FP8 index | uint8 [pages, 8448] | a page has 64 keys of 128 e4m3, then their 64 float32 scales |
 | exact index | float32 [pages, 64, head_dim] | its key |
+| entries, and windows | [pages or rows, entries, width] | its entry |
+| FP8 entries | uint8 [pages or rows, entries, 592] | 448 e4m3, 64 float16 that rope turned, one float32 scale of all |
 
-The byte counts are those of DeepSeek-V3.2's widths, where the layouts are FlashMLA's and DeepGEMM's.
+The byte counts are those of DeepSeek's widths, where the latent and index layouts are FlashMLA's and DeepGEMM's.
+
+DeepSeek gives an entry a scale for each 64 channels. Scales are powers of two, so one scale rounds to the same values,
+but for those under 2^-14 of the entry's largest.
 """
 
 import functools
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from muster.configs.engine import PAGE_TOKENS
-from muster.kernels.attention.interface import GroupedShape, LatentShape, LayerCache
+from muster.configs.engine import PAGE_TOKENS, fp8_entry_bytes
+from muster.kernels.attention.interface import CompressedShape, GroupedShape, LatentShape, LayerCache
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -27,7 +33,7 @@ TILE = 128  # latent channels that share a scale
 INDEX_NORM_EPS = 1e-6
 
 
-def fp8_index(shape: LatentShape) -> bool:
+def fp8_index(shape: LatentShape | CompressedShape) -> bool:
     """The indexer works in FP8, as DeepSeek's does, except in the exact mode."""
     return shape.fp8_cache or shape.dtype != torch.float32
 
@@ -96,20 +102,44 @@ def read_latents(kv: Tensor, slots: Tensor, shape: LatentShape) -> Tensor:
     return torch.cat([latent, _reinterpret(rows[..., rope_start:], torch.bfloat16).float()], -1)
 
 
-def write_index_keys(index: Tensor, slots: Tensor, keys: Tensor) -> None:
+def entry_layout(shape: CompressedShape) -> tuple[int, torch.dtype]:
+    return (
+        (fp8_entry_bytes(shape.width, shape.rope_dim), torch.uint8) if shape.fp8_cache else (shape.width, shape.dtype)
+    )
+
+
+def packed_entries(values: Tensor, shape: CompressedShape) -> Tensor:
+    """From float32 [entries, width]."""
+    if not shape.fp8_cache:
+        return values.to(shape.dtype)
+    rounded, scale = quantize(values)
+    parts = rounded[:, : -shape.rope_dim], (values[:, -shape.rope_dim :] / scale).half(), scale
+    packed = torch.cat([part.contiguous().view(torch.uint8) for part in parts], 1)
+    return functional.pad(packed, (0, entry_layout(shape)[0] - packed.shape[1]))
+
+
+def unpacked_entries(packed: Tensor, shape: CompressedShape) -> Tensor:
+    if not shape.fp8_cache:
+        return packed.float()
+    plain, end = shape.width - shape.rope_dim, shape.width + shape.rope_dim
+    parts = packed[..., :plain].view(FP8).float(), _reinterpret(packed[..., plain:end], torch.float16).float()
+    return torch.cat(parts, -1) * _reinterpret(packed[..., end : end + 4], torch.float32)
+
+
+def write_index_keys(index: Tensor, slots: Tensor, keys: Tensor, page_keys: int = PAGE_TOKENS) -> None:
     if index.dtype != torch.uint8:
         index.flatten(0, 1)[slots] = keys
         return
-    where = slots // PAGE_TOKENS, slots % PAGE_TOKENS
-    for part, values in zip(_index_parts(index), quantize(keys), strict=True):
+    where = slots // page_keys, slots % page_keys
+    for part, values in zip(_index_parts(index, page_keys), quantize(keys), strict=True):
         part[where] = values.view(torch.uint8)
 
 
-def read_index_keys(index: Tensor, slots: Tensor) -> Tensor:
+def read_index_keys(index: Tensor, slots: Tensor, page_keys: int = PAGE_TOKENS) -> Tensor:
     """float32 [*slots.shape, head_dim]."""
     if index.dtype != torch.uint8:
         return gather(index, slots)
-    keys, scales = (part[slots // PAGE_TOKENS, slots % PAGE_TOKENS] for part in _index_parts(index))
+    keys, scales = (part[slots // page_keys, slots % page_keys] for part in _index_parts(index, page_keys))
     return keys.view(FP8).float() * scales.view(torch.float32)
 
 
@@ -126,13 +156,13 @@ def bytes_by_head(cache: LayerCache, kv_heads: int, head_dim: int) -> list[Tenso
 
 
 def gather(cache: Tensor, slots: Tensor) -> Tensor:
-    """The rows of a [pages, 64, ...] cache at `slots`."""
+    """The rows of a [pages, slots, ...] cache at `slots`."""
     return cache.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape)
 
 
-def _index_parts(index: Tensor) -> tuple[Tensor, Tensor]:
-    keys, scales = index[:, : -4 * PAGE_TOKENS], index[:, -4 * PAGE_TOKENS :]
-    return keys.unflatten(1, (PAGE_TOKENS, -1)), scales.unflatten(1, (PAGE_TOKENS, 4))
+def _index_parts(index: Tensor, page_keys: int) -> tuple[Tensor, Tensor]:
+    keys, scales = index[:, : -4 * page_keys], index[:, -4 * page_keys :]
+    return keys.unflatten(1, (page_keys, -1)), scales.unflatten(1, (page_keys, 4))
 
 
 def _reinterpret(raw: Tensor, dtype: torch.dtype) -> Tensor:

@@ -41,6 +41,7 @@ class IndexerShape:
     head_dim: int
     topk: int
     rope_interleaved: bool
+    ratio: int = 1  # tokens for each key: 1, 2 or 4. A page then has fewer keys, and a slot counts keys.
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,21 @@ class LatentShape:
     fp8_cache: bool
     indexer: IndexerShape | None  # None attends to the whole context
     head_widths: tuple[int, int] | None = None  # of a plain key and a value. Without them, no token is expanded.
+
+
+@dataclass(frozen=True)
+class CompressedShape:
+    heads: int  # on this rank
+    width: int  # of a head, and of the one vector that is key and value of all heads
+    rope_dim: int  # its last channels, and those of an indexer's heads
+    window: int
+    norm_eps: float
+    dtype: torch.dtype
+    fp8_cache: bool
+    indexer: IndexerShape
+
+
+Shape = GroupedShape | LatentShape | CompressedShape
 
 
 class Span(NamedTuple):

@@ -147,12 +147,16 @@ def prepare_indexer(indexer: IndexerInput, positions: Tensor, shape: LatentShape
     key = functional.layer_norm(
         indexer.key.float(), (sizes.head_dim,), indexer.norm_weight, indexer.norm_bias, formats.INDEX_NORM_EPS
     )
-    key = _rope(key, angles, sizes.rope_interleaved)
-    query = _rope(indexer.query.float(), angles[:, None], sizes.rope_interleaved)
+    key = rope(key, angles, sizes.rope_interleaved)
+    query = rope(indexer.query.float(), angles[:, None], sizes.rope_interleaved)
     if formats.fp8_index(shape):
-        rounded, scale = formats.quantize(formats.hadamard(query))
-        query, key = rounded.float() * scale, formats.hadamard(key)
+        query, key = rounded_query(query), formats.hadamard(key)
     return query, key, indexer.gates.float() * (sizes.heads * sizes.head_dim) ** -0.5
+
+
+def rounded_query(query: Tensor) -> Tensor:
+    rounded, scale = formats.quantize(formats.hadamard(query))
+    return rounded.float() * scale
 
 
 def index_scores(query: Tensor, gates: Tensor, keys: Tensor) -> Tensor:
@@ -190,7 +194,7 @@ def _mix(query: Tensor, keys: Tensor, visible: Tensor, shape: LatentShape) -> tu
     return torch.einsum("rqhk,rkd->rqhd", scores.softmax(-1), keys[..., : shape.latent_dim]), scores.logsumexp(-1)
 
 
-def _rope(values: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+def rope(values: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     width = angles.shape[-1]
     cos, sin = angles.chunk(2, -1)
     turned = values[..., :width]

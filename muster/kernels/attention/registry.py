@@ -7,7 +7,16 @@ import torch
 
 from muster.configs.backends import MIXED, NAMES, parts_of, refusal, suited
 from muster.errors import ConfigError
-from muster.kernels.attention.interface import GroupedBackend, GroupedShape, LatentBackend, LatentShape, Limits
+from muster.kernels.attention.compressed import CompressedBackend
+from muster.kernels.attention.interface import (
+    CompressedShape,
+    GroupedBackend,
+    GroupedShape,
+    LatentBackend,
+    LatentShape,
+    Limits,
+    Shape,
+)
 from muster.kernels.attention.reference import ReferenceGrouped, ReferenceLatent
 from muster.kernels.attention.split import SplitBackend
 from muster.kernels.attention.support import demand_of, machine_refusal
@@ -45,15 +54,25 @@ def open_backend(
     decode: str | None = ...,
     planned: tuple[str, ...] | None = ...,
 ) -> LatentBackend: ...
+@overload
 def open_backend(
-    shape: GroupedShape | LatentShape,
+    shape: CompressedShape,
+    limits: Limits,
+    device: torch.device,
+    name: str = ...,
+    prefill: str | None = ...,
+    decode: str | None = ...,
+    planned: tuple[str, ...] | None = ...,
+) -> CompressedBackend: ...
+def open_backend(
+    shape: Shape,
     limits: Limits,
     device: torch.device,
     name: str = "auto",
     prefill: str | None = None,
     decode: str | None = None,
     planned: tuple[str, ...] | None = None,
-) -> GroupedBackend | LatentBackend:
+) -> GroupedBackend | LatentBackend | CompressedBackend:
     """Opens the backend `name`; `prefill` and `decode` override it for their kind of step.
 
     `auto` is the first of `planned` whose packages load. Without a plan, the same rule is applied to this device.
@@ -69,7 +88,7 @@ def open_backend(
 
 def _open(
     name: str,
-    shape: GroupedShape | LatentShape,
+    shape: Shape,
     limits: Limits,
     device: torch.device,
     card: Card | None,
@@ -95,20 +114,24 @@ def _open(
     raise ConfigError(f"the {name} attention backend cannot run: {reason}")
 
 
-def _build(
-    name: str, shape: GroupedShape | LatentShape, limits: Limits, device: torch.device, card: Card | None
-) -> Any:
+def _build(name: str, shape: Shape, limits: Limits, device: torch.device, card: Card | None) -> Any:
     if name == "torch" or card is None:
         if isinstance(shape, GroupedShape):
             return ReferenceGrouped(shape, limits, device)
+        if isinstance(shape, CompressedShape):
+            return CompressedBackend(shape, limits, device)
         return ReferenceLatent(shape, limits, device)
 
+    from muster.kernels.attention.hopper.backend import HopperEntries
     from muster.kernels.attention.hopper.grouped import HopperGrouped
-    from muster.kernels.attention.pipeline import GpuLatent
+    from muster.kernels.attention.pipeline import GpuCompressed, GpuLatent
     from muster.kernels.attention.portable.backend import TritonGrouped
+    from muster.kernels.attention.portable.compressed import TritonEntries
 
     if isinstance(shape, GroupedShape):
         return (HopperGrouped if name == "hopper" else TritonGrouped)(shape, limits, device, card)
+    if isinstance(shape, CompressedShape):
+        return GpuCompressed(name, (HopperEntries if name == "hopper" else TritonEntries)(shape, limits, device, card))
     return GpuLatent(name, _kernels(name)(shape, limits, device, card))
 
 

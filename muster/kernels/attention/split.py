@@ -6,7 +6,7 @@ from muster.kernels.attention.interface import Allocate, Batch, LayerCache
 
 
 class SplitBackend:
-    """Grouped or latent, as its two parts are."""
+    """Of the kind that its two parts are."""
 
     prefills_in_graphs = False  # a graph would not use the kernels that were asked for
 

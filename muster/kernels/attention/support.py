@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from muster.configs.backends import Demand, IndexerSizes, device_refusal
 from muster.errors import ConfigError
-from muster.kernels.attention.interface import GroupedShape, LatentShape, Limits
+from muster.kernels.attention.interface import CompressedShape, GroupedShape, Limits, Shape
 from muster.kernels.card import Card
 from muster.kernels.cuda.compiler import nvrtc
 
@@ -47,10 +47,12 @@ def machine_refusal(name: str, card: Card | None) -> str | None:
     return None
 
 
-def demand_of(shape: GroupedShape | LatentShape, limits: Limits) -> Demand:
+def demand_of(shape: Shape, limits: Limits) -> Demand:
     dtype, sizes = str(shape.dtype).removeprefix("torch."), (limits.max_tokens, limits.max_context)
     if isinstance(shape, GroupedShape):
         return Demand(dtype, shape.heads, shape.head_dim, *sizes)
     given = shape.indexer
     indexer = None if given is None else IndexerSizes(given.heads, given.head_dim, given.topk)
+    if isinstance(shape, CompressedShape):
+        return Demand(dtype, shape.heads, shape.width, *sizes, shape.rope_dim, shape.fp8_cache, indexer, True)
     return Demand(dtype, shape.heads, shape.latent_dim, *sizes, shape.rope_dim, shape.fp8_cache, indexer)

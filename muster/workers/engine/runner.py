@@ -233,7 +233,7 @@ class Runner:
 
     def _reaches_far(self, part: Part) -> bool:
         geometry = self.stage.geometry
-        most = _SPARSE_PAIRS if geometry.indexer else _DENSE_PAIRS
+        most = _SPARSE_PAIRS if geometry.selected_tokens else _DENSE_PAIRS
         if isinstance(geometry.attention, GroupedAttention):
             most //= -(-geometry.attention.kv_heads // self.stage.peers.group_size)
         return sum(len(chunk.tokens) * (chunk.start + chunk.end) // 2 for chunk in part.chunks) > most

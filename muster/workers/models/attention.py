@@ -118,7 +118,7 @@ class Latent:
             with self._side.fork(follows=False):
                 absorbed = self._absorbed(query[:front])
         if prepared:
-            flow.chosen = self._select(flow, *prepared)
+            flow.chosen = flow.select(partial(backend.select, cache), *prepared)
         self._side.join()
 
         if front == tokens:
@@ -129,12 +129,6 @@ class Latent:
             out[:front] = self._kernels.per_head(backend.attend(cache, absorbed, first), self._to_values)
         backend.attend_expanded(cache, query[front:], self._expand, rest, out[front:])
         return out
-
-    def _select(self, flow: Flow, query: Tensor, gates: Tensor) -> Tensor:
-        if (sharers := flow.sharers()) is None:
-            return self._backend.select(self.cache, query, gates)
-        own = self._backend.select(self.cache, query, gates, sharers.own_rows(len(query)))
-        return sharers.join_rows(own, len(query))
 
     def _absorbed(self, query: Tensor) -> Tensor:
         """The queries in the latent's space."""

@@ -1,110 +1,112 @@
 """The projections around attention to a window and to compressed entries. It follows the contract of `attention.py`."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from muster.configs.geometry import INDEXED_RATIO
-from muster.kernels.attention.compressed import Entries, ReferenceCompressed, Ring
+from muster.configs.engine import entries_in_a_page
+from muster.kernels.attention.compressed import CompressedBackend, Compressor, Far
 from muster.kernels.attention.interface import Allocate
-from muster.kernels.layers.interface import LayerKernels, Normed
+from muster.kernels.layers.interface import Normed
 from muster.topology.caches import open_rows, window_rows
-from muster.topology.layers import CompressedWeights, CompressorWeights
+from muster.topology.layers import CompressedWeights, Matrix
+from muster.workers.models.graph_breaks import outside_graph
 from muster.workers.models.parts import Flow, Parts
-
-
-class _Compressor:
-    open: Ring  # the values and scores of tokens whose entries have not all ended
-    entries: Entries
-
-    def __init__(self, parts: Parts, weights: CompressorWeights, backend: ReferenceCompressed) -> None:
-        self._kernels, self._backend, self._eps = parts.kernels, backend, parts.geometry.norm_eps
-        self._ratio, self._projection = weights.ratio, parts.matrix(weights.projection).values
-        self._bias, self._norm = parts.vector(weights.bias).view(weights.ratio, -1), parts.vector(weights.norm)
-
-    def allocate(self, pages: int, allocate: Allocate) -> None:
-        backend, ratio = self._backend, self._ratio
-        self.open = backend.new_ring(open_rows(ratio), len(self._projection), torch.float32, allocate)
-        self.entries = backend.new_entries(pages, ratio, len(self._norm), self._projection.dtype, allocate)
-
-    def __call__(self, x: Tensor, positions: Tensor, table: Tensor) -> Entries:
-        """Caches the entries that end in this step. Each is turned by the position of its first token."""
-        kernels, ratio = self._kernels, self._ratio
-        projected = kernels.scores(x, self._projection)
-        projected[:, self._bias.shape[1] :] += self._bias[positions % ratio]
-        pooled = self._backend.pool(self.open, projected, ratio, overlaps=ratio == INDEXED_RATIO)
-        pooled = kernels.rms_norm(pooled, self._norm, self._eps).to(x.dtype)
-        _turn(kernels, pooled[:, None], positions + 1 - ratio, table)
-        self._backend.store(self.entries, pooled)
-        return self.entries
+from muster.workers.models.side_stream import SideStream
 
 
 class Compressed:
-    _window: Ring
+    """The queries and the selection are the main stream's. All that makes or caches keys runs beside them."""
 
-    def __init__(self, parts: Parts, weights: CompressedWeights, backend: ReferenceCompressed) -> None:
+    _window: Tensor
+    _compressors: list[Compressor]  # of the entries, and then of the indexer's keys
+
+    def __init__(self, parts: Parts, weights: CompressedWeights, backend: CompressedBackend) -> None:
         self._kernels, self._backend, self._eps = parts.kernels, backend, parts.geometry.norm_eps
         self._sizes = sizes = weights.sizes
+        self._side = SideStream(parts.loader.device)
         self._down = self.reader = parts.matrix(weights.down)
         self._up, self._out = parts.matrix(weights.up), parts.matrix(weights.out)
         self._query_norm, self._norm = parts.vector(weights.query_norm), parts.vector(weights.key_norm)
-        self._sinks, self._unit = parts.vector(weights.sinks), torch.ones_like(self._norm)
+        self._sinks = parts.vector(weights.sinks)
         self._by_group = parts.matrix(weights.by_group).values.unflatten(0, (-1, sizes.o_lora_rank))
-        self._compressors = [_Compressor(parts, each, backend) for each in weights.compressors]
-        self._index_gates = parts.matrix(weights.index_gates) if weights.index_gates else None
+        self._pooling = [
+            (parts.vector(each.bias).view(each.ratio, -1), parts.vector(each.norm)) for each in weights.compressors
+        ]
+        plain = [each.projection for each in weights.compressors] + (
+            [weights.index_gates] if weights.index_gates else []
+        )
+        self._plain_widths = [sum(len(part.rows) for part in each.parts) for each in plain]
+        if plain:  # one product for the compressors and the indexer's gates
+            self._plain = parts.matrix(Matrix(tuple(part for each in plain for part in each.parts), plain=True)).values
 
     def allocate(self, pages: int, allocate: Allocate | None) -> None:
         allocate = allocate or (lambda shape, dtype: self._norm.new_empty(shape, dtype=dtype))
-        sizes = self._sizes
-        self._window = self._backend.new_ring(window_rows(sizes), sizes.head_dim, self._by_group.dtype, allocate)
-        for compressor in self._compressors:
-            compressor.allocate(pages, allocate)
+        backend, rows = self._backend, self._backend.limits.max_requests
+        self._window, self._compressors = backend.new_entries(rows, window_rows(self._sizes), allocate), []
+        for (bias, norm), is_index in zip(self._pooling, (False, True), strict=False):
+            ratio, height = bias.shape
+            ring = allocate((rows, open_rows(ratio), 2 * height), torch.float32)
+            if is_index:
+                entries = backend.new_index(pages, allocate)
+            else:
+                entries = backend.new_entries(pages, entries_in_a_page(ratio), allocate)
+            self._compressors.append(Compressor(bias, norm, ring, entries, is_index))
 
     def kept(self) -> list[Tensor]:
-        arrays: list[Ring | Entries] = [self._window]
-        for compressor in self._compressors:
-            arrays += compressor.open, compressor.entries
-        return [each.values[:-1].view(torch.uint8).unflatten(0, (-1, 1, each.length)) for each in arrays]
+        arrays = [self._window, *(array for each in self._compressors for array in (each.open, each.entries))]
+        return [array.view(torch.uint8)[:, None] for array in arrays]
 
     def remember(self, x: Tensor, flow: Flow) -> None:
         """Only caches the step's keys, in a layer without entries."""
-        kernels = self._kernels
-        own = kernels.rms_norm(kernels.linear(x, self._down)[:, self._sizes.q_lora_rank :], self._norm, self._eps)
-        _turn(kernels, own[:, None], flow.positions, flow.rope_table)
-        self._backend.remember(self._window, own)
+        own = self._kernels.linear(x, self._down)[:, self._sizes.q_lora_rank :]
+        self._backend.remember(self._window, self._backend.own_keys(own, self._norm, flow.positions, flow.rope_table))
 
     def __call__(self, x: Normed, flow: Flow) -> Tensor:
-        kernels, sizes, positions = self._kernels, self._sizes, flow.positions
+        kernels, backend, sizes, side = self._kernels, self._backend, self._sizes, self._side
         table = flow.compressed_table if self._compressors else flow.rope_table
         assert table is not None
-        query, own = kernels.linear(x, self._down).split([sizes.q_lora_rank, sizes.head_dim], 1)
-        query = kernels.normed_linear(query, self._query_norm, self._eps, self._up)
-        query, index_query = query.tensor_split([len(self._sinks) * sizes.head_dim], 1)
-        query = kernels.rms_norm(query.unflatten(1, (-1, sizes.head_dim)), self._unit, self._eps)
-        own, turned = kernels.rms_norm(own, self._norm, self._eps), slice(-sizes.rope_dim, None)
-        kernels.rope(query[..., turned], own[:, None, turned], positions, table, True)
-
-        entries = chosen = None
+        projected: list[Tensor] = []
         if self._compressors:
-            entries = self._compressors[0](x.values, positions, table)
-        if self._index_gates is not None:  # the scores are only ranked, so their positive scale is left out
-            keys = self._compressors[1](x.values, positions, table)
-            _turn(kernels, index_query := index_query.unflatten(1, (-1, sizes.index_dim)), positions, table)
-            chosen = self._backend.select(keys, index_query, kernels.linear(x, self._index_gates), sizes.topk)
-        given = self._window, sizes.window, query, own, self._sinks
-        if flow.block_rows is None:
-            mixed = self._backend.attend(*given, entries, chosen)
-        else:
-            mixed = self._backend.attend_block(*given, flow.block_rows, positions)
+            with side.fork():
+                projected += kernels.scores(x.values, self._plain).split(self._plain_widths, 1)
+                for compressor, values in zip(self._compressors, projected, strict=False):
+                    backend.compress(compressor, values, table)
+        narrow, unnormed = kernels.linear(x, self._down).split([sizes.q_lora_rank, sizes.head_dim], 1)
+        with side.fork():
+            own = backend.own_keys(unnormed, self._norm, flow.positions, table)
+        query = kernels.normed_linear(narrow, self._query_norm, self._eps, self._up)
+        query, index_query = query.tensor_split([len(self._sinks) * sizes.head_dim], 1)
+        side.join()
 
-        # The values were turned, being keys too. A turn between two reflections is a turn backwards.
-        second_of_pairs = mixed[..., 1 - sizes.rope_dim :: 2].neg_()
-        _turn(kernels, mixed, positions, table)
-        second_of_pairs.neg_()
+        given = self._window, own, query.unflatten(1, (-1, sizes.head_dim)), self._sinks, table
+        if flow.block_rows is not None:
+            return self._projected(backend.attend_block(*given, flow.block_rows, flow.positions))
+        mixed = backend.attend(*given, self._far(flow, index_query, projected, table))
+        with side.fork():
+            backend.remember(self._window, own)
+            for compressor, values in zip(self._compressors, projected, strict=False):
+                backend.remember(compressor.open, values)
+        out = self._projected(mixed)
+        side.join()
+        return out
+
+    def _far(self, flow: Flow, index_query: Tensor, projected: list[Tensor], table: Tensor) -> Far | None:
+        if not self._compressors:
+            return None
+        first, *indexer = self._compressors
+        chosen = None
+        if indexer:  # the scores are only ranked, so their positive scale is left out
+            query, gates = self._backend.prepare(
+                index_query.unflatten(1, (-1, self._sizes.index_dim)), projected[2], table
+            )
+            select = partial(flow.select, partial(self._backend.select, indexer[0].entries))
+            chosen = outside_graph(
+                select, query, gates, place=query.new_empty(len(query), self._sizes.topk, dtype=torch.int32)
+            )
+        return Far(first.entries, len(first.bias), chosen)
+
+    def _projected(self, mixed: Tensor) -> Tensor:
         by_group = mixed.view(len(mixed), len(self._by_group), -1)
-        return kernels.linear(kernels.per_head(by_group, self._by_group), self._out)
-
-
-def _turn(kernels: LayerKernels, heads: Tensor, positions: Tensor, table: Tensor) -> None:
-    """The last channels of [tokens, heads, width], in place."""
-    turned = heads[..., -table.shape[1] :]
-    kernels.rope(turned, turned[:, :0], positions, table, True)
+        return self._kernels.linear(self._kernels.per_head(by_group, self._by_group), self._out)

@@ -62,6 +62,12 @@ class Flow:
     compressed_table: Tensor | None = None  # the rope of layers with compressed entries
     block_rows: Tensor | None = None  # if the tokens are not a step's, but a block of DSpark's for each of these rows
 
+    def select(self, select: Callable[..., Tensor], query: Tensor, gates: Tensor) -> Tensor:
+        """A backend's `select`, shared out if the planned step is worth it."""
+        if (sharers := self.sharers()) is None:
+            return select(query, gates)
+        return sharers.join_rows(select(query, gates, sharers.own_rows(len(query))), len(query))
+
     def keep_chosen(self, chosen: Tensor) -> Tensor:
         """A copy, since what a graph hands out lasts only until the graph goes on."""
         self.chosen = chosen.clone()

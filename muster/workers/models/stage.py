@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from muster.configs.engine import EngineSettings
-from muster.configs.geometry import CompressedAttention, Geometry, GroupedAttention, LatentAttention
+from muster.configs.geometry import INDEXED_RATIO, CompressedAttention, Geometry, GroupedAttention, LatentAttention
 from muster.errors import ModelError
-from muster.kernels.attention.compressed import ReferenceCompressed
+from muster.kernels.attention.compressed import CompressedBackend
 from muster.kernels.attention.interface import (
     Allocate,
     Backend,
     Batch,
+    CompressedShape,
     GroupedShape,
     IndexerShape,
     LatentShape,
@@ -252,8 +253,7 @@ class Stage:
         return peers.all_reduce(peers.scatter_groups(layer.mlp(Normed(peers.gather_groups(x.values)), positions)))
 
     def _sharers(self) -> Communicator | None:
-        indexer = self.geometry.indexer
-        is_long = indexer is not None and self._prompt_context > _SHARED_FROM * indexer.topk
+        is_long = 0 < _SHARED_FROM * self.geometry.selected_tokens < self._prompt_context
         return self.peers if self._shares_indexer and is_long else None
 
     def _slices(self, rows: int) -> bool:
@@ -292,11 +292,14 @@ def _shares(geometry: Geometry, layer: int) -> bool:
 
 def _open_backend(
     parts: Parts, limits: Limits, engine: EngineSettings, fp8_cache: bool, planned: tuple[str, ...] | None
-) -> Backend | ReferenceCompressed:
+) -> Backend | CompressedBackend:
     sizes, heads, dtype = parts.geometry.attention, len(parts.shard.heads), parts.loader.dtype
     names = engine.attention_backend, engine.prefill_attention_backend, engine.decode_attention_backend
     if isinstance(sizes, CompressedAttention):
-        return ReferenceCompressed(limits, parts.loader.device)
+        selects = IndexerShape(sizes.index_heads, sizes.index_dim, sizes.topk, True, INDEXED_RATIO)
+        given_sizes = sizes.head_dim, sizes.rope_dim, sizes.window, parts.geometry.norm_eps
+        compressed = CompressedShape(heads, *given_sizes, dtype, fp8_cache, selects)
+        return open_backend(compressed, limits, parts.loader.device, *names, planned)
     if isinstance(sizes, GroupedAttention):
         scale = sizes.scale or sizes.head_dim**-0.5
         grouped = GroupedShape(heads, len(parts.shard.kv_heads), sizes.head_dim, scale, dtype, fp8_cache)

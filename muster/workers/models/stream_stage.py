@@ -97,7 +97,7 @@ class StreamStage(Stage):
         positions = starts[:, None] + torch.arange(own.sizes.block, device=self.device)
         positions = positions.clamp(max=self.limits.max_context - 1).where(starts[:, None] >= 0, -1).flatten()
         streams = self._embed(tokens)[:, None].expand(-1, self._shape[0], -1)
-        residual = self._through(slice(self._depth, None), streams, tokens, self._flow(positions, rows), [])
+        residual = self._through(slice(self._depth, None), streams, tokens, self._flow(positions.int(), rows.int()), [])
         hidden, guesses = self._ended(residual, own.mixer, own.norm), [last]
         for logits in self.logits(hidden).unflatten(0, (len(rows), -1)).unbind(1)[:count]:
             guesses.append((logits + kernels.scores(own.markov_in[guesses[-1]], own.markov_out)).argmax(1))

@@ -7,9 +7,11 @@ from muster.kernels.attention.hopper import backend as hopper
 from muster.kernels.attention.hopper import flash
 from muster.kernels.attention.hopper.grouped import HopperGrouped
 from muster.kernels.attention.interface import IndexerShape, LatentShape, Limits, Span
-from muster.kernels.attention.pipeline import GpuLatent
+from muster.kernels.attention.pipeline import GpuCompressed, GpuLatent
 from muster.kernels.attention.portable import backend as portable
+from muster.kernels.attention.portable.compressed import TritonEntries
 from muster.kernels.card import Card
+from tests.kernels.attention.compressed_rig import CompressedRig, compressed
 from tests.kernels.attention.rig import (
     GLM_INDEXER,
     Rig,
@@ -58,6 +60,24 @@ def test_triton_latent(fp8, indexer):
     rig.check(DECODE, padding=1)
     rig.check(MIXED)
     rig.check_idle()
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_triton_compressed(fp8):
+    shape = compressed(3, fp8, width=64, rope_dim=16, window=24, index=(12, 32, 20))
+    rig = CompressedRig(GpuCompressed("simulated", TritonEntries(shape, LIMITS, CPU, A100), score_bytes=3000))
+    rig.check([(1, 320), (1, 1), (1, 256)], padding=1)
+    rig.check([(1, 200), (5, 5), (27, 131)], ratios=(4,) if fp8 else (128,))
+    rig.check_block([3, -1, 200], 2)
+
+
+@pytest.mark.parametrize("heads", [5, 16])
+def test_hopper_compressed(heads):
+    shape = compressed(heads, True, window=40, index=(32, 128, 20))
+    rig = CompressedRig(GpuCompressed("simulated", hopper.HopperEntries(shape, LIMITS, CPU, H100)))
+    rig.check([(1, 320), (1, 1), (1, 256)], padding=1)
+    rig.check([(1, 200), (3, 3), (6, 131)], ratios=(4,) if heads == 5 else (128,))
+    rig.check_block([3, -1, 200], 2)
 
 
 def test_triton_top_k():

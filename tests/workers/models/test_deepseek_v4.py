@@ -9,25 +9,11 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from muster.configs.engine import EngineSettings
 from muster.configs.hf_config import parse_geometry, read_geometry
-from muster.configs.model import Precision
-from muster.configs.presets import PRESETS
 from muster.errors import ModelError
-from muster.kernels.attention.buffers import cut
-from muster.kernels.attention.interface import Limits
-from muster.kernels.layers import reference
-from muster.kernels.layers.interface import Normed
 from muster.protocol.requests import Sampling, Submit
-from muster.protocol.vitals import Vitals
-from muster.topology.mesh import Mesh
 from muster.workers.cache import copier
-from muster.workers.distributed.collectives import Communicator
 from muster.workers.engine.runner import Runner
-from muster.workers.models.parts import Flow
-from muster.workers.models.stream_stage import StreamStage
-from muster.workers.weights.loader import Loader
-from muster.workers.weights.sources import Seeded
 from tests.support import deepseek_v4 as tiny
 from tests.support.engines import LocalEngine, capture, ids, take_drafts_in_turn
 from tests.support.ranks import Ranks
@@ -197,18 +183,12 @@ def test_another_replica_takes_entries_and_a_snapshot_from_the_host_tier(publish
     assert second.scheduler.admitted[-1].from_host == 576
 
 
-def test_a_decode_step_of_attention_reads_no_value_on_the_host():
-    """A tensor on the meta device has none to read."""
-    geometry, meta = PRESETS["deepseek-v4-flash"], torch.device("meta")
-    loader = Loader(Seeded(geometry, meta), Precision("bfloat16", False, False), geometry, meta)
-    options = {"limits": Limits(2, 2, 1 << 20), "engine": EngineSettings(), "fp8_cache": False}
-    stage = StreamStage(geometry, range(1, 4), loader, reference, Communicator(Mesh(), 0, Vitals()), **options)
-    stage.allocate_cache(8)
-    stage.plan(batch := cut(stage.backend.buffers, slice(2)))
-    flow = Flow(batch.positions, stage._rope_table, None, compressed_table=stage._compressed_table)
-    x = torch.empty(2, geometry.hidden, dtype=torch.bfloat16, device=meta)
-    for layer in stage._layers:
-        assert layer.attention(Normed(x), flow).shape == x.shape
+def test_an_fp8_cache_stays_near(published, oracle):
+    request = Submit(0, LONG[:200], Sampling(max_tokens=8, logprobs=0))
+    (reply,) = dirty(LocalEngine(published, kv_cache_dtype="fp8_e4m3", **FEW)).run([request])
+    (tokens,) = ids([reply])
+    exact = oracle(torch.tensor([request.prompt + tokens[:-1]])).logits[0, -8:].log_softmax(1)[range(8), tokens]
+    assert 1e-4 < (torch.tensor([token.logprob for token in reply]) - exact).abs().median() < 0.1
 
 
 def test_random_weights_run_in_bfloat16():

@@ -11,13 +11,17 @@ from torch import Tensor
 from muster.configs.engine import PAGE_TOKENS, pages_for
 from muster.kernels.attention import formats
 from muster.kernels.attention.hopper.flash import LATENT_WIDTHS, Contexts, LatentFlash
-from muster.kernels.attention.interface import Batch, IndexerInput, LatentShape, Limits, Span
-from muster.kernels.attention.portable.backend import TritonKernels
+from muster.kernels.attention.interface import Batch, CompressedShape, IndexerInput, LatentShape, Limits, Span
+from muster.kernels.attention.portable.backend import Selecting, TritonKernels, TritonSelection
+from muster.kernels.attention.portable.compressed import Keys, TritonEntries
 from muster.kernels.attention.runs import split_at
 from muster.kernels.card import Card
 from muster.kernels.cuda.driver import Kernel
 
+Variants = dict[str, tuple[str, str, dict[str, int]]]  # by a key: the source, the kernel's name and its defines
+
 _WARPGROUP = 128
+_WIDTH = 512  # of a head's result
 _TILE_KEYS = 32
 _WIDE = 64  # the heads of a block in attend_wide.cu
 _MAX_SPLITS = 64
@@ -41,49 +45,34 @@ def _load(source: str, name: str, device: torch.device, **defines: int) -> Kerne
     return Kernel(Path(__file__).with_name(source), name, defines, device)
 
 
-class HopperKernels(TritonKernels):
-    """Dense prefill in the absorbed form and the bfloat16 cache's store stay with Triton."""
+class HopperStages(TritonSelection[Selecting]):
+    """What latent and compressed attention share: the selection, and the sizes and the merge of split attention."""
 
     bytes_per_score = 4
 
-    def __init__(self, shape: LatentShape, limits: Limits, device: torch.device, card: Card) -> None:
+    def __init__(self, shape: Selecting, limits: Limits, device: torch.device, card: Card) -> None:
         super().__init__(shape, limits, device, card)
         with ThreadPoolExecutor(8) as pool:
-            flash = pool.submit(LatentFlash, shape, device, card) if shape.head_widths in LATENT_WIDTHS else None
             loading = {
                 key: pool.submit(_load, source, name, device, **defines)
                 for key, (source, name, defines) in self._variants().items()
             }
         self._kernels = {key: future.result() for key, future in loading.items()}
-        self._flash = flash.result() if flash else None
 
-    def _variants(self) -> dict[str, tuple[str, str, dict[str, int]]]:
+    def _variants(self) -> Variants:
         """Everything that a step can launch, so that nothing is compiled while serving."""
-        shape = self.shape
-        variants: dict[str, tuple[str, str, dict[str, int]]] = {
-            "store": ("store.cu", "store_latents", {}),
-            "merge": ("merge.cu", "merge_splits", {}),
-        }
-        for block_heads in {self._block_heads(1), self._block_heads(self.limits.max_tokens)}:
-            sizes: dict[str, int] = {"FP8": shape.fp8_cache, "DENSE": shape.indexer is None}
-            if block_heads == _WIDE:
-                variants[f"attend {_WIDE}"] = "attend_wide.cu", "attend_wide", sizes
-                if shape.fp8_cache and shape.indexer:
-                    variants["attend ragged"] = "attend_wide.cu", "attend_wide", sizes | {"FP8": False}
-                continue
-            sizes |= {"STAGES": 3 if shape.fp8_cache else 2, "RESIDENT": self._attend_resident(block_heads)}
-            variants[f"attend {block_heads}"] = "attend.cu", "attend_latent", sizes | {"HEADS": block_heads}
-        if shape.indexer is None:
+        variants: Variants = {"merge": ("merge.cu", "merge_splits", {})}
+        if self.shape.indexer is None:
             return variants
-        heads = {"HEADS": shape.indexer.heads}
-        variants["prepare"] = "prepare.cu", "prepare_indexer", heads | {"INTERLEAVED": shape.indexer.rope_interleaved}
         for key, queries, resident in (
             ("score", 1, _SCORE_RESIDENT),
             ("prefill score", _PREFILL_QUERIES, _PREFILL_SCORE_RESIDENT),
         ):
             sizes = {"QUERIES": queries, "STAGES": _SCORE_STAGES, "RESIDENT": resident}
-            variants[key] = "score.cu", "score_pages", heads | sizes
-        longest = 1 << max(14, (self.limits.max_context - 1).bit_length())  # rounded, so that limits share a build
+            variants[key] = "score.cu", "score_pages", {"HEADS": self.indexer.heads} | sizes
+        longest = 1 << max(
+            14, (self.limits.max_context // self.indexer.ratio - 1).bit_length()
+        )  # so limits share builds
         for cluster, threads in ((1, 512), (1, 1024), (2, 1024), (4, 1024), (8, 1024)):
             sizes = {"CLUSTER": cluster, "THREADS": threads, "ALONE": _TOPK_ALONE}
             sizes["SLICE"] = max(longest // cluster, _TOPK_ALONE)
@@ -91,6 +80,98 @@ class HopperKernels(TritonKernels):
         for length, threads in _TOPK_SHORT.items():
             sizes = {"CLUSTER": 1, "THREADS": threads, "ALONE": length, "SLICE": length}
             variants[f"top-k 1 x {threads}"] = "topk.cu", "top_k", sizes
+        for source, _, defines in variants.values():
+            if source != "merge.cu":
+                defines["RATIO"] = self.indexer.ratio
+        return variants
+
+    def score(self, index: Tensor, query: Tensor, gates: Tensor, batch: Batch, width: int, one_request: bool) -> Tensor:
+        tokens, pages = len(query), pages_for(width)
+        scores = gates.new_empty(tokens, pages * PAGE_TOKENS)
+        slots = self.card.multiprocessors * _SCORE_RESIDENT
+        kernel, grid = "score", (max(min(slots, tokens * (pages + 1)), 2 * tokens), 1)
+        if one_request:
+            groups = math.ceil(tokens / _PREFILL_QUERIES)
+            splits = max(pages // _PREFILL_SCORE_PAGES, math.ceil(slots / groups))
+            kernel, grid = "prefill score", (groups, min(splits, pages))
+        self._kernels[kernel](
+            grid, _WARPGROUP, index, query, gates, *_lookup(batch), scores, scores.stride(0), tokens,
+            self.indexer.topk,
+        )  # fmt: skip
+        return scores
+
+    def top_k(self, scores: Tensor, batch: Batch, out: Tensor) -> None:
+        tokens, k = out.shape
+        blocks_each = int(self.card.multiprocessors * _TOPK_FILL) // tokens
+        cluster = min(1 << max(blocks_each.bit_length() - 1, 0), 8)
+        threads = 1024 if tokens <= self.card.multiprocessors else 512
+        if tokens > 2 * self.card.multiprocessors:
+            threads = next((few for length, few in _TOPK_SHORT.items() if scores.shape[1] <= length), threads)
+        kernel = self._kernels[f"top-k {cluster} x {threads}"]
+        kernel((tokens * cluster, 1), threads, scores, scores.stride(0), *_lookup(batch), out, k)
+
+    def _block_heads(self, tokens: int) -> int:
+        heads = self.shape.heads
+        return 8 if heads <= 8 else 32 if heads > 16 and tokens * heads >= _32_HEADS_FROM else 16
+
+    def _attend_resident(self, block_heads: int) -> int:
+        return 3 if self.shape.fp8_cache and block_heads < 32 else 2
+
+    def _splits(self, blocks: int, block_heads: int, keys: int) -> int:
+        """Two blocks for each multiprocessor, or as many as fit while the splits are few. Each adds to the merge."""
+        count, resident = self.card.multiprocessors, self._attend_resident(block_heads)
+        if block_heads == _WIDE:
+            return _wide_splits(blocks, count)
+        wanted = max(2 * count // blocks, min(resident * count // blocks, 5))
+        return max(1, min(wanted, max(16, 2 * _MAX_SPLITS // blocks), _MAX_SPLITS, keys // _TILE_KEYS))
+
+    def _attend_sizes(self, block_heads: int) -> dict[str, int]:
+        """attend.cu's."""
+        fp8, resident = self.shape.fp8_cache, self._attend_resident(block_heads)
+        return {"FP8": fp8, "STAGES": 3 if fp8 else 2, "RESIDENT": resident, "HEADS": block_heads}
+
+    def _parts(self, query: Tensor, keys: int) -> tuple[int, tuple[int, int], Tensor, Tensor]:
+        """The heads of a block, the grid, and room for each split's result and its log-sum-exp."""
+        tokens, heads, _ = query.shape
+        block_heads = self._block_heads(tokens)
+        blocks = tokens * math.ceil(heads / block_heads)
+        splits = self._splits(blocks, block_heads, keys)
+        part_lse = query.new_empty(tokens, heads, splits, dtype=torch.float32)
+        return block_heads, (blocks, splits), query.new_empty(tokens, heads, splits, _WIDTH), part_lse
+
+    def _merged(self, parts: Tensor, part_lse: Tensor) -> tuple[Tensor, Tensor]:
+        tokens, heads, splits, width = parts.shape
+        if splits == 1:
+            return parts[:, :, 0], part_lse[:, :, 0]
+        out, lse = parts.new_empty(tokens, heads, width), part_lse.new_empty(tokens, heads)
+        sharers = 1 << ((splits - 1) // 8).bit_length()
+        self._kernels["merge"]((tokens * heads * sharers, 1), 64, parts, part_lse, out, lse, splits, sharers)
+        return out, lse
+
+
+class HopperKernels(HopperStages[LatentShape], TritonKernels):
+    """Dense prefill in the absorbed form and the bfloat16 cache's store stay with Triton."""
+
+    def __init__(self, shape: LatentShape, limits: Limits, device: torch.device, card: Card) -> None:
+        with ThreadPoolExecutor(1) as pool:
+            flash = pool.submit(LatentFlash, shape, device, card) if shape.head_widths in LATENT_WIDTHS else None
+            super().__init__(shape, limits, device, card)
+        self._flash = flash.result() if flash else None
+
+    def _variants(self) -> Variants:
+        shape, variants = self.shape, super()._variants()
+        variants["store"] = "store.cu", "store_latents", {}
+        for block_heads in {self._block_heads(1), self._block_heads(self.limits.max_tokens)}:
+            sizes: dict[str, int] = {"FP8": shape.fp8_cache, "DENSE": shape.indexer is None}
+            if block_heads == _WIDE:
+                variants[f"attend {_WIDE}"] = "attend_wide.cu", "attend_wide", sizes
+                if shape.fp8_cache and shape.indexer:
+                    variants["attend ragged"] = "attend_wide.cu", "attend_wide", sizes | {"FP8": False}
+                continue
+            variants[f"attend {block_heads}"] = "attend.cu", "attend_latent", sizes | self._attend_sizes(block_heads)
+        if shape.indexer:
+            sizes = {"HEADS": shape.indexer.heads, "INTERLEAVED": shape.indexer.rope_interleaved}
+            variants["prepare"] = "prepare.cu", "prepare_indexer", sizes
         return variants
 
     def plan_expanded(self, batch: Batch) -> Batch:
@@ -117,32 +198,6 @@ class HopperKernels(TritonKernels):
         )  # fmt: skip
         return query, gates
 
-    def score(self, index: Tensor, query: Tensor, gates: Tensor, batch: Batch, width: int, one_request: bool) -> Tensor:
-        assert self.shape.indexer is not None
-        tokens, pages = len(query), pages_for(width)
-        scores = gates.new_empty(tokens, pages * PAGE_TOKENS)
-        slots = self.card.multiprocessors * _SCORE_RESIDENT
-        kernel, grid = "score", (max(min(slots, tokens * (pages + 1)), 2 * tokens), 1)
-        if one_request:
-            groups = math.ceil(tokens / _PREFILL_QUERIES)
-            splits = max(pages // _PREFILL_SCORE_PAGES, math.ceil(slots / groups))
-            kernel, grid = "prefill score", (groups, min(splits, pages))
-        self._kernels[kernel](
-            grid, _WARPGROUP, index, query, gates, *_lookup(batch), scores, scores.stride(0), tokens,
-            self.shape.indexer.topk,
-        )  # fmt: skip
-        return scores
-
-    def top_k(self, scores: Tensor, batch: Batch, out: Tensor) -> None:
-        tokens, k = out.shape
-        blocks_each = int(self.card.multiprocessors * _TOPK_FILL) // tokens
-        cluster = min(1 << max(blocks_each.bit_length() - 1, 0), 8)
-        threads = 1024 if tokens <= self.card.multiprocessors else 512
-        if tokens > 2 * self.card.multiprocessors:
-            threads = next((few for length, few in _TOPK_SHORT.items() if scores.shape[1] <= length), threads)
-        kernel = self._kernels[f"top-k {cluster} x {threads}"]
-        kernel((tokens * cluster, 1), threads, scores, scores.stride(0), *_lookup(batch), out, k)
-
     def store(self, kv: Tensor, slots: Tensor, latent: Tensor, rope_key: Tensor) -> None:
         if not self.shape.fp8_cache:
             super().store(kv, slots, latent, rope_key)
@@ -163,40 +218,43 @@ class HopperKernels(TritonKernels):
         return self._attend(kv, query, batch.page_table, self.limits.max_context, batch)[0]
 
     def _block_heads(self, tokens: int) -> int:
-        heads = self.shape.heads
-        if heads > 32:
-            return _WIDE if tokens * heads >= _WIDE_FROM else 16
-        return 8 if heads <= 8 else 32 if heads > 16 and tokens * heads >= _32_HEADS_FROM else 16
-
-    def _attend_resident(self, block_heads: int) -> int:
-        return 3 if self.shape.fp8_cache and block_heads < 32 else 2
-
-    def _splits(self, blocks: int, block_heads: int, keys: int) -> int:
-        """Two blocks for each multiprocessor, or as many as fit while the splits are few. Each adds to the merge."""
-        count, resident = self.card.multiprocessors, self._attend_resident(block_heads)
-        if block_heads == _WIDE:
-            return _wide_splits(blocks, count)
-        wanted = max(2 * count // blocks, min(resident * count // blocks, 5))
-        return max(1, min(wanted, max(16, 2 * _MAX_SPLITS // blocks), _MAX_SPLITS, keys // _TILE_KEYS))
+        if self.shape.heads <= 32:
+            return super()._block_heads(tokens)
+        return _WIDE if tokens * self.shape.heads >= _WIDE_FROM else 16
 
     def _attend(self, kv: Tensor, query: Tensor, table: Tensor, keys: int, batch: Batch) -> tuple[Tensor, Tensor]:
-        tokens, heads, _ = query.shape
-        block_heads = self._block_heads(tokens)
-        blocks = tokens * math.ceil(heads / block_heads)
-        splits = self._splits(blocks, block_heads, keys)
-        parts = query.new_empty(tokens, heads, splits, self.shape.latent_dim)
-        part_lse = query.new_empty(tokens, heads, splits, dtype=torch.float32)
+        block_heads, grid, parts, part_lse = self._parts(query, keys)
         is_ragged = self.shape.fp8_cache and kv.dtype != torch.uint8
         self._kernels["attend ragged" if is_ragged else f"attend {block_heads}"](
-            (blocks, splits), _WARPGROUP * (4 if block_heads == _WIDE else 1), query, *query.stride()[:2], kv, table,
-            table.stride(0), batch.positions, batch.rows, parts, part_lse, heads, keys, self.shape.scale / math.log(2),
+            grid, _WARPGROUP * (4 if block_heads == _WIDE else 1), query, *query.stride()[:2], kv, table,
+            table.stride(0), batch.positions, batch.rows, parts, part_lse, query.shape[1], keys,
+            self.shape.scale / math.log(2),
         )  # fmt: skip
-        if splits == 1:
-            return parts[:, :, 0], part_lse[:, :, 0]
-        out, lse = query.new_empty(tokens, heads, self.shape.latent_dim), part_lse.new_empty(tokens, heads)
-        sharers = 1 << ((splits - 1) // 8).bit_length()
-        self._kernels["merge"]((tokens * heads * sharers, 1), 64, parts, part_lse, out, lse, splits, sharers)
-        return out, lse
+        return self._merged(parts, part_lse)
+
+
+class HopperEntries(HopperStages[CompressedShape], TritonEntries):
+    """Attention to a bfloat16 cache stays with Triton."""
+
+    def _variants(self) -> Variants:
+        variants = super()._variants()
+        for block_heads in {self._block_heads(1), self._block_heads(self.limits.max_tokens)}:
+            sizes = self._attend_sizes(block_heads) | {"DENSE": False, "WINDOW": self.shape.window}
+            if self.shape.fp8_cache:
+                variants[f"attend {block_heads}"] = "attend.cu", "attend_latent", sizes
+        return variants
+
+    def attend(self, query: Tensor, sinks: Tensor, table: Tensor, keys: Keys) -> Tensor:
+        if not self.shape.fp8_cache:
+            return super().attend(query, sinks, table, keys)
+        block_heads, grid, parts, part_lse = self._parts(query, self.shape.window + keys.most)
+        self._kernels[f"attend {block_heads}"](
+            grid, _WARPGROUP, query, *query.stride()[:2], keys.entries, keys.table, keys.table.stride(0),
+            keys.positions, keys.rows, parts, part_lse, query.shape[1], keys.most, _WIDTH**-0.5 / math.log(2),
+            keys.own, keys.ring, keys.ring.shape[1], keys.ratio, keys.are_chosen, keys.block, sinks, table,
+            self.shape.norm_eps,
+        )  # fmt: skip
+        return self._merged(parts, part_lse)[0]
 
 
 @functools.cache

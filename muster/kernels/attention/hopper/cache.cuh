@@ -2,9 +2,15 @@
 #pragma once
 #include "common.cuh"
 
-constexpr int PAGE = 64;
-constexpr int LATENT = 512, ROPE = 64, FP8_TOKEN_BYTES = 656;
-constexpr int INDEX_DIM = 128, INDEX_PAGE_BYTES = PAGE * (INDEX_DIM + 4);
+#ifndef RATIO
+#define RATIO 1  // tokens for each of the indexer's keys
+#endif
+
+constexpr int PAGE = 64, PAGE_KEYS = PAGE / RATIO;
+constexpr int LATENT = 512, ROPE = 64, FP8_TOKEN_BYTES = 656, FP8_ENTRY_BYTES = 592;
+constexpr int INDEX_DIM = 128, INDEX_PAGE_BYTES = PAGE_KEYS * (INDEX_DIM + 4);
+
+INLINE int keys_up_to(int position) { return u32(position + 1) / RATIO; }
 
 INLINE void load_four(float (&x)[4], const u16* source) {
   const uint2 raw = load<uint2>(source);

@@ -1,5 +1,6 @@
 // Indexer scores over the paged FP8 keys. A block is one warpgroup, and a page is one product's 64 rows: each warp
-// streams its own 16 keys of it, so the loop needs no block-wide barrier.
+// streams its own 16 keys of it, so the loop needs no block-wide barrier. With a RATIO, that many of the cache's pages
+// stand for one here.
 // Defines: HEADS (32 or 64), STAGES, RESIDENT, and QUERIES: 1 for decode, 4 for consecutive tokens of one request.
 #include "cache.cuh"
 
@@ -21,10 +22,15 @@ struct Share {
   int token, begin, end;  // the first token, and a range of its pages
 };
 
+INLINE int pages_to_score(int position, int topk) {
+  const int keys = keys_up_to(position);
+  return keys > topk ? (keys + PAGE - 1) / PAGE : 0;
+}
+
 // Every token that needs scores gets blocks in proportion to its pages, so ragged lengths keep all of them busy.
 INLINE Share decode_share(const int* positions, int tokens, int topk) {
   const int lane = threadIdx.x % 32;
-  auto pages_of = [&](int token) { return token < tokens && positions[token] >= topk ? positions[token] / PAGE + 1 : 0; };
+  auto pages_of = [&](int token) { return token < tokens ? pages_to_score(positions[token], topk) : 0; };
   int total = 0, active = 0;
   for (int token = lane; token < tokens; token += 32) total += pages_of(token), active += pages_of(token) > 0;
   total = __reduce_add_sync(WARP, total), active = __reduce_add_sync(WARP, active);
@@ -46,7 +52,7 @@ INLINE Share decode_share(const int* positions, int tokens, int topk) {
 
 INLINE Share prefill_share(const int* positions, int tokens, int topk) {
   const int token = (gridDim.x - 1 - blockIdx.x) * QUERIES, last = positions[min(token + QUERIES, tokens) - 1];
-  const int pages = last >= topk ? last / PAGE + 1 : 0;
+  const int pages = pages_to_score(last, topk);
   return {token, int(pages * blockIdx.y / gridDim.y), int(pages * (blockIdx.y + 1) / gridDim.y)};
 }
 
@@ -63,13 +69,17 @@ extern "C" __global__ void __launch_bounds__(128, RESIDENT) score_pages(
   const int thread = thread_index<128>(), warp = thread / 32, lane = thread % 32, g = lane / 4, t = lane % 4;
   const Share share = QUERIES == 1 ? decode_share(positions, tokens, topk) : prefill_share(positions, tokens, topk);
   const int count = share.end - share.begin;
-  table += rows[share.token] * table_stride + share.begin;
+  table += rows[share.token] * table_stride;
+  auto page_at = [&](int place) {  // the last keys' neighbours may lie past the table's row
+    return table[RATIO == 1 ? share.begin + place : min(share.begin * RATIO + place, int(table_stride) - 1)];
+  };
+  const int own_page = 16 * warp / PAGE_KEYS, own_key = 16 * warp % PAGE_KEYS;
   int ahead[STAGES];
 #pragma unroll
-  for (int i = 0; i < STAGES; i++) ahead[i] = i < count ? table[i] : 0;
+  for (int i = 0; i < STAGES; i++) ahead[i] = i < count ? page_at(i * RATIO + own_page) : 0;
   // L2 is coherent, so it may be warmed even while the newest key is still being written.
-  if (QUERIES == 1 && thread < min(count, PREFETCHED_PAGES))
-    prefetch_l2(index + i64(table[thread]) * INDEX_PAGE_BYTES, INDEX_PAGE_BYTES);
+  if (QUERIES == 1 && thread < min(count, PREFETCHED_PAGES) * RATIO)
+    prefetch_l2(index + i64(page_at(thread)) * INDEX_PAGE_BYTES, INDEX_PAGE_BYTES);
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (count == 0) return;
@@ -77,11 +87,11 @@ extern "C" __global__ void __launch_bounds__(128, RESIDENT) score_pages(
   auto fetch = [&](int step, int stage, int page) {
     if (step < count) {
       const u8* source = index + i64(page) * INDEX_PAGE_BYTES + 16 * lane;
-      const u8* keys = source + 16 * INDEX_DIM * warp;
+      const u8* keys = source + INDEX_DIM * own_key;
       const u32 target = shared_address(&shared.stages[stage][warp]);
 #pragma unroll
       for (int i = 0; i < 4; i++) copy_async(target + swizzle(32 * (i % 2) + lane) + i / 2 * 1024, keys + 512 * i);
-      if (lane < 4) copy_async(target + 16 * (INDEX_DIM + lane), source + PAGE * INDEX_DIM + 64 * warp);
+      if (lane < 4) copy_async(target + 16 * (INDEX_DIM + lane), source + PAGE_KEYS * INDEX_DIM + 4 * own_key);
     }
     commit_copies();
   };
@@ -120,7 +130,7 @@ extern "C" __global__ void __launch_bounds__(128, RESIDENT) score_pages(
     for (int k = 0; k < 4; k++) load_matrices(keys[k], shared_address(mine.keys) + swizzle(lane % 16 * 8 + 2 * k + lane / 16));
     const float scales[2] = {mine.scales[g], mine.scales[g + 8]};
     fetch(step + STAGES - 1, (stage == 0 ? STAGES : stage) - 1, next_page);
-    if (step + STAGES < count) next_page = table[step + STAGES];
+    if (step + STAGES < count) next_page = page_at((step + STAGES) * RATIO + own_page);
 
     auto multiply = [&](int q) {
       begin_products();

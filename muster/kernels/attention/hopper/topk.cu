@@ -19,7 +19,7 @@ struct Shared {
   int counts[BINS];
   int slots[GATHERED];
   u32 marks[SLICE / 32];  // a bit for each score of the slice
-  int pages[SLICE / PAGE];
+  int pages[SLICE / PAGE_KEYS];
   int per_warp[32];
   float lows[32], highs[32];
   int above[CLUSTER];  // how many scores each block has over the candidates
@@ -111,7 +111,7 @@ template <int BLOCKS> INLINE void select_row(const float* scores, const int* tab
   const int thread = thread_index<THREADS>(), warp = thread / 32, lane = thread % 32;
   const int share = (length + BLOCKS * PAGE - 1) / (BLOCKS * PAGE) * PAGE, begin = rank * share;
   const Slice slice{scores + begin, begin, max(0, min(share, length - begin))};
-  for (int i = thread; i * PAGE < slice.length; i += THREADS) shared.pages[i] = table[begin / PAGE + i];
+  for (int i = thread; i * PAGE_KEYS < slice.length; i += THREADS) shared.pages[i] = table[begin / PAGE_KEYS + i];
   for (int i = thread; i < BINS; i += THREADS) shared.counts[i] = 0;
   if (thread == 0) shared.filled = shared.winners_before = 0;
   wait_for_previous_kernel();
@@ -206,7 +206,7 @@ template <int BLOCKS> INLINE void select_row(const float* scores, const int* tab
 #pragma unroll
   for (int peer = 0; peer < BLOCKS - 1; peer++) target += peer < rank ? shared.above[peer] : 0;
   for (int group = from; group < to; group++) {
-    const int slot = shared.pages[group / 8] * PAGE + group % 8 * 8;
+    const int slot = shared.pages[group / (PAGE_KEYS / 8)] * PAGE_KEYS + group % (PAGE_KEYS / 8) * 8;
     for (u32 bits = marks[group]; bits; bits &= bits - 1) *target++ = slot + __ffs(bits) - 1;
   }
   if (!gathers) return;
@@ -220,12 +220,12 @@ __cluster_dims__(CLUSTER, 1, 1)
 #endif
 top_k(const float* scores, i64 scores_stride, const int* positions, const int* rows, const int* table,
       i64 table_stride, int* out, int k) {
-  const int token = blockIdx.x / CLUSTER, rank = blockIdx.x % CLUSTER, length = positions[token] + 1;
+  const int token = blockIdx.x / CLUSTER, rank = blockIdx.x % CLUSTER, length = keys_up_to(positions[token]);
   table += rows[token] * table_stride, scores += token * scores_stride, out += i64(token) * k;
   if (length <= k) {
     wait_for_previous_kernel();
     for (int at = rank * THREADS + threadIdx.x; at < k; at += CLUSTER * THREADS)
-      out[at] = at < length ? table[at / PAGE] * PAGE + at % PAGE : -1;
+      out[at] = at < length ? table[at / PAGE_KEYS] * PAGE_KEYS + at % PAGE_KEYS : -1;
   } else if (CLUSTER > 1 && length > ALONE) {
     select_row<CLUSTER>(scores, table, out, length, k, rank);
   } else if (rank == 0) {

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from muster.kernels.attention.interface import Batch, GroupedShape, LatentShape
+from muster.kernels.attention.interface import Batch, CompressedShape, GroupedShape, LatentShape
 from muster.kernels.attention.portable.fp8 import PAGE, load_heads, load_latents
 from muster.kernels.card import Card
 from muster.kernels.overlap import follow_previous, let_next_start, overlaps, wait_for_previous
@@ -29,7 +29,7 @@ class Tiling(NamedTuple):
     resident: int  # programs to aim for on each multiprocessor
 
 
-def tiling_for(shape: GroupedShape | LatentShape, card: Card, *, shared_keys: bool) -> Tiling:
+def tiling_for(shape: GroupedShape | LatentShape | CompressedShape, card: Card, *, shared_keys: bool) -> Tiling:
     roomy = card.shared_bytes > 200_000
     if isinstance(shape, GroupedShape):
         heads, keys = next_power_of_2(shape.heads // shape.kv_heads), 64 if shape.head_dim <= 128 else 32
@@ -75,11 +75,16 @@ def attend(
         card.native_fp8, tiling.tokens, tiling.heads, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
         launch_pdl=overlaps(),
     )  # fmt: skip
+    return merged(parts, part_lse)
+
+
+def merged(parts: Tensor, part_lse: Tensor) -> tuple[Tensor, Tensor]:
+    tokens, heads, splits, width = parts.shape
     if splits == 1:
         return parts[:, :, 0], part_lse[:, :, 0]
-    out, lse = query.new_empty(tokens, heads, width), part_lse.new_empty(tokens, heads)
-    channels = min(padded, 256)
-    _merge[tokens * heads, padded // channels](
+    out, lse = parts.new_empty(tokens, heads, width), part_lse.new_empty(tokens, heads)
+    channels = min(next_power_of_2(width), 256)
+    _merge[tokens * heads, cdiv(width, channels)](
         parts, part_lse, out, lse, splits, width, channels, MAX_SPLITS, 16, launch_pdl=overlaps()
     )
     return out, lse
@@ -156,15 +161,32 @@ def _attend(
             values = tl.load(cached[:, None] + KV_HEADS * WIDTH + channel, valid[:, None] & inside, 0.0)
         seen = at[None, :] <= position[:, None] if BLOCK_TOKENS > 1 else valid[None, :]
         scores = tl.where(seen, scores * scale_log2, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None])
-        total, peak = total * fade + tl.sum(weights, 1), new_peak
+        mixed, total, peak = accumulate(mixed, total, peak, scores, values)
 
     let_next_start()  # no sooner, or its programs would pile onto the few multiprocessors with room
     part = (token * HEADS + head) * tl.num_programs(1) + tl.program_id(1)
+    store_part(parts, part_lse, part, real, mixed, total, peak, WIDTH)
+
+
+@triton.jit
+def accumulate(
+    mixed: tl.tensor, total: tl.tensor, peak: tl.tensor, scores: tl.tensor, values: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A turn of the running softmax, to base 2."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None])
+    return mixed, total * fade + tl.sum(weights, 1), new_peak
+
+
+@triton.jit
+def store_part(
+    parts: tl.tensor, part_lse: tl.tensor, part: tl.tensor, real: tl.tensor, mixed: tl.tensor, total: tl.tensor,
+    peak: tl.tensor, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    channel = tl.arange(0, mixed.shape[1])
     divisor = tl.where(total > 0, total, 1.0)
-    tl.store(parts + part[:, None] * WIDTH + channel, mixed * (1 / divisor)[:, None], real[:, None] & inside)
+    tl.store(parts + part[:, None] * WIDTH + channel, mixed * (1 / divisor)[:, None], real[:, None] & (channel < WIDTH))
     tl.store(part_lse + part, tl.where(total == 0, -float("inf"), (peak + tl.log2(divisor)) * _LN2), real)
 
 

@@ -1,14 +1,28 @@
 """The Triton kernels, assembled."""
 
+from typing import Generic, TypeVar
+
 import torch
 from torch import Tensor
 
-from muster.kernels.attention.interface import Batch, GroupedShape, IndexerInput, LatentShape, LayerCache, Limits, Span
+from muster.kernels.attention.interface import (
+    Batch,
+    CompressedShape,
+    GroupedShape,
+    IndexerInput,
+    IndexerShape,
+    LatentShape,
+    LayerCache,
+    Limits,
+    Span,
+)
 from muster.kernels.attention.paged import PagedBackend
 from muster.kernels.attention.portable import attend, indexer, topk
 from muster.kernels.attention.portable.cache import store_latents, store_pair
 from muster.kernels.attention.runs import blocks_of, join, runs_by, vector_rows
 from muster.kernels.card import Card
+
+Selecting = TypeVar("Selecting", bound=LatentShape | CompressedShape)
 
 RAGGED_MIN_TOKENS = 128
 RAGGED_MAX_CONTEXT_PER_TOKEN = 128  # so the bfloat16 copy holds at most this many keys for each token of the step
@@ -66,15 +80,39 @@ class TritonGrouped(PagedBackend[GroupedShape]):
         return self._dense(kv, query)
 
 
-class TritonKernels:
+class TritonSelection(Generic[Selecting]):
+    """An indexer's scores and their top-k."""
+
+    bytes_per_score = 8  # its own four, and what the top-k's rounds hand on
+
+    def __init__(self, shape: Selecting, limits: Limits, device: torch.device, card: Card) -> None:
+        self.shape: Selecting = shape
+        self.limits, self.device, self.card = limits, device, card
+
+    @property
+    def indexer(self) -> IndexerShape:
+        assert self.shape.indexer is not None
+        return self.shape.indexer
+
+    def score(self, index: Tensor, query: Tensor, gates: Tensor, batch: Batch, width: int, one_request: bool) -> Tensor:
+        """float32 [tokens, width or more]. Past a token's last key, and in rows within top-k, it is undefined.
+
+        `one_request` says that the tokens are consecutive ones of a single request.
+        """
+        return indexer.score(index, query, gates, batch, width, self.indexer, one_request, self.card)
+
+    def top_k(self, scores: Tensor, batch: Batch, out: Tensor) -> None:
+        """Fills int32 [tokens, k] with slots, then -1. A row that is no longer than k does not read its scores."""
+        topk.top_k(scores, batch, out, self.indexer.ratio)
+
+
+class TritonKernels(TritonSelection[LatentShape]):
     """The stages of latent attention. The other GPU backends derive from this and replace the stages that they have."""
 
     prefills_in_graphs = True
 
-    bytes_per_score = 8  # its own four, and what the top-k's rounds hand on
-
     def __init__(self, shape: LatentShape, limits: Limits, device: torch.device, card: Card) -> None:
-        self.shape, self.limits, self.device, self.card = shape, limits, device, card
+        super().__init__(shape, limits, device, card)
         self.tiling = attend.tiling_for(shape, card, shared_keys=False)
         self._dense = DenseAttention(shape, card)
 
@@ -95,20 +133,7 @@ class TritonKernels:
 
         Both are undefined for a token within top-k.
         """
-        assert self.shape.indexer is not None
-        return indexer.prepare(index, given, batch, self.shape.indexer)
-
-    def score(self, index: Tensor, query: Tensor, gates: Tensor, batch: Batch, width: int, one_request: bool) -> Tensor:
-        """float32 [tokens, width or more]. Past a token's position, and in rows within top-k, it is undefined.
-
-        `one_request` says that the tokens are consecutive ones of a single request.
-        """
-        assert self.shape.indexer is not None
-        return indexer.score(index, query, gates, batch, width, self.shape.indexer.topk, one_request, self.card)
-
-    def top_k(self, scores: Tensor, batch: Batch, out: Tensor) -> None:
-        """Fills int32 [tokens, k] with slots, then -1. A row that is no longer than k does not read its scores."""
-        topk.top_k(scores, batch, out)
+        return indexer.prepare(index, given, batch, self.indexer)
 
     def store(self, kv: Tensor, slots: Tensor, latent: Tensor, rope_key: Tensor) -> None:
         store_latents(kv, slots, latent, rope_key)

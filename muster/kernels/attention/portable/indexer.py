@@ -33,7 +33,14 @@ def prepare(index: Tensor, given: IndexerInput, batch: Batch, sizes: IndexerShap
 
 
 def score(
-    index: Tensor, query: Tensor, gates: Tensor, batch: Batch, width: int, topk: int, one_request: bool, card: Card
+    index: Tensor,
+    query: Tensor,
+    gates: Tensor,
+    batch: Batch,
+    width: int,
+    sizes: IndexerShape,
+    one_request: bool,
+    card: Card,
 ) -> Tensor:
     tokens, heads, head_dim = query.shape
     scores = gates.new_empty(tokens, pages_for(width) * PAGE_TOKENS)
@@ -43,8 +50,8 @@ def score(
     splits = min(cdiv(8 * card.multiprocessors, blocks), pages_for(width))
     _score[blocks, splits](
         index, query, gates, batch.positions, batch.rows, batch.page_table, batch.page_table.stride(0), scores,
-        scores.stride(0), tokens, topk, heads, head_dim, padded, queries, card.native_fp8, num_stages=4,
-        launch_pdl=overlaps(),
+        scores.stride(0), tokens, sizes.topk, heads, head_dim, padded, queries, card.native_fp8, sizes.ratio,
+        num_stages=4, launch_pdl=overlaps(),
     )  # fmt: skip
     return scores
 
@@ -60,14 +67,29 @@ def _rotate(
     leads = channel % 2 == 0 if INTERLEAVED else channel < ROPE // 2
     cos = tl.load(angles[:, None] + pair, (channel < ROPE)[None, :], 1.0)
     sin = tl.load(angles[:, None] + ROPE // 2 + pair, (channel < ROPE)[None, :], 0.0)
-    values = values * cos + partners * tl.where(leads[None, :], -sin, sin)
+    return hadamard(values * cos + partners * tl.where(leads[None, :], -sin, sin))
 
+
+@triton.jit
+def hadamard(values: tl.tensor) -> tl.tensor:
+    """Of 16 rows or more."""
+    WIDTH: tl.constexpr = values.shape[1]
+    channel = tl.arange(0, WIDTH)
     parity = channel[:, None] & channel[None, :]
     parity ^= parity >> 4
     signs = (1.0 - 2.0 * ((0x6996 >> (parity & 0xF)) & 1)).to(tl.bfloat16)  # 0x6996 lists the nibbles' parities
     high = values.to(tl.bfloat16)  # two bfloat16 terms keep 16 bits, far more than FP8 will
     low = (values - high.to(tl.float32)).to(tl.bfloat16)
     return tl.dot(high, signs, tl.dot(low, signs)) * WIDTH**-0.5
+
+
+@triton.jit
+def store_keys(index: tl.tensor, slot: tl.tensor, raw: tl.tensor, scale: tl.tensor, KEYS: tl.constexpr) -> None:
+    """Each row at its slot, unless that is negative. A page has KEYS."""
+    WIDTH: tl.constexpr = raw.shape[1]
+    page = index + slot // KEYS * (KEYS * (WIDTH + 4))
+    tl.store((page + slot % KEYS * WIDTH)[:, None] + tl.arange(0, WIDTH), raw, (slot >= 0)[:, None])
+    tl.store((page + KEYS * WIDTH).to(tl.pointer_type(tl.float32)) + slot % KEYS, scale, slot >= 0)
 
 
 @triton.jit(do_not_specialize=["tokens", "gates_token", "gates_head"])
@@ -102,10 +124,7 @@ def _prepare(
     angles = rope_table + tl.maximum(tl.load(positions + token, real, 0), 0) * ROPE
     raw, scale = quantize(_rotate(values, partners, angles, ROPE, INTERLEAVED))
     if is_key:
-        slot = tl.load(slots + token, real, -1).to(tl.int64)
-        page = index + slot // PAGE * (PAGE * (WIDTH + 4))
-        tl.store((page + slot % PAGE * WIDTH)[:, None] + channel, raw, (slot >= 0)[:, None])
-        tl.store((page + PAGE * WIDTH).to(tl.pointer_type(tl.float32)) + slot % PAGE, scale, slot >= 0)
+        store_keys(index, tl.load(slots + token, real, -1).to(tl.int64), raw, scale, PAGE)
     else:
         tl.store(query_out + row[:, None] * WIDTH + channel, raw, real[:, None])
         gate = tl.load(gates + token * gates_token + row % HEADS * gates_head, real).to(tl.float32)
@@ -118,11 +137,13 @@ def _score(
     table: tl.tensor, table_stride: tl.tensor, scores: tl.tensor, scores_stride: tl.tensor,
     tokens: tl.tensor, topk: tl.tensor,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, QUERIES: tl.constexpr, NATIVE: tl.constexpr,
+    RATIO: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program scores a share of the pages for QUERIES consecutive tokens of one request."""
+    """One program scores a share of the keys, RATIO pages at a time, for QUERIES consecutive tokens of a request."""
+    KEYS: tl.constexpr = PAGE // RATIO
     first = (tl.num_programs(0) - 1 - tl.program_id(0)) * QUERIES
     follow_previous()
-    length = tl.load(positions + tl.minimum(first + QUERIES, tokens) - 1) + 1
+    length = (tl.load(positions + tl.minimum(first + QUERIES, tokens) - 1) + 1) // RATIO
     pages = tl.cdiv(length, PAGE)
     share = tl.maximum(tl.cdiv(pages, tl.num_programs(1)), 2)
     begin = tl.program_id(1) * share
@@ -139,10 +160,11 @@ def _score(
         token = first + tl.arange(0, QUERIES)
         target = scores + token[None, :].to(tl.int64) * scores_stride + offset[:, None]
         for step in range(begin, tl.minimum(begin + share, pages)):
-            page = index + tl.load(table + step).to(tl.int64) * (PAGE * (WIDTH + 4))
-            keys = tl.load(page + offset[:, None] * WIDTH + channel)
+            number = step if RATIO == 1 else tl.minimum(step * RATIO + offset // KEYS, table_stride - 1)
+            page = index + tl.load(table + number).to(tl.int64) * (KEYS * (WIDTH + 4))
+            keys = tl.load((page + offset % KEYS * WIDTH)[:, None] + channel)
             keys = keys.to(tl.float8e4nv, bitcast=True) if NATIVE else widen(keys, NATIVE)
-            scale = tl.load((page + PAGE * WIDTH).to(tl.pointer_type(tl.float32)) + offset)
+            scale = tl.load((page + KEYS * WIDTH).to(tl.pointer_type(tl.float32)) + offset % KEYS)
             gated = tl.maximum(tl.dot(keys, queries), 0.0) * gate
             total = tl.sum(tl.reshape(gated, PAGE, QUERIES, PADDED), 2) * scale[:, None]
             tl.store(target + step * PAGE, total, (token < tokens)[None, :])

@@ -18,7 +18,7 @@ _LINE = tl.constexpr(16)  # neighbouring scores, which are read together and mar
 _ABSENT = tl.constexpr(-(2**31))
 
 
-def top_k(scores: Tensor, batch: Batch, out: Tensor) -> None:
+def top_k(scores: Tensor, batch: Batch, out: Tensor, ratio: int) -> None:
     """The rows of `scores` are padded to whole pages."""
     tokens, k = out.shape
     chunk, given, rounds = max(_CHUNK, 4 * next_power_of_2(k)), out, 0
@@ -31,7 +31,7 @@ def top_k(scores: Tensor, batch: Batch, out: Tensor) -> None:
         _select[tokens, chunks](
             scores, given, scores.stride(0), kept_scores, kept, kept.stride(0), batch.positions, batch.rows,
             batch.page_table, batch.page_table.stride(0), out, rounds, k, next_power_of_2(k),
-            chunk.bit_length() - 1, num_warps=8, launch_pdl=overlaps(),
+            chunk.bit_length() - 1, ratio, num_warps=8, launch_pdl=overlaps(),
         )  # fmt: skip
         if chunks == 1:
             return
@@ -43,12 +43,13 @@ def _select(
     scores: tl.tensor, given: tl.tensor, stride: tl.tensor, kept_scores: tl.tensor, kept: tl.tensor,
     kept_stride: tl.tensor, positions: tl.tensor, rows: tl.tensor, table: tl.tensor, table_stride: tl.tensor,
     out: tl.tensor, rounds: tl.tensor, K: tl.constexpr, K_BLOCK: tl.constexpr, CHUNK_BITS: tl.constexpr,
+    RATIO: tl.constexpr,
 ) -> None:  # fmt: skip
     """After the first round, `given` holds the position of each score. A row's last round writes `out`, not `kept`."""
     CHUNK: tl.constexpr = 1 << CHUNK_BITS
     token, begin = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK
     follow_previous()
-    length = tl.load(positions + token) + 1
+    length = (tl.load(positions + token) + 1) // RATIO
     for _ in range(rounds):
         length = tl.where(length <= CHUNK, -1, length // CHUNK * K + tl.minimum(length % CHUNK, K))
     if (length < 0) | (begin >= tl.maximum(length, 1)):
@@ -62,7 +63,8 @@ def _select(
         at = begin + _nth_marked(_mark_best(scores + begin, length - begin, K, CHUNK), place, CHUNK_BITS)
     position = tl.where(rounds > 0, tl.load(given + token * stride + at, taken & (rounds > 0), 0), at)
     if length <= CHUNK:
-        slot = tl.load(table + position // PAGE, taken, 0) * PAGE + position % PAGE
+        KEYS: tl.constexpr = PAGE // RATIO
+        slot = tl.load(table + position // KEYS, taken, 0) * KEYS + position % KEYS
         tl.store(out + token * K + place, tl.where(taken, slot, -1), place < K)
     else:
         kept_at = token * kept_stride + tl.program_id(1) * K + place
