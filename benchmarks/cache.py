@@ -1,35 +1,36 @@
-"""What the host tier and a prefill pool give. Each command launches MODEL on this machine, with random weights.
+"""What the host tier and a prefill pool give. MODEL is launched on this machine, with random weights.
 
-python benchmarks/cache.py pauses MODEL [--tokens 100000]     a kill, an evicted prompt, and a load with no reuse
-python benchmarks/cache.py trace MODEL FILE [--sglang]        a trace with the tier and without, and SGLang's
-python benchmarks/cache.py pool MODEL                         the gaps between tokens, with a prefill pool and without
+python benchmarks/cache.py pauses MODEL          a kill, an evicted prompt, and a load with no reuse
+python benchmarks/cache.py trace FILE URL...     a trace's conversations on servers that are running
+python benchmarks/cache.py pool MODEL            the gaps between tokens, with a prefill pool and without
 """
 
+import contextlib
 import itertools
 import json
 import os
 import random
-import shlex
 import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import click
+import msgspec
 import numpy as np
 
 import muster
-from muster.bench.compare.client import Client
-from muster.bench.compare.command import running
-from muster.system.network import LOOPBACK, Address
+from muster.bench.serve.trace import Entry, read_entries
 
 CALM_S = 10  # for the spare's imports, and the graphs
 GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
-PORT = 30000
 
 gib_option = click.option("--gib", default=80.0, help="Of the host tier.")
 
@@ -43,8 +44,14 @@ def prompt(length: int) -> list[int]:
     return random.choices(range(10, 200), k=length)
 
 
-def launch(model: str, **options: Any) -> muster.Deployment:
-    return muster.launch(model, load_format="dummy", port=0, max_restarts=100, **options)
+@contextlib.contextmanager
+def launch(model: str, **options: Any) -> Iterator[muster.Deployment]:
+    """Detached, so that each has a Ray of its own, and two can share a GPU."""
+    with muster.launch(model, load_format="dummy", port=0, max_restarts=100, detach=True, **options) as deployment:
+        try:
+            yield deployment
+        finally:
+            deployment.stop()
 
 
 def arrivals(deployment: muster.Deployment, tokens: list[int], count: int) -> Iterator[float]:
@@ -111,41 +118,33 @@ def pauses(model: str, tokens: int, load: str, repeats: int, gib: float) -> None
 
 
 @main.command()
-@click.argument("model")
-@click.argument("file")
-@click.option("--cache-tokens", default=400_000, help="On the GPU, for every server.")
-@click.option("--concurrency", default=4)
-@click.option("--requests", default=400)
-@click.option("--scale", default=1.0)
-@click.option("--sglang", is_flag=True, help="Run SGLang too, with its own host cache and without.")
-@gib_option
-def trace(
-    model: str, file: str, cache_tokens: int, concurrency: int, requests: int, scale: float, sglang: bool, gib: float
-) -> None:
-    alike = f"{shlex.quote(model)} --load-format dummy --port {PORT} --max-total-tokens {cache_tokens}"
-    ours = f"{sys.executable} -m muster launch {alike} --host-cache-gib"
-    servers = {"muster": f"{ours} 0", "muster with its tier": f"{ours} {gib}"}
-    if sglang:  # with the flags of against_sglang.sh
-        theirs = (
-            "env SGLANG_JIT_DEEPGEMM_PRECOMPILE=0 SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo "
-            f"{sys.executable} -m sglang.launch_server --model-path {alike} --host {LOOPBACK} --skip-tokenizer-init "
-            "--grammar-backend none --mem-fraction-static 0.95 --chunked-prefill-size 8192 --max-running-requests 128"
+@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("urls", nargs=-1, required=True)
+@click.option("--sessions", default=24, help="The first so many conversations, which all go on at once.")
+@click.option("--turns", type=(int, int), default=(15, 20), help="The first and the last that are timed.")
+@click.option("--seed", default=0)
+def trace(file: Path, urls: tuple[str, ...], sessions: int, turns: tuple[int, int], seed: int) -> None:
+    """Each server first gets the turn before those, as one that has been serving would have."""
+    talks: dict[object, list[Entry]] = defaultdict(list)
+    for entry in read_entries(file, sys.maxsize):
+        talks[entry.session].append(entry)
+
+    def replay(url: str, first: int, last: int) -> dict[str, Any]:
+        entries = [entry for talk in list(talks.values())[:sessions] for entry in talk[first - 1 : last]]
+        with tempfile.NamedTemporaryFile(buffering=0) as part:
+            part.write(msgspec.json.Encoder().encode_lines(entries))
+            return bench_serve(url, "--trace", part.name, "--token-ids", "--seed", seed, "--concurrency", sessions)
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda url: replay(url, turns[0] - 1, turns[0] - 1), urls))
+    for url in urls:
+        level = replay(url, *turns)
+        print(
+            f"{url}: {level['output_tokens_per_s']:,.1f} output tokens/s, "
+            f"{(level['cached_tokens'] or 0) / level['prompt_tokens']:.1%} cached, "
+            f"first token {level['first_token_ms']['p50']:,.0f} ms in the median",
+            flush=True,
         )
-        hierarchical = f"{theirs} --enable-hierarchical-cache --hicache-size {round(gib * 2**30 / 1e9)}"
-        servers |= {"SGLang with its tier": hierarchical, "SGLang": theirs}
-    address, flags = Address(LOOPBACK, PORT), ("--concurrency", concurrency, "--requests", requests, "--scale", scale)
-    for name, command in servers.items():
-        try:
-            with running(name, shlex.split(command), address, Client(address, 200)):
-                level = bench_serve(f"http://{address}", "--trace", file, "--seed", 0, *flags)
-        except (muster.MusterError, subprocess.CalledProcessError) as error:
-            print(f"{name} did not run: {error}")
-        else:
-            print(
-                f"{name}: {level['output_tokens_per_s']:,.1f} output tokens/s, "
-                f"{(level['cached_tokens'] or 0) / level['prompt_tokens']:.0%} cached, "
-                f"first token {level['first_token_ms']['p50']:,.0f} ms in the median"
-            )
 
 
 @main.command()

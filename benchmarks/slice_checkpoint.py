@@ -1,17 +1,19 @@
-"""python benchmarks/slice_checkpoint.py FOLDER [NAME]: writes weights for models/NAME, by default deepseek-v3.2-rank.
+"""Writes weights for a model of benchmarks/models into FOLDER.
 
 They have the published layout, so any engine loads the same weights. They are random but of realistic size, since
 weights near zero send every token to the same experts and flatter a server.
 """
 
 import json
-import sys
+import sysconfig
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
+import click
 import torch
 from safetensors.torch import save_file
+from tokenizers import ByteLevelBPETokenizer
 
 from muster.configs.engine import EngineSettings
 from muster.configs.geometry import Geometry
@@ -27,6 +29,20 @@ from muster.workers.weights.loader import Loader
 from muster.workers.weights.sources import Seeded
 
 MODELS = Path(__file__).with_name("models")
+ENDS = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
+TEMPLATE = """\
+{%- if tools %}<|im_start|>system
+Call a tool as <tool_call>{"name": ..., "arguments": ...}</tool_call>.
+These are the tools: {{ tools | tojson }}<|im_end|>
+{% endif %}
+{%- for message in messages %}<|im_start|>{{ message.role }}
+{{ message.content or "" }}
+{%- for call in message.tool_calls or [] %}<tool_call>
+{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
+</tool_call>{% endfor %}<|im_end|>
+{% endfor %}
+{%- if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
 
 
 class _Listing(Seeded):
@@ -74,11 +90,28 @@ def write_checkpoint(config: Mapping[str, object], folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
-def main(folder: str, name: str = "deepseek-v3.2-rank") -> None:
-    write_checkpoint(json.loads((MODELS / name / "config.json").read_text()), Path(folder))
+def write_tokenizer(vocab: int, folder: Path) -> None:
+    """Trained on Python's standard library, with a chat template that has tools."""
+    tokenizer, files = ByteLevelBPETokenizer(), sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    tokenizer.train(list(map(str, files)), vocab, show_progress=False, special_tokens=list(ENDS.values()))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = ENDS | {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+@click.command(help=__doc__)
+@click.argument("folder", type=click.Path(path_type=Path))
+@click.argument("name", default="deepseek-v3.2-rank")
+@click.option("--layers", type=click.IntRange(1), help="Only so many.")
+@click.option("--tokenizer", is_flag=True, help="Write a tokenizer too.")
+def main(folder: Path, name: str, layers: int | None, tokenizer: bool) -> None:
+    config = json.loads((MODELS / name / "config.json").read_text())
+    if layers:
+        config["num_hidden_layers"] = layers
+    write_checkpoint(config, folder)
+    if tokenizer:
+        write_tokenizer(config["vocab_size"], folder)
 
 
 if __name__ == "__main__":
-    if not sys.argv[1:]:
-        sys.exit(__doc__)
-    main(*sys.argv[1:])
+    main()

@@ -8,6 +8,17 @@ import click
 
 from muster.errors import ConfigError
 
+LOAD_KINDS = ("greedy", "sampled", "tools", "schema", "logprobs")
+
+# Short values and no end, so that random weights too pass through keys, strings, numbers and enums.
+_FIELDS = {
+    "name": {"type": "string", "maxLength": 24},
+    "age": {"type": "integer", "minimum": 0, "maximum": 150},
+    "role": {"enum": ["owner", "editor", "viewer"]},
+}
+RECORD = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS), "additionalProperties": False}
+RECORDS = {"type": "array", "items": RECORD, "minItems": 1000}
+
 
 class Decode(NamedTuple):
     batch: int
@@ -24,11 +35,11 @@ class Load(NamedTuple):
     clients: int
     prompt: int
     reply: int
-    sampled: bool = False
+    kind: str = "greedy"
 
     @property
     def label(self) -> str:
-        return f"{self.clients} clients at {self.prompt} + {self.reply}{', sampled' if self.sampled else ''}"
+        return f"{self.clients} clients at {self.prompt} + {self.reply}, {self.kind}".removesuffix(", greedy")
 
 
 class Conversations(NamedTuple):
@@ -77,10 +88,12 @@ def chosen_shapes(
     return list(prompts), [_decode(text) for text in decodes]
 
 
-def parse_load(text: str, *, sampled: bool = False) -> Load:
-    if not (match := re.fullmatch(r"([1-9]\d{0,3})x([1-9]\d{0,7})\+([1-9]\d{0,5})", text)):
+def parse_load(text: str) -> Load:
+    if not (match := re.fullmatch(r"([1-9]\d{0,3})x([1-9]\d{0,7})\+([1-9]\d{0,5})(?::(.*))?", text)):
         raise ConfigError(f"the load {text!r} is not CLIENTSxPROMPT+REPLY, such as 16x200+64")
-    return Load(int(match[1]), int(match[2]), int(match[3]), sampled)
+    if (kind := match[4] or "greedy") not in LOAD_KINDS:
+        raise ConfigError(f"the load {text!r} is of no kind that is known: {', '.join(LOAD_KINDS)}")
+    return Load(int(match[1]), int(match[2]), int(match[3]), kind)
 
 
 def parse_conversations(text: str) -> Conversations:

@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pynvml
@@ -26,13 +27,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 SMALL = {"device": "cuda", "max_total_tokens": 8192, "max_running_requests": 4, "chunked_prefill_size": 256}
 ON_ONE_GPU = SMALL | {"tp": 2, "ranks_per_gpu": 2}
-ILLEGAL_ACCESS = """
-import torch
-storage = torch._C._construct_storage_from_data_pointer(1 << 40, torch.device("cuda", 0), 1024)
-torch.ones(1, device="cuda")
-torch.empty(0, dtype=torch.uint8, device="cuda").set_(storage).add_(1)
-torch.cuda.synchronize()
-"""
+ILLEGAL_ACCESS = Path(__file__).with_name("illegal_access.py")
 
 
 def alarms(status):
@@ -59,7 +54,7 @@ def test_each_query_answers_or_is_absent_and_the_watch_finds_the_gpu_sound():
 def test_the_xid_of_an_illegal_access_is_noted_and_not_held_against_the_card():
     with deploy(MODEL, **SMALL) as deployment:
         time.sleep(5)  # for the watch to register
-        done = subprocess.run([sys.executable, "-c", ILLEGAL_ACCESS], capture_output=True, text=True, timeout=120)
+        done = subprocess.run([sys.executable, ILLEGAL_ACCESS], capture_output=True, text=True, timeout=120)
         assert "illegal memory access" in done.stderr
         deadline = time.monotonic() + 20
         while not (status := deployment.status()).incidents and time.monotonic() < deadline:

@@ -1,4 +1,4 @@
-"""Timing a server's /generate from outside. Prompts are fresh random ids: a prefix cache helps only conversations."""
+"""Timing a server from outside. Prompts are fresh random ids: a prefix cache helps only conversations."""
 
 import http.client
 import itertools
@@ -9,7 +9,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from muster.bench.shapes import Conversations, Load
+from muster.bench.serve.requests import WORDS
+from muster.bench.shapes import RECORD, RECORDS, Conversations, Load
 from muster.errors import DeploymentError
 from muster.protocol.sse import DONE, event_data
 from muster.system.network import Address
@@ -17,7 +18,7 @@ from muster.system.network import Address
 _REPLY_S = 300
 _SETTLE_TOKENS = 8
 _TURNS = 6  # requests for each client of a load
-_GREEDY, _SAMPLED = {"temperature": 0.0}, {"temperature": 0.7, "top_p": 0.95}
+_TOOLS = [{"type": "function", "function": {"name": name, "parameters": RECORD}} for name in ("add", "find", "remove")]
 
 
 class Arrival(NamedTuple):
@@ -28,6 +29,11 @@ class Arrival(NamedTuple):
 class _Request(NamedTuple):
     prompt: list[int]
     new_tokens: int
+
+
+class _Call(NamedTuple):
+    route: str
+    body: str
 
 
 class Throughput(NamedTuple):
@@ -67,7 +73,7 @@ class Client:
                 for _ in range(_TURNS):
                     job.append(request(job[-1].prompt, load.turn))
                 del job[0]
-        began, streams = self._generate(load.clients, jobs, isinstance(load, Load) and load.sampled)
+        began, streams = self._generate(load.clients, jobs, load.kind if isinstance(load, Load) else "greedy")
         seconds = max(stream[-1].time for stream in streams) - began
         gaps = sorted(b.time - a.time for stream in streams for a, b in itertools.pairwise(stream)) or [0.0]
         return Throughput(sum(stream[-1].tokens for stream in streams) / seconds, gaps[len(gaps) * 99 // 100] * 1e3)
@@ -76,31 +82,36 @@ class Client:
         return random.choices(range(self._vocab), k=count)
 
     def _generate(
-        self, clients: int, jobs: list[list[_Request]], sampled: bool = False
+        self, clients: int, jobs: list[list[_Request]], kind: str = "greedy"
     ) -> tuple[float, list[list[Arrival]]]:
         """A client takes a job, and sends its requests in turn.
 
         Bodies are made before the clock starts and events parsed after it stops, to keep this process out of it.
         """
-        bodies = [[_body(request, sampled) for request in job] for job in jobs]
+        bodies = [[_call(request, kind) for request in job] for job in jobs]
         began = time.perf_counter()
         with ThreadPoolExecutor(clients) as threads:
             replies = list(threads.map(lambda own: list(map(self._post, own)), bodies))
-        streams = [[Arrival(at, _tokens_in(event)) for at, event in reply] for reply in itertools.chain(*replies)]
+        streams = [
+            [Arrival(at, tokens) for at, event in reply if (tokens := _tokens_in(event))]
+            for reply in itertools.chain(*replies)
+        ]
         for stream, request in zip(streams, itertools.chain(*jobs), strict=True):
             if not stream or stream[-1].tokens != request.new_tokens:
                 raise DeploymentError(f"a reply ended before its {request.new_tokens} tokens")
         return began, streams
 
-    def _post(self, body: str) -> list[tuple[float, bytes]]:
+    def _post(self, call: _Call) -> list[tuple[float, bytes]]:
         connection = http.client.HTTPConnection(*self._address, timeout=_REPLY_S)
         try:
-            connection.request("POST", "/generate", body, {"Content-Type": "application/json"})
+            connection.request("POST", call.route, call.body, {"Content-Type": "application/json"})
             reply = connection.getresponse()
             if reply.status == http.HTTPStatus.SERVICE_UNAVAILABLE:
                 raise ConnectionError("the server is not ready")
             if reply.status != http.HTTPStatus.OK:
-                raise DeploymentError(f"/generate answered {reply.status}: {reply.read(500).decode(errors='replace')}")
+                raise DeploymentError(
+                    f"{call.route} answered {reply.status}: {reply.read(500).decode(errors='replace')}"
+                )
             return [(time.perf_counter(), event) for event in event_data(reply) if event != DONE]
         except http.client.HTTPException as error:
             raise ConnectionError(f"the reply broke off: {error!r}") from error
@@ -108,16 +119,33 @@ class Client:
             connection.close()
 
 
-def _body(request: _Request, sampled: bool) -> str:
-    sampling = (_SAMPLED if sampled else _GREEDY) | {"max_new_tokens": request.new_tokens, "ignore_eos": True}
-    return json.dumps({"input_ids": request.prompt, "sampling_params": sampling, "stream": True})
+def _call(request: _Request, kind: str) -> _Call:
+    sampling: dict[str, object] = {"temperature": 0.0, "ignore_eos": True}
+    if kind == "tools":  # a word stands for each token
+        text = " ".join(WORDS[token % len(WORDS)] for token in request.prompt)
+        chat = {"messages": [{"role": "user", "content": text}], "tools": _TOOLS, "max_tokens": request.new_tokens}
+        counting = {"include_usage": True, "continuous_usage_stats": True}
+        return _Call("/v1/chat/completions", json.dumps(chat | sampling | {"stream": True, "stream_options": counting}))
+    sampling["max_new_tokens"] = request.new_tokens
+    body = {"input_ids": request.prompt, "sampling_params": sampling, "stream": True}
+    if kind == "sampled":
+        sampling |= {"temperature": 0.7, "top_p": 0.95}
+    elif kind == "schema":
+        sampling |= {"json_schema": json.dumps(RECORDS), "ignore_eos": False}
+    elif kind == "logprobs":
+        body |= {"return_logprob": True, "top_logprobs_num": 5}
+    return _Call("/generate", json.dumps(body))
 
 
 def _tokens_in(event: bytes) -> int:
+    """0 for a chat's event that does not count them."""
     try:
-        return json.loads(event)["meta_info"]["completion_tokens"]
+        parsed = json.loads(event)
+        if "choices" in parsed:
+            return (parsed.get("usage") or {}).get("completion_tokens", 0)
+        return parsed["meta_info"]["completion_tokens"]
     except (ValueError, KeyError):
-        raise DeploymentError(f"/generate sent {event[:500].decode(errors='replace')}") from None
+        raise DeploymentError(f"the server sent {event[:500].decode(errors='replace')}") from None
 
 
 def full_batch_step_ms(streams: list[list[Arrival]]) -> float:

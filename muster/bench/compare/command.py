@@ -21,6 +21,7 @@ from rich.text import Text
 
 from muster.bench.compare.client import Client
 from muster.bench.shapes import (
+    LOAD_KINDS,
     Conversations,
     Load,
     chosen_shapes,
@@ -47,12 +48,9 @@ _PROBE_TOKENS = 16
 @click.option(
     "--load",
     "loads",
-    metavar="CLIENTSxPROMPT+REPLY",
+    metavar="CLIENTSxPROMPT+REPLY[:KIND]",
     multiple=True,
-    help="Time clients that send one request after another, with about these many tokens.",
-)
-@click.option(
-    "--sampled-load", "sampled", metavar="CLIENTSxPROMPT+REPLY", multiple=True, help="The same, sampled with top-p."
+    help=f"Time clients that send one request after another, of about this size. KIND is {', '.join(LOAD_KINDS)}.",
 )
 @click.option(
     "--conversations",
@@ -71,7 +69,6 @@ def compare(
     prompts: tuple[int, ...],
     decodes: tuple[str, ...],
     loads: tuple[str, ...],
-    sampled: tuple[str, ...],
     conversations: tuple[str, ...],
     new_tokens: int,
     repeats: int,
@@ -84,9 +81,8 @@ def compare(
     Each case first runs once untimed, since a server may compile for a new shape.
     """
     commands = dict(map(_named_command, servers))
-    lengths, shapes = chosen_shapes(prompts, decodes, loads + sampled + conversations)
-    mixes: list[Load | Conversations] = [*map(parse_load, loads), *(parse_load(text, sampled=True) for text in sampled)]
-    mixes += map(parse_conversations, conversations)
+    lengths, shapes = chosen_shapes(prompts, decodes, loads + conversations)
+    mixes: list[Load | Conversations] = [*map(parse_load, loads), *map(parse_conversations, conversations)]
     if len(commands) < len(servers):
         raise ConfigError("two servers have the same name")
     address = Address(LOOPBACK, port)

@@ -73,6 +73,7 @@ _MAX_TOKENS = 100_000_000  # of one level, whose prompts and timings are held in
 @click.option("--speed", metavar="X", type=float, default=1.0, help="Replay the trace this many times as fast.")
 @click.option("--scale", metavar="X", type=float, default=1.0, help="Multiply the trace's lengths by this.")
 @click.option("--chat", is_flag=True, help="Use /v1/chat/completions instead of /v1/completions.")
+@click.option("--token-ids", is_flag=True, help="Send prompts as token ids, so that no tokenizer is timed.")
 @click.option("--model", metavar="NAME", help="[default: the one that /v1/models lists]")
 @click.option("--api-key", metavar="KEY", envvar="OPENAI_API_KEY", default="", help="[default: $OPENAI_API_KEY]")
 @click.option("--seed", type=int, help="Of the prompts.  [default: a new one, so that no earlier run has cached them]")
@@ -99,6 +100,7 @@ def serve(
     speed: float,
     scale: float,
     chat: bool,
+    token_ids: bool,
     model: str | None,
     api_key: str,
     seed: int | None,
@@ -114,6 +116,7 @@ def serve(
     from muster.bench.serve.requests import Shape
 
     target, trace = parse_target(url, chat), None
+    _refuse(["token_ids"] if target.chat else [], "needs /v1/completions, as a chat is text")
     if trace_file is None:
         _refuse(["speed", "scale"], "needs --trace")
         levels = _paces(concurrencies, rates, requests, turns)
@@ -134,7 +137,12 @@ def serve(
         raise ConfigError(f"a level may have {_MAX_TOKENS:,} tokens, not {tokens:,}; lower --requests or the lengths")
     seed = secrets.randbelow(10**9) if seed is None else seed
     shape = Shape(
-        prompt_tokens=prompt, new_tokens=new_tokens, shared_tokens=shared_prefix, prefixes=prefixes or 1, turns=turns
+        prompt_tokens=prompt,
+        new_tokens=new_tokens,
+        shared_tokens=shared_prefix,
+        prefixes=prefixes or 1,
+        turns=turns,
+        as_ids=token_ids,
     )
     load = Load(paces=levels, shape=shape, seed=seed, trace=trace)
     report = asyncio.run(measure(target, api_key.strip(), model, load, timeout))

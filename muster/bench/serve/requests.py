@@ -13,7 +13,7 @@ from muster.bench.serve.stream import Reply, RequestFailed
 from muster.errors import ConfigError, DeploymentError, MusterError
 
 # Common enough to be one token each in most vocabularies, so that prompts come out equally long.
-_WORDS = """
+WORDS = """
     the of and to in is that for it as was with be by on not he this are or his from at which but have an had they you
     were their one all we can her has there been if more when will would who so no time people year way day man thing
     world life hand part child eye place work week case point number group problem fact water room area money story
@@ -46,6 +46,7 @@ class Shape:
     shared_tokens: int = 0  # before its first prompt
     prefixes: int = 1  # that the conversations share among them
     turns: int = 1
+    as_ids: bool = False  # also for a server that takes text
 
     @property
     def longest_prompt(self) -> int:
@@ -65,7 +66,7 @@ class Form:
 
     def draw(self, dice: random.Random, length: int) -> Text:
         """Random from its first token on, so that no two share a cached prefix."""
-        return dice.choices(_IDS, k=length) if self.as_ids else " " + " ".join(dice.choices(_WORDS, k=length))
+        return dice.choices(_IDS, k=length) if self.as_ids else " " + " ".join(dice.choices(WORDS, k=length))
 
     def body(self, messages: Sequence[Text]) -> bytes:
         """The user's and the model's, by turns."""
@@ -125,7 +126,7 @@ async def agree_on_form(client: Client, model: str | None, shape: Shape, seed: i
                 return form
         return refusals[0]
 
-    plain = Form(model=model or await _only_model(client), chat=client.target.chat)
+    plain = Form(model=model or await _only_model(client), chat=client.target.chat, as_ids=shape.as_ids)
     other = replace(plain, limit_field="max_completion_tokens") if plain.chat else replace(plain, as_ids=True)
     try:
         form = await first_accepted(plain, other)

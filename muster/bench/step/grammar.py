@@ -3,6 +3,7 @@
 import random
 import string
 
+from muster.bench.shapes import RECORDS
 from muster.configs.source import ModelSource
 from muster.downloads import text_folder
 from muster.front.constraints.build import build
@@ -10,17 +11,9 @@ from muster.front.constraints.constraint import Constraint, Format
 from muster.front.text.tokenizer import load_tokenizer
 from muster.protocol.requests import Vocabulary
 
-# Short values and no end, so that random weights too pass through keys, strings, numbers and enums.
-_FIELDS = {
-    "name": {"type": "string", "maxLength": 24},
-    "age": {"type": "integer", "minimum": 0, "maximum": 150},
-    "role": {"enum": ["owner", "editor", "viewer"]},
-}
-_RECORD = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS), "additionalProperties": False}
-
 
 def records_grammar() -> str:
-    return build(Constraint(Format("json", {"type": "array", "items": _RECORD, "minItems": 1000}, "schema")))
+    return build(Constraint(Format("json", RECORDS, "schema")))
 
 
 def vocabulary_of(source: ModelSource) -> Vocabulary:
