@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from typing import TypeVar, get_args
 
+from msgspec.structs import asdict
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
@@ -187,6 +188,11 @@ class _Collector(Collector):
             tokens = CounterMetricFamily(f"muster_{key}_tokens", about, labels=["model"])
             tokens.add_metric([status.model], getattr(status.speculation, key))
             yield tokens
+        about = "Requests' tokens by where they came from, each time that one began."
+        sources = CounterMetricFamily("muster_cache_tokens", about, labels=["source"])
+        for name, count in asdict(status.cache).items():
+            sources.add_metric([name.removesuffix("_tokens")], count)
+        yield sources
         requests = CounterMetricFamily("muster_requests", "Requests that have ended.", labels=["outcome"])
         for outcome in _OUTCOMES:  # also at 0, since increase() misses the first count of a new series
             requests.add_metric([outcome], counts.get(outcome, 0))

@@ -6,6 +6,7 @@ import random
 import signal
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 from msgspec.structs import astuple
@@ -57,6 +58,7 @@ def test_it_outlives_sleep_a_rank_an_agent_and_a_layout_but_no_flush_or_new_weig
         served.sleep()
         served.wake()
         assert sources(served, tokens) == hosted
+        assert 'muster_cache_tokens_total{source="host"} 448.0' in httpx.get(f"{served.url}/metrics").text
 
         watchdog = (agent := psutil.Process(served.status().agents[0].pid)).parent()
         agent.kill()

@@ -1,4 +1,4 @@
-"""The routes with which SGLang, vLLM and their like are controlled, or show their settings."""
+"""The routes with which SGLang, vLLM and their like are controlled, show their settings, or only tokenize."""
 
 import posixpath
 import re
@@ -15,3 +15,8 @@ def is_admin(path: str) -> bool:
     """`path` is unquoted. A server may take other spellings of a path for the same one."""
     path = posixpath.normpath("/" + path.lower().lstrip("/"))
     return not path.startswith(("/v1/models/", "/v1/responses/")) and bool(_ADMIN.search(path))
+
+
+def only_tokenizes(path: str) -> bool:
+    """Such as /tokenize, /detokenize and /v1/messages/count_tokens, which no model has a part in."""
+    return "token" in path

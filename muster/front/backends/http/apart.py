@@ -4,6 +4,7 @@ import msgspec
 
 from muster.configs.workload import EngineName
 from muster.errors import RequestError
+from muster.front.backends.http.admin import only_tokenizes
 from muster.front.backends.http.client import Message
 from muster.protocol.keys import Key
 
@@ -23,7 +24,7 @@ def kept_apart(message: Message, path: str, key: Key, engine: EngineName) -> Mes
     except (ValueError, RecursionError) as error:  # the engine might read it all the same
         raise RequestError(f"the body must be a JSON object: {str(error)[:200]}") from None
     fields.pop("priority", None)
-    if engine in _TAKE_A_SALT and "token" not in path:
+    if engine in _TAKE_A_SALT and not only_tokenizes(path):
         salt = key.salted(bytes(fields.get("cache_salt", b"")))
         fields["cache_salt"] = msgspec.Raw(msgspec.json.encode(salt.hex()))
     return message._replace(body=msgspec.json.encode(fields))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import msgspec
 
 from muster.errors import RequestError
-from muster.front.backends.http.admin import is_admin
+from muster.front.backends.http.admin import is_admin, only_tokenizes
 from muster.front.backends.http.apart import kept_apart
 from muster.front.backends.http.client import Broken, Message, Reply, Unreachable
 from muster.front.backends.http.engines import FAILED, SHUN_S, Engines
@@ -63,7 +63,7 @@ class _Relay:
         self._engines, self._client, self._router, self._send = engines, engines.client, engines.router, exchange.send
         self._path, self._message = exchange.scope["path"], Message.of(exchange.scope, exchange.body)
         self._write_chunk, self._health_path = exchange.scope["state"][WRITE_CHUNK], model.workload.health_path
-        self._is_work = self._message.method == "POST" and "token" not in self._path  # that a hung engine cannot do
+        self._is_work = self._message.method == "POST" and not only_tokenizes(self._path)  # a hung engine does none
         if (key := calling_key()) is not OWN_KEY:
             self._message = kept_apart(self._message, self._path, key, model.workload.engine)
         self._resumable = resumable(model.workload.engine, self._path, self._message.body)
