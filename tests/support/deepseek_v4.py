@@ -40,6 +40,7 @@ CONFIG = {
     "eos_token_id": None,
     "expert_dtype": "fp4",
 }
+WIDE = {"head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128}  # as published, which the GPU's kernels need
 DSPARK = {
     "dspark_block_size": 5,
     "dspark_noise_token_id": 7,
@@ -59,7 +60,8 @@ def _dice(name):
 class Weights:
     """`stored` is as published, and `exact` is what that stands for in float32."""
 
-    def __init__(self, has_dspark=False):
+    def __init__(self, has_dspark=False, is_wide=False):
+        self._widths = (WIDE["head_dim"], WIDE["index_head_dim"]) if is_wide else (WIDTH, INDEX_WIDTH)
         self.stored, self.exact = {}, {}
         self._plain("embed.weight", VOCAB, HIDDEN, spread=_LOUDNESS)
         self._plain("head.weight", VOCAB, HIDDEN, spread=2 * HIDDEN**-0.5)
@@ -85,19 +87,20 @@ class Weights:
             self._fp8(f"mtp.0.{part}_proj", HIDDEN, HIDDEN, gain=0.3, plus=plus)
 
     def _attention(self, name, ratio):
+        width, index_width = self._widths
         self._fp8(name + "wq_a", RANK, HIDDEN)
-        self._fp8(name + "wq_b", HEADS * WIDTH, RANK)
-        self._fp8(name + "wkv", WIDTH, HIDDEN)
-        self._fp8(name + "wo_a", 96, 2 * WIDTH)
+        self._fp8(name + "wq_b", HEADS * width, RANK)
+        self._fp8(name + "wkv", width, HIDDEN)
+        self._fp8(name + "wo_a", 96, 2 * width)
         self._fp8(name + "wo_b", HIDDEN, 96, gain=3)
         self._norm(name + "q_norm", RANK)
-        self._norm(name + "kv_norm", WIDTH)
+        self._norm(name + "kv_norm", width)
         self._plain(name + "attn_sink", HEADS, spread=2, dtype=torch.float32)
         if ratio:
-            self._compressor(name + "compressor.", ratio, WIDTH)
+            self._compressor(name + "compressor.", ratio, width)
         if ratio == 4:
-            self._compressor(name + "indexer.compressor.", ratio, INDEX_WIDTH)
-            self._fp8(name + "indexer.wq_b", INDEX_HEADS * INDEX_WIDTH, RANK)
+            self._compressor(name + "indexer.compressor.", ratio, index_width)
+            self._fp8(name + "indexer.wq_b", INDEX_HEADS * index_width, RANK)
             self._plain(name + "indexer.weights_proj.weight", INDEX_HEADS, HIDDEN)
 
     def _compressor(self, name, ratio, width):

@@ -199,6 +199,9 @@ class LayerKernels(Protocol):
     def per_head(self, x: Tensor, matrices: Tensor) -> Tensor:
         """Each head of x, [tokens, heads, in], through its own matrix, [heads, out, in]: [tokens, heads * out]."""
 
+    def per_head_linear(self, x: Tensor, matrices: Tensor, weight: Weight) -> Tensor:
+        """`linear` of `per_head`."""
+
     def mlp(self, x: Normed, gate_up: Weight, down: Weight, limit: float | None = None) -> Tensor:
         """down(silu(gate x) * up x), where the first half of the rows of `gate_up` is the gate.
 

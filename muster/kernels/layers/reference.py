@@ -67,6 +67,10 @@ def per_head(x: Tensor, matrices: Tensor) -> Tensor:
     return torch.bmm(x.transpose(0, 1), matrices.mT).transpose(0, 1).flatten(1)
 
 
+def per_head_linear(x: Tensor, matrices: Tensor, weight: Weight) -> Tensor:
+    return linear(per_head(x, matrices), weight)
+
+
 def mlp(x: Normed, gate_up: Weight, down: Weight, limit: float | None = None) -> Tensor:
     gate, up = linear(x, gate_up).float().chunk(2, -1)
     if limit is not None:

@@ -109,4 +109,4 @@ class Compressed:
 
     def _projected(self, mixed: Tensor) -> Tensor:
         by_group = mixed.view(len(mixed), len(self._by_group), -1)
-        return self._kernels.linear(self._kernels.per_head(by_group, self._by_group), self._out)
+        return self._kernels.per_head_linear(by_group, self._by_group, self._out)

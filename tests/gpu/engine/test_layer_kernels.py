@@ -177,6 +177,12 @@ def test_per_head(matmuls, tokens, heads, width, depth):
     assert error(matmuls.per_head(x, matrices), reference.per_head(x, matrices)) < EXACT[x.dtype]
 
 
+def test_per_head_linear(matmuls):
+    x, matrices = noise(2, 2, 1024, dtype=torch.bfloat16), noise(2, 64, 1024, dtype=torch.bfloat16)
+    given = x, matrices, weight(64, 128, dtype=torch.float8_e4m3fn)
+    assert error(matmuls.per_head_linear(*given), reference.per_head_linear(*given)) < 1.5 * FP8_ERROR
+
+
 def test_scores_are_not_rounded_to_the_input_format(matmuls):
     x, matrix = noise(3, 256, dtype=DTYPES[-1]), noise(100, 256, dtype=DTYPES[-1])
     assert error(matmuls.scores(x, matrix), reference.scores(x, matrix)) < 1e-5
@@ -218,11 +224,12 @@ def test_route_by_softplus(gpu, is_hashed):
     torch.testing.assert_close(got.weights, wanted.weights, rtol=1e-4, atol=0)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("tokens", "count", "hidden"), [(2, 4, 128), (17, 3, 200), *large((1, 4, 4096), (300, 4, 7168), (2100, 4, 4096))]
+    ("tokens", "count", "hidden"), [(3, 4, 128), (1, 3, 72), *large((1, 4, 4096), (300, 4, 7168), (2100, 4, 4096))]
 )
-def test_streams(gpu, dtype, tokens, count, hidden):
+def test_streams(matmuls, tokens, count, hidden):
+    dtype = torch.bfloat16 if count == 4 else torch.float32
+
     def mixer(weights, kinds):
         return Mixer(noise(weights * count * hidden) * hidden**-0.5, noise(weights), 0.5 + noise(kinds).abs() / 4)
 
@@ -230,8 +237,8 @@ def test_streams(gpu, dtype, tokens, count, hidden):
     residual = Residual(noise(tokens, 1, hidden, dtype=dtype).expand(-1, count, -1))
     reader = weight(128, hidden, dtype=torch.float8_e4m3fn)
     for each in (mixer(count * (2 + count), 3), mixer(count * (2 + count), 3), mixer(count, 1)):
-        assert error(gpu.merge_streams(residual), reference.merge_streams(residual)) < limit
-        x, got = gpu.read_streams(residual, each, sizes, gain, 1e-6, reader)
+        assert error(matmuls.merge_streams(residual), reference.merge_streams(residual)) < limit
+        x, got = matmuls.read_streams(residual, each, sizes, gain, 1e-6, reader)
         wanted_x, wanted = reference.read_streams(residual, each, sizes, gain, 1e-6)
         assert error(x.values, wanted_x.values) < limit and error(got.streams, wanted.streams) < limit
         rounded = x.rounded[0].float() * x.rounded[1].repeat_interleave(128, 1)[:, :hidden]

@@ -1,7 +1,7 @@
 """The layer kernels for a GPU. They are in Triton, but for the products that matmul.py sends elsewhere."""
 
 from muster.kernels.layers.gpu.delta import delta_rule
-from muster.kernels.layers.gpu.dense import linear, mlp, normed_linear, scores
+from muster.kernels.layers.gpu.dense import linear, mlp, normed_linear, per_head_linear, scores
 from muster.kernels.layers.gpu.matmul import per_head
 from muster.kernels.layers.gpu.mixture import experts
 from muster.kernels.layers.gpu.norm import add_rms_norm, rms_norm
@@ -22,6 +22,7 @@ __all__ = [
     "mlp",
     "normed_linear",
     "per_head",
+    "per_head_linear",
     "read_streams",
     "rms_norm",
     "rope",

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from muster.kernels.layers.gpu.activation import operand, prepare
-from muster.kernels.layers.gpu.matmul import gated_matmul, matmul
+from muster.kernels.layers.gpu.matmul import gated_matmul, matmul, per_head_parts
 from muster.kernels.layers.gpu.norm import normed
 from muster.kernels.layers.gpu.operands import Operand
 from muster.kernels.layers.interface import Normed, Weight
@@ -17,6 +17,10 @@ def linear(x: Tensor | Normed, weight: Weight) -> Tensor:
 
 def normed_linear(x: Tensor, gain: Tensor, eps: float, weight: Weight) -> Tensor:
     return _linear(normed(x, gain, eps, weight.takes), weight, x.dtype)
+
+
+def per_head_linear(x: Tensor, matrices: Tensor, weight: Weight) -> Tensor:
+    return _linear(prepare(per_head_parts(x, matrices), weight.takes), weight, x.dtype)
 
 
 def mlp(x: Normed, gate_up: Weight, down: Weight, limit: float | None = None) -> Tensor:

@@ -68,9 +68,14 @@ def matmul(
 
 
 def per_head(x: Tensor, matrices: Tensor) -> Tensor:
+    return per_head_parts(x, matrices, 1)[0]
+
+
+def per_head_parts(x: Tensor, matrices: Tensor, most_parts: int = MOST_PARTS) -> Tensor:
+    """In parts, as `matmul` gives them."""
     card = _card(x.device)
     if hopper.runs_on(card) and hopper.suits(x, matrices, False):
-        return hopper.matmul(Operand(x), Weight(matrices), x.dtype, None, 1, card)[0]
+        return hopper.matmul(Operand(x), Weight(matrices), x.dtype, None, most_parts, card)
     joined = x.new_empty(len(x), *matrices.shape[:2])
     torch.bmm(x.transpose(0, 1), matrices.mT, out=joined.transpose(0, 1))
-    return joined.flatten(1)
+    return joined.flatten(1)[None]

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from muster.configs.geometry import Streams
+from muster.kernels.layers.gpu import hopper, matmul
 from muster.kernels.layers.gpu.activation import store_blocks
 from muster.kernels.layers.gpu.operands import Operand
 from muster.kernels.layers.interface import FP8_BLOCK, Mixer, Normed, Residual, Weight
@@ -17,7 +18,7 @@ from muster.kernels.overlap import follow_previous, overlaps
 from muster.kernels.sizes import cdiv, next_power_of_2
 
 _TOKENS, _CHANNELS = 16, 64  # of a tile
-_MANY_TOKENS = 512  # from which a tile has twice as many, and so the mixer is read half as often
+_HOPPER_THREADS, _HOPPER_CHANNELS, _HOPPER_COLUMNS = 128, 128, 32  # as in streams.cu
 _PROGRAMS = 1024
 
 
@@ -48,77 +49,77 @@ def read_streams(
 
 
 def _merged(residual: Residual, mixer: Mixer | None) -> tuple[Tensor, Tensor]:
-    """Also [tokens, parts, columns]: the terms of the mixer's products and, in the last column, of the squares."""
+    """Also [tokens, parts, columns]: the terms of the mixer's products, and then of the squares."""
     streams, shares, update = residual
-    tokens, count, hidden = streams.shape
-    height, tiles = _TOKENS if tokens < _MANY_TOKENS else 2 * _TOKENS, cdiv(hidden, _CHANNELS)
-    turns = min(tiles, 8, next_power_of_2(cdiv(cdiv(tokens, height) * tiles, _PROGRAMS)))
-    products = len(mixer.base) if mixer else 0
+    (tokens, count, hidden), card = streams.shape, matmul._card(streams.device)
+    out, update = (streams, None) if update is None else (streams.new_empty(streams.shape), update.contiguous())
+    projection, products = (mixer.projection, len(mixer.base)) if mixer else (None, 0)
+    given = streams, *streams.stride()[:2], shares, update, out, projection
+    is_aligned = not any(each % 8 for each in (streams.storage_offset(), *streams.stride()[:2]))
+    if (
+        hopper.runs_on(card)
+        and (streams.dtype, count, hidden % _HOPPER_CHANNELS) == (torch.bfloat16, 4, 0)
+        and is_aligned
+    ):
+        parts = hidden // _HOPPER_CHANNELS
+        sums = streams.new_empty(tokens, parts, _HOPPER_COLUMNS, dtype=torch.float32)
+        grid = parts, min(cdiv(tokens, _TOKENS), max(1, 2 * card.multiprocessors // parts))
+        hopper._kernel("streams.cu", "merge_streams", streams.device)(
+            grid, _HOPPER_THREADS, *given, sums, tokens, hidden, products
+        )
+        return out, sums
+    tiles = cdiv(hidden, _CHANNELS)
+    turns = min(tiles, 8, next_power_of_2(cdiv(cdiv(tokens, _TOKENS) * tiles, _PROGRAMS)))
     sums = streams.new_empty(tokens, cdiv(tiles, turns), max(16, next_power_of_2(products + 1)), dtype=torch.float32)
-    out = streams if update is None else streams.new_empty(streams.shape)
-    _merge[sums.shape[1], cdiv(tokens, height)](
-        streams, *streams.stride()[:2], shares, None if update is None else update.contiguous(), out,
-        mixer.projection if mixer else None, sums, tokens, hidden, count, products, sums.shape[2], height, _CHANNELS,
-        turns, "ieee" if streams.dtype == torch.float32 else "tf32", num_stages=1, launch_pdl=overlaps(),
+    _merge[sums.shape[1], cdiv(tokens, _TOKENS)](
+        *given, sums, tokens, hidden, count, next_power_of_2(count), products, sums.shape[2], _TOKENS, _CHANNELS, turns,
+        "ieee" if streams.dtype == torch.float32 else "tf32", num_stages=1, launch_pdl=overlaps(),
     )  # fmt: skip
     return out, sums
-
-
-@triton.jit
-def _mixer_tiles(
-    projection: tl.tensor, channel: tl.tensor, HIDDEN: tl.constexpr, COUNT: tl.constexpr, PRODUCTS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> list[tl.tensor]:  # fmt: skip
-    """[channels, COLUMNS] for each stream."""
-    column, tiles = tl.arange(0, COLUMNS)[None, :], []
-    for stream in tl.static_range(COUNT):
-        at = projection + (column * COUNT + stream) * HIDDEN + channel[:, None]
-        tiles += [tl.load(at, (column < PRODUCTS) & (channel[:, None] < HIDDEN), 0.0)]
-    return tiles
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _merge(
     streams: tl.tensor, token_stride: tl.tensor, stream_stride: tl.tensor, shares: tl.tensor, update: tl.tensor,
     out: tl.tensor, projection: tl.tensor, sums: tl.tensor, tokens: tl.tensor, HIDDEN: tl.constexpr,
-    COUNT: tl.constexpr, PRODUCTS: tl.constexpr, COLUMNS: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
-    TURNS: tl.constexpr, PRECISION: tl.constexpr,
+    COUNT: tl.constexpr, PADDED: tl.constexpr, PRODUCTS: tl.constexpr, COLUMNS: tl.constexpr, TOKENS: tl.constexpr,
+    CHANNELS: tl.constexpr, TURNS: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A row of a tile has the same CHANNELS of each new stream, side by side."""
     token = (tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
-    first, real = tl.program_id(0) * TURNS * CHANNELS + tl.arange(0, CHANNELS), token < tokens
-    if PRODUCTS and TURNS == 1:
-        mixer = _mixer_tiles(projection, first, HIDDEN, COUNT, PRODUCTS, COLUMNS)
+    place, column = tl.arange(0, PADDED * CHANNELS), tl.arange(0, COLUMNS)[None, :]
+    stream, first = place // CHANNELS, tl.program_id(0) * TURNS * CHANNELS + place % CHANNELS
+    real, is_product = (token < tokens) & (stream < COUNT), (column < PRODUCTS) & (stream[:, None] < COUNT)
+    if PRODUCTS:
+        projection += column * (COUNT * HIDDEN) + (stream * HIDDEN + first)[:, None]
     follow_previous()
     taken = []
     if update is not None:
-        for each in tl.static_range((1 + COUNT) * COUNT):
-            taken += [tl.load(shares + token * ((1 + COUNT) * COUNT) + each, real, 0.0)]
-    products, squares = tl.zeros((TOKENS, COLUMNS), tl.float32), tl.zeros((TOKENS, CHANNELS), tl.float32)
+        for source in tl.static_range(1 + COUNT):
+            taken += [tl.load(shares + (token * (1 + COUNT) + source) * COUNT + stream, real, 0.0)]
+    products, squares = tl.zeros((TOKENS, COLUMNS), tl.float32), tl.zeros((TOKENS,), tl.float32)
     for turn in range(TURNS):
         channel = first + turn * CHANNELS
-        inside, olds = real & (channel < HIDDEN), []
-        for stream in tl.static_range(COUNT):
-            olds += [tl.load(streams + token * token_stride + stream * stream_stride + channel, inside, 0.0)]
-        if update is not None:
-            change = tl.load(update + token * HIDDEN + channel, inside, 0.0).to(tl.float32)
-        if PRODUCTS and TURNS > 1:
-            mixer = _mixer_tiles(projection, channel, HIDDEN, COUNT, PRODUCTS, COLUMNS)
-        for stream in tl.static_range(COUNT):
-            new = olds[stream]
-            if update is not None:
-                total = taken[stream] * change
-                for source in tl.static_range(COUNT):
-                    total += taken[(1 + source) * COUNT + stream] * olds[source].to(tl.float32)
-                new = total.to(out.dtype.element_ty)
-                tl.store(out + (token * COUNT + stream) * HIDDEN + channel, new, inside)
-            if PRODUCTS:
-                wide = new.to(tl.float32)
-                products = tl.dot(wide, mixer[stream], products, input_precision=PRECISION)
-                squares += wide * wide
+        inside, old = real & (channel < HIDDEN), streams + token * token_stride + channel
+        if PRODUCTS:
+            mixer = tl.load(projection + turn * CHANNELS, is_product & (channel[:, None] < HIDDEN), 0.0)
+        if update is None:
+            new = tl.load(old + stream * stream_stride, inside, 0.0)
+        else:
+            total = taken[0] * tl.load(update + token * HIDDEN + channel, inside, 0.0)
+            for source in tl.static_range(COUNT):
+                total += taken[1 + source] * tl.load(old + source * stream_stride, inside, 0.0)
+            new = total.to(out.dtype.element_ty)
+            tl.store(out + (token * COUNT + stream) * HIDDEN + channel, new, inside)
+        if PRODUCTS:
+            # Without the `where`, Triton moves all of the merge into the product's layout, and spills.
+            wide = tl.where(token < tokens, new.to(tl.float32), 0.0)
+            products = tl.dot(wide, mixer, products, input_precision=PRECISION)
+            squares += tl.sum(wide * wide, 1)
     if PRODUCTS:
-        column = tl.arange(0, COLUMNS)[None, :]
-        products = tl.where(column == COLUMNS - 1, tl.sum(squares, 1, keep_dims=True), products)
-        tl.store(sums + (token * tl.num_programs(0) + tl.program_id(0)) * COLUMNS + column, products, real)
+        own = sums + (token * tl.num_programs(0) + tl.program_id(0)) * COLUMNS
+        tl.store(own + column, products, (token < tokens) & (column < PRODUCTS))
+        tl.store(own + PRODUCTS, squares[:, None], token < tokens)
 
 
 @triton.jit
@@ -134,21 +135,24 @@ def _read(
     channel = block * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = (channel < HIDDEN) & (tl.program_id(1) == 0)
     gains = tl.load(gain + channel, inside, 0.0)
-    used = column < (COUNT if shares is None else (2 + COUNT) * COUNT)
+    PRODUCTS: tl.constexpr = COUNT if shares is None else (2 + COUNT) * COUNT
+    used = column < PRODUCTS
     lift, slope = tl.load(base + column, used, 0.0), tl.load(scale + tl.minimum(column // COUNT, 2), used, 0.0)
     follow_previous()
     olds = []
     for each in tl.static_range(COUNT):
         olds += [tl.load(streams + token * token_stride + each * stream_stride + channel, inside, 0.0)]
-    totals = tl.sum(tl.load(sums + (token * PARTS + part) * COLUMNS + column, part < PARTS, 0.0), 0)
-    logits = totals * tl.rsqrt(_one(totals, COLUMNS - 1) / (COUNT * HIDDEN) + norm_eps) * slope + lift
+    totals = tl.sum(
+        tl.load(sums + (token * PARTS + part) * COLUMNS + column, (part < PARTS) & (column <= PRODUCTS), 0.0), 0
+    )
+    logits = totals * tl.rsqrt(_one(totals, PRODUCTS) / (COUNT * HIDDEN) + norm_eps) * slope + lift
     gates = tl.sigmoid(logits)
 
     if tl.program_id(1) == 0:
         values = tl.zeros((BLOCKS, BLOCK), tl.float32)
         for each in tl.static_range(COUNT):
             values += (_one(gates, each) + eps) * olds[each].to(tl.float32)
-        values *= tl.rsqrt(tl.sum(values * values) / HIDDEN + norm_eps) * gains
+        values *= tl.rsqrt(tl.sum(tl.sum(values * values, 1), 0) / HIDDEN + norm_eps) * gains
         tl.store(plain + token * HIDDEN + channel, values.to(plain.dtype.element_ty), inside)
         if rounded is not None:
             store_blocks(rounded, rounded_scales, values, token, block, block * BLOCK < HIDDEN, HIDDEN)
@@ -170,4 +174,4 @@ def _read(
 
 @triton.jit
 def _one(values: tl.tensor, place: tl.constexpr) -> tl.tensor:
-    return tl.sum(tl.where(tl.arange(0, values.shape[0]) == place, values, 0.0))
+    return tl.sum(tl.where(tl.arange(0, values.shape[0]) == place, values, 0.0), 0)
