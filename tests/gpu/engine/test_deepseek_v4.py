@@ -1,6 +1,8 @@
 """DeepSeek-V4 on one GPU, from CUDA graphs."""
 
 import json
+import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -9,8 +11,11 @@ import torch
 from muster.configs.hf_config import parse_geometry
 from muster.protocol.requests import Sampling, Submit, Token
 from tests.gpu.engine.test_graphs import on_gpu, run_from_graphs, without_graphs
+from tests.gpu.test_resident import post, serving
 from tests.support import deepseek_v4 as tiny
+from tests.support.deployments import wait_for
 from tests.support.engines import ids, logprob_errors, median_error, random_requests, take_drafts_in_turn
+from tests.support.tiers import Node
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
@@ -82,6 +87,26 @@ def test_drafts_replay_from_graphs(checkpoints, error, form):
     assert error(f"{form}, with drafts", outputs) < 0.3
     assert outputs == same.run(REQUESTS)
     assert 0 < graph.scheduler.accepted == same.scheduler.accepted < graph.scheduler.drafted
+
+
+def test_the_host_tier_gives_the_bits_that_the_device_does(checkpoints):
+    with Node() as node:
+        first, second = (on_gpu(checkpoints["published"], node=node, **SMALL) for _ in range(2))
+        request = [Submit(0, REQUESTS[0].prompt, Sampling(max_tokens=8, logprobs=20))]
+        first.run(request)
+        assert first.run(request) == second.run(request)
+    assert second.scheduler.admitted[-1].from_host == 576
+
+
+def test_resident_weights_outlive_sleep_and_their_rank(checkpoints):
+    prompt = REQUESTS[1].prompt
+    with serving(checkpoints["published"], "--enable-memory-saver", "--disable-prefix-cache") as launch:
+        before = launch.greedy(prompt, 8)
+        assert post(launch, "/sleep?level=1").json()["success"] and post(launch, "/wake_up").json()["success"]
+        assert launch.greedy(prompt, 8) == before
+        os.kill(launch.status()["ranks"][0]["pid"], signal.SIGKILL)
+        wait_for(lambda: launch.status()["restarts"], 60)
+        assert launch.greedy(prompt, 8) == before and launch.status()["ranks"][0]["mapped"]
 
 
 def test_real_widths_serve_a_million_tokens():

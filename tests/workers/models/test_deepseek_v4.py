@@ -15,8 +15,11 @@ from muster.protocol.requests import Sampling, Submit
 from muster.workers.cache import copier
 from muster.workers.engine.runner import Runner
 from tests.support import deepseek_v4 as tiny
+from tests.support.commands import Background
+from tests.support.deployments import wait_for
 from tests.support.engines import LocalEngine, capture, ids, take_drafts_in_turn
 from tests.support.ranks import Ranks
+from tests.support.streams import Stream
 from tests.support.tiers import Node
 
 # The replies cross the ends of entries of both ratios, and the edges of pages.
@@ -170,6 +173,19 @@ def test_tp_2_by_pp_2_is_killed_and_attention_groups_go_on_with_dspark(with_dspa
         with Ranks(with_dspark, [node], attn_dp_size=2, ep=2, speculative_algorithm="nextn", **layout) as ranks:
             after = ranks.run(resumed)
     check([first + rest for first, rest in zip(before, after, strict=True)])
+
+
+@pytest.mark.thorough
+def test_the_command_serves_it_through_a_kill(published, oracle):
+    flags = "--device", "cpu", "--port", 0, "--max-running-requests", 4, "--speculative-algorithm", "nextn"
+    with Background("launch", published, *flags) as launch:
+        (rank,) = launch.serving().status()["ranks"]
+        stream = Stream(launch.url, LONG, 24).under_way(1)
+        os.kill(rank["pid"], signal.SIGKILL)
+        tokens = stream.result()
+        wait_for(lambda: launch.status()["restarts"], 60)
+        assert launch.greedy(LONG, 24) == tokens
+    assert tokens == oracle(torch.tensor([LONG + tokens[:-1]])).logits[0, -24:].argmax(1).tolist()
 
 
 @pytest.mark.thorough
