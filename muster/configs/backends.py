@@ -16,6 +16,7 @@ class IndexerSizes(NamedTuple):
     heads: int
     head_dim: int
     topk: int
+    ratio: int = 1  # tokens for each key
 
 
 class Demand(NamedTuple):
@@ -76,6 +77,8 @@ def _demand_refusal(name: str, demand: Demand) -> str | None:
         return _triton_refusal(demand.width, demand.rope_dim, demand.indexer)
     if demand.is_compressed and name != "hopper":
         return "it does not serve compressed attention"
+    if demand.indexer and demand.indexer.ratio > 1 and name != "hopper":
+        return "it does not serve an indexer with pools"
     if (demand.width, demand.rope_dim) != (512, 64):
         return f"it needs latent and rope widths of 512 and 64, not {demand.width} and {demand.rope_dim}"
     if name == "flashinfer":

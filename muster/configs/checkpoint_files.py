@@ -25,7 +25,7 @@ EXPERT_IDS = ".tid2eid"  # ends the name of a hashed layer's table
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _LFS_POINTER = b"version https://git-lfs"
 _LAYER = re.compile(r"(?:^|model\.)(?:layers|blocks)\.(\d+)\.")
-_TOWER = re.compile(r"(model\.)?(vision_tower|(multi_modal|mm)_projector)\.")
+_TOWER = re.compile(r"(model\.)?(vision_tower|visual|(multi_modal|mm)_projector)\.")
 # What the config defines, and scales of activations, which are found as it runs.
 _NEEDLESS = re.compile(r"(rotary_emb\.(inv_freq|(cos|sin)_cached)|\.(input|k|v)_scale|\.weight_shape)$")
 

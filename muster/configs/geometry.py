@@ -52,6 +52,11 @@ class LatentAttention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     rope_interleaved: bool = True
     has_rope: bool = True  # otherwise its `rope_dim` channels are left as they are
 
+    @property
+    def cached_rope_dim(self) -> int:
+        """The GPU's kernels all read a rope key, so a model without one caches zeros."""
+        return self.rope_dim or 64
+
 
 class CompressedAttention(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     """DeepSeek-V4's: a window of tokens, and entries that sum several up. One vector is all heads' key and value."""
@@ -76,6 +81,7 @@ class Streams(msgspec.Struct, frozen=True, kw_only=True):
     count: int
     rounds: int  # of Sinkhorn's normalisation
     eps: float
+    ends_in_mean: bool = False  # and not in a mixer. A NextN layer then has a plain residual.
 
 
 class DSpark(msgspec.Struct, frozen=True, kw_only=True):
@@ -95,6 +101,8 @@ class DeltaAttention(msgspec.Struct, frozen=True, kw_only=True):
     head_dim: int
     taps: int  # of the short convolution over queries, keys and values
     layers: tuple[bool, ...]  # one a layer; False has the model's `attention`
+    decay_floor: float | None = None  # the least logarithm of a token's decay, which is then shaped by a sigmoid
+    plain: bool = False  # the published FP8 checkpoints leave its matrices unquantised
 
 
 class Indexer(msgspec.Struct, frozen=True, kw_only=True):
@@ -105,6 +113,11 @@ class Indexer(msgspec.Struct, frozen=True, kw_only=True):
     topk: int
     rope_interleaved: bool
     full_layers: tuple[bool, ...]  # one a layer; False reuses the selection of the nearest full layer before it
+    pool: int = 1  # tokens that share a key and are picked together. An unfinished pool is seen beside the `topk`.
+
+    @property
+    def picks(self) -> int:
+        return self.topk // self.pool
 
 
 class Experts(msgspec.Struct, frozen=True, kw_only=True):

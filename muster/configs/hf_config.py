@@ -21,6 +21,7 @@ _MODELOPT_FILE, _GPTQ_FILE = "hf_quant_config.json", "quantize_config.json"
 OPTIONAL_FILES = ("generation_config.json", _MODELOPT_FILE, _GPTQ_FILE)  # that `read_geometry` reads
 
 _UNNAMED_TEXT_MODELS = {"kimi_vl": "deepseek_v3", "kimi_k25": "kimi_k2"}  # if their text_config has no model_type
+_TEXT_MODELS = {"glm5_next_text": "glm5_next"}  # whose family has the name of the whole model
 
 
 class _EndKeys(msgspec.Struct):
@@ -60,10 +61,13 @@ def parse_geometry(config: Mapping[str, Any], source: str) -> Geometry:
     """The geometry that a config.json describes. `source` names it in errors."""
     try:
         text = _text_config(config)
-        family = _family(text.get("model_type"))
+        name = text.get("model_type")
+        family = _family(name := _TEXT_MODELS.get(str(name), name))
         require(text, family.fixed)
-        prefix = "" if text is config else "language_model."
-        geometry = replace(convert(text, family).geometry(), weight_prefix=prefix, vision=tower_of(config))
+        prefix = "" if text is config else family.nested_prefix
+        geometry = replace(
+            convert({**text, "model_type": name}, family).geometry(), weight_prefix=prefix, vision=tower_of(config)
+        )
     except ModelError as error:
         raise ModelError(f"{source}: {error}") from None
     return _quantized(geometry, text.get("quantization_config") or text.get("compression_config"), source)

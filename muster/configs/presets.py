@@ -15,7 +15,8 @@ _DEEPSEEK_V32: dict[str, Any] = {
         "mscale_all_dim": 1.0,
     },
 }
-_GLM_5: dict[str, Any] = {"model_type": "glm_moe_dsa", "rope_theta": 1e6, "eos_token_id": [154820, 154827, 154829]}
+_GLM_5_ENDS = {"eos_token_id": [154820, 154827, 154829]}
+_GLM_5: dict[str, Any] = {"model_type": "glm_moe_dsa", "rope_theta": 1e6, **_GLM_5_ENDS}
 _QWEN3_235B: dict[str, Any] = {
     "model_type": "qwen3_moe",
     "hidden_size": 4096,
@@ -60,6 +61,7 @@ _CONFIGS: dict[str, dict[str, Any]] = {
     "deepseek-v4-pro": _DEEPSEEK_V4 | _FP8 | _DEEPSEEK_V4_PRO,
     "glm-5": _GLM_5,
     "glm-5-fp8": _GLM_5 | _FP8,
+    "glm-5.3-flash": {"model_type": "glm5_next", "index_kpool": 4, **_GLM_5_ENDS, **_FP8},
     "glm-4.7": {
         "model_type": "glm4_moe",
         "hidden_size": 5120,

@@ -1,6 +1,7 @@
 """From the names and shapes that transformers gives a model's tensors, in memory or saved, to the published ones.
 
-DeepSeek-V4 is published with names of another pattern, so all of its forms are read by transformers' names in memory.
+DeepSeek-V4 and GLM-5.3-Flash are published with names of other patterns, so all of their forms are read by those of the
+other families.
 """
 
 import re
@@ -36,6 +37,12 @@ _MIXTRAL = (
     (r"\.mlp\.(experts|shared_experts|gate)\.", r".block_sparse_moe.\1."),
 )
 _DELTA = ((r"\.forget_gate\.", "."),)
+_STREAMS = ((r"\.hc_(attn|ffn)_", r".\1_hc."),)
+_GLM5_NEXT = (
+    (r"^model\.language_model\.", "model."),
+    (r"\.index_kpool_compress_gate$", r"\g<0>.weight"),
+    *_STREAMS,
+)
 _V4_PARTS = {
     "attn": "self_attn",
     "ffn": "mlp",
@@ -59,7 +66,7 @@ _V4 = (
     (r"^head\.", "lm_head."),
     (r"^(?=layers\.|norm\.|hc_head)", "model."),
     (r"(?<!_hc)\.scale$", ".weight_scale_inv"),
-    (r"\.hc_(attn|ffn)_", r".\1_hc."),
+    *_STREAMS,
     (r"\.hc_head_", ".hc_head.hc_"),
     (r"\.gate\.bias$", ".gate.e_score_correction_bias"),
     (r"\.self_attn\.indexer\.(compressor\.)?", ".self_attn.compressor.indexer."),
@@ -82,6 +89,8 @@ class Publisher:
             rules += _MIXTRAL
         if geometry.delta:
             rules += _DELTA
+        if geometry.model_type == "glm5_next":
+            rules += _GLM5_NEXT
         self._parts: dict[str, str] = {}  # other words for those between a name's dots
         if isinstance(geometry.attention, CompressedAttention):
             self._parts = _V4_PARTS

@@ -7,7 +7,7 @@ A `state` has one size for each request and changes with every token, so a prefi
 from typing import Literal, NamedTuple
 
 from muster.configs.engine import PAGE_TOKENS, entries_in_a_page, fp8_entry_bytes, fp8_grouped_bytes
-from muster.configs.geometry import INDEXED_RATIO, CompressedAttention, Geometry
+from muster.configs.geometry import INDEXED_RATIO, CompressedAttention, Geometry, Indexer
 from muster.topology.layers import CompressedWeights, DeltaWeights, GroupedWeights, Layer, draft_layers_of, layers_of
 from muster.topology.shards import Shard
 
@@ -56,6 +56,10 @@ def open_rows(ratio: int) -> int:
     return (2 * ratio if ratio == INDEXED_RATIO else ratio) + _MOST_DRAFTS
 
 
+def open_pool_rows(sizes: Indexer) -> int:
+    return sizes.pool + _MOST_DRAFTS
+
+
 def bytes_of(kind: Kind, kept: tuple[Kept, ...]) -> int:
     return sum(each.size for each in kept if each.kind == kind)
 
@@ -73,11 +77,12 @@ def _kept(layer: Layer, shard: Shard, item: int, fp8_cache: bool) -> tuple[Kept,
             return (_paged(heads, 2 * width * item),)
         padding = fp8_grouped_bytes(len(heads), width) - 2 * len(heads) * (width + FLOAT32)
         return _paged(heads, 2 * width), _paged(heads, 2 * FLOAT32, padding)
-    rank, rope = attention.sizes.kv_lora_rank, attention.sizes.rope_dim
+    rank, rope = attention.sizes.kv_lora_rank, attention.sizes.cached_rope_dim
     latents = _paged(_WHOLE, rank + FLOAT32 * -(-rank // _TILE) + 2 * rope if fp8_cache else (rank + rope) * item)
-    if attention.indexer is None:
+    if (indexer := attention.indexer or attention.pooled) is None:
         return (latents,)
-    return latents, _paged(_WHOLE, _index_key_bytes(attention.indexer.sizes.head_dim, item, fp8_cache))
+    key_bytes = _index_key_bytes(indexer.sizes.head_dim, item, fp8_cache)
+    return latents, Kept("pages", _WHOLE, entries_in_a_page(indexer.sizes.pool) * key_bytes)
 
 
 def _index_key_bytes(width: int, item: int, fp8_cache: bool) -> int:

@@ -68,5 +68,7 @@ def _demand(workload: Workload, heads: int, engine: EngineSettings, context: int
         return Demand(precision.dtype, heads, sizes.head_dim, *limits, sizes.rope_dim, precision.fp8_cache, own, True)
     if isinstance(sizes, GroupedAttention):
         return Demand(precision.dtype, heads, sizes.head_dim, *limits)
-    selects = None if indexer is None else IndexerSizes(indexer.heads, indexer.head_dim, indexer.topk)
-    return Demand(precision.dtype, heads, sizes.kv_lora_rank, *limits, sizes.rope_dim, precision.fp8_cache, selects)
+    selects = None if indexer is None else IndexerSizes(indexer.heads, indexer.head_dim, indexer.picks, indexer.pool)
+    return Demand(
+        precision.dtype, heads, sizes.kv_lora_rank, *limits, sizes.cached_rope_dim, precision.fp8_cache, selects
+    )

@@ -79,6 +79,16 @@ class IndexerWeights(NamedTuple):
     norm: tuple[Vector, Vector]
 
 
+class PooledWeights(NamedTuple):
+    """Those of an indexer with pools. Its matrices are published unquantised, so they cannot ride along."""
+
+    sizes: Indexer
+    down: Matrix  # to a token's key, its scores within its pool, and the gates
+    up: Matrix  # from the compressed query
+    norm: tuple[Vector, Vector]
+    bias: Vector  # of those scores, for each place in a pool
+
+
 class LatentWeights(NamedTuple):
     sizes: LatentAttention
     down: Matrix  # reads the layer's input
@@ -88,6 +98,7 @@ class LatentWeights(NamedTuple):
     expand: Matrix  # is absorbed head by head
     out: Matrix
     indexer: IndexerWeights | None
+    pooled: PooledWeights | None  # in its place
 
 
 class CompressorWeights(NamedTuple):
@@ -185,12 +196,13 @@ def layers_of(geometry: Geometry, shard: Shard) -> list[Layer]:
 
 def draft_layers_of(geometry: Geometry, shard: Shard) -> list[Layer]:
     """They follow the model's own. Each has experts, and an indexer of its own or else a window alone."""
-    return [_layer(geometry, shard, True, True, False)] * geometry.draft_layers
+    layer = _layer(geometry, shard, True, True, False)
+    return [layer if has_last_mixer(geometry) else layer._replace(mixers=())] * geometry.draft_layers
 
 
 def nextn_of(geometry: Geometry) -> NextNWeights:
     hidden = geometry.hidden
-    if geometry.streams:
+    if has_last_mixer(geometry):
         last, join = "norm", Matrix((cut("e_proj", hidden, hidden), cut("h_proj", hidden, hidden)), plain=True)
     else:
         last, join = "shared_head.norm", Matrix((cut("eh_proj", hidden, 2 * hidden),), plain=True)
@@ -205,6 +217,10 @@ def dspark_of(geometry: Geometry, sizes: DSpark) -> DSparkWeights:
     join = Matrix((cut("mtp.0.main_proj", hidden, len(sizes.targets) * hidden),))
     norms = Vector("mtp.0.main_norm.weight", hidden), Vector(f"{last}norm.weight", hidden)
     return DSparkWeights(join, norms[0], last_mixer(geometry, last), norms[1], markov_in, markov_out)
+
+
+def has_last_mixer(geometry: Geometry) -> bool:
+    return geometry.streams is not None and not geometry.streams.ends_in_mean
 
 
 def last_mixer(geometry: Geometry, prefix: str = "") -> MixerWeights:
@@ -288,13 +304,20 @@ def _latent(sizes: LatentAttention, indexer: Indexer | None, hidden: int, heads:
     query_dim, rank, latent = sizes.nope_dim + sizes.rope_dim, sizes.q_lora_rank, sizes.kv_lora_rank
     down = [cut("self_attn.q_a_proj", rank, hidden) if rank else by_head("q_proj", query_dim, hidden)]
     up = [by_head("q_b_proj", query_dim, rank)] if rank else []
-    own = None
+    own = pooled = None
     if indexer is not None and rank:
-        down.append(cut("self_attn.indexer.wk", indexer.head_dim, hidden))
-        up.append(cut("self_attn.indexer.wq_b", indexer.heads * indexer.head_dim, rank))
-        gates = Matrix((cut("self_attn.indexer.weights_proj", indexer.heads, hidden),), plain=True)
-        weight, bias = (Vector(f"self_attn.indexer.k_norm.{part}", indexer.head_dim) for part in ("weight", "bias"))
-        own = IndexerWeights(indexer, gates, (weight, bias))
+        name, width = "self_attn.indexer", indexer.head_dim
+        key, query = cut(f"{name}.wk", width, hidden), cut(f"{name}.wq_b", indexer.heads * width, rank)
+        gates = cut(f"{name}.weights_proj", indexer.heads, hidden)
+        norm = Vector(f"{name}.k_norm.weight", width), Vector(f"{name}.k_norm.bias", width)
+        if indexer.pool > 1:
+            joined = Matrix((key, cut(f"{name}.index_kpool_compress_gate", width, hidden), gates), plain=True)
+            bias = Vector(f"{name}.index_kpool_compress_ape", indexer.pool * width)
+            pooled = PooledWeights(indexer, joined, Matrix((query,), plain=True), norm, bias)
+        else:
+            down.append(key)
+            up.append(query)
+            own = IndexerWeights(indexer, Matrix((gates,), plain=True), norm)
     down.append(cut("self_attn.kv_a_proj_with_mqa", latent + sizes.rope_dim, hidden))  # it alone may end in a block
     out = cut("self_attn.o_proj", hidden, sizes.heads * sizes.v_dim, columns=_channels(heads, sizes.v_dim))
     return LatentWeights(
@@ -306,6 +329,7 @@ def _latent(sizes: LatentAttention, indexer: Indexer | None, hidden: int, heads:
         Matrix((by_head("kv_b_proj", sizes.nope_dim + sizes.v_dim, latent),), plain=True),
         Matrix((out,)),
         own,
+        pooled,
     )
 
 
@@ -349,7 +373,7 @@ def _delta(sizes: DeltaAttention, hidden: int, heads: range) -> DeltaWeights:
     down = (("f_a_proj", width), ("g_a_proj", width), ("b_proj", sizes.heads))
     return DeltaWeights(
         sizes,
-        by_head([f"{part}_proj" for part in "qkv"], hidden, plain=False),
+        by_head([f"{part}_proj" for part in "qkv"], hidden, plain=sizes.plain),
         by_head([f"{part}_conv1d" for part in "qkv"], sizes.taps),
         Matrix(tuple(cut(f"self_attn.{name}", height, hidden) for name, height in down), plain=True),
         by_head(["f_b_proj"], width),
@@ -357,7 +381,7 @@ def _delta(sizes: DeltaAttention, hidden: int, heads: range) -> DeltaWeights:
         Vector("self_attn.dt_bias", channels, held),
         Vector("self_attn.A_log", sizes.heads, heads),
         Vector("self_attn.o_norm.weight", width),
-        Matrix((cut("self_attn.o_proj", hidden, channels, columns=held),)),
+        Matrix((cut("self_attn.o_proj", hidden, channels, columns=held),), plain=sizes.plain),
     )
 
 

@@ -17,6 +17,7 @@ from muster.topology.layers import (
     Vector,
     draft_layers_of,
     dspark_of,
+    has_last_mixer,
     last_mixer,
     layers_of,
     nextn_of,
@@ -50,7 +51,7 @@ class Footprint:
         self._state_before = [0, *accumulate(rows * bytes_of("state", each) for each in kept)]
         if geometry.vision and shard.sees:
             self._weights_before[0] -= self._weights(tower_weights(geometry.vision, geometry.hidden))
-        if geometry.streams:
+        if has_last_mixer(geometry):
             self._weights_before[-1] += (2 if nextn and not geometry.dspark else 1) * self._weights(
                 last_mixer(geometry)
             )

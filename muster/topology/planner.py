@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from muster.configs.engine import PAGE_TOKENS, EngineSettings
-from muster.configs.geometry import CompressedAttention, Geometry
+from muster.configs.geometry import Geometry
 from muster.configs.layout import Device, Layout
 from muster.configs.model import Precision
 from muster.configs.settings import Settings
@@ -183,9 +183,7 @@ def _precision(settings: Settings, geometry: Geometry, device: Device, nodes: In
 
 
 def _check_kernels(settings: Settings, geometry: Geometry, device: Device) -> None:
-    if not isinstance(geometry.attention, CompressedAttention):
-        return
-    if device == "cuda":
+    if device == "cuda" and geometry.model_type in ("deepseek_v4", "glm5_next"):
         raise PlanError(
             f"muster's own engine has no GPU kernels for {geometry.model_type}; "
             "use --engine sglang or --engine vllm, or --device cpu for a small model"
@@ -193,8 +191,6 @@ def _check_kernels(settings: Settings, geometry: Geometry, device: Device) -> No
 
 
 def _drafts_with_nextn(engine: EngineSettings, geometry: Geometry) -> bool:
-    if engine.speculative_algorithm == "nextn" and geometry.delta:
-        raise ModelError(f"--speculative-algorithm nextn does not work with {geometry.model_type}; ngram does")
     if engine.speculative_algorithm == "nextn" and not (geometry.has_nextn or geometry.dspark):
         raise ModelError(
             f"--speculative-algorithm nextn needs a NextN layer, and this {geometry.model_type} model has none "

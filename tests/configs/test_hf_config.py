@@ -98,6 +98,24 @@ def test_other_spellings_of_the_same_model():
     assert only_full.delta.layers == (True, False, True)
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"linear_lower_bound": None, "num_hidden_layers": 2, "mlp_layer_types": ["sparse"] * 2},
+        {"linear_attn_config": {"num_heads": 8, "gate_lower_bound": -2.0}},
+        {"linear_attn_config": {"gate_lower_bound": None}},
+        {"linear_attn_config": {"gate_lower_bound": None, "safe_gate": False}},
+        {"layer_types": ["deepseek_sparse_attention", "linear_attention", "linear_attention"] * 15},
+    ],
+)
+def test_glm5_next_is_read_as_transformers_reads_it_flat_or_nested(keys):
+    keys = keys | {"index_kpool": 4}
+    ours, theirs = parse("glm5_next", **keys), oracle("glm5_next", text_config=keys)
+    assert ours == parse("glm5_next_text", **keys) == parse_geometry(theirs.to_dict(), "saved")
+    assert ours.delta.decay_floor == theirs.text_config.linear_lower_bound and ours.vision is None
+
+
 def test_a_sliding_window_that_no_layer_uses_is_fine():
     assert parse("qwen2", sliding_window=128, max_window_layers=2) == parse("qwen2")
     assert parse("qwen2", use_sliding_window=True, max_window_layers=32) == parse("qwen2")
@@ -118,6 +136,10 @@ def test_a_sliding_window_that_no_layer_uses_is_fine():
         ("kimi_k25", {"text_config": {}, "vision_config": {"mm_projector_type": "mlp"}}, "mm_projector_type='mlp'"),
         ("kimi_linear", {"linear_attn_config": {"gate_lower_bound": -5.0}}, "gate_lower_bound"),
         ("kimi_linear", {"mla_use_nope": False}, "mla_use_nope"),
+        ("glm5_next", {}, "index_kpool=16 is not supported; muster has only 4"),
+        ("glm5_next", {"index_kpool": 4, "index_topk": 2047}, "index_topk=2047 is not a multiple"),
+        ("glm5_next", {"index_kpool": 4, "indexer_types": ["full", "shared"]}, "indexer_types holds 'shared'"),
+        ("glm5_next", {"index_kpool_always_select_tail": False}, "index_kpool_always_select_tail"),
         (None, {}, "no model_type"),
         ("llava", {"text_config": {"model_type": "gemma"}}, "'gemma' is not supported"),
         ("qwen2", {"use_sliding_window": True}, "sliding-window"),

@@ -3,13 +3,9 @@
 The names and shapes here are those of the published checkpoints, and owe nothing to muster's declarations.
 """
 
-import json
-import zlib
-
 import torch
-from safetensors.torch import save_file
 
-from muster.configs.checkpoint_files import INDEX_FILE
+from tests.support.published import LOUDNESS, Tensors, dice, load_oracle, write_checkpoint
 
 VOCAB, HIDDEN, HEADS, WIDTH, RANK, EXPERTS, EXPERT_WIDTH, INDEX_HEADS, INDEX_WIDTH = 256, 128, 4, 32, 64, 6, 256, 32, 16
 RATIOS = [0, 4, 128, 4, 0]  # the last is the MTP layer's
@@ -49,21 +45,15 @@ DSPARK = {
 }
 QUANTIZATION = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
-_SEED = 2  # with which no selection in the tests is within rounding of a tie
-_LOUDNESS = 3  # of the embedding beside the layers: a token then often decides the next, which a draft can know
 
 
-def _dice(name):
-    return torch.Generator().manual_seed(zlib.crc32(name.encode(), _SEED))
-
-
-class Weights:
-    """`stored` is as published, and `exact` is what that stands for in float32."""
+class Weights(Tensors):
+    scale_suffix, scale_dtype = ".scale", torch.float8_e8m0fnu
 
     def __init__(self, has_dspark=False, is_wide=False):
+        super().__init__()
         self._widths = (WIDE["head_dim"], WIDE["index_head_dim"]) if is_wide else (WIDTH, INDEX_WIDTH)
-        self.stored, self.exact = {}, {}
-        self._plain("embed.weight", VOCAB, HIDDEN, spread=_LOUDNESS)
+        self._plain("embed.weight", VOCAB, HIDDEN, spread=LOUDNESS)
         self._plain("head.weight", VOCAB, HIDDEN, spread=2 * HIDDEN**-0.5)
         for layer, ratio in enumerate([*RATIOS, 0, 0] if has_dspark else RATIOS):
             name = f"layers.{layer}." if layer < 4 else f"mtp.{layer - 4}."
@@ -71,10 +61,10 @@ class Weights:
             self._experts(name + "ffn.", is_hashed=layer < 3)
             for part in ("attn", "ffn"):
                 self._norm(f"{name}{part}_norm", HIDDEN)
-                self._mixer(f"{name}hc_{part}_", 24, 3)
+                self._mixer(f"{name}hc_{part}_", 24, 3, HIDDEN)
         for name in ("", "mtp.2." if has_dspark else "mtp.0."):
             self._norm(name + "norm", HIDDEN)
-            self._mixer(name + "hc_head_", 4, 1)
+            self._mixer(name + "hc_head_", 4, 1, HIDDEN)
         if has_dspark:
             self._fp8("mtp.0.main_proj", HIDDEN, 2 * HIDDEN)
             self._norm("mtp.0.main_norm", HIDDEN)
@@ -82,7 +72,7 @@ class Weights:
             for part in ("w1", "w2"):
                 self._plain(f"mtp.2.markov_head.markov_{part}.weight", VOCAB, 8, spread=0.5)
             return
-        for part, plus in (("e", _LOUDNESS * torch.eye(HIDDEN)), ("h", 0)):
+        for part, plus in (("e", LOUDNESS * torch.eye(HIDDEN)), ("h", 0)):
             self._norm(f"mtp.0.{part}norm", HIDDEN)
             self._fp8(f"mtp.0.{part}_proj", HIDDEN, HIDDEN, gain=0.3, plus=plus)
 
@@ -113,7 +103,7 @@ class Weights:
     def _experts(self, name, is_hashed):
         self._plain(name + "gate.weight", EXPERTS, HIDDEN)
         if is_hashed:
-            ids = torch.rand(VOCAB, EXPERTS, generator=_dice(name)).argsort(1)[:, :2].contiguous()
+            ids = torch.rand(VOCAB, EXPERTS, generator=dice(name)).argsort(1)[:, :2].contiguous()
             self.stored[name + "gate.tid2eid"] = self.exact[name + "gate.tid2eid"] = ids
         else:
             self._plain(name + "gate.bias", EXPERTS, spread=0.1, dtype=torch.float32)
@@ -123,58 +113,19 @@ class Weights:
             for expert in range(EXPERTS):
                 self._fp4(f"{name}experts.{expert}.{part}", *shape)
 
-    def _mixer(self, name, outputs, scales):
-        self._plain(name + "fn", outputs, 4 * HIDDEN, dtype=torch.float32)
-        self._plain(name + "base", outputs, spread=0.5, dtype=torch.float32)
-        self._plain(name + "scale", scales, spread=0.2, mean=0.7, dtype=torch.float32)
-
-    def _norm(self, name, width):
-        self._plain(name + ".weight", width, spread=0.1, mean=1)
-
-    def _plain(self, name, *shape, spread=None, mean=0, dtype=torch.bfloat16):
-        self.stored[name] = (mean + torch.randn(shape, generator=_dice(name)) * (spread or shape[-1] ** -0.5)).to(dtype)
-        self.exact[name] = self.stored[name].float()
-
-    def _fp8(self, name, rows, columns, gain=1, plus=0):
-        wanted = plus + gain * torch.randn(rows, columns, generator=_dice(name)) * columns**-0.5
-        scale, spread = self._scales(name, wanted.shape, (128, 128), -6)
-        values = (wanted / spread).to(torch.float8_e4m3fn)
-        self._quantized(name, values, scale, values.float() * spread)
-
     def _fp4(self, name, rows, columns):
-        codes = torch.randint(16, (rows, columns), generator=_dice(name))
+        codes = torch.randint(16, (rows, columns), generator=dice(name))
         scale, spread = self._scales(name, codes.shape, (1, 32), -7)
         packed = (codes[:, 0::2] | codes[:, 1::2] << 4).to(torch.uint8).view(torch.int8)
         self._quantized(name, packed, scale, _FP4[codes] * spread)
 
-    def _scales(self, name, shape, block, least):
-        counts = [-(-size // side) for size, side in zip(shape, block, strict=True)]
-        scale = 2.0 ** torch.randint(least, least + 3, counts, generator=_dice(name + "scale"))
-        return scale, torch.kron(scale, torch.ones(block))[: shape[0], : shape[1]]
-
-    def _quantized(self, name, values, scale, exact):
-        self.stored |= {name + ".weight": values, name + ".scale": scale.to(torch.float8_e8m0fnu)}
-        self.exact[name + ".weight"] = exact
-
 
 def write(folder, tensors, **config):
-    """In one file for each layer, and one for each other tensor, so that a stage has to find its own."""
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(CONFIG | config))
-    files = {name: ".".join(name.split(".")[:2]) + ".safetensors" for name in tensors}
-    for file in set(files.values()):
-        save_file({name: tensors[name] for name in tensors if files[name] == file}, folder / file, {"format": "pt"})
-    (folder / INDEX_FILE).write_text(json.dumps({"metadata": {}, "weight_map": files}))
-    return folder
+    return write_checkpoint(folder, tensors, CONFIG | config)
 
 
 def oracle(folder):
-    import transformers
-
-    options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
-    assert not loading["missing_keys"]
-    return model.eval().requires_grad_(False)
+    return load_oracle(folder, "AutoModelForCausalLM")
 
 
 def _as_a_model(exact, folder, layers):

@@ -15,7 +15,7 @@ from muster.workers.distributed.collectives import Communicator
 from muster.workers.models.stream_stage import stage_type
 from muster.workers.weights.loader import Loader
 from muster.workers.weights.sources import Seeded
-from tests.support import deepseek_v4
+from tests.support import deepseek_v4, glm5_next
 from tests.support.checkpoints import CHANNELS, INT4, TOWER
 from tests.support.planning import nodes, plan
 
@@ -163,6 +163,7 @@ def test_deepseek_v4_flash_takes_the_published_size_of_its_files():
         (0, {}, {"attention_backend": "triton"}, "triton attention backend cannot run"),
         (0, {"dspark_block_size": 5}, {}, "dspark_target_layer_ids must name"),
         (0, {"model_type": "deepseek_v41"}, {}, "'deepseek_v41' is not supported"),
+        (0, {"text_config": {"model_type": "deepseek_v41_text"}}, {}, "'deepseek_v41_text' is not supported"),
         (0, {"kv_source_layer_ids": [2]}, {}, "kv_source_layer_ids"),
         (0, {"compress_ratios": [0, 2, 2, 1]}, {}, "compress_ratios holds 1"),
     ],
@@ -170,3 +171,17 @@ def test_deepseek_v4_flash_takes_the_published_size_of_its_files():
 def test_what_deepseek_v4_cannot_do_is_refused_by_name(gpus, keys, options, message):
     with pytest.raises((ModelError, PlanError), match=message):
         plan(nodes(1, gpus), parse_geometry(deepseek_v4.CONFIG | keys, "tiny"), **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"tp": 2, "pp": 2, "kv_cache_dtype": "fp8", "speculative_algorithm": "nextn"}])
+def test_glm5_next_loads_as_planned(options):
+    geometry = parse_geometry(glm5_next.config(), "tiny")
+    result = plan(nodes(1, 0), geometry, **options)
+    for rank in result.ranks:
+        load(result, rank, geometry, "meta")
+
+
+def test_glm_53_flash_takes_the_published_size_of_its_files():
+    """They also have a tower, of about 1.1 GB."""
+    (rank,) = plan(nodes(1, 1), "glm-5.3-flash", engine="sglang", speculative_algorithm="nextn").ranks
+    assert rank.weight_bytes == pytest.approx(328_326_771_576 - 1.1e9, abs=0.1e9)

@@ -76,7 +76,7 @@ def test_linear_attention_is_right_under_preemption_repeated_prefixes_padding_an
     assert ids(crowded.run(requests)) == alone and crowded.scheduler.preemptions
     resumed = [replace(request, generated=alone[request.request][:69]) for request in requests]
     assert ids(crowded.run(resumed)) == [tokens[69:] for tokens in alone]
-    with pytest.raises(ModelError, match="does not work with kimi_linear"):
+    with pytest.raises(ModelError, match="this kimi_linear model has none"):
         engine(speculative_algorithm="nextn")
 
 

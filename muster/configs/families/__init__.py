@@ -3,7 +3,7 @@
 from muster.configs.families.base import Family
 from muster.configs.families.compressed import DeepSeekV4
 from muster.configs.families.grouped import Glm4Moe, GraniteMoe, Llama, Qwen2, Qwen3, Qwen3Moe
-from muster.configs.families.hybrid import KimiLinear
+from muster.configs.families.hybrid import Glm5Next, KimiLinear
 from muster.configs.families.latent import DeepSeekV3, DeepSeekV32, GlmMoeDsa, KimiK2
 
 FAMILIES: dict[str, type[Family]] = {
@@ -19,4 +19,5 @@ FAMILIES: dict[str, type[Family]] = {
     "kimi_k2": KimiK2,
     "kimi_linear": KimiLinear,
     "deepseek_v4": DeepSeekV4,
+    "glm5_next": Glm5Next,
 }

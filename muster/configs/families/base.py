@@ -23,7 +23,7 @@ from muster.configs.geometry import (
 from muster.errors import ModelError
 
 # transformers has renamed the sparse layer type between releases.
-_WHOLE_CONTEXT_LAYERS = ("full_attention", "indexed_attention", "deepseek_sparse_attention")
+WHOLE_CONTEXT_LAYERS = ("full_attention", "indexed_attention", "deepseek_sparse_attention")
 
 
 class Family(msgspec.Struct, kw_only=True):
@@ -32,7 +32,8 @@ class Family(msgspec.Struct, kw_only=True):
     fixed: ClassVar[Fixed] = {"hidden_act": ("silu", "swish")}
     renamed: ClassVar[Mapping[str, str]] = {}  # other names of keys, each with the field that it sets
     may_turn_part_of_a_head: ClassVar[bool] = False
-    known_layers: ClassVar[tuple[str, ...]] = _WHOLE_CONTEXT_LAYERS
+    known_layers: ClassVar[tuple[str, ...]] = WHOLE_CONTEXT_LAYERS
+    nested_prefix: ClassVar[str] = "language_model."  # before its tensors' names, where it is a `text_config`
 
     model_type: str
     vocab_size: Size = 32000

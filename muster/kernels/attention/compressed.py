@@ -1,10 +1,7 @@
 """Attention over a window of tokens and over compressed entries: its contract, in plain PyTorch and in float32.
 
-A ring, [rows, length, width], has the latest tokens of each request, each at its position modulo `length`. It is longer
-than what is read by the most drafts, so that a rejected one overwrites nothing that is needed. A step reads its own
-tokens from its inputs, and `remember`s them only afterwards.
-
-An entry lies in the page of its last token, so a full page never changes. `table` is a rope's, as in `IndexerInput`.
+Windows and open entries are `rings`. An entry lies in the page of its last token, so a full page never changes.
+`table` is a rope's, as in `IndexerInput`.
 """
 
 from collections.abc import Callable
@@ -15,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from muster.configs.engine import PAGE_TOKENS, entries_in_a_page
-from muster.kernels.attention import formats
+from muster.kernels.attention import formats, rings
 from muster.kernels.attention.buffers import cut, new_buffers, refresh
 from muster.kernels.attention.interface import Allocate, Batch, CompressedShape, Limits
 from muster.kernels.attention.reference import WORK_ELEMENTS, index_scores, rope, rounded_query, top_mask
@@ -78,7 +75,7 @@ class CompressedBackend:
         count = ratio * height // width
         ending = ((positions >= 0) & ((positions + 1) % ratio == 0)).nonzero()[:, 0]
         for ends in filter(len, ending.split(max(1, WORK_ELEMENTS // (2 * height * count)))):
-            recent, exists = self._recent(compressor.open, projected, count, ends)
+            recent, exists = rings.recent(self.batch, compressor.open, projected, count, ends)
             recent[:, :, height:] += compressor.bias.repeat(count // ratio, 1)
             recent = recent.where(exists[..., None], 0).unflatten(2, (2, -1, width))
             values, scores = torch.cat([recent[:, :-ratio, :, 0], recent[:, -ratio:, :, -1]], 1).unbind(2)
@@ -92,11 +89,7 @@ class CompressedBackend:
                 compressor.entries.flatten(0, 1)[slots] = formats.packed_entries(pooled, self.shape)
 
     def remember(self, ring: Tensor, own: Tensor) -> None:
-        """Caches the step's tokens, as far as later ones of their requests leave room."""
-        positions, rows, length = self.batch.positions, self.batch.rows, ring.shape[1]
-        _, is_replaced = self._neighbours(slice(None), rows.new_full((1,), length))
-        stays = (positions >= 0) & ~is_replaced[:, 0]
-        ring[rows[stays], positions[stays] % length] = own[stays]
+        rings.remember(self.batch, ring, own)
 
     def prepare(self, query: Tensor, gates: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
         """The indexer's queries, [tokens, heads, head_dim], and its float32 gates, as `select` takes them."""
@@ -123,7 +116,7 @@ class CompressedBackend:
         """
 
         def attended(part: Tensor) -> Tensor:
-            keys, exists = self._recent(ring, own, self.shape.window, part)
+            keys, exists = rings.recent(self.batch, ring, own, self.shape.window, part)
             if far is not None:
                 slots = self._slots(far.ratio, part) if far.chosen is None else far.chosen[part]
                 keys = torch.cat([keys, formats.gather(far.entries, slots.clamp(min=0))], 1)
@@ -162,20 +155,6 @@ class CompressedBackend:
     def _in_parts(self, work: Callable[[Tensor], Tensor], token_elements: int, wanted: slice | None = None) -> Tensor:
         tokens = torch.arange(len(self.batch.rows), device=self.device)[wanted or slice(None)]
         return torch.cat([work(part) for part in tokens.split(max(1, WORK_ELEMENTS // token_elements))])
-
-    def _recent(self, ring: Tensor, own: Tensor, count: int, part: Tensor) -> tuple[Tensor, Tensor]:
-        """[tokens, count, width], ending with each token's own; and which of them exist."""
-        back = torch.arange(1 - count, 1, device=self.device)
-        positions = self.batch.positions[part, None] + back
-        places, in_step = self._neighbours(part, back)
-        cached = ring[self.batch.rows[part, None], positions % ring.shape[1]]
-        return own[places].where(in_step[..., None], cached), positions >= 0
-
-    def _neighbours(self, part: slice | Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-        """The places in the step that far from each token, and whether each holds its request's token that far off."""
-        positions, rows = self.batch.positions, self.batch.rows
-        places = (torch.arange(len(rows), device=self.device)[part, None] + offsets).clamp(0, len(rows) - 1)
-        return places, (rows[places] == rows[part, None]) & (positions[places] == positions[part, None] + offsets)
 
     def _most(self, ratio: int) -> int:
         return max(1, (int(self.batch.positions.max()) + 1) // ratio)

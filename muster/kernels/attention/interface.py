@@ -55,6 +55,10 @@ class LatentShape:
     indexer: IndexerShape | None  # None attends to the whole context
     head_widths: tuple[int, int] | None = None  # of a plain key and a value. Without them, no token is expanded.
 
+    @property
+    def has_pools(self) -> bool:
+        return self.indexer is not None and self.indexer.ratio > 1
+
 
 @dataclass(frozen=True)
 class CompressedShape:
@@ -91,6 +95,13 @@ class Batch:
     lengths: tuple[int, ...] | None = None  # of a pure decode: positions + 1. Spares `flashinfer` a wait for the GPU.
 
 
+class Pools(NamedTuple):
+    """Of an indexer whose key for some tokens is a mean of theirs, weighted for each channel by a softmax of scores."""
+
+    bias: Tensor  # float32 [ratio, head_dim], of the scores
+    open: Tensor  # a float32 ring of each token's key, then its scores
+
+
 @dataclass(frozen=True)
 class IndexerInput:
     """The indexer's three projections, as they leave their matmuls. Rows may be strided."""
@@ -101,6 +112,7 @@ class IndexerInput:
     norm_weight: Tensor  # [head_dim], float32, of the key's LayerNorm
     norm_bias: Tensor
     rope_table: Tensor  # [max_context, rope_dim], float32: a position's cosines, then its sines
+    pools: Pools | None = None  # `key` is then as in their ring, `gates` are float32, and there is no rope
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from muster.configs.engine import PAGE_TOKENS, fp8_grouped_bytes
+from muster.configs.engine import PAGE_TOKENS, entries_in_a_page, fp8_grouped_bytes
 from muster.kernels.attention import formats
 from muster.kernels.attention.buffers import cut, new_buffers, refresh
 from muster.kernels.attention.interface import Allocate, Batch, GroupedShape, LatentShape, LayerCache, Limits
@@ -52,6 +52,7 @@ def _pages(shape: GroupedShape | LatentShape, indexed: bool) -> list[_Page]:
         return [kv]
     if shape.indexer is None:
         raise ValueError("a model without an indexer has no index cache")
+    keys = entries_in_a_page(shape.indexer.ratio)
     if formats.fp8_index(shape):
-        return [kv, ((PAGE_TOKENS * (shape.indexer.head_dim + 4),), torch.uint8)]
-    return [kv, ((PAGE_TOKENS, shape.indexer.head_dim), torch.float32)]
+        return [kv, ((keys * (shape.indexer.head_dim + 4),), torch.uint8)]
+    return [kv, ((keys, shape.indexer.head_dim), torch.float32)]

@@ -12,7 +12,7 @@ from muster.kernels.attention.buffers import cut
 from muster.kernels.attention.compressed import CompressedBackend, Compressor, Far
 from muster.kernels.attention.interface import Batch, IndexerInput, LatentShape, LayerCache, Span
 from muster.kernels.attention.paged import PagedBackend
-from muster.kernels.attention.portable import compressed
+from muster.kernels.attention.portable import compressed, pooled
 from muster.kernels.attention.portable.backend import TritonKernels, TritonSelection
 from muster.kernels.attention.portable.cache import dequantize_pages, repage
 from muster.kernels.attention.runs import Run, join, runs_by, vector_rows
@@ -153,6 +153,19 @@ class GpuLatent(PagedBackend[LatentShape]):
             pages = [self.batch.page_table[span.row, : pages_for(span.context)] for span in spans or ()]
             routes.append(_Route(run, torch.cat(pages) if pages else None))
         return routes
+
+
+class GpuPooled(GpuLatent):
+    """With the contract of `ReferencePooled`."""
+
+    def prepare(self, cache: LayerCache, indexer: IndexerInput) -> tuple[Tensor, Tensor]:
+        assert cache.index is not None and indexer.pools is not None
+        pooled.store_pools(cache.index, indexer, self.batch)
+        compressed.remember(indexer.pools.open, indexer.key, self.batch)
+        return compressed.prepare(indexer.query, indexer.gates, self.batch.positions, indexer.rope_table)
+
+    def mix(self, kv: Tensor, query: Tensor, chosen: Tensor) -> Tensor:
+        return super().mix(kv, query, pooled.spread(chosen, self.batch, self.kernels.indexer.ratio))
 
 
 class GpuCompressed(CompressedBackend):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from muster.configs.engine import PAGE_TOKENS
+from muster.configs.engine import PAGE_TOKENS, entries_in_a_page
 from muster.kernels.attention import formats
 from muster.kernels.attention.interface import Batch, GroupedShape, IndexerInput, LatentShape, LayerCache
 from muster.kernels.attention.paged import PagedBackend, Shape
@@ -112,13 +112,14 @@ class ReferenceLatent(_Reference[LatentShape]):
         chosen = torch.full((len(query), sizes.topk), -1, dtype=torch.int32, device=self.device)
         blocks = self._blocks(sizes.heads, sizes.head_dim)
         for block in blocks if wanted is None else filter(None, (block.within(wanted) for block in blocks)):
-            picked = block.visible()
-            if block.slots.shape[1] > sizes.topk:
-                keys = formats.read_index_keys(cache.index, block.slots)
+            ends = slice(sizes.ratio - 1, None, sizes.ratio)  # the last tokens of pools
+            picked, slots = block.visible()[..., ends], block.slots[:, ends] // sizes.ratio
+            if slots.shape[1] > sizes.topk:
+                keys = formats.read_index_keys(cache.index, slots, entries_in_a_page(sizes.ratio))
                 picked = top_mask(index_scores(query[block.tokens], gates[block.tokens], keys), picked, sizes.topk)
             request, token, position = picked.nonzero(as_tuple=True)
             place = picked.cumsum(-1)[request, token, position] - 1
-            chosen[block.tokens[request, token], place] = block.slots[request, position].int()
+            chosen[block.tokens[request, token], place] = slots[request, position].int()
         return chosen if wanted is None else chosen[wanted]
 
     @property

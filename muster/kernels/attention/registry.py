@@ -17,6 +17,7 @@ from muster.kernels.attention.interface import (
     Limits,
     Shape,
 )
+from muster.kernels.attention.pooled import ReferencePooled
 from muster.kernels.attention.reference import ReferenceGrouped, ReferenceLatent
 from muster.kernels.attention.split import SplitBackend
 from muster.kernels.attention.support import demand_of, machine_refusal
@@ -120,11 +121,11 @@ def _build(name: str, shape: Shape, limits: Limits, device: torch.device, card: 
             return ReferenceGrouped(shape, limits, device)
         if isinstance(shape, CompressedShape):
             return CompressedBackend(shape, limits, device)
-        return ReferenceLatent(shape, limits, device)
+        return (ReferencePooled if shape.has_pools else ReferenceLatent)(shape, limits, device)
 
     from muster.kernels.attention.hopper.backend import HopperEntries
     from muster.kernels.attention.hopper.grouped import HopperGrouped
-    from muster.kernels.attention.pipeline import GpuCompressed, GpuLatent
+    from muster.kernels.attention.pipeline import GpuCompressed, GpuLatent, GpuPooled
     from muster.kernels.attention.portable.backend import TritonGrouped
     from muster.kernels.attention.portable.compressed import TritonEntries
 
@@ -132,7 +133,7 @@ def _build(name: str, shape: Shape, limits: Limits, device: torch.device, card: 
         return (HopperGrouped if name == "hopper" else TritonGrouped)(shape, limits, device, card)
     if isinstance(shape, CompressedShape):
         return GpuCompressed(name, (HopperEntries if name == "hopper" else TritonEntries)(shape, limits, device, card))
-    return GpuLatent(name, _kernels(name)(shape, limits, device, card))
+    return (GpuPooled if shape.has_pools else GpuLatent)(name, _kernels(name)(shape, limits, device, card))
 
 
 def _kernels(name: str) -> "type[TritonKernels]":

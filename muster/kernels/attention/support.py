@@ -52,7 +52,7 @@ def demand_of(shape: Shape, limits: Limits) -> Demand:
     if isinstance(shape, GroupedShape):
         return Demand(dtype, shape.heads, shape.head_dim, *sizes)
     given = shape.indexer
-    indexer = None if given is None else IndexerSizes(given.heads, given.head_dim, given.topk)
+    indexer = None if given is None else IndexerSizes(given.heads, given.head_dim, given.topk, given.ratio)
     if isinstance(shape, CompressedShape):
         return Demand(dtype, shape.heads, shape.width, *sizes, shape.rope_dim, shape.fp8_cache, indexer, True)
     return Demand(dtype, shape.heads, shape.latent_dim, *sizes, shape.rope_dim, shape.fp8_cache, indexer)

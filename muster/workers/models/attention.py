@@ -134,9 +134,13 @@ class Latent:
         """The queries in the latent's space."""
         sizes = self._sizes
         plain, turned = query.transpose(0, 1).split_with_sizes([sizes.nope_dim, sizes.rope_dim], 2)
-        absorbed = query.new_empty(len(query), self._heads, sizes.kv_lora_rank + sizes.rope_dim)
-        in_latent, as_turned = absorbed.transpose(0, 1).split_with_sizes([sizes.kv_lora_rank, sizes.rope_dim], 2)
-        as_turned.copy_(turned)
+        widths = [sizes.kv_lora_rank, sizes.cached_rope_dim]
+        absorbed = query.new_empty(len(query), self._heads, sum(widths))
+        in_latent, as_turned = absorbed.transpose(0, 1).split_with_sizes(widths, 2)
+        if sizes.rope_dim:
+            as_turned.copy_(turned)
+        else:
+            as_turned.zero_()
         torch.bmm(plain, self._absorb, out=in_latent)
         return absorbed
 
@@ -149,7 +153,7 @@ class Delta:
         self._kernels, self._eps, self._width = parts.kernels, parts.geometry.norm_eps, sizes.head_dim
         self._heads = slice(2 * sizes.head_dim + heads.start, 2 * sizes.head_dim + heads.stop)
         self._qkv, self._taps, self._down = map(parts.matrix, (weights.qkv, weights.taps, weights.down))
-        self.reader = self._qkv
+        self.reader, self._floor = self._qkv, sizes.decay_floor
         self._decay, self._gate, self._out = map(parts.matrix, (weights.decay, weights.gate, weights.out))
         self._bias, self._rate, self._norm = map(parts.vector, (weights.decay_bias, weights.decay_rate, weights.norm))
         self._layout = (
@@ -176,7 +180,7 @@ class Delta:
         narrow, qkv = kernels.linear(x, self._down), kernels.linear(x, self._qkv)
         decay = kernels.linear(narrow[:, :width], self._decay)
         gate = kernels.linear(narrow[:, width : 2 * width], self._gate)
-        given = DeltaInput(qkv, self._taps.values, decay, self._bias, self._rate, narrow[:, self._heads])
+        given = DeltaInput(qkv, self._taps.values, decay, self._bias, self._rate, narrow[:, self._heads], self._floor)
         if flow.trial is not None:
             self._prepare(flow.trial, given)
         mixed = kernels.rms_norm(kernels.delta_rule(given, flow.runs, self._state), self._norm, self._eps)

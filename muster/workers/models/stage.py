@@ -44,6 +44,7 @@ from muster.workers.models.compressed import Compressed
 from muster.workers.models.graph_breaks import outside_graph
 from muster.workers.models.mlp import Dense, Mixture
 from muster.workers.models.parts import Flow, Parts
+from muster.workers.models.pooled import PooledLatent
 from muster.workers.models.rope import rope_table
 from muster.workers.models.tower import Tower
 from muster.workers.models.trials import Trials
@@ -66,6 +67,8 @@ class _Layer:
             self.attention = GroupedQuery(parts, attention, backend)
         elif isinstance(attention, CompressedWeights):
             self.attention = Compressed(parts, attention, backend)
+        elif attention.pooled:
+            self.attention = PooledLatent(parts, attention, backend, limits.max_requests)
         else:
             self.attention = Latent(parts, attention, backend)
         self.attention_norm, self.mlp_norm = parts.vector(weights.attention_norm), parts.vector(weights.mlp_norm)
@@ -185,11 +188,7 @@ class Stage:
         With drafts it needs `columns`, as in `Entries`.
         """
         flow, indexer = Flow(positions, self._rope_table, self._sharers), self.geometry.indexer
-        if self._trials:
-            assert columns is not None
-            flow.runs, flow.trial = self._trials.plan(positions, self.backend.buffers.rows[: len(tokens)], columns)
-        elif self.state_bytes:
-            flow.runs = Runs.of(positions, self.backend.buffers.rows[: len(tokens)], self.limits.max_requests)
+        self._find_runs(flow, columns)
         if self.is_first:
             hidden = self._embed(tokens, images)
         else:
@@ -227,6 +226,15 @@ class Stage:
         widest = max(map(len, self._vocabs))
         gathered = self.peers.all_gather(functional.pad(own, (0, widest - own.shape[1])))
         return torch.cat([part[:, : len(vocab)] for part, vocab in zip(gathered, self._vocabs, strict=True)], 1)
+
+    def _find_runs(self, flow: Flow, columns: Tensor | None) -> None:
+        """For linear attention, if the stage has any."""
+        rows = self.backend.buffers.rows[: len(flow.positions)]
+        if self._trials:
+            assert columns is not None
+            flow.runs, flow.trial = self._trials.plan(flow.positions, rows, columns)
+        elif self.geometry.delta and self.state_bytes:
+            flow.runs = Runs.of(flow.positions, rows, self.limits.max_requests)
 
     def _run(
         self, layers: list[_Layer], hidden: Tensor, flow: Flow, wanted: Tensor | None = None
@@ -304,8 +312,9 @@ def _open_backend(
         scale = sizes.scale or sizes.head_dim**-0.5
         grouped = GroupedShape(heads, len(parts.shard.kv_heads), sizes.head_dim, scale, dtype, fp8_cache)
         return open_backend(grouped, limits, parts.loader.device, *names, planned)
-    given = parts.geometry.indexer
-    indexer = None if given is None else IndexerShape(given.heads, given.head_dim, given.topk, given.rope_interleaved)
-    widths = sizes.nope_dim, sizes.v_dim
-    latent = LatentShape(heads, sizes.kv_lora_rank, sizes.rope_dim, sizes.scale, dtype, fp8_cache, indexer, widths)
+    indexer, rope_dim = None, sizes.cached_rope_dim
+    if given := parts.geometry.indexer:
+        indexer = IndexerShape(given.heads, given.head_dim, given.picks, given.rope_interleaved, given.pool)
+    widths = (sizes.nope_dim, sizes.v_dim) if sizes.rope_dim else None
+    latent = LatentShape(heads, sizes.kv_lora_rank, rope_dim, sizes.scale, dtype, fp8_cache, indexer, widths)
     return open_backend(latent, limits, parts.loader.device, *names, planned)

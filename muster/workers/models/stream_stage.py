@@ -9,7 +9,7 @@ from torch.nn import functional
 from muster.configs.engine import EngineSettings
 from muster.configs.geometry import CompressedAttention, DSpark, Geometry
 from muster.kernels.layers.interface import Mixer, Normed, Residual, Weight
-from muster.topology.layers import dspark_of, last_mixer
+from muster.topology.layers import dspark_of, has_last_mixer, last_mixer
 from muster.workers.models.compressed import Compressed
 from muster.workers.models.parts import Flow, Parts
 from muster.workers.models.rope import rope_table
@@ -31,7 +31,7 @@ class _DSpark:
 
 
 class StreamStage(Stage):
-    """A NextN layer reads the streams themselves, so with it they follow each token's last hidden state.
+    """A NextN layer with mixers reads the streams themselves, so with it they follow each token's last hidden state.
 
     DSpark reads their means after some layers. Those follow the streams from stage to stage.
     """
@@ -39,17 +39,19 @@ class StreamStage(Stage):
     def __init__(self, *arguments: Any, engine: EngineSettings, **options: Any) -> None:
         super().__init__(*arguments, engine=engine, **options)
         geometry, sizes, parts = self.geometry, self.geometry.attention, self._parts
-        assert geometry.streams is not None and isinstance(sizes, CompressedAttention)
+        assert geometry.streams is not None
         self._sizes, self._shape = geometry.streams, (geometry.streams.count, geometry.hidden)
-        self._compressed_table = rope_table(sizes.compressed_rope, sizes.rope_dim, self.limits.max_context, self.device)
+        self._compressed_table, context = None, self.limits.max_context
+        if isinstance(sizes, CompressedAttention):
+            self._compressed_table = rope_table(sizes.compressed_rope, sizes.rope_dim, context, self.device)
         drafts = engine.speculative_algorithm == "nextn"
         self._targets = geometry.dspark.targets if drafts and geometry.dspark else ()
-        self._has_nextn = drafts and self.is_last and not geometry.dspark
-        if self.is_last:
-            self._mixer = parts.mixer(last_mixer(geometry, "model."))
+        mixes_last = self.is_last and has_last_mixer(geometry)
+        self._drafts_on_streams = drafts and mixes_last and not geometry.dspark
+        self._mixer = parts.mixer(last_mixer(geometry, "model.")) if mixes_last else None
         if self.is_last and drafts and geometry.dspark:
             self._dspark = _DSpark(parts, geometry.dspark)
-        if self._has_nextn:
+        if self._drafts_on_streams:
             self._nextn_mixer = parts.of_layer(geometry.layers).mixer(last_mixer(geometry))
             self.hidden_width += geometry.streams.count * geometry.hidden
 
@@ -62,6 +64,7 @@ class StreamStage(Stage):
         columns: Tensor | None = None,
     ) -> Tensor | None:
         (count, hidden), flow = self._shape, self._flow(positions)
+        self._find_runs(flow, columns)
         if self.is_first:
             streams, means = self._embed(tokens)[:, None].expand(-1, count, -1), []
         else:
@@ -79,6 +82,8 @@ class StreamStage(Stage):
         return self._ended(residual, self._mixer, self._norm)
 
     def nextn(self, following: Tensor, hidden: Tensor, positions: Tensor) -> Tensor:
+        if not self._drafts_on_streams:
+            return super().nextn(following, hidden, positions)
         kernels, own, eps, width = self.kernels, self._nextn, self.geometry.norm_eps, self.geometry.hidden
         of_token, of_streams = map(Weight, own.join.values.chunk(2))
         embedded = kernels.normed_linear(self._embed(following), own.token_norm, eps, of_token)
@@ -137,6 +142,8 @@ class StreamStage(Stage):
                 means.append(residual.streams.mean(1))
         return residual
 
-    def _ended(self, residual: Residual, mixer: Mixer, norm: Tensor) -> Tensor:
+    def _ended(self, residual: Residual, mixer: Mixer | None, norm: Tensor) -> Tensor:
+        if mixer is None:
+            return self.kernels.rms_norm(self.kernels.merge_streams(residual).mean(1), norm, self.geometry.norm_eps)
         hidden, residual = self.kernels.read_streams(residual, mixer, self._sizes, norm, self.geometry.norm_eps)
-        return torch.cat([hidden.values, residual.streams.flatten(1)], 1) if self._has_nextn else hidden.values
+        return torch.cat([hidden.values, residual.streams.flatten(1)], 1) if self._drafts_on_streams else hidden.values

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import random
 import signal
 
 import pytest
@@ -12,20 +11,13 @@ from msgspec.structs import replace
 from muster.configs.hf_config import parse_geometry, read_geometry
 from muster.errors import ModelError
 from muster.protocol.requests import Sampling, Submit
-from muster.workers.cache import copier
-from muster.workers.engine.runner import Runner
 from tests.support import deepseek_v4 as tiny
+from tests.support import long_requests
 from tests.support.commands import Background
 from tests.support.deployments import wait_for
-from tests.support.engines import LocalEngine, capture, ids, take_drafts_in_turn
-from tests.support.ranks import Ranks
+from tests.support.engines import LocalEngine, ids, take_drafts_in_turn
+from tests.support.long_requests import FEW, LONG, REQUESTS
 from tests.support.streams import Stream
-from tests.support.tiers import Node
-
-# The replies cross the ends of entries of both ratios, and the edges of pages.
-LONG, SHORT = (random.Random(length).choices(range(tiny.VOCAB), k=length) for length in (620, 113))
-REQUESTS = [Submit(number, prompt, Sampling(max_tokens=24, logprobs=0)) for number, prompt in enumerate((LONG, SHORT))]
-FEW = {"max_running_requests": 4}
 
 
 @pytest.fixture(scope="module")
@@ -57,43 +49,17 @@ def oracle(weights, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def check(oracle):
-    @functools.cache
-    def logprobs(tokens):
-        return oracle(torch.tensor([tokens])).logits[0].log_softmax(1)
-
-    def check(outputs, requests=REQUESTS):
-        for request, reply in zip(requests, outputs, strict=True):
-            assert len(reply) == request.sampling.max_tokens
-            (tokens,) = ids([reply])
-            best = logprobs((*request.prompt, *tokens[:-1]))[-len(tokens) :].max(1)
-            assert tokens == best.indices.tolist()
-            assert [token.logprob for token in reply] == pytest.approx(best.values.tolist(), abs=1e-4)
-
-    return check
-
-
-def dirty(engine):
-    """What a request has not written may hold anything."""
-    for array in engine.runner.stage.kept("pages") + engine.runner.stage.kept("state"):
-        array.fill_(255)
-    return engine
+    return long_requests.checker(oracle)
 
 
 @pytest.mark.parametrize("chunk", [pytest.param(1024, marks=pytest.mark.thorough), 67])
 def test_whole_and_chunked_and_then_from_a_cached_prefix(published, check, chunk):
-    engine = dirty(LocalEngine(published, chunked_prefill_size=chunk, **FEW))
-    assert engine.ready.warnings == ()
-    check(engine.run(REQUESTS))
-    check(engine.run(REQUESTS[:1]), REQUESTS[:1])
-    assert engine.scheduler.admitted[-1].cached == 576  # in the middle of an entry of 128
+    long_requests.in_chunks_and_then_from_a_cached_prefix(published, check, chunk)
 
 
 @pytest.mark.thorough
 def test_after_preemption_in_padded_steps(published, check):
-    engine = dirty(LocalEngine(published, max_total_tokens=832, **FEW))
-    capture(engine.runner, [4, 128], [2, 4])
-    check(engine.run(REQUESTS))
-    assert engine.scheduler.preemptions
+    long_requests.preempted_in_padded_steps(published, check)
 
 
 @pytest.mark.thorough
@@ -101,28 +67,14 @@ def test_after_preemption_in_padded_steps(published, check):
     ("model", "algorithm"), [("with_dspark", "ngram"), ("published", "nextn"), ("with_dspark", "nextn")]
 )
 def test_drafts_change_nothing(request, check, model, algorithm):
-    options = {"speculative_algorithm": algorithm, "speculative_num_steps": 16, "speculative_ngram_min": 1}
-    engine = dirty(LocalEngine(request.getfixturevalue(model), chunked_prefill_size=200, **options, **FEW))
-    assert engine.ready.warnings == ()
-    capture(engine.runner, [4], [4])  # so that samples are padded
-    take_drafts_in_turn(engine, [16, 3, 0, 1])
-    check(engine.run(REQUESTS))
-    check(engine.run(REQUESTS[:1]), REQUESTS[:1])
-    assert engine.scheduler.admitted[-1].cached == 576
-    runs = [run for outcome in engine.outcomes for run in outcome.runs]
-    assert any(len(run.tokens) <= run.drafted for run in runs)
-    assert algorithm == "ngram" or any(len(run.tokens) > 1 for run in runs)
+    long_requests.with_drafts(request.getfixturevalue(model), check, algorithm)
 
 
 @pytest.mark.thorough
 def test_the_mtp_layer_drafts_as_its_reference(published, weights, oracle, tmp_path):
-    engine = LocalEngine(published, speculative_algorithm="nextn", chunked_prefill_size=100, **FEW)
-    take_drafts_in_turn(engine, [3])
-    stage, seen = engine.runner.stage, []
-    stage.logits = lambda hidden, logits=stage.logits: seen.append(logits(hidden)) or seen[-1]
-    (reply,) = ids(engine.run([Submit(0, LONG[:150], Sampling(max_tokens=8))]))
-    expected = tiny.draft_logits(oracle, weights.exact, tmp_path / "draft", LONG[:150] + reply[:2], 3)
-    torch.testing.assert_close(torch.cat(seen[2:5]), expected, atol=1e-4, rtol=0)  # drafts follow the first decode
+    long_requests.nextn_drafts_as(
+        published, functools.partial(tiny.draft_logits, oracle, weights.exact, tmp_path / "a")
+    )
 
 
 @pytest.mark.thorough
@@ -150,29 +102,9 @@ def test_it_loads_as_transformers_has_it(oracle, published, check, tmp_path, for
     check(engine.run(REQUESTS[1:]), REQUESTS[1:])
 
 
-def _dies_in_the_reply(spec):
-    forward, decodes = Runner.forward, iter(range(20, 0, -1))
-
-    def mortal(runner, step):
-        if step.parts[0].decodes and not next(decodes, 0):
-            os.kill(os.getpid(), signal.SIGKILL)
-        return forward(runner, step)
-
-    if spec.rank == 3:
-        Runner.forward = mortal
-
-
 @pytest.mark.thorough
 def test_tp_2_by_pp_2_is_killed_and_attention_groups_go_on_with_dspark(with_dspark, check):
-    layout = {"tp": 2, "pp": 2, "pp_layers": (2, 2), "chunked_prefill_size": 300, "max_running_requests": 8}
-    with Node() as node:
-        with Ranks(with_dspark, [node], _dies_in_the_reply, **layout) as ranks:
-            before = ranks.run(REQUESTS)
-            assert ranks.has_lost_a_rank
-        resumed = [replace(each, generated=made) for each, made in zip(REQUESTS, ids(before), strict=True)]
-        with Ranks(with_dspark, [node], attn_dp_size=2, ep=2, speculative_algorithm="nextn", **layout) as ranks:
-            after = ranks.run(resumed)
-    check([first + rest for first, rest in zip(before, after, strict=True)])
+    long_requests.killed_at_tp_2_by_pp_2_and_resumed_by_groups_with_drafts(with_dspark, check)
 
 
 @pytest.mark.thorough
@@ -190,21 +122,11 @@ def test_the_command_serves_it_through_a_kill(published, oracle):
 
 @pytest.mark.thorough
 def test_another_replica_takes_entries_and_a_snapshot_from_the_host_tier(published, check, monkeypatch):
-    monkeypatch.setattr(copier, "_GRACE_S", 600)
-    monkeypatch.setattr(copier, "_SAVE_S", 600)
-    with Node() as node:
-        LocalEngine(published, node, **FEW).run([Submit(0, LONG, Sampling(max_tokens=1))])
-        second = dirty(LocalEngine(published, node, speculative_algorithm="ngram", **FEW))
-        check(second.run(REQUESTS[:1]), REQUESTS[:1])
-    assert second.scheduler.admitted[-1].from_host == 576
+    long_requests.from_another_replicas_host_tier(published, check, monkeypatch)
 
 
 def test_an_fp8_cache_stays_near(published, oracle):
-    request = Submit(0, LONG[:200], Sampling(max_tokens=8, logprobs=0))
-    (reply,) = dirty(LocalEngine(published, kv_cache_dtype="fp8_e4m3", **FEW)).run([request])
-    (tokens,) = ids([reply])
-    exact = oracle(torch.tensor([request.prompt + tokens[:-1]])).logits[0, -8:].log_softmax(1)[range(8), tokens]
-    assert 1e-4 < (torch.tensor([token.logprob for token in reply]) - exact).abs().median() < 0.1
+    long_requests.with_an_fp8_cache(published, oracle)
 
 
 def test_random_weights_run_in_bfloat16():

@@ -151,7 +151,7 @@ def _load_entries(
 
 
 @triton.jit
-def _fresh(positions: tl.tensor, rows: tl.tensor, token: tl.tensor, MOST: tl.constexpr) -> tl.tensor:
+def fresh_tokens(positions: tl.tensor, rows: tl.tensor, token: tl.tensor, MOST: tl.constexpr) -> tl.tensor:
     """How many of a request's latest tokens are in the step, counting back from this one."""
     back = tl.arange(0, MOST)
     position, row = tl.load(positions + token), tl.load(rows + token)
@@ -186,7 +186,7 @@ def _compress(
     position = tl.load(positions + token)
     if (position < 0) | ((position + 1) % RATIO != 0):
         return
-    fresh = _fresh(positions, rows, token, COUNT)
+    fresh = fresh_tokens(positions, rows, token, COUNT)
     ring += tl.load(rows + token).to(tl.int64) * (LENGTH * 2 * HEIGHT)
     peak = tl.full((1, WIDTH), -1e30, tl.float32)
     total, pooled = tl.zeros_like(peak), tl.zeros_like(peak)
@@ -262,7 +262,7 @@ def _attend(
         fresh, last, row = BLOCK, token - token % BLOCK + BLOCK - 1, tl.load(rows + token // BLOCK)
         newest = tl.where(position < 0, -1, tl.load(positions + last + 1 - BLOCK) + BLOCK - 1)
     else:
-        fresh = _fresh(positions, rows, token, triton.next_power_of_2(WINDOW))
+        fresh = fresh_tokens(positions, rows, token, triton.next_power_of_2(WINDOW))
         last, row, newest = token, tl.load(rows + token), position
     near = tl.minimum(newest + 1, WINDOW + BLOCK)
     length = near + tl.minimum((position + 1) // ratio, most)
