@@ -1,5 +1,6 @@
 """What a model asks of its layer kernels. On a GPU none of them waits for the device, so all can be captured."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -226,8 +227,19 @@ class LayerKernels(Protocol):
         weigh them. One that is named twice counts twice, and a visit of weight 0 takes the place that this frees.
         """
 
-    def experts(self, x: Normed, route: Route, gate_up: Weight, down: Weight, limit: float | None = None) -> Tensor:
-        """The weighted sum of the gated MLPs that each token visits."""
+    def experts(
+        self,
+        x: Normed,
+        route: Route,
+        gate_up: Weight,
+        down: Weight,
+        limit: float | None = None,
+        plus: Callable[[], Tensor] | None = None,
+    ) -> Tensor:
+        """The weighted sum of the gated MLPs that each token visits.
+
+        `plus` gives one more term, contiguous. It is called last of all, so it may wait for another stream.
+        """
 
     def delta_rule(self, given: DeltaInput, runs: Runs, state: DeltaState) -> Tensor:
         """[tokens, heads, width], with zeros for padding. Moves the state of each run's row past its tokens.

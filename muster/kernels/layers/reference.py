@@ -1,5 +1,7 @@
 """The layer kernels in plain PyTorch. They serve the CPU, and the Triton kernels are judged against them."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -122,7 +124,14 @@ def _best(values: Tensor, count: int) -> Tensor:
     return values.argsort(dim=1, descending=True, stable=True)[:, :count]
 
 
-def experts(x: Normed, route: Route, gate_up: Weight, down: Weight, limit: float | None = None) -> Tensor:
+def experts(
+    x: Normed,
+    route: Route,
+    gate_up: Weight,
+    down: Weight,
+    limit: float | None = None,
+    plus: Callable[[], Tensor] | None = None,
+) -> Tensor:
     total = torch.zeros_like(x.values, dtype=torch.float32)
     for expert in route.experts[route.experts >= 0].unique().tolist():
         tokens, visits = (route.experts == expert).nonzero(as_tuple=True)
@@ -131,7 +140,7 @@ def experts(x: Normed, route: Route, gate_up: Weight, down: Weight, limit: float
         )
         result = mlp(Normed(x.values[tokens]), first, second, limit)
         total.index_add_(0, tokens, result * route.weights[tokens, visits, None])
-    return total.to(x.values.dtype)
+    return (total if plus is None else total + plus()).to(x.values.dtype)
 
 
 def delta_rule(given: DeltaInput, runs: Runs, state: DeltaState) -> Tensor:

@@ -1,5 +1,7 @@
 """Dense and mixture-of-experts MLPs. Each returns this rank's term of a sum over the stage."""
 
+from functools import partial
+
 from torch import Tensor
 
 from muster.kernels.layers.interface import Hashed, Normed, Routing
@@ -34,14 +36,16 @@ class Mixture:
 
     def __call__(self, x: Normed, positions: Tensor | None = None, tokens: Tensor | None = None) -> Tensor:
         """A hashed layer needs the `tokens`."""
-        hashed = shared = None
+        hashed = plus = None
         if self._expert_ids is not None:
             assert tokens is not None
             hashed = Hashed(self._expert_ids, tokens.contiguous())
         if self._shared is not None:
             with self._side.fork():
-                shared = self._shared(x)
+                plus = partial(self._joined, self._shared(x))
         route = self._kernels.route(x.values, self._router, self._router_bias, self._routing, positions, hashed)
-        result = self._kernels.experts(x, route, self._gate_up, self._down, self._limit)
+        return self._kernels.experts(x, route, self._gate_up, self._down, self._limit, plus)
+
+    def _joined(self, shared: Tensor) -> Tensor:
         self._side.join()
-        return result if shared is None else result.add_(shared)
+        return shared

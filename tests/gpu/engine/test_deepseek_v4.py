@@ -98,9 +98,10 @@ def test_the_host_tier_gives_the_bits_that_the_device_does(checkpoints):
     assert second.scheduler.admitted[-1].from_host == 576
 
 
-def test_resident_weights_outlive_sleep_and_their_rank(checkpoints):
+@pytest.mark.parametrize("layout", [[], ["--tp", 2, "--ranks-per-gpu", 2]], ids=["alone", "nccl"])
+def test_resident_weights_outlive_sleep_and_their_rank(checkpoints, layout):
     prompt = REQUESTS[1].prompt
-    with serving(checkpoints["published"], "--enable-memory-saver", "--disable-prefix-cache") as launch:
+    with serving(checkpoints["published"], "--enable-memory-saver", "--disable-prefix-cache", *layout) as launch:
         before = launch.greedy(prompt, 8)
         assert post(launch, "/sleep?level=1").json()["success"] and post(launch, "/wake_up").json()["success"]
         assert launch.greedy(prompt, 8) == before

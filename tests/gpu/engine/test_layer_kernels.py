@@ -310,6 +310,13 @@ def check_experts(matmuls, tokens, hidden, width, dtype, limit, *, stored, block
     assert error(got[~padding], wanted[~padding]) < limit and not got[padding].any()
 
 
+def test_experts_add_one_more_term(gpu):
+    x, term = noise(2, 2, 32)
+    route = reference.route(x, noise(2, 32), None, Routing(1, 1, 1, 1.0, True, range(2), False))
+    given = Normed(x), route, weight(2, 32, 32, dtype=x.dtype), weight(2, 32, 16, dtype=x.dtype)
+    assert error(gpu.experts(*given, plus=lambda: term), reference.experts(*given) + term) < 3 * EXACT[x.dtype]
+
+
 @pytest.mark.parametrize(("tokens", "held"), [(40, 7), (1100, 3), *large((8192, 256))])
 def test_every_visit_is_in_one_tile_of_its_expert(gpu, tokens, held):
     from muster.kernels.layers.gpu.mixture import _groups

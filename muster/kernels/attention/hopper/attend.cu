@@ -61,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(128, RESIDENT) attend_latent(
     for (int back = lane; back < min(near, token + 1); back += 32)
       fresh += rows[token - back] == row & positions[token - back] == position - back;
   fresh = block + __reduce_add_sync(WARP, fresh);
-  const int ring_place = max(newest, 0) % ring_length;
+  const int ring_place = fresh + max(newest - fresh, 0) % ring_length;  // less `at`, it is a key's place in the ring
   const float* angles = rope_table + i64(max(position, 0)) * ROPE + 8 * warp;
   const float cosines[2] = {angles[t], angles[t + 4]}, sines[2] = {angles[ROPE / 2 + t], angles[ROPE / 2 + t + 4]};
   table += (are_chosen ? token : row) * table_stride;

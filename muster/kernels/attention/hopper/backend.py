@@ -70,9 +70,8 @@ class HopperStages(TritonSelection[Selecting]):
         ):
             sizes = {"QUERIES": queries, "STAGES": _SCORE_STAGES, "RESIDENT": resident}
             variants[key] = "score.cu", "score_pages", {"HEADS": self.indexer.heads} | sizes
-        longest = 1 << max(
-            14, (self.limits.max_context // self.indexer.ratio - 1).bit_length()
-        )  # so limits share builds
+        keys = self.limits.max_context // self.indexer.ratio
+        longest = 1 << max(14, (keys - 1).bit_length())  # rounded, so that limits share a build
         for cluster, threads in ((1, 512), (1, 1024), (2, 1024), (4, 1024), (8, 1024)):
             sizes = {"CLUSTER": cluster, "THREADS": threads, "ALONE": _TOPK_ALONE}
             sizes["SLICE"] = max(longest // cluster, _TOPK_ALONE)

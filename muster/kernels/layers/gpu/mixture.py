@@ -1,5 +1,7 @@
 """Grouped experts. Every launch's size follows from the number of tokens alone, so it can be captured."""
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,7 +17,14 @@ _GROUP_BLOCKS = 512, 2048
 _SUM_BLOCK = 1024
 
 
-def experts(x: Normed, route: Route, gate_up: Weight, down: Weight, limit: float | None = None) -> Tensor:
+def experts(
+    x: Normed,
+    route: Route,
+    gate_up: Weight,
+    down: Weight,
+    limit: float | None = None,
+    plus: Callable[[], Tensor] | None = None,
+) -> Tensor:
     (tokens, hidden), dtype, held = x.values.shape, x.values.dtype, len(gate_up.values)
     given = operand(x, gate_up)
     groups = _groups(route.experts, held, expert_tile_rows(tokens, route.experts.numel() / held, gate_up, down, dtype))
@@ -23,8 +32,9 @@ def experts(x: Normed, route: Route, gate_up: Weight, down: Weight, limit: float
     results = matmul(inner, down, dtype, groups._replace(are_new=False), most_parts=1)
     out = results.new_empty(tokens, hidden)
     _sum_visits[tokens, cdiv(hidden, _SUM_BLOCK)](
-        results, *route, out, hidden, route.experts.shape[1], _SUM_BLOCK, maxnreg=ROOMY_REGISTERS, launch_pdl=overlaps()
-    )
+        results, *route, plus() if plus else None, out, hidden, route.experts.shape[1], _SUM_BLOCK,
+        maxnreg=ROOMY_REGISTERS, launch_pdl=overlaps(),
+    )  # fmt: skip
     return out
 
 
@@ -78,12 +88,14 @@ def _group(
 
 @triton.jit
 def _sum_visits(
-    results: tl.tensor, visited: tl.tensor, weights: tl.tensor, out: tl.tensor, width: tl.tensor,
+    results: tl.tensor, visited: tl.tensor, weights: tl.tensor, plus: tl.tensor, out: tl.tensor, width: tl.tensor,
     VISITS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     follow_previous()
     total = tl.zeros((BLOCK,), tl.float32)
+    if plus is not None:
+        total += tl.load(plus + token * width + channel, channel < width)
     for place in tl.static_range(VISITS):
         visit = token * VISITS + place
         # Another rank's visit was never written. It is read all the same, so that no load waits for another.
