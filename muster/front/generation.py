@@ -30,7 +30,7 @@ _DELTA_TOKENS = 64  # at most, so that catching up with a backlog can be done in
 _LOGPROB_BYTES = 32  # about what one takes in an answer
 
 
-class Delta(msgspec.Struct, kw_only=True):
+class Delta(msgspec.Struct, kw_only=True, gc=False):
     """What one choice has added. Its text may lag its tokens, while a character or a stop string is undecided."""
 
     index: int  # of the choice: those of the first prompt come first

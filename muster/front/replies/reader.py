@@ -5,8 +5,9 @@ the plain start of its calls goes out meanwhile, and stays unfinished in that ca
 """
 
 import copy
-from dataclasses import dataclass, field
 from typing import Self
+
+import msgspec
 
 from muster.front.replies.calls import Call, Schemas
 from muster.front.replies.forms import ToolForm
@@ -16,11 +17,10 @@ from muster.front.text.markers import Markers, markers_of
 THINK_TAGS = _THINK, _END_THINK = "<think>", "</think>"
 
 
-@dataclass
-class Parts:
+class Parts(msgspec.Struct):
     reasoning: str = ""
     content: str = ""
-    calls: list[Call] = field(default_factory=list)  # in a stream, one with no name adds to the last one's arguments
+    calls: list[Call] = []  # in a stream, one with no name adds to the last one's arguments
 
 
 def open_reasoning(text: str) -> str:

@@ -211,6 +211,8 @@ class Router:
 
     def bill_running(self) -> None:
         """Every now and then, so that a long reply counts against its key before it ends."""
+        if len(self._open_by_key().keys() | self.others.by_key.keys()) < 2:  # no key has a rival
+            return
         for link in self.links.values():
             for work in link.requests.values():
                 if work.computed_tokens > work.billed:

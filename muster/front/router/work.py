@@ -109,7 +109,8 @@ class Work:
 
     def news(self) -> asyncio.Future[None]:
         """For its one reader to await."""
-        self._waiter = asyncio.get_running_loop().create_future()
+        loop = self._waiter.get_loop() if self._waiter else asyncio.get_running_loop()  # the second is a system call
+        self._waiter = loop.create_future()
         return self._waiter
 
 

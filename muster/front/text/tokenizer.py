@@ -70,15 +70,18 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer | None, hidden: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._hidden = hidden
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._undecided = b""
 
     def add(self, index: int) -> str:
         if self._tokenizer is None or index in self._hidden:
             return ""
-        return self._utf8.decode(self._tokenizer.bytes_of(index))
+        text, used = codecs.utf_8_decode(spelled := self._undecided + self._tokenizer.bytes_of(index), "replace")
+        self._undecided = spelled[used:]
+        return text
 
     def flush(self) -> str:
-        return self._utf8.decode(b"", final=True)
+        rest, self._undecided = self._undecided, b""
+        return rest.decode(errors="replace")
 
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:
