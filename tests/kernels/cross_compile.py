@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 
 from muster.configs.geometry import Streams
 from muster.kernels.attention.interface import Limits
-from muster.kernels.attention.pipeline import GpuCompressed, GpuLatent
+from muster.kernels.attention.pipeline import GpuCompressed, GpuLatent, GpuPooled
 from muster.kernels.attention.portable.backend import TritonGrouped, TritonKernels
 from muster.kernels.attention.portable.compressed import TritonEntries
 from muster.kernels.card import Card
@@ -18,6 +18,7 @@ from muster.kernels.layers import gpu
 from muster.kernels.layers.gpu import hopper, matmul
 from muster.kernels.layers.interface import DeltaInput, DeltaState, Mixer, Normed, Residual, Routing, Runs, Weight
 from tests.kernels.attention.compressed_rig import CompressedRig, compressed
+from tests.kernels.attention.pooled_rig import PooledRig, pooled
 from tests.kernels.attention.rig import Rig, grouped, latent
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
@@ -107,6 +108,8 @@ def compile_for(capability):
     ]
     for shape in (latent(16), latent(128), latent(16, None)):
         rigs.append(Rig(GpuLatent("triton", TritonKernels(shape, LIMITS, cpu, card)), shape, LIMITS))
+    shape = pooled(16)
+    rigs.append(PooledRig(GpuPooled("triton", TritonKernels(shape, LIMITS, cpu, card)), shape, LIMITS))
     for rig in rigs:
         for tokens in (1, 128):
             rig.backend.plan(rig.stage([(tokens, 2304)]))

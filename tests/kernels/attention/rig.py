@@ -196,7 +196,10 @@ class Rig:
         latents = self.random(count, shape.latent_dim) * (0.1 + sizes[:, : shape.latent_dim])
         formats.write_latents(self.cache.kv, slots, latents, self.random(count, shape.rope_dim))
         if self.indexer:
-            formats.write_index_keys(self.cache.index, slots, self.random(count, self.indexer.head_dim).float())
+            self._fill_index(slots)
+
+    def _fill_index(self, slots):
+        formats.write_index_keys(self.cache.index, slots, self.random(len(slots), self.indexer.head_dim).float())
 
     @staticmethod
     def _parts(cache):

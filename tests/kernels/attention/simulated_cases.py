@@ -7,11 +7,12 @@ from muster.kernels.attention.hopper import backend as hopper
 from muster.kernels.attention.hopper import flash
 from muster.kernels.attention.hopper.grouped import HopperGrouped
 from muster.kernels.attention.interface import IndexerShape, LatentShape, Limits, Span
-from muster.kernels.attention.pipeline import GpuCompressed, GpuLatent
+from muster.kernels.attention.pipeline import GpuCompressed, GpuLatent, GpuPooled
 from muster.kernels.attention.portable import backend as portable
 from muster.kernels.attention.portable.compressed import TritonEntries
 from muster.kernels.card import Card
 from tests.kernels.attention.compressed_rig import CompressedRig, compressed
+from tests.kernels.attention.pooled_rig import PooledRig, pooled
 from tests.kernels.attention.rig import (
     GLM_INDEXER,
     Rig,
@@ -78,6 +79,13 @@ def test_hopper_compressed(heads):
     rig.check([(1, 320), (1, 1), (1, 256)], padding=1)
     rig.check([(1, 200), (3, 3), (6, 131)], ratios=(4,) if heads == 5 else (128,))
     rig.check_block([3, -1, 200], 2)
+
+
+def test_triton_pooled():
+    shape = pooled(3, picks=20, width=64)
+    rig = PooledRig(GpuPooled("simulated", portable.TritonKernels(shape, LIMITS, CPU, A100)), shape, LIMITS)
+    rig.check([(1, 320), (1, 2), (1, 83)], padding=1)
+    rig.check([(1, 200), (7, 85)])
 
 
 def test_triton_top_k():
