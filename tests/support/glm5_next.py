@@ -49,10 +49,10 @@ TEXT = {
     "max_position_embeddings": 4096,
     "pad_token_id": None,
 }
-# The published widths of all that attends, with the heads of one rank of four.
+# The published widths of all that attends, with fewer heads.
 WIDE = {"num_attention_heads": 16, "num_key_value_heads": 16, "kv_lora_rank": 512, "qk_nope_head_dim": 256}
 WIDE |= {"v_head_dim": 256, "index_head_dim": 128, "index_topk": 2048, "hidden_size": 512}
-WIDE["linear_attn_config"] = TEXT["linear_attn_config"] | {"num_heads": 16, "head_dim": 128, "gate_lower_bound": -5.0}
+WIDE["linear_attn_config"] = TEXT["linear_attn_config"] | {"head_dim": 128, "gate_lower_bound": -5.0}
 QUANTIZATION = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _TOWER = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8, "projection_intermediate_size": 8}
 _TOWER |= {"out_hidden_size": 8}

@@ -67,11 +67,12 @@ def with_drafts(folder, check, algorithm):
     options = {"speculative_algorithm": algorithm, "speculative_num_steps": 16, "speculative_ngram_min": 1}
     engine = dirty(LocalEngine(folder, chunked_prefill_size=200, **options, **FEW))
     capture(engine.runner, [4], [4])  # so that samples are padded
-    take_drafts_in_turn(engine, [16, 3, 0, 1])
+    take_drafts_in_turn(engine, [16, 16, 16, 16, 3, 0, 1])  # a step verifies no more than it goes on to draft
     _twice(engine, check)
     runs = [run for outcome in engine.outcomes for run in outcome.runs]
     assert any(len(run.tokens) <= run.drafted for run in runs)
     assert algorithm == "ngram" or any(len(run.tokens) > 1 for run in runs)
+    assert algorithm == "ngram" or engine.spec.geometry.dspark or any(run.drafted == 16 for run in runs)
 
 
 def nextn_drafts_as(folder, draft_logits):
