@@ -1,28 +1,37 @@
 """What speculation gains, on one device, through the scheduler, which picks the number of drafts itself.
 
-python benchmarks/speculation.py nextn benchmarks/models/deepseek-v3.2-rank
+python -m benchmarks.speculation nextn benchmarks/models/deepseek-v3.2-rank
     Random weights accept nothing, so three of them are replaced: the model then counts upwards with a known chance,
     and its NextN layer always drafts that. Every layer still does its whole work.
-python benchmarks/speculation.py ngram HuggingFaceTB/SmolLM2-135M-Instruct
+python -m benchmarks.speculation server benchmarks/models/deepseek-v3.2-rank
+    Serves that model on port 30000, for `muster bench compare`. A greedy request accepts every draft.
+python -m benchmarks.speculation ngram HuggingFaceTB/SmolLM2-135M-Instruct
     A trained model is asked to edit given texts.
 """
 
 import gc
 import math
 import random
+import signal
 import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from muster.bench.shapes import Decode
 from muster.bench.step.timing import Bench
 from muster.configs.options import load_settings
+from muster.protocol.rank import WorkerSpec
 from muster.protocol.requests import Sampling, Submit, Token
 from muster.workers.engine.runner import Launched
+from muster.workers.models.stage import Stage
 from muster.workers.scheduling.scheduler import Scheduler
+from muster.workers.weights.loader import Loader
+from muster.workers.weights.resident import Resident
+from tests.support.deployments import deploy
 
 CHANCE = 0.8  # that a draft is accepted, if all before it were
 LOUDNESS = 64.0  # of the embedding beside what the layers add to it
@@ -68,8 +77,7 @@ def always_drafting(bench: Bench) -> Scheduler:
     return scheduler
 
 
-def make_counter(bench: Bench) -> None:
-    stage = bench.runner.stage
+def make_counter(stage: Stage) -> None:
     vocab, hidden = stage.geometry.vocab, stage.geometry.hidden
     stage._norm.fill_(1)
     stage._embedding.copy_(torch.nn.functional.rms_norm(stage._embedding, (hidden,)))
@@ -85,7 +93,7 @@ def nextn(model: str) -> None:
         bench = Bench(load_settings(options | {"speculative_algorithm": algorithm}), (), ())
         cycle = bench.decode(Decode(*SHAPES[0][:2]), False, drafts := bench.capacity.drafts)
         print(f"random weights, a step with {drafts} drafts: {cycle.ms:.3f} ms")
-        make_counter(bench)
+        make_counter(bench.runner.stage)
         for batch, prompt, reply in SHAPES:
             scheduler, vocab = Scheduler(bench.capacity), range(bench.capacity.vocab)
             requests = [
@@ -105,6 +113,27 @@ def nextn(model: str) -> None:
             )
         del bench
         gc.collect()
+
+
+def load_a_counter(_: WorkerSpec) -> None:
+    """The weights are changed before the rank seals them."""
+    lay_out, fill, stages = Resident._lay_out, Loader.fill, []
+
+    def lay_out_and_keep(*arguments: Any) -> Stage:
+        stages.append(lay_out(*arguments))
+        return stages[-1]
+
+    def fill_and_change(*arguments: Any) -> None:
+        fill(*arguments)
+        make_counter(stages[-1])
+
+    Resident._lay_out, Loader.fill = lay_out_and_keep, fill_and_change
+
+
+def server(model: str) -> None:
+    options = {"load_format": "dummy", "max_total_tokens": 330_000, "speculative_algorithm": "nextn"}
+    with deploy(model, before=load_a_counter, device="auto", port=30000, **options):
+        signal.pause()
 
 
 def ngram(model: str) -> None:
@@ -127,6 +156,7 @@ def ngram(model: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3 or sys.argv[1] not in ("nextn", "ngram"):
+    commands = {"nextn": nextn, "server": server, "ngram": ngram}
+    if len(sys.argv) != 3 or sys.argv[1] not in commands:
         sys.exit(__doc__)
-    {"nextn": nextn, "ngram": ngram}[sys.argv[1]](sys.argv[2])
+    commands[sys.argv[1]](sys.argv[2])

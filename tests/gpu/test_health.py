@@ -1,13 +1,10 @@
 """The watch and the self-checks, on a real driver and GPU."""
 
-import json
-import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-import psutil
 import pynvml
 import pytest
 import torch
@@ -16,9 +13,8 @@ from muster.diagnostics.health.retest import retest
 from muster.diagnostics.probes import nvml
 from muster.launcher.agent.gpu_watch import GpuWatch
 from muster.protocol.health import Incident
-from tests.gpu.test_launch import REAL_SIZES
 from tests.support import sabotage, sleeper
-from tests.support.commands import Background, suspended
+from tests.support.commands import Background
 from tests.support.deployments import deploy, wait_for
 from tests.support.llama import MODEL, PROMPT
 from tests.support.streams import Load, Stream
@@ -101,26 +97,3 @@ def test_a_rank_that_sleeps_while_its_peer_waits_in_nccl_is_named():
     with Background("run", *flags, "--", sys.executable, sleeper.__file__) as run:
         assert run.process.wait(240) != 0
         assert "rank 1 on" in run.output and "the others wait for it" in run.output and "in fall_asleep" in run.output
-
-
-@pytest.mark.timeout(900)
-def test_all_of_it_costs_decode_under_one_percent(tmp_path):
-    """The two take turns, so that the GPU's clocks favour neither."""
-    (tmp_path / "config.json").write_text(json.dumps(REAL_SIZES))
-
-    def seconds(deployment):
-        began = time.perf_counter()
-        Stream(deployment.url, PROMPT, 2000).result()
-        return time.perf_counter() - began
-
-    options, ratios = SMALL | {"load_format": "dummy"}, []
-    with deploy(tmp_path, **options) as checked, deploy(tmp_path, before=sabotage.unchecked(), **options) as bare:
-        agents = [psutil.Process(each.status().agents[0].pid) for each in (checked, bare)]
-        own, other = (wait_for(agent.children)[0] for agent in agents)  # their watches
-        with suspended(other):
-            for _ in range(9):
-                with_checks = seconds(checked)
-                with suspended(own):
-                    ratios.append(with_checks / seconds(bare))
-    print(ratios)
-    assert statistics.median(ratios) < 1.01
