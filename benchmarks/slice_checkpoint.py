@@ -5,6 +5,7 @@ weights near zero send every token to the same experts and flatter a server.
 """
 
 import json
+import re
 import sysconfig
 from collections import defaultdict
 from collections.abc import Mapping
@@ -16,7 +17,7 @@ from safetensors.torch import save_file
 from tokenizers import ByteLevelBPETokenizer
 
 from muster.configs.engine import EngineSettings
-from muster.configs.geometry import Geometry
+from muster.configs.geometry import CompressedAttention, Geometry
 from muster.configs.hf_config import parse_geometry
 from muster.configs.model import Precision
 from muster.kernels.attention.interface import Limits
@@ -24,7 +25,7 @@ from muster.kernels.layers import reference
 from muster.protocol.vitals import Vitals
 from muster.topology.mesh import Mesh
 from muster.workers.distributed.collectives import Communicator
-from muster.workers.models.stage import Stage
+from muster.workers.models.stream_stage import stage_type
 from muster.workers.weights.loader import Loader
 from muster.workers.weights.sources import Seeded
 
@@ -43,6 +44,27 @@ These are the tools: {{ tools | tojson }}<|im_end|>
 {% endfor %}
 {%- if add_generation_prompt %}<|im_start|>assistant
 {% endif %}"""
+V4_NAMES = (  # from muster's names to DeepSeek-V4's own, in this order
+    (r"^model\.|^lm_|_tokens|\.scorer|e_score_correction_", ""),
+    (r"compressor\.indexer\.(?=kv_|gate_|position_)", "indexer.compressor."),
+    (r"compressor\.indexer\.", "indexer."),
+    (r"compressor\.kv_norm", "compressor.norm"),
+    (r"compressor\.gate_proj", "compressor.wgate"),
+    (r"(kv|[qo]_[ab])_proj", r"w\1"),
+    (r"(attn|ffn)_hc\.", r"hc_\1_"),
+    (r"hc_head\.hc_", "hc_head_"),
+    ("weight_scale_inv", "scale"),
+    ("input_layernorm", "attn_norm"),
+    ("post_attention_layernorm", "ffn_norm"),
+    ("self_attn", "attn"),
+    ("mlp", "ffn"),
+    ("q_a_norm", "q_norm"),
+    ("sinks", "attn_sink"),
+    ("position_bias", "ape"),
+    ("gate_proj", "w1"),
+    ("down_proj", "w2"),
+    ("up_proj", "w3"),
+)
 
 
 class _Listing(Seeded):
@@ -53,7 +75,7 @@ class _Listing(Seeded):
         self.shapes: dict[str, tuple[int, ...]] = {}
         load = Loader(self, Precision("bfloat16", False, True), geometry, torch.device("meta"))
         engine, peers = EngineSettings(attention_backend="torch"), Communicator(Mesh(), 0, Vitals())
-        Stage(
+        stage_type(geometry)(
             geometry,
             range(geometry.layers),
             load,
@@ -79,15 +101,33 @@ def write_checkpoint(config: Mapping[str, object], folder: Path) -> None:
         shards[f"model-{part}.safetensors"][name] = shape
 
     folder.mkdir(parents=True, exist_ok=True)
+    files = {}
     for file, shapes in shards.items():
         tensors = {
             name: source.read(name, shape, range(shape[0]), range((*shape, 1)[1])).reshape(shape).contiguous().cpu()
             for name, shape in shapes.items()
         }
+        if isinstance(geometry.attention, CompressedAttention):
+            tensors = dict(_as_v4_has_it(name, tensor, geometry) for name, tensor in tensors.items())
         save_file(tensors, folder / file)
-    index = {"metadata": {}, "weight_map": {name: file for file, shapes in shards.items() for name in shapes}}
+        files |= dict.fromkeys(tensors, file)
+    index = {"metadata": {}, "weight_map": files}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def _as_v4_has_it(name: str, tensor: torch.Tensor, geometry: Geometry) -> tuple[str, torch.Tensor]:
+    """muster reads some of its matrices as vectors."""
+    for pattern, published in V4_NAMES:
+        name = re.sub(pattern, published, name)
+    if name.endswith("_fn"):
+        tensor = tensor.view(-1, geometry.streams.count * geometry.hidden)
+    elif name.endswith(".ape"):
+        tensor = tensor.view(geometry.attention.ratios[int(name.split(".")[1])], -1)
+    elif name.endswith(".tid2eid"):  # other engines count on distinct experts for a token
+        first = tensor.view(geometry.vocab, -1)[:, :1]
+        tensor = (first + torch.arange(geometry.experts.active)) % geometry.experts.routed
+    return name, tensor
 
 
 def write_tokenizer(vocab: int, folder: Path) -> None:

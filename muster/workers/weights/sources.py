@@ -58,6 +58,7 @@ class Seeded:
     _INT4_SPREAD = 4.3  # that of evenly drawn nibbles
     _FP4_SPREAD = 3.4  # likewise, with what the scales' own spread adds
     _NEVER_QUANTIZED = ("embed_tokens", "lm_head", ".gate.", "router", "weights_proj", "conv1d", "vision", "projector")
+    _COMPRESSORS = ("compressor.kv_proj", "compressor.gate_proj", "indexer.kv_proj", "indexer.gate_proj")
 
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
         self.token_modules = EMBEDDING, EMBEDDING if geometry.tied_embeddings else HEAD
@@ -67,7 +68,7 @@ class Seeded:
     def is_quantized(self, name: str) -> bool:
         if self._geometry.int4_group:
             return ".experts." in name
-        return self._geometry.is_fp8 and not any(part in name for part in self._NEVER_QUANTIZED)
+        return self._geometry.is_fp8 and not any(part in name for part in self._NEVER_QUANTIZED + self._COMPRESSORS)
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         pass

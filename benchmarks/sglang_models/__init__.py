@@ -1,0 +1,1 @@
+"""Models that SGLang loads in place of its own."""
