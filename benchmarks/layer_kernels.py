@@ -1,16 +1,30 @@
-"""python benchmarks/layer_kernels.py: INT4 experts and linear attention on a GPU, against the bytes they must move.
+"""python benchmarks/layer_kernels.py: four-bit experts and linear attention on a GPU, against the bytes they must move.
 
-The experts are one rank's of Kimi-K2.5 at tp 8, with uniform routing. The attention is one of Kimi-Linear's layers.
+The experts are one rank's, with uniform routing: of DeepSeek-V4-Flash at tp 4, and of Kimi-K2.5 at tp 8. Beside each
+stand FP8 experts of the same shape. The attention is one of Kimi-Linear's layers.
 """
+
+from typing import NamedTuple
 
 import torch
 
 from muster.bench.kernels.cases import LAYERS
 from muster.bench.kernels.timing import replay_us
 from muster.kernels.layers import gpu
-from muster.kernels.layers.interface import DeltaInput, DeltaState, Normed, Route, Runs, Weight
+from muster.kernels.layers.interface import DeltaInput, DeltaState, Route, Runs, Weight
 
-EXPERTS, ACTIVE, HIDDEN, WIDTH = 384, 8, 7168, 256
+
+class Rank(NamedTuple):
+    experts: int
+    active: int
+    hidden: int
+    width: int
+    scales: torch.dtype
+    limit: float | None = None
+
+
+RANKS = {"MXFP4": Rank(256, 6, 4096, 512, torch.float8_e8m0fnu, 10), "INT4": Rank(384, 8, 7168, 256, torch.bfloat16)}
+TOKENS = 1, 8, 32, 128, 512, 4096, 8192
 HEADS, HEAD_DIM, TAPS = 32, 128, 4
 
 
@@ -18,19 +32,31 @@ def noise(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16)
 
 
-def packed(rows: int, columns: int) -> Weight:
-    values = torch.randint(256, (EXPERTS, rows, columns // 2), dtype=torch.uint8)
-    return Weight(values, noise(EXPERTS, rows, columns // 32) / 4 / columns**0.5)
+def packed(rank: Rank, rows: int, columns: int, gated: bool) -> Weight:
+    values = torch.randint(256, (rank.experts, rows, columns // 2), dtype=torch.uint8)
+    scale = ((0.5 + torch.rand(rank.experts, rows, columns // 32)) / 4 / columns**0.5).to(rank.scales)
+    if not (arrange := gpu.arranger(rows, columns, values.device)):
+        return Weight(values, scale)
+    held = torch.empty_like(values).view(torch.int32), torch.empty_like(scale)
+    for own, scales, *matrix in zip(values, scale, *held, strict=True):
+        arrange(Weight(own, scales), Weight(*matrix), 0, gated)
+    return Weight(*held)
 
 
-def experts(tokens: int) -> tuple[float, float]:
+def fp8(rank: Rank, rows: int, columns: int) -> Weight:
+    values = noise(rank.experts, rows, columns).mul_(64).to(torch.float8_e4m3fn)
+    return Weight(values, torch.full((rank.experts, rows // 128, columns // 128), columns**-0.5 / 64))
+
+
+def experts(rank: Rank, tokens: int, gate_up: Weight, down: Weight) -> tuple[float, float]:
     """Microseconds and bytes. Each call visits other experts, so that none is found in L2."""
-    weights, x = (packed(2 * WIDTH, HIDDEN), packed(HIDDEN, WIDTH)), noise(tokens, HIDDEN)
-    visits = torch.rand(LAYERS, tokens, EXPERTS).topk(ACTIVE).indices.int()
-    routes = [Route(each, torch.ones(tokens, ACTIVE)) for each in visits]
-    share = sum(len(each.unique()) for each in visits) / LAYERS / EXPERTS
-    size = share * sum(part.nbytes for weight in weights for part in weight[:2]) + 2 * x.nbytes
-    return replay_us(lambda layer: gpu.experts(Normed(x), routes[layer], *weights)), size
+    torch.manual_seed(tokens)
+    x = gpu.add_rms_norm(noise(tokens, rank.hidden), None, torch.ones(rank.hidden), 1e-6, gate_up)
+    visits = torch.rand(LAYERS, tokens, rank.experts).topk(rank.active).indices.int()
+    routes = [Route(each, torch.ones(tokens, rank.active)) for each in visits]
+    share = sum(len(each.unique()) for each in visits) / LAYERS / rank.experts
+    size = share * sum(part.nbytes for weight in (gate_up, down) for part in weight[:2]) + 2 * x.values.nbytes
+    return replay_us(lambda layer: gpu.experts(x, routes[layer], gate_up, down, rank.limit)), size
 
 
 def delta_rule(requests: int, each: int) -> tuple[float, float]:
@@ -58,8 +84,13 @@ def main() -> None:
     def report(case: str, us: float, size: float) -> None:
         print(f"{case}: {us:.1f} us, against {size / bytes_per_us:.1f} for its bytes ({size / bytes_per_us / us:.0%})")
 
-    for tokens in (1, 8, 32, 128, 4096):
-        report(f"INT4 experts, {tokens} tokens", *experts(tokens))
+    for name, rank in RANKS.items():
+        first, second = (2 * rank.width, rank.hidden), (rank.hidden, rank.width)
+        own = packed(rank, *first, gated=True), packed(rank, *second, gated=False)
+        wider = fp8(rank, *first), fp8(rank, *second)
+        for tokens in TOKENS:
+            report(f"{name} experts, {tokens} tokens", *experts(rank, tokens, *own))
+            report("  in FP8", *experts(rank, tokens, *wider))
     for requests, each in ((1, 1), (32, 1), (128, 1), (1, 4096), (8, 512)):
         report(f"linear attention, {requests} x {each} tokens", *delta_rule(requests, each))
 

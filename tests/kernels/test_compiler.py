@@ -13,6 +13,7 @@ from muster.kernels.cuda import compiler
 from tests.support.needs import need_package
 
 SOURCES = Path(hopper.__file__).parent
+PACKED = {"FP4": 0, "GROUP": 32, "GATED": 1, "GROUPED": 1, "ROWS": 128, "UNITS": 8, "SHARERS": 1, "RESIDENT": 1}
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +38,7 @@ def test_a_kernel_is_compiled_and_a_torn_copy_is_replaced(cache):
         (SOURCES / "attend_wide.cu", {"FP8": 0, "DENSE": 0}),
         (SOURCES / "flash.cu", {"PLAIN": 192, "TURNED": 64, "VALUE": 256}),
         (SOURCES.parents[1] / "layers/gpu/tall.cu", {"GATED": 1, "CLAMPED": 1}),
+        (SOURCES.parents[1] / "layers/gpu/packed.cu", PACKED),
     ],
 )
 def test_a_warpgroup_kernel_keeps_its_loops_in_registers(tmp_path, source, defines):

@@ -30,14 +30,6 @@ INLINE void prefetch_l2(const void* source, u32 bytes) {
 
 INLINE void prefetch_word(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
-// For weights, which no kernel writes and no other warp wants.
-INLINE uint4 load_once(const void* source) {
-  uint4 out;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.b32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(out.x), "=r"(out.y), "=r"(out.z), "=r"(out.w) : "l"(source));
-  return out;
-}
-
 // Without the branch that the compiler would put round each of a run of stores.
 INLINE void store_if(bool wanted, void* target, u32 value) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2;}" ::"r"(int(wanted)), "l"(target), "r"(value));
@@ -45,6 +37,9 @@ INLINE void store_if(bool wanted, void* target, u32 value) {
 INLINE void store_if(bool wanted, void* target, float2 pair) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3};}" ::"r"(int(wanted)), "l"(target),
                "f"(pair.x), "f"(pair.y));
+}
+INLINE void store_if(bool wanted, void* target, uint2 words) {
+  store_if(wanted, target, make_float2(__uint_as_float(words.x), __uint_as_float(words.y)));
 }
 INLINE void store_if(bool wanted, void* target, uint4 words) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(int(wanted)),
@@ -79,6 +74,10 @@ INLINE void copy_box(void* target, const TensorMap& map, int left, int top, u64*
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(target)), "l"(&map), "r"(left), "r"(top),
                "r"(shared_address(arrival)), "l"(policy) : "memory");
+}
+INLINE void copy_bytes(void* target, const void* source, u32 bytes, u64* arrival, u64 policy) {  // all in units of 16
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               ::"r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(arrival)), "l"(policy) : "memory");
 }
 // Arrives once this thread's `copy_async` and `copy_word_async` so far have landed.
 INLINE void arrive_with_copies(u64* arrival) {
@@ -150,13 +149,15 @@ INLINE u32 multiply_halves(u32 a, u32 b) {
   asm("mul.f16x2 %0, %1, %2;" : "=r"(out) : "r"(a), "r"(b));
   return out;
 }
-INLINE u32 mask_and_set(u32 word, u32 kept, u32 set) {  // which the compiler makes two instructions
-  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(kept), "r"(set));
-  return word;
-}
-INLINE u32 add_bf16(u32 a, u32 b) {
+INLINE u32 twice_bf16(u32 pair, bool high) {  // one half in both, which costs the instruction that reads it nothing
   u32 out;
-  asm("add.rn.bf16x2 %0, %1, %2;" : "=r"(out) : "r"(a), "r"(b));
+  if (high) asm("{.reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b};}" : "=r"(out) : "r"(pair));
+  else asm("{.reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a};}" : "=r"(out) : "r"(pair));
+  return out;
+}
+INLINE u32 multiply_add_bf16(u32 a, u32 b, u32 c) {
+  u32 out;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(out) : "r"(a), "r"(b), "r"(c));
   return out;
 }
 INLINE u32 multiply_bf16(u32 a, u32 b) {
@@ -194,6 +195,10 @@ INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" 
 template <int N> INLINE void pin(float (&c)[N]) {  // the compiler moves no use of them across this
 #pragma unroll
   for (int i = 0; i < N; i++) asm volatile("" : "+f"(c[i])::"memory");
+}
+INLINE void pin(u32 (&a)[4][4]) {
+#pragma unroll
+  for (int i = 0; i < 16; i++) asm volatile("" : "+r"(a[i / 4][i % 4])::"memory");
 }
 template <int PENDING, class... Results> INLINE void wait_for_products(Results&... results) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
@@ -257,4 +262,25 @@ template <int N> INLINE void product_across(float (&sums)[N], uint4 a, u64 b) {
                  : SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48)
                  : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(moved(b, 2 * 8192 * i)));
   }
+}
+
+// c[64 x 2N] += a[64 x 16] b[2N x 16]^T, in bfloat16. Each warp holds 16 rows of a as for `mma`, and b lies as for `product`.
+#define EIGHT(i) FOUR(i), FOUR(i + 4)
+#define PRODUCT_FROM(count, width, names, operands, ...)                                                           \
+  if constexpr (N == count)                                                                                        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.bf16.bf16 {%0,%1,%2," names "}, " operands ", " \
+               "1, 1, 1, 0;" : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+template <int N> INLINE void product_from(float (&c)[N], const u32 (&a)[4], u64 b) {
+  PRODUCT_FROM(8, 16, NAMES_4 ",%7", "{%8,%9,%10,%11}, %12", EIGHT(0));
+  PRODUCT_FROM(16, 32, NAMES_8 ",%11,%12,%13,%14,%15", "{%16,%17,%18,%19}, %20", SIXTEEN(0));
+  PRODUCT_FROM(24, 48, NAMES_16 ",%19,%20,%21,%22,%23", "{%24,%25,%26,%27}, %28", SIXTEEN(0), EIGHT(16));
+  PRODUCT_FROM(32, 64, NAMES_16 ",%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31", "{%32,%33,%34,%35}, %36",
+               SIXTEEN(0), SIXTEEN(16));
+  PRODUCT_FROM(40, 80, NAMES_32 ",%35,%36,%37,%38,%39", "{%40,%41,%42,%43}, %44", SIXTEEN(0), SIXTEEN(16), EIGHT(32));
+  PRODUCT_FROM(48, 96, NAMES_32 ",%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47", "{%48,%49,%50,%51}, %52",
+               SIXTEEN(0), SIXTEEN(16), SIXTEEN(32));
+  PRODUCT_FROM(56, 112, NAMES_48 ",%51,%52,%53,%54,%55", "{%56,%57,%58,%59}, %60",
+               SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), EIGHT(48));
+  PRODUCT_FROM(64, 128, NAMES_48 ",%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63", "{%64,%65,%66,%67}, %68",
+               SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48));
 }

@@ -26,6 +26,7 @@ class Weight(NamedTuple):
     | FP8 by channel | e4m3 | float32 [..., out, 1] |
     | INT4, of experts | uint8 [..., out, in / 2], as `unpack` reads it | the model's dtype, [..., out, in / group] |
     | MXFP4, of experts | the same, as `unpack_fp4` reads it | e8m0 [..., out, in / 32] |
+    | either, arranged | int32 [..., out, in / 8], in an order of the kernels' own | as above, in such an order |
     """
 
     values: Tensor
@@ -34,7 +35,11 @@ class Weight(NamedTuple):
 
     @property
     def is_packed(self) -> bool:
-        return self.values.dtype == torch.uint8
+        return self.values.dtype in (torch.uint8, torch.int32)
+
+    @property
+    def is_arranged(self) -> bool:
+        return self.values.dtype == torch.int32
 
     @property
     def is_fp4(self) -> bool:
@@ -49,7 +54,8 @@ class Weight(NamedTuple):
         """The rows and columns that share a scale."""
         assert self.scale is not None
         if self.is_packed or self.is_by_channel:
-            return 1, self.values.shape[-1] * (2 if self.is_packed else 1) // self.scale.shape[-1]
+            per_value = 2 * self.values.itemsize if self.is_packed else 1
+            return 1, self.values.shape[-1] * per_value // self.scale.shape[-1]
         return FP8_BLOCK, FP8_BLOCK
 
     @property
@@ -58,6 +64,14 @@ class Weight(NamedTuple):
         if self.is_fp4:
             return torch.bfloat16
         return self.scale.dtype if self.is_packed and self.scale is not None else self.values.dtype
+
+
+class Arrange(Protocol):
+    def __call__(self, part: Weight, matrix: Weight, top: int, gated: bool) -> None:
+        """Writes packed rows into one expert's arranged matrix, from its row `top` on. A gated one is a `gate_up`."""
+
+
+Arranger = Callable[[int, int, torch.device], Arrange | None]
 
 
 class Normed(NamedTuple):
@@ -240,6 +254,9 @@ class LayerKernels(Protocol):
 
         `plus` gives one more term, contiguous. It is called last of all, so it may wait for another stream.
         """
+
+    def arranger(self, height: int, depth: int, device: torch.device) -> Arrange | None:
+        """If `experts` is faster where four-bit matrices of this shape are arranged."""
 
     def delta_rule(self, given: DeltaInput, runs: Runs, state: DeltaState) -> Tensor:
         """[tokens, heads, width], with zeros for padding. Moves the state of each run's row past its tokens.

@@ -143,6 +143,10 @@ def experts(
     return (total if plus is None else total + plus()).to(x.values.dtype)
 
 
+def arranger(height: int, depth: int, device: torch.device) -> None:
+    return None
+
+
 def delta_rule(given: DeltaInput, runs: Runs, state: DeltaState) -> Tensor:
     (_, heads, _, width), kept = state.matrices.shape, state.tails.shape[1]
     out = given.qkv.new_zeros(len(given.qkv), heads, width)

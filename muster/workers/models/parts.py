@@ -37,7 +37,8 @@ class Parts:
         return self.loader.linear(*self._named(matrix.parts), bias=matrix.bias, plain=matrix.plain)
 
     def stack(self, stack: Stack) -> Weight:
-        return self.loader.experts([self._named(stack.parts(place)) for place in range(stack.size)])
+        matrices = [self._named(stack.parts(place)) for place in range(stack.size)]
+        return self.loader.experts(matrices, self.kernels.arranger)
 
     def mixer(self, weights: MixerWeights) -> Mixer:
         return Mixer(*map(self.vector, weights))

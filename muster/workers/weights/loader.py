@@ -15,7 +15,7 @@ from muster.configs.geometry import FP4_GROUP, WHOLE_ROW, Geometry
 from muster.configs.model import Precision
 from muster.errors import ModelError
 from muster.kernels.attention.interface import Allocate
-from muster.kernels.layers.interface import Weight, dequantize, unpack, unpack_fp4
+from muster.kernels.layers.interface import Arrange, Arranger, Weight, dequantize, unpack, unpack_fp4
 from muster.topology.layers import Slice
 from muster.workers.weights.sources import Index, Source
 
@@ -41,6 +41,7 @@ class _Stack(NamedTuple):
     scale: Tensor | None = None
     factor: float = 1.0
     block_rows: int = 1  # that share a scale
+    arrange: Arrange | None = None
 
 
 class _Piece(NamedTuple):
@@ -89,10 +90,10 @@ class Loader:
             values[0], None if scale is None else scale[0], self._vector(biases, self.dtype) if bias else None
         )
 
-    def experts(self, matrices: Sequence[Sequence[Slice]]) -> Weight:
-        """A stack of equally shaped matrices, each joined as by `linear`."""
+    def experts(self, matrices: Sequence[Sequence[Slice]], arranger: Arranger | None = None) -> Weight:
+        """A stack of equally shaped matrices, each joined as by `linear`. One of two parts is gated."""
         keeps = self._precision.int4_experts if self._is_packed(matrices[0][0].name) else self._precision.fp8_weights
-        return self._stack(matrices, quantized=keeps and all(map(self._can_stay, matrices)))
+        return self._stack(matrices, quantized=keeps and all(map(self._can_stay, matrices)), arranger=arranger)
 
     def stays_fp8(self, parts: Sequence[Slice]) -> bool:
         """Whether `linear` would keep these in FP8."""
@@ -126,6 +127,12 @@ class Loader:
         """Writes only final values, so that processes that share the memory may do so side by side."""
         for piece, (values, *scales) in self._finite_parts(source, self.names if names is None else names):
             stack, size = piece.stack, 0
+            if stack.arrange and stack.scale is not None:
+                matrix = Weight(stack.values[piece.matrix], stack.scale[piece.matrix])
+                part = Weight(values.view(torch.uint8), scales[0].to(stack.scale.dtype))
+                stack.arrange(part, matrix, piece.top, len(stack.matrices[0]) == 2)
+                on_copy(values.nbytes + scales[0].numel() * stack.scale.itemsize)
+                continue
             if stack.scale is not None:
                 top, values = piece.top // stack.block_rows, values.view(stack.values.dtype)
                 size = stack.scale[piece.matrix, top : top + len(scales[0])].copy_(scales[0]).nbytes
@@ -180,20 +187,24 @@ class Loader:
         self._add(_Stack([parts], values, factor=factor))
         return values.view(-1)
 
-    def _stack(self, matrices: Sequence[Sequence[Slice]], *, quantized: bool) -> Weight:
+    def _stack(
+        self, matrices: Sequence[Sequence[Slice]], *, quantized: bool, arranger: Arranger | None = None
+    ) -> Weight:
         count, height, width = len(matrices), sum(len(part.rows) for part in matrices[0]), len(matrices[0][0].columns)
         name = matrices[0][0].name
-        block = self._block_of(name)
+        block, arrange = self._block_of(name), None
         blocks = count, *_in_blocks((height, width), block)
         if not quantized:
             values, scale = self._allocate((count, height, width), self.dtype), None
         elif self._is_packed(name):
-            values = self._allocate((count, height, width // 2), torch.uint8)
+            arrange = arranger(height, width, self.device) if arranger else None
+            word = torch.int32 if arrange else torch.uint8
+            values = self._allocate((count, height, width // 2 // word.itemsize), word)
             scale = self._allocate(blocks, torch.float8_e8m0fnu if self._is_fp4(name) else self.dtype)
         else:
             values = self._allocate((count, height, width), torch.float8_e4m3fn)
             scale = self._allocate(blocks, torch.float32)
-        self._add(_Stack(matrices, values, scale, block_rows=block[0] if quantized else 1))
+        self._add(_Stack(matrices, values, scale, block_rows=block[0] if quantized else 1, arrange=arrange))
         return Weight(values, scale)
 
     def _add(self, stack: _Stack) -> None:

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from muster.configs.geometry import Streams
+from muster.configs.model import Precision
+from muster.configs.presets import PRESETS
 from muster.kernels.attention.buffers import new_buffers
 from muster.kernels.attention.interface import Limits
 from muster.kernels.card import Card
@@ -19,11 +21,15 @@ from muster.kernels.layers.interface import (
     Mixer,
     Normed,
     Residual,
+    Route,
     Routing,
     Runs,
     SamplerState,
     Weight,
 )
+from muster.topology.layers import cut
+from muster.workers.weights import loader
+from muster.workers.weights.sources import Seeded
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -280,13 +286,17 @@ def test_experts_by_channel(matmuls):
 
 @pytest.mark.parametrize(
     ("tokens", "hidden", "width", "group"),
-    [(1, 1152, 128, 32), (9, 256, 96, 32), *large((1, 7168, 256, 32), (12, 4096, 384, 128), (300, 7168, 256, 32))],
+    [
+        (1, 1152, 128, 32),
+        (9, 256, 96, 32),
+        *large((1, 7168, 256, 32), (8, 7168, 256, 64), (12, 4096, 384, 128), (300, 7168, 256, 32)),
+    ],
 )
 def test_int4_experts(matmuls, tokens, hidden, width, group):
     check_experts(matmuls, tokens, hidden, width, torch.bfloat16, 0.015, stored=INT4, block=(1, group))
 
 
-@pytest.mark.parametrize(("tokens", "hidden", "width"), [(1, 384, 128), (9, 256, 96), *large((300, 4096, 512))])
+@pytest.mark.parametrize(("tokens", "hidden", "width"), [(3, 640, 128), *large((9, 256, 96), (300, 4096, 512))])
 def test_mxfp4_experts(matmuls, tokens, hidden, width):
     check_experts(matmuls, tokens, hidden, width, torch.bfloat16, 0.015, stored=MXFP4, block=(1, 32))
 
@@ -300,13 +310,66 @@ def test_a_limit_clamps_the_gate_from_above_and_what_it_lets_through_from_both_s
     check_experts(matmuls, tokens // 4 + 1, 128, 128, dtype, 2 * allowed, stored=stored, clamp=0.5)
 
 
+@pytest.mark.parametrize("stored", [MXFP4, *large(INT4)])
+@pytest.mark.parametrize("tokens", [24, *large(1, 2, 8, 12, 40, 60, 80, 100, 120, 140, 165, 230, 18000)])
+def test_four_bit_experts_in_tiles_of_every_height(matmuls, stored, tokens):
+    sizes = (256, 128) if INTERPRETED else (7168, 256)
+    check_experts(matmuls, tokens, *sizes, torch.bfloat16, 0.015, stored=stored, block=(1, 32), clamp=1.0)
+
+
+@pytest.mark.parametrize("model", ["deepseek-v4-flash", *large("kimi-k2.5")])
+def test_a_loader_holds_four_bit_experts_as_the_kernels_want_them(matmuls, monkeypatch, model):
+    monkeypatch.setattr(loader, "READ_ELEMENTS", 50 * 640)
+    geometry, device = PRESETS[model], torch.device(DEVICE)
+    source, names = Seeded(geometry, device), [f"model.layers.3.mlp.experts.{expert}." for expert in range(2)]
+    load = loader.Loader(source, Precision("bfloat16", False, False, int4_experts=True), geometry, device)
+    own = range(128, 256)
+    gate_up = [[cut(name + part, 256, 640, rows=own) for part in ("gate_proj", "up_proj")] for name in names]
+    down = [[cut(name + "down_proj", 640, 256, columns=own)] for name in names]
+    held, plain = (
+        [load.experts(each, kernels.arranger) for each in (gate_up, down)] for kernels in (matmuls, reference)
+    )
+    load.fill(source, on_copy=(sizes := []).append)
+    assert sum(sizes) == load.total_bytes == 2 * sum(each.values.nbytes + each.scale.nbytes for each in plain)
+    x = Normed(noise(2, 640, dtype=torch.bfloat16))
+    route = Route(torch.tensor([[0, 1], [1, -1]], dtype=torch.int32, device=DEVICE), noise(2, 2))
+    assert error(matmuls.experts(x, route, *held), reference.experts(x, route, *plain)) < 0.015
+
+
+@pytest.mark.parametrize(("stored", "group"), [(MXFP4, 32), (INT4, 64), *large((INT4, 32), (INT4, 128))])
+def test_four_bit_weights_are_unpacked_exactly_whatever_their_scale(matmuls, stored, group):
+    from muster.kernels.layers.gpu import matmul, mixture, operands
+
+    values, scale, _ = weight(1, 64, 128, dtype=stored, block=(1, group))
+    spread = torch.randint(-60, 40, scale.shape, device=DEVICE).exp2()
+    matrix, x = Weight(values, (scale.float() * spread).to(scale.dtype)), torch.eye(128, device=DEVICE).bfloat16()
+    groups = mixture._groups(torch.zeros(128, 1, dtype=torch.int32, device=DEVICE), 1, 64)
+    (got,) = matmul.matmul(operands.Operand(x), arranged(matmuls, matrix, False), x.dtype, groups, 1)
+    assert torch.equal(got, reference.linear(x, Weight(values[0], matrix.scale[0])))
+
+
+def arranged(kernels, stack, gated):
+    """As a loader would hold it, written in two uneven parts."""
+    arrange = stack.is_packed and kernels.arranger(
+        stack.values.shape[1], 2 * stack.values.shape[2], stack.values.device
+    )
+    if not arrange:
+        return stack
+    held = Weight(torch.empty_like(stack.values).view(torch.int32), torch.empty_like(stack.scale))
+    for values, scale, *matrix in zip(*stack[:2], *held[:2], strict=True):
+        for rows in (slice(0, 19), slice(19, None)):
+            arrange(Weight(values[rows], scale[rows]), Weight(*matrix), rows.start, gated)
+    return held
+
+
 def check_experts(matmuls, tokens, hidden, width, dtype, limit, *, stored, block=(128, 128), clamp=None):
     x, routing = noise(tokens, hidden, dtype=dtype), Routing(2, 1, 1, 2.5, True, range(2, 6), True)
     route = reference.route(noise(tokens, 8), torch.eye(8, device=DEVICE), 0.1 * noise(8), routing)
     weights = [weight(5, *shape, dtype=stored, block=block) for shape in ((2 * width, hidden), (hidden, width))]
     padding = torch.arange(tokens, device=DEVICE) % 4 == 1  # of attention groups, which visits no expert
     route.experts[padding] = -1
-    got, wanted = (kernels.experts(Normed(x), route, *weights, clamp) for kernels in (matmuls, reference))
+    held = [arranged(matmuls, each, gated) for each, gated in zip(weights, (True, False), strict=True)]
+    got, wanted = matmuls.experts(Normed(x), route, *held, clamp), reference.experts(Normed(x), route, *weights, clamp)
     assert error(got[~padding], wanted[~padding]) < limit and not got[padding].any()
 
 

@@ -153,6 +153,8 @@ inline float __uint_as_float(u32 x) { return std::bit_cast<float>(x); }
 inline u32 __float_as_uint(float x) { return std::bit_cast<u32>(x); }
 inline int __ffs(u32 x) { return __builtin_ffs(x); }
 inline int __popc(u32 x) { return std::popcount(x); }
+inline u32 __funnelshift_l(u32 low, u32 high, int by) { return (u64(high) << 32 | low) << by >> 32; }
+inline u32 __funnelshift_r(u32 low, u32 high, int by) { return (u64(high) << 32 | low) >> by; }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __saturatef(float x) { return x > 0 ? min(x, 1.f) : 0.f; }
@@ -184,7 +186,6 @@ inline void begin_products() {}
 inline void commit_products() {}
 template <int PENDING> void wait_for_products(auto&...) {}
 
-inline uint4 load_once(const void* source) { return *static_cast<const uint4*>(source); }
 template <class T> void store_if(bool wanted, void* target, T value) {
   if (wanted) *static_cast<T*>(target) = value;
 }
@@ -233,6 +234,11 @@ inline void copy_box(void* target, const TensorMap& map, int left, int top, u64*
         top + at / 128 < map.height ? map.start[(top + at / 128) * map.width + left + at % 128] : 0;
   Arrival::add(arrival, 0, -128 * map.box_height);
 }
+inline void copy_bytes(void* target, const void* source, u32 bytes, u64* arrival, u64) {
+  if ((shared_address(target) | size_t(source) | bytes) % 16 || shared_address(target) + bytes > shared_bytes) abort();
+  memcpy(target, source, bytes);
+  Arrival::add(arrival, 0, -bytes);
+}
 inline void wait_for_arrival(u64* arrival, int lap) {
   while (reinterpret_cast<Arrival*>(arrival)->laps % 2 == lap)
     if (!_setjmp(fiber->resume)) _longjmp(scheduler, 1);
@@ -278,8 +284,11 @@ inline u32 multiply_halves(u32 a, u32 b) {
 }
 
 inline float from_bf16(u16 x) { return __uint_as_float(u32(x) << 16); }
-inline u32 mask_and_set(u32 word, u32 kept, u32 set) { return word & kept | set; }
-inline u32 add_bf16(u32 a, u32 b) { return pack_bf16(from_bf16(a) + from_bf16(b), from_bf16(a >> 16) + from_bf16(b >> 16)); }
+inline u32 twice_bf16(u32 pair, bool high) { return u16(pair >> 16 * high) * 0x10001u; }
+inline u32 multiply_add_bf16(u32 a, u32 b, u32 c) {
+  auto half = [&](int at) { return fmaf(from_bf16(a >> at), from_bf16(b >> at), from_bf16(c >> at)); };
+  return pack_bf16(half(0), half(16));
+}
 inline u32 multiply_bf16(u32 a, u32 b) {
   return pack_bf16(from_bf16(a) * from_bf16(b), from_bf16(a >> 16) * from_bf16(b >> 16));
 }
@@ -332,6 +341,17 @@ template <int N> void product_across(float (&c)[N], uint4 a, u64 b) {
   for (int i = 0; i < N; i++)
     for (int k = 0; k < 16; k++) {
       const u32 column = i / 4 * 8 + 2 * t + i % 2, at = b + column / 64 * 8192 + 128 * k + column % 64 * 2;
+      c[i] += from_bf16(all[4 * g + k % 8 / 2][i / 2 % 2 + k / 8 * 2] >> k % 2 * 16) *
+              from_bf16(*reinterpret_cast<const u16*>(block->shared + (at ^ (at >> 7 & 7) << 4)));
+    }
+}
+
+template <int N> void product_from(float (&c)[N], const u32 (&a)[4], u64 b) {
+  const auto all = exchange(a[0], a[1], a[2], a[3]);
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < N; i++)
+    for (int k = 0; k < 16; k++) {
+      const u32 at = b + 128 * (i / 4 * 8 + 2 * t + i % 2) + 2 * k;
       c[i] += from_bf16(all[4 * g + k % 8 / 2][i / 2 % 2 + k / 8 * 2] >> k % 2 * 16) *
               from_bf16(*reinterpret_cast<const u16*>(block->shared + (at ^ (at >> 7 & 7) << 4)));
     }

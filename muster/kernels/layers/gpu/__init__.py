@@ -2,7 +2,7 @@
 
 from muster.kernels.layers.gpu.delta import delta_rule
 from muster.kernels.layers.gpu.dense import linear, mlp, normed_linear, per_head_linear, scores
-from muster.kernels.layers.gpu.matmul import per_head
+from muster.kernels.layers.gpu.matmul import arranger, per_head
 from muster.kernels.layers.gpu.mixture import experts
 from muster.kernels.layers.gpu.norm import add_rms_norm, rms_norm
 from muster.kernels.layers.gpu.rotary import rope
@@ -13,6 +13,7 @@ from muster.kernels.layers.gpu.tokens import lay_out, look_up
 
 __all__ = [
     "add_rms_norm",
+    "arranger",
     "delta_rule",
     "experts",
     "lay_out",

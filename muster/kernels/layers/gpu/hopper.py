@@ -1,4 +1,4 @@
-"""Sizes and launches Hopper's products: matmul.cu for few rows, tall.cu for many, packed.cu for INT4 experts."""
+"""Sizes and launches Hopper's products: matmul.cu for few rows, tall.cu for many."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +17,6 @@ from muster.kernels.layers.interface import Weight
 from muster.kernels.sizes import cdiv
 
 _THREADS, _COLUMNS, _STEP, _MOST_STAGES = 128, 64, 128, 16  # as in matmul.cu
-_PACKED_WARPS, _PACKED_COLUMNS, _PACKED_STEP, _PACKED_ROWS = 8, 32, 128, 16  # as in packed.cu
 _TALL_THREADS, TALL_ROWS, _TALL_HALF = 384, 128, 128  # as in tall.cu
 _HEIGHTS = (8, 16, 32, 64, 96, 128)
 
@@ -156,23 +155,5 @@ def tall_matmul(
         x.values.stride(0), x.scale, weight.scale, tiles, counts, members, groups.capacity if groups else 0,
         rows // len(x.values), *out, rows, row_tiles, columns, depth // _STEP, float(limit or 0),
         *tensor_map(values.data_ptr(), values.numel() // depth, depth, _TALL_HALF),
-    )  # fmt: skip
-    return out
-
-
-def suits_packed(weight: Weight, groups: Groups) -> bool:
-    columns, row_bytes = weight.values.shape[-2:]
-    fits = columns % _PACKED_COLUMNS == 0 and 2 * row_bytes % _PACKED_STEP == 0 and groups.tile_rows <= _PACKED_ROWS
-    return weight.is_packed and not weight.is_fp4 and weight.takes == torch.bfloat16 and fits
-
-
-def packed_matmul(x: Tensor, weight: Weight, groups: Groups) -> Tensor:
-    columns, depth = weight.values.shape[-2], x.shape[1]
-    sharers = min(_PACKED_WARPS, 1 << max(0, (depth // (4 * _PACKED_STEP)).bit_length() - 1))
-    out = x.new_empty(1, groups.rows, columns)
-    _kernel("packed.cu", "packed_matmul", x.device, ROWS=groups.tile_rows, GROUP=weight.block[1])(
-        (cdiv(columns * sharers, _PACKED_WARPS * _PACKED_COLUMNS), len(groups.tiles)), 32 * _PACKED_WARPS,
-        x, x.stride(0), weight.values, weight.scale, groups.tiles, groups.counts, groups.members, groups.capacity,
-        groups.rows // len(x), out, columns, depth, sharers,
     )  # fmt: skip
     return out

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from muster.kernels.card import Card
-from muster.kernels.layers.gpu import hopper, portable
+from muster.kernels.layers.gpu import hopper, packed, portable
 from muster.kernels.layers.gpu.activation import prepare
 from muster.kernels.layers.gpu.operands import MOST_PARTS, Groups, Operand
-from muster.kernels.layers.interface import Weight
+from muster.kernels.layers.interface import Arrange, Weight
 
 _INTERPRETER = Card((8, 9), 132, 232_448)
 _TALL_FROM = 24  # twice an expert's mean number of rows
@@ -20,7 +20,17 @@ def _card(device: torch.device) -> Card:
     return Card.of(device) if device.type == "cuda" else _INTERPRETER
 
 
+def arranger(height: int, depth: int, device: torch.device) -> Arrange | None:
+    return packed.arrange if hopper.runs_on(_card(device)) and packed.suits(height, depth) else None
+
+
+def needs_groups(tokens: int, visits: int, gate_up: Weight, down: Weight) -> bool:
+    return tokens > 1 and not (gate_up.is_arranged and down.is_arranged and packed.groups_itself(tokens, visits))
+
+
 def expert_tile_rows(tokens: int, mean_rows: float, gate_up: Weight, down: Weight, dtype: torch.dtype) -> int:
+    if gate_up.is_arranged and down.is_arranged:
+        return packed.tile_rows(tokens, mean_rows)
     wanted = min(tokens, 2 * mean_rows)  # so that most experts need a single tile
     is_tall = hopper.runs_on(_card(down.values.device)) and all(hopper.suits_tall(w, dtype) for w in (gate_up, down))
     if is_tall and wanted > _TALL_FROM:
@@ -44,6 +54,8 @@ def gated_matmul(
 ) -> Operand:
     """silu(gate x) * up x, in the format that the next matrix `takes`."""
     card = _card(x.values.device)
+    if groups and weight.is_arranged:
+        return prepare(packed.matmul(x.values, weight, groups, card, gated=True, limit=limit)[None], takes)
     if takes == x.values.dtype and _is_tall(x, weight, dtype, groups, card) and hopper.gates_tall(weight):
         return hopper.tall_matmul(x, weight, groups, card, gated=True, limit=limit)
     return prepare(matmul(x, weight, dtype, groups), takes, weight.bias, gated=True, limit=limit)
@@ -54,10 +66,10 @@ def matmul(
 ) -> Tensor:
     """[parts, rows, columns], whose sum is the product without its bias. One part is in `dtype`, more in float32."""
     card = _card(x.values.device)
+    if groups and weight.is_arranged:
+        return packed.matmul(x.values, weight, groups, card)[None]
     if _is_tall(x, weight, dtype, groups, card):
         return hopper.tall_matmul(x, weight, groups, card).values[None]
-    if groups and hopper.runs_on(card) and hopper.suits_packed(weight, groups):
-        return hopper.packed_matmul(x.values, weight, groups)
     if hopper.runs_on(card) and hopper.suits(x.values, weight.values, bool(groups)):
         return hopper.matmul(x, weight, dtype, groups, most_parts, card)
     if weight.scale is not None or groups:

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from muster.kernels.layers.gpu.activation import operand
-from muster.kernels.layers.gpu.matmul import expert_tile_rows, gated_matmul, matmul
+from muster.kernels.layers.gpu.matmul import expert_tile_rows, gated_matmul, matmul, needs_groups
 from muster.kernels.layers.gpu.operands import ROOMY_REGISTERS, Groups
 from muster.kernels.layers.interface import Normed, Route, Weight
 from muster.kernels.overlap import follow_previous, overlaps
@@ -27,7 +27,12 @@ def experts(
 ) -> Tensor:
     (tokens, hidden), dtype, held = x.values.shape, x.values.dtype, len(gate_up.values)
     given = operand(x, gate_up)
-    groups = _groups(route.experts, held, expert_tile_rows(tokens, route.experts.numel() / held, gate_up, down, dtype))
+    visits = route.experts.numel()
+    rows = expert_tile_rows(tokens, visits / held, gate_up, down, dtype)
+    if needs_groups(tokens, visits, gate_up, down):
+        groups = _groups(route.experts, held, rows)
+    else:
+        groups = Groups(visits, rows, route.experts.flatten())
     inner = gated_matmul(given, gate_up, dtype, down.takes, limit, groups)
     results = matmul(inner, down, dtype, groups._replace(are_new=False), most_parts=1)
     out = results.new_empty(tokens, hidden)
@@ -40,8 +45,6 @@ def experts(
 
 def _groups(visited: Tensor, held: int, rows: int) -> Groups:
     tokens, visits = len(visited), visited.numel()
-    if tokens == 1:
-        return Groups(visits, rows, visited[0])
     block = _GROUP_BLOCKS[visits > _GROUP_BLOCKS[0]]
     programs = cdiv(visits, block)
     tiles = visited.new_empty(min(visits, held + visits // rows))
