@@ -126,20 +126,14 @@ class Loader:
     ) -> None:
         """Writes only final values, so that processes that share the memory may do so side by side."""
         for piece, (values, *scales) in self._finite_parts(source, self.names if names is None else names):
-            stack, size = piece.stack, 0
-            if stack.arrange and stack.scale is not None:
-                matrix = Weight(stack.values[piece.matrix], stack.scale[piece.matrix])
-                part = Weight(values.view(torch.uint8), scales[0].to(stack.scale.dtype))
-                stack.arrange(part, matrix, piece.top, len(stack.matrices[0]) == 2)
-                on_copy(values.nbytes + scales[0].numel() * stack.scale.itemsize)
-                continue
+            stack = piece.stack
             if stack.scale is not None:
-                top, values = piece.top // stack.block_rows, values.view(stack.values.dtype)
-                size = stack.scale[piece.matrix, top : top + len(scales[0])].copy_(scales[0]).nbytes
-            elif scales:
+                on_copy(_write_quantized(piece, values, scales[0]))
+                continue
+            if scales:
                 values = self._dequantize(values, scales[0], piece.read)
             values = values if stack.factor == 1 else values.float() * stack.factor
-            on_copy(size + stack.values[piece.matrix, piece.top :][: len(values)].copy_(values).nbytes)
+            on_copy(stack.values[piece.matrix, piece.top :][: len(values)].copy_(values).nbytes)
 
     def check_values(self, source: Source) -> Iterator[int]:
         """Reads all that `fill` would, and writes nothing. Yields the bytes of each part that is finite."""
@@ -275,6 +269,21 @@ class Loader:
             values = unpack(values.view(torch.uint8))[:, read.columns.start % PER_WORD :][:, : len(read.columns)]
         corner = read.rows.start % height, read.columns.start % width
         return dequantize(values, scales.float(), block, corner)
+
+
+def _write_quantized(piece: _Piece, values: Tensor, scales: Tensor) -> int:
+    """Returns the bytes written."""
+    stack = piece.stack
+    assert stack.scale is not None
+    own_values, own_scales = stack.values[piece.matrix], stack.scale[piece.matrix]
+    matrix, scales = Weight(own_values, own_scales), scales.to(own_scales.dtype)
+    values = values.view(torch.uint8) if matrix.is_packed else values.to(own_values.dtype)
+    if stack.arrange:
+        stack.arrange(Weight(values, scales), matrix, piece.top, gated=len(stack.matrices[0]) == 2)
+    else:
+        own_values[piece.top :][: len(values)] = values
+        own_scales[piece.top // stack.block_rows :][: len(scales)] = scales
+    return values.nbytes + scales.nbytes
 
 
 def _coarser(read: Read, suffix: str, block: tuple[int, int]) -> Read:
