@@ -37,11 +37,15 @@ def replayed_answer(launch):
     return tokens
 
 
-@pytest.mark.parametrize("layout", [[], ["--tp", 2, "--ranks-per-gpu", 2]], ids=["alone", "nccl"])
-def test_weights_sleep_are_replaced_and_outlive_their_rank(tmp_path, layout):
-    with serving(new := retrained(FP8, tmp_path / "new"), *layout) as plain:
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [(FP8, []), (FP8, ["--tp", 2, "--ranks-per-gpu", 2]), ("kimi_k25", [])],
+    ids=["alone", "nccl", "four-bit"],
+)
+def test_weights_sleep_are_replaced_and_outlive_their_rank(tmp_path, name, layout):
+    with serving(new := retrained(name, tmp_path / "new"), *layout) as plain:
         expected = plain.greedy(PROMPT, 16)
-    with serving(tiny_checkpoint(FP8), "--enable-memory-saver", *layout) as launch:
+    with serving(tiny_checkpoint(name), "--enable-memory-saver", *layout) as launch:
         assert "not kept resident" not in launch.output
         old, ranks = replayed_answer(launch), launch.status()["ranks"]
         for level in (1, 2):
@@ -54,7 +58,7 @@ def test_weights_sleep_are_replaced_and_outlive_their_rank(tmp_path, layout):
         assert post(launch, "/update_weights_from_disk", model_path=str(new)).json()["success"]
         assert replayed_answer(launch) == expected != old
         with contextlib.closing(Trainer(functools.partial(post, launch), len(ranks))) as trainer:
-            assert trainer.send(tensors_in(tiny_checkpoint(FP8))).json()["success"]
+            assert trainer.send(tensors_in(tiny_checkpoint(name))).json()["success"]
         assert replayed_answer(launch) == old
 
         os.kill(ranks[-1]["pid"], signal.SIGKILL)

@@ -14,11 +14,11 @@ def tensors_in(folder):
 
 
 def retrained(name, folder, edit=lambda tensors: None):
-    """A copy in which every tensor differs. FP8 values stay, and their scales change."""
+    """A copy in which every tensor differs. Quantised values stay, and their scales change."""
     shutil.copytree(tiny_checkpoint(name), folder)
     tensors = tensors_in(folder)
     for key, tensor in tensors.items():
-        if tensor.dtype != torch.float8_e4m3fn:
+        if tensor.dtype not in (torch.float8_e4m3fn, torch.int32):
             noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(zlib.crc32(key.encode())))
             tensors[key] = (tensor * (1 + 0.4 * noise)).to(tensor.dtype)
     edit(tensors)
