@@ -14,6 +14,9 @@ from muster.errors import ClusterError
 
 HEAD_RESOURCE = "node:__internal_head__"
 _STORE_S = 10
+# A raylet insists on a dashboard agent, though there is no dashboard. This one waits for the raylet to close its input.
+_IDLE_AGENT = ("/bin/sh", "-c", "read -r line")
+_AGENTS_PORTS = ("DASHBOARD_AGENT_LISTEN_PORT_NAME", "METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME")
 
 
 class Store:
@@ -128,22 +131,32 @@ def quiet_init(*, on_loopback: bool) -> Iterator[None]:
 
 
 def node_starter() -> Callable[..., Any]:
-    """`ray start` less the dashboard, the autoscaler and the log monitor. It takes the keywords of `RayParams`."""
-    from ray._private import utils
+    """`ray start` less the dashboard, its agent, the autoscaler and the log monitor. It takes `RayParams`' keywords."""
+    from ray._private import ray_constants, services
     from ray._private.node import Node
     from ray._private.parameter import RayParams
     from ray._private.resource_isolation_config import ResourceIsolationConfig
 
-    # As in a minimal install, the node's agent then loads none of the dashboard's modules, and opens no port.
-    utils.get_dashboard_dependency_error = lambda: ImportError("there is no dashboard")
+    python_for = services._build_python_executable_command_memory_profileable
+
+    def program_for(component: str, *arguments: Any, **keywords: Any) -> list[str]:
+        if component == ray_constants.PROCESS_TYPE_DASHBOARD_AGENT:
+            return list(_IDLE_AGENT)
+        return python_for(component, *arguments, **keywords)
 
     class QuietNode(Node):
         def start_api_server(self, **_: object) -> None:
             """Even with the dashboard off, this process asks the cloud metadata addresses and posts a usage report."""
 
+        def start_raylet(self, *arguments: Any, **keywords: Any) -> None:
+            for port in _AGENTS_PORTS:  # -1 says that there is none
+                _raylet().persist_port(self.get_session_dir_path(), self.node_id, getattr(_raylet(), port), -1)
+            with _replaced(services, python_for.__name__, program_for):
+                super().start_raylet(*arguments, **keywords)
+
     def start(**keywords: Any) -> Node:
         params = RayParams(
-            dashboard_agent_listen_port=0,  # like every other port, whichever is free
+            dashboard_agent_listen_port=0,  # as for every other port, the raylet then reads it from a file
             include_dashboard=False,
             include_log_monitor=False,  # type: ignore[arg-type]
             no_monitor=True,

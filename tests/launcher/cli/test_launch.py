@@ -53,7 +53,8 @@ def test_a_private_launch_serves_stays_on_loopback_and_leaves_nothing(tmp_path):
         assert launch.output.count("warning: --base-gpu-id") == 1
 
         started = launch.processes()
-        assert {"raylet", "gcs_server"} <= {process.name() for process in started}
+        names = {process.name() for process in started}
+        assert {"raylet", "gcs_server"} <= names and not any("Dashboard" in name for name in names)
         listeners = [
             each.laddr.ip for process in started for each in process.net_connections() if each.status == "LISTEN"
         ]
