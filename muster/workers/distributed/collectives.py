@@ -5,7 +5,7 @@ import os
 import platform
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 
@@ -59,8 +59,17 @@ def join_world(store: Store, rank: int, size: int, device: torch.device, timeout
     """
     if device.type == "cuda":
         os.environ["LOCAL_RANK"] = str(device.index)
+    else:
+        _stop_preempting()
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+def _stop_preempting() -> None:
+    """For this thread and those that it starts. Gloo's would preempt the holder of a lock, and then spin on that."""
+    with suppress(OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @contextmanager
