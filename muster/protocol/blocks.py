@@ -4,6 +4,7 @@ A block is one rank's share of a page or of a snapshot. Blocks are too many byte
 plain socket, as NCCL's are, on which each side first proves that it has the tier's key.
 """
 
+import functools
 import hashlib
 import hmac
 import secrets
@@ -84,6 +85,7 @@ def tier_address(agent_key: bytes) -> str:
     return f"\0muster-cache-{hashlib.sha256(agent_key).hexdigest()[:32]}"
 
 
+@functools.lru_cache(maxsize=4096)  # a controller asks at each step, for each node
 def peer_key(agent_key: bytes, generation: int) -> bytes:
     """For other nodes. A tier that has missed the order to empty itself does not know the new one."""
     return hmac.digest(agent_key, b"cache %d" % generation, "sha256")

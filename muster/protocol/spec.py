@@ -171,7 +171,10 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True):
         return Directive(self.maintained, self.mode, weights)
 
     def revision(self, number: int) -> Revision:
-        return next(each for each in self.revisions if each.number == number)
+        for each in self.revisions:
+            if each.number == number:
+                return each
+        raise KeyError(f"there is no revision {number}")
 
 
 def without_secrets(settings: Settings) -> Settings:

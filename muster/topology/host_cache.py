@@ -1,6 +1,5 @@
 """How much of each node's memory the host tier may take."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
@@ -37,11 +36,11 @@ def with_host_cache(
 
 def tier_limits(ranks: Iterable[RankPlan]) -> dict[str, int]:
     """By node, for the ranks of any number of plans. Parts add up; otherwise the last rank's limit holds."""
-    limits, parts = dict[str, int](), Counter[str]()
+    limits: dict[str, int] = {}
+    parts: dict[str, int] = {}
     for rank in ranks:
-        parts[rank.node] += rank.host_cache_part_bytes or 0
         if rank.host_cache_part_bytes:
-            limits[rank.node] = parts[rank.node]
+            limits[rank.node] = parts[rank.node] = parts.get(rank.node, 0) + rank.host_cache_part_bytes
         elif rank.host_cache_bytes:
             limits[rank.node] = rank.host_cache_bytes
     return limits

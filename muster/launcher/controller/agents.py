@@ -7,7 +7,7 @@ import math
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import msgspec
 
@@ -66,7 +66,7 @@ class Owner(Protocol):
     def backlogged(self) -> bool: ...
 
 
-class Declared(NamedTuple):
+class Declared(msgspec.Struct):
     members: dict[str, tuple[Member, Owner, int]]  # each with its signal
     ports: dict[str, Port]
     shards: dict[str, bool]  # as in `Assignment`
@@ -180,7 +180,8 @@ class Agents:
             if isinstance(number, int)
         }
         for key, link in list(self.links.items()):
-            link.members, link.ports, link.shards = declared.get(key) or ({}, {}, {})
+            own = declared.get(key) or Declared({}, {}, {})
+            link.members, link.ports, link.shards = own.members, own.ports, own.shards
             link.cache = self._caches.pop(key, None)
             link.silence_s += elapsed_s
             if key in declared or key in (HOME, self._state.controller_at):

@@ -101,6 +101,8 @@ class Fleet:
 
     def causes(self, replica: ReplicaState) -> list[Incident]:
         """The incidents that have retired hardware which it uses."""
+        if not self.unwell:
+            return []
         places = replica.placement.plan.ranks
         parts = {self._at(place, CLEARED, "").part for place in places if place.gpu_device}
         if parts and len(replica.placement.sites) > 1:

@@ -101,7 +101,7 @@ class Fronts:
         self._fronts = [_Front(number, each, each.starts, now) for number, each in numbered]
         self._retiring = [_Front(number, each, start, now) for number, each in numbered for start in each.retiring]
         self._adopted = (*self._fronts, *self._retiring)
-        self._wanted: tuple[Spec | None, str] = None, ""
+        self._wanted: tuple[tuple[str, Settings] | None, str] = None, ""
         self._table = RoutingTable(
             version=round(clock.time() * 1e9)
         )  # so that it differs from any earlier controller's
@@ -349,13 +349,13 @@ class Fronts:
                 self._agents.mail(front.member, message)
 
     def _all(self) -> list[_Front]:
-        return [*self._fronts, *self._retiring]
+        return self._fronts + self._retiring
 
     def _live(self) -> list[_Front]:
         return [front for front in self._all() if front.is_live]
 
     def _beats(self) -> list[FrontBeat]:
-        return [front.beat for front in self._live() if front.beat]
+        return [front.beat for front in self._all() if front.beat and front.is_live]
 
     def _front(self, member: Member) -> _Front:
         return next((front for front in self._all() if front.member is member), None) or _Front(0, FrontState(), 0, 0)
@@ -375,9 +375,10 @@ class Fronts:
         return f"{scheme}://{Address(host, port)}"
 
     def _digest(self) -> str:
-        if self._wanted[0] is not (spec := self._spec()):
+        spec = self._spec()
+        if self._wanted[0] != (about := (spec.version, spec.wanted.settings)):
             made_for = spec.version, costing(spec.wanted.settings, "front")
-            self._wanted = spec, hashlib.sha256(repr(made_for).encode()).hexdigest()[:16]
+            self._wanted = about, hashlib.sha256(repr(made_for).encode()).hexdigest()[:16]
         return self._wanted[1]
 
     def _outdated(self) -> _Front | None:
@@ -408,8 +409,8 @@ class Fronts:
 
     def _is_a_guest(self, front: _Front) -> bool:
         """Whether it has lost its own node, and shares that of another front."""
-        is_shared = sum(each.state.at == front.state.at for each in self._fronts) > 1
-        return front.is_live and front.state.at != front.state.node and is_shared
+        at = front.state.at
+        return at != front.state.node and front.is_live and sum(each.state.at == at for each in self._fronts) > 1
 
     def _succeed(self, old: _Front, node: str | None, now: float) -> None:
         state = old.state

@@ -1,7 +1,6 @@
 """Which nodes keep a host tier, and where the others reach each."""
 
 import zlib
-from typing import NamedTuple
 
 import msgspec
 
@@ -18,7 +17,7 @@ from muster.topology.host_cache import tier_limits
 LINGER_S = 300  # after a node's last replica, so that its conversations' next turns still find their blocks
 
 
-class _Kept(NamedTuple):
+class _Kept(msgspec.Struct):
     address: str
     limit_bytes: int
     needed_at: float
