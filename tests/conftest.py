@@ -14,14 +14,15 @@ def _own_state_folder(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
+SCHEDULES = "tests/simulation/test_schedules.py::test_the_rules_hold"
 # Groups and files. CI prints `--durations`, by which to keep this in order.
 LONGEST_FIRST = (
+    SCHEDULES,  # side by side on all the workers
     "first cluster",
     "second cluster",
     "tests/cluster/",
     "tests/kernels/attention/test_simulated",
     "tests/kernels/layers/test_layers_interpreted",
-    "tests/simulation/test_schedules",
     "tests/test_",
     "tests/launcher/",
     "tests/front/",
@@ -39,6 +40,8 @@ def group_of(item):
         return "gpu"
     if "ray_cluster" in item.fixturenames:  # a cluster for each process is dear, and one for all would end last
         return "second cluster" if item.path.name in ON_THE_SECOND_CLUSTER else "first cluster"
+    if item.nodeid.startswith(SCHEDULES):
+        return f"{SCHEDULES} from {item.callspec.id}"  # xdist takes a group with a bracket for a parameter
     return item.nodeid.partition("::")[0]
 
 
