@@ -120,24 +120,38 @@ def over_http(deployment, requests):
     """As `LocalEngine.run`, for greedy requests to a deployment."""
 
     def ask(request):
-        body = {
-            "input_ids": request.prompt,
-            "sampling_params": {"temperature": 0, "max_new_tokens": request.sampling.max_tokens, "ignore_eos": True},
-            "return_logprob": True,
-            "top_logprobs_num": request.sampling.logprobs or 1,
-        }
-        post = urllib.request.Request(
-            f"{deployment.url}/generate", json.dumps(body).encode(), {"Content-Type": "application/json"}
-        )
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(post, timeout=120) as reply:
-            meta = json.load(reply)["meta_info"]
-        return [
-            Token(request.request, id, None, logprob, tuple((other, value) for value, other, _ in best))
-            for (logprob, id, _), best in zip(meta["output_token_logprobs"], meta["output_top_logprobs"], strict=True)
-        ]
+        return _tokens(request, _generate(deployment, request.prompt, request.sampling))
 
     with ThreadPoolExecutor(len(requests)) as pool:
         return list(pool.map(ask, requests))
+
+
+def as_one_batch(deployment, requests):
+    """The same for requests that sample alike, which then arrive at once and in their order."""
+    replies = _generate(deployment, [request.prompt for request in requests], requests[0].sampling)
+    return [_tokens(*pair) for pair in zip(requests, replies, strict=True)]
+
+
+def _generate(deployment, input_ids, sampling):
+    body = {
+        "input_ids": input_ids,
+        "sampling_params": {"temperature": 0, "max_new_tokens": sampling.max_tokens, "ignore_eos": True},
+        "return_logprob": True,
+        "top_logprobs_num": sampling.logprobs or 1,
+    }
+    post = urllib.request.Request(
+        f"{deployment.url}/generate", json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(post, timeout=120) as reply:
+        return json.load(reply)
+
+
+def _tokens(request, reply):
+    meta = reply["meta_info"]
+    return [
+        Token(request.request, id, None, logprob, tuple((other, value) for value, other, _ in best))
+        for (logprob, id, _), best in zip(meta["output_token_logprobs"], meta["output_top_logprobs"], strict=True)
+    ]
 
 
 def take_drafts_in_turn(engine, counts):

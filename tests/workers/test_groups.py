@@ -16,11 +16,11 @@ from muster.workers.scheduling.scheduler import Scheduler
 from tests.support import sabotage
 from tests.support.checkpoints import FP8, VOCAB, oracle, tiny_checkpoint
 from tests.support.deployments import deploy, wait_for
-from tests.support.engines import LocalEngine, ids, logprob_errors, over_http, random_requests
+from tests.support.engines import LocalEngine, as_one_batch, ids, logprob_errors, over_http, random_requests
 from tests.support.nextn import with_nextn
 from tests.support.sabotage import CURSE, on_curse, segfault
 
-SMALL = {"max_total_tokens": 256, "chunked_prefill_size": 150, "max_decode_stall": 3600}
+SMALL = {"max_total_tokens": 192, "chunked_prefill_size": 150, "max_decode_stall": 3600}
 MODELS = ["deepseek_v32", "glm_moe_dsa_shared", "deepseek_v3", FP8, "llama", "qwen3_moe", "glm4_moe", "granitemoe"]
 MODELS += ["kimi_linear"]
 APART = {"disable_sliced_sends": True, "disable_shared_indexer": True}
@@ -43,9 +43,9 @@ def watched(log, graphs, spec):
 
 
 def crowd(groups):
-    """Two requests for each group and one more. Any two outgrow a cache of four pages, but not at once."""
-    lengths = [62, 55, 63, 40, 60, 57, 61, 58, 59][: 2 * groups + 1]
-    return random_requests(lengths, VOCAB, max_tokens=92, logprobs=5)
+    """Two requests for each group and one more. A group's second takes the last page, which its first soon needs."""
+    lengths = [46, 44, 47, 45][:groups] + [62, 63, 61, 62, 59][: groups + 1]
+    return random_requests(lengths, VOCAB, max_tokens=28, logprobs=5)
 
 
 def assert_as_transformers(name, requests, outputs):
@@ -86,11 +86,11 @@ def test_idle_uneven_and_preempted_groups_equal_transformers(tmp_path, name, lay
     groups, log = layout["attn_dp_size"], tmp_path / "steps"
     lone, many = random_requests([139], VOCAB, max_tokens=6, logprobs=5), crowd(groups)
     with deploy(tiny_checkpoint(name), before=functools.partial(watched, log, graphs), **SMALL, **layout) as deployment:
-        outputs = over_http(deployment, lone) + over_http(deployment, many)
+        outputs = over_http(deployment, lone) + as_one_batch(deployment, many)
         wait_for(lambda: not deployment.status().replicas[0].kv_tokens_used)
         status = deployment.status()
     assert_as_transformers(name, lone + many, outputs)
-    assert status.replicas[0].kv_tokens == groups * 256
+    assert status.replicas[0].kv_tokens == groups * 192
     assert all(0 < rank.graph_steps < rank.steps if graphs else not rank.graph_steps for rank in status.ranks)
     sizes, preemptions = zip(*map(json.loads, log.read_text().splitlines()), strict=True)
     whole = 128 if name == "kimi_linear" else 139  # a prompt stops at its last full page, for a snapshot
