@@ -1,6 +1,5 @@
 import json
 import random
-import sys
 from collections import Counter
 
 import psutil
@@ -12,6 +11,7 @@ from benchmarks.faults.round import run_round
 from benchmarks.faults.traffic import Traffic
 from benchmarks.faults.usage import Usage, growth
 from muster.configs.options import load_settings
+from tests.support import paced
 from tests.support.commands import Background
 from tests.support.deployments import wait_for
 from tests.support.llama import MODEL, llama
@@ -24,7 +24,7 @@ TARGETS = ("rank", "controller", "agent", "front")
 @pytest.mark.thorough
 def test_a_short_round_of_every_fault_and_change_loses_nothing():
     options = ["--faults", 7, "--changes", len(CHANGES), "--seed", 1, "--tp", 1, "--calm", 1.1, "--json"]
-    with Background(MODEL, *options, program=[sys.executable, "-m", "benchmarks.faults"]) as bench:
+    with Background(MODEL, *options, program=[*paced.PYTHON_M, "benchmarks.faults"]) as bench:
         assert bench.process.wait(840) == 0
         outcome = json.loads(bench.wait_for_line(r'(?m)^\{"schema".*')[0])
         wait_for(lambda: not bench.processes())

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support import paced
 from tests.support.checkpoints import FP8, NEW_TOKENS, golden, tiny_checkpoint
 from tests.support.commands import Background, muster
 from tests.support.deployments import wait_for
@@ -44,17 +45,20 @@ def hub(ray_cluster, tmp_path):
 def test_attention_groups_on_two_nodes_lose_no_request_with_a_rank(ray_cluster):
     flags = "--tp", 2, "--attn-dp-size", 2, "--ep", 2, "--nnodes", 2, "--skip-preflight"
     command, cases = arguments(ray_cluster, tiny_checkpoint("deepseek_v32"), *flags), golden("deepseek_v32")
-    with Background(*command, host=ray_cluster[0]).serving() as launch:
+    with Background(*command, host=ray_cluster[0], program=paced.MUSTER).serving() as launch:
+
+        def ask():
+            with ray_cluster[0].network():
+                return [Stream(launch.url, prompt, 100) for prompt, _ in cases]
+
         ranks = launch.status()["ranks"]
         assert len({rank["node"] for rank in ranks}) == 2
-        with ray_cluster[0].network():
-            streams = [Stream(launch.url, prompt, 200) for prompt, _ in cases]
-        for stream in streams:
-            stream.under_way()
+        streams = [stream.under_way() for stream in ask()]
         psutil.Process(ranks[1]["pid"]).kill()
         assert not any(stream.finished for stream in streams)
-        for stream, (prompt, tokens) in zip(streams, cases, strict=True):
-            assert stream.result() == launch.greedy(prompt, 200) and stream.tokens[:NEW_TOKENS] == tokens
+        resumed = [stream.result() for stream in streams]
+        assert resumed == [stream.result() for stream in ask()]
+        assert [tokens[:NEW_TOKENS] for tokens in resumed] == [tokens for _, tokens in cases]
         assert launch.status()["restarts"] == 1
 
 

@@ -9,7 +9,7 @@ import pytest
 from tests.support import fake_engine, relaying
 from tests.support.autoscaled import IDLE_S, AutoscaledCluster
 from tests.support.commands import Detached
-from tests.support.deployments import wait_for
+from tests.support.deployments import NO_TLS, wait_for
 
 HOLD_S = 2
 REQUEST = {"prompt": [1, 2], "max_tokens": 4}
@@ -31,7 +31,7 @@ def test_a_lost_node_is_replaced_and_nodes_go_back_once_nothing_of_ours_is_on_th
             def ask(method, path, host=cluster[1], **options):
                 with host.network():
                     url, key = f"http://127.0.0.1:8000{path}", {"Authorization": "Bearer sesame"}
-                    return httpx.request(method, url, headers=key, timeout=120, trust_env=False, **options)
+                    return httpx.request(method, url, headers=key, timeout=120, **NO_TLS, **options)
 
             def places():
                 status = ask("GET", "/status").json()

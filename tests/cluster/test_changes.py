@@ -92,7 +92,7 @@ def test_no_change_loses_a_request_or_alters_a_token(tmp_path):
 
             muster("update", "chat", "--min-replicas", 0, "--max-replicas", 2, "--scale-down-delay", 3)
             wait_for(lambda: not muster.replicas(), 120)
-            wait_for(lambda: cluster.python("print(ray.available_resources().get('GPU'))") == "4.0", 120)
+            cluster.wait_for_free_gpus(4)
             with muster.load() as load:
                 assert [each[1:] for each in muster.replicas()] == [(1, "serving")]
             assert load.answers() == {OLD}

@@ -10,7 +10,8 @@ import pytest
 import muster
 from benchmarks.faults.round import run_round
 from muster.configs.options import load_settings
-from tests.support.commands import Background, Detached
+from tests.support import paced
+from tests.support.commands import MUSTER, Background, Detached
 from tests.support.llama import MODEL
 
 EVENTS = int(os.environ.get("MUSTER_FAULT_EVENTS", "14"))
@@ -22,7 +23,8 @@ CHANGES = max(6, EVENTS * 3 // 10)
 def test_faults_among_changes_lose_nothing(ray_cluster):
     flags = ["--device", "cpu", "--dp", 2, "--nnodes", 2, "--exclude", "node0", "--address", ray_cluster.address]
     flags += ["--port", 0, "--fronts", 2, "--max-total-tokens", 4096, "--max-restarts", EVENTS, "--skip-preflight"]
-    with Detached("round", MODEL, *flags, host=ray_cluster[0]) as launch:
+    program = MUSTER if "MUSTER_FAULT_EVENTS" in os.environ else paced.MUSTER
+    with Detached("round", MODEL, *flags, host=ray_cluster[0], program=program) as launch:
         launch.serving()
         with Background(host=ray_cluster[0], program=[sys.executable, "-m", __name__]) as bench:
             assert bench.process.wait(300 + 60 * EVENTS) == 0

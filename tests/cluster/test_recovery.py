@@ -109,7 +109,7 @@ def test_gpus_come_back_after_each_start_a_move_and_a_killed_driver(ray_cluster)
     assert done.returncode == -signal.SIGKILL, done.stdout + done.stderr
     pids = json.loads(done.stdout.splitlines()[-1])
     wait_for(lambda: not any(os.path.lexists(f"/proc/{pid}/fd/1") for pid in pids), what="the ranks to end")
-    wait_for(lambda: ray_cluster.python("print(ray.available_resources().get('GPU'))") == "6.0", 60, "6 free GPUs")
+    ray_cluster.wait_for_free_gpus(6)
 
 
 @pytest.mark.thorough

@@ -5,11 +5,9 @@ import contextlib
 import pytest
 
 from tests.cluster.driver import Driver
-from tests.support.deployments import wait_for
 from tests.support.namespaces import LateWorkers
 
-DEMAND = "from ray.util import placement_group_table as groups; print([g['bundles'] for g in groups().values()\
- if g['state'] == 'PENDING'])"
+DEMAND = "[each['bundles'] for each in ray.util.placement_group_table().values() if each['state'] == 'PENDING']"
 
 
 @pytest.mark.thorough
@@ -28,7 +26,7 @@ def test_gpus_are_asked_for_and_awaited():
         assert driver.use()["groups"] == 0
 
         driver.send("await_gpus", tp=2, device="cuda", cluster_timeout=200)
-        assert wait_for(lambda: cluster.python(DEMAND).strip("[]"), 90) == "{0: {'GPU': 1.0}, 1: {'GPU': 1.0}}"
+        assert cluster.wait_for(DEMAND) == "[{0: {'GPU': 1.0}, 1: {'GPU': 1.0}}]"
         cluster.join(1, {"RAY_NODE_TYPE_NAME": "gpu-workers"})
         assert driver.receive()[0] == asking
         assert driver.acquire(tp=2, device="cuda") == ["node1:0", "node1:1"]

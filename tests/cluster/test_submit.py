@@ -19,7 +19,7 @@ import pytest
 
 import muster as package
 from tests.support.commands import MUSTER, Background, muster
-from tests.support.deployments import wait_for
+from tests.support.deployments import NO_TLS, wait_for
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_ddp.py"
 
@@ -28,7 +28,7 @@ def ask_ray(cluster, path):
     time.sleep(0.2)  # most callers poll, and an answer costs the head much
     with cluster[0].network():
         headers = {"Authorization": f"Bearer {cluster.token}"}
-        answer = httpx.get(cluster.jobs_url + path, headers=headers, timeout=60, trust_env=False, verify=False)
+        answer = httpx.get(cluster.jobs_url + path, headers=headers, timeout=60, **NO_TLS)
     return answer.raise_for_status()
 
 

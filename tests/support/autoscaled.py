@@ -46,7 +46,7 @@ class AutoscaledCluster(RayCluster):
             tags = {"ray-node-type": "head", "ray-user-node-type": _HEAD, "ray-node-status": "up-to-date"}
             (self._machines / f"{_HEAD}.json").write_text(json.dumps(tags))
             (self.folder / "autoscaler.yaml").write_text(json.dumps(self._config()))
-            role = (*role, "--autoscaling-config", self.folder / "autoscaler.yaml", "--include-dashboard=false")
+            role = (*role, "--autoscaling-config", self.folder / "autoscaler.yaml")
             env = _identity(_HEAD, _HEAD) | {"RAY_enable_autoscaler_v2": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
             env["PYTHONPATH"] = str(Path(__file__).parents[2])
         super()._start(index, *role, env=env)

@@ -16,7 +16,7 @@ import psutil
 
 from muster.system.processes import ProcessId, end_processes
 from muster.version import __version__
-from tests.support.deployments import wait_for
+from tests.support.deployments import NO_TLS, wait_for
 
 MUSTER = [sys.executable, "-m", "muster"]
 PACKAGE = Path(sys.modules["muster"].__file__).parent
@@ -88,7 +88,7 @@ class Background:
 
     def request(self, method, path, **options):
         with self._host.network() if self._host else contextlib.nullcontext():
-            return httpx.request(method, self.url + path, **{"timeout": 120, "trust_env": False} | options)
+            return httpx.request(method, self.url + path, **NO_TLS | {"timeout": 120} | options)
 
     def status(self):
         return self.request("GET", "/status").json()

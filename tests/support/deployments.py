@@ -39,6 +39,7 @@ from tests.support.logical_gpus import on_the_cpu
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["muster.workers.process.worker", "tests.support.sabotage", __name__])
+NO_TLS = {"trust_env": False, "verify": False}  # for httpx: loading the certificates takes longer than most requests
 
 
 def deploy(model, *, before=None, on_progress=lambda status: None, logical_gpus=0, **options):
@@ -71,15 +72,16 @@ def held_shards(deployment, count):
 
 
 def post(deployment, path, *, headers=None, **body):
-    return httpx.post(deployment.url + path, json=body or None, headers=headers, timeout=180, trust_env=False)
+    return httpx.post(deployment.url + path, json=body or None, headers=headers, timeout=180, **NO_TLS)
 
 
 def wait_for(condition, timeout_s=30, what=None):
-    """Polls until `condition()` is true, and returns its value."""
-    deadline = time.monotonic() + timeout_s
+    """Polls, less and less often, until `condition()` is true, and returns its value."""
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"after {timeout_s} s, still waiting for {what or condition}"
-        time.sleep(0.02)
+        waited_s = time.monotonic() - began
+        assert waited_s < timeout_s, f"after {timeout_s} s, still waiting for {what or condition}"
+        time.sleep(min(0.02 + waited_s / 25, 0.2))
     return value
 
 

@@ -1,21 +1,22 @@
 """Ranks that hold a real Ray's logical GPUs, and compute on the CPU.
 
 As a program, this is the `muster` command with such ranks or, without arguments, a detached controller of them.
+They are paced, and have no spares, each of which would import torch.
 """
 
 import contextlib
-import runpy
+import math
 import sys
 from unittest import mock
 
 from msgspec.structs import replace
 
 from muster.cluster.access import ClusterAccess
-from muster.launcher.controller import detached
+from muster.launcher.controller import replica
 from muster.launcher.controller.ray_hosting import RayHosting
 from muster.launcher.workloads.native import attempt
-from muster.protocol.agents import Process
 from muster.protocol.rank import WorkerSpec
+from tests.support import paced
 
 MUSTER = [sys.executable, "-m", "tests.support.logical_gpus"]
 
@@ -40,15 +41,10 @@ def ranks_on_logical_gpus():
         mock.patch.object(ClusterAccess, "plan_when_idle", lenient_dry_run),
         mock.patch.object(RayHosting, "__init__", lenient),
         mock.patch.object(attempt, "WorkerSpec", lambda **fields: on_the_cpu(WorkerSpec(**fields))),
-        mock.patch.object(detached, "_CONTROLLER_MODULE", MUSTER[-1]),
     ):
         yield
 
 
-def paced(**fields):
-    return Process(**fields | {"module": "tests.support.paced_rank"})
-
-
 if __name__ == "__main__":
-    with ranks_on_logical_gpus(), mock.patch.object(attempt, "Process", paced):
-        runpy.run_module("muster" if sys.argv[1:] else "muster.launcher.controller.main", run_name="__main__")
+    with ranks_on_logical_gpus(), mock.patch.object(replica, "_SPARE_AFTER_S", math.inf):
+        paced.run("muster" if sys.argv[1:] else None, MUSTER[-1])

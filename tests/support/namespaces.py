@@ -162,9 +162,11 @@ class RayCluster(Network):
     Run drivers other than muster on host 0. Ray takes any node that a driver can see for its own, the head first.
     """
 
-    def __init__(self, gpus):
+    def __init__(self, gpus, *, takes_jobs=False):
+        """Jobs need the dashboard, which is a dozen processes."""
         super().__init__(len(gpus))
         self.gpus = gpus
+        self._dashboard = ["--dashboard-host", self[0].address] if takes_jobs else ["--include-dashboard=false"]
         self.address = f"{self[0].address}:{RAY_PORT}"
         self.jobs_url = f"http://{self[0].address}:{JOBS_PORT}"
         try:
@@ -176,7 +178,7 @@ class RayCluster(Network):
     def boot(self):
         """Starts Ray on every host: at first, and again when all have crashed."""
         (self.folder / self[0].name / "ray" / "ray_current_cluster").unlink(missing_ok=True)  # a reboot empties /tmp
-        self._start(0, "--head", "--port", RAY_PORT, "--dashboard-host", self[0].address)
+        self._start(0, "--head", "--port", RAY_PORT, *self._dashboard)
         with ThreadPoolExecutor() as pool:
             list(pool.map(self.join, range(1, len(self.gpus))))
 
@@ -188,8 +190,7 @@ class RayCluster(Network):
         """Ends all that runs on such a host, and returns when Ray knows it as a new node and no longer as the old."""
         self[index].crash()
         self.join(index)
-        alive = "print(sum(node['Alive'] for node in ray.nodes()))"
-        assert any(self.python(alive) == str(len(self.hosts)) for _ in range(100))
+        self.wait_for(f"sum(node['Alive'] for node in ray.nodes()) == {len(self.hosts)}")
 
     def _start(self, index, *role, env=None):
         sizes = ["--num-cpus", 0 if index else 1, "--num-gpus", self.gpus[index], "--object-store-memory", 80 << 20]
@@ -201,12 +202,20 @@ class RayCluster(Network):
             self[index].crash()
         assert done.returncode == 0, f"Ray did not start on {self[index].name}:\n{done.stdout}{done.stderr}"
 
-    def python(self, script, host=0):
+    def python(self, script, host=0, timeout=120):
         """What `script` prints, run as a driver with `ray` imported and connected."""
         start = (
             f"import ray; ray.init({self.address!r}, namespace='test', logging_level='ERROR', log_to_driver=False)\n"
         )
-        return self[host].run(sys.executable, "-c", start + script).stdout.strip()
+        return self[host].run(sys.executable, "-c", start + script, timeout=timeout).stdout.strip()
+
+    def wait_for(self, expression, timeout_s=120):
+        """Its value once that is true, as it prints. One driver does all the polling."""
+        script = f"import time\nwhile not (value := {expression}): time.sleep(0.2)\nprint(value)"
+        return self.python(script, timeout=timeout_s)
+
+    def wait_for_free_gpus(self, count):
+        self.wait_for(f"ray.available_resources().get('GPU') == {count}")
 
 
 class LateWorkers(RayCluster):

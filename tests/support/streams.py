@@ -6,14 +6,13 @@ import threading
 
 import httpx
 
-from tests.support.deployments import wait_for
+from tests.support.deployments import NO_TLS, wait_for
 
 _MOST_STREAMS = 20_000
-_NO_TLS = {"trust_env": False, "verify": False}  # loading the certificates takes longer than most requests
 
 
 def get(url, **options):
-    return httpx.get(url, **_NO_TLS | {"timeout": 60} | options)
+    return httpx.get(url, **NO_TLS | {"timeout": 60} | options)
 
 
 class Stream:
@@ -43,7 +42,7 @@ class Stream:
     def _read(self, url, body, headers):
         try:
             with httpx.stream(
-                "POST", f"{url}/v1/completions", json=body, headers=headers, timeout=180, **_NO_TLS
+                "POST", f"{url}/v1/completions", json=body, headers=headers, timeout=180, **NO_TLS
             ) as reply:
                 self.status = reply.status_code
                 for line in filter(None, reply.iter_lines()):
