@@ -2,11 +2,13 @@
 
 import asyncio
 import signal
+from unittest import mock
 
 import pytest
 
 from muster.cluster.history import clearing, open_incidents
 from muster.diagnostics.health.signals import SIGNALS
+from muster.errors import ClusterError
 from muster.protocol.edits import Drain, Scale
 from muster.protocol.health import Alarm, Incident, NodeWatch, WatchedGpu
 from tests.simulation.nodes import uuid_of
@@ -103,6 +105,16 @@ async def test_what_is_seen_while_the_head_is_down_is_remembered_and_acted_on_wh
     it.world.is_head_down = False
     await it.until(lambda: gpu not in in_use(it), 60, "the move")
     assert len(it.world.incidents) == 1
+
+
+@scene(nodes=2)
+async def test_what_could_not_be_written_yet_is_remembered_at_the_stop(it):
+    await it.start()
+    with mock.patch.object(type(it.controller.context.hosting), "remember", side_effect=ClusterError("no answer")):
+        sound(it.world, "xid_program", *min(in_use(it)))
+        await it.until(lambda: any("cannot be written" in line for line in it.world.log), 10, "the attempt")
+    await it.stop()
+    assert [each.signal for each in it.world.incidents] == ["xid_program"]
 
 
 @scene(nodes=2)

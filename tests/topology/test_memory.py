@@ -58,7 +58,7 @@ def load(result, rank, geometry, device):
         layer_kernels(torch.device("cpu")),
         Communicator(result.mesh, rank.rank, Vitals()),
         limits=Limits(max_tokens=8, max_requests=-(-128 // result.attn_dp_size), max_context=64),
-        engine=EngineSettings(speculative_algorithm="nextn" if rank.nextn else None),
+        engine=EngineSettings(speculative_algorithm="nextn" if result.ranks[-1].nextn else None),
         fp8_cache=result.precision.fp8_cache,
     )
     assert rank.weight_bytes == pytest.approx(loader.total_bytes, rel=0.02)

@@ -87,6 +87,8 @@ def test_idle_uneven_and_preempted_groups_equal_transformers(tmp_path, name, lay
     lone, many = random_requests([139], VOCAB, max_tokens=6, logprobs=5), crowd(groups)
     with deploy(tiny_checkpoint(name), before=functools.partial(watched, log, graphs), **SMALL, **layout) as deployment:
         outputs = over_http(deployment, lone) + as_one_batch(deployment, many)
+        steps = len(log.read_text().splitlines())
+        wait_for(lambda: all(rank.steps >= steps for rank in deployment.status().ranks))  # heartbeats lag
         wait_for(lambda: not deployment.status().replicas[0].kv_tokens_used)
         status = deployment.status()
     assert_as_transformers(name, lone + many, outputs)

@@ -499,6 +499,7 @@ class Controller:
         def leave() -> None:
             try:
                 if not self.connection.is_lost:
+                    self.fleet.flush()
                     hosting.release()
                     recorder.publish_last(final, list(self.journal.lines))
             finally:

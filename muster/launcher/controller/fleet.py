@@ -1,6 +1,7 @@
 """Joins what the agents and the ranks see of their hardware to the cluster's history, and says what is to be left."""
 
 import asyncio
+import contextlib
 from collections.abc import Collection, Iterable, Iterator
 
 from muster.cluster.history import (
@@ -46,6 +47,7 @@ class Fleet:
         self._state, self._hosting, self._connection, self._agents = state, hosting, connection, agents
         self._work, self._clock, self._journal = work, clock, journal
         self._own: list[Incident] = []  # that the cluster's history does not show yet
+        self._unsent: list[Incident] = []
         self._sending: asyncio.Task[None] | None = None
         self._watches: dict[str, NodeWatch] = {}  # by node
         self._seen: tuple[object, ...] = ()  # what `unwell` was worked out from
@@ -121,8 +123,8 @@ class Fleet:
                 self.suspect(place, signal, detail)
         if self._own:
             self._own = [each for each in self._own if each not in self._connection.view.incidents]
-            if self._own and self._sending is None and self._connection.is_up:
-                self._sending = self._work.start(self._send(list(self._own)))
+        if self._unsent and self._sending is None and self._connection.is_up:
+            self._sending = self._work.start(self._send())
         if (now := set(self.unwell)) == self._told:
             return False
         self._tell(now)
@@ -153,7 +155,12 @@ class Fleet:
 
     def clear(self, node: str) -> None:
         self._state.gpu_evidence.pop(node, None)
-        self._own += undraining(self.history, node, self._clock.time())
+        self._record(undraining(self.history, node, self._clock.time()))
+
+    def flush(self) -> None:
+        """Blocks. What ends a deployment is often the last thing that it sees."""
+        with contextlib.suppress(MusterError):
+            self._hosting.remember(self._unsent)
 
     def _alarms(self) -> Iterator[Incident]:
         if self._connection.is_joining:  # until then neither the history nor the names of the nodes are known
@@ -196,16 +203,22 @@ class Fleet:
 
     def _add(self, incident: Incident) -> None:
         if is_news(incident, self.history):
-            self._own.append(incident)
+            self._record([incident])
             if not incident.retires:
                 self._journal.note(f"{incident.describe()}; {fix_for(incident.signal, incident.gpu)}", "warning")
 
-    async def _send(self, incidents: list[Incident]) -> None:
+    def _record(self, incidents: list[Incident]) -> None:
+        self._own += incidents
+        self._unsent += incidents
+
+    async def _send(self) -> None:
+        incidents = list(self._unsent)
         try:
             await self._work.call(self._hosting.remember, incidents)
+            del self._unsent[: len(incidents)]
         except MusterError as error:
             self._journal.printed(None, [f"The cluster's history of incidents cannot be written: {error}"])
-        await asyncio.sleep(_AGAIN_S)  # by when a look has found them
+            await asyncio.sleep(_AGAIN_S)
         self._sending = None
 
     def _tell(self, now: set[Unwell]) -> None:
