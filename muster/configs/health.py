@@ -27,9 +27,5 @@ class HealthSettings(Section, frozen=True):
         Seconds, about("Seconds between a replica's answers to a fixed prompt.", cost="rollout")
     ] = 300.0
     wrong_answers: Annotated[
-        Literal["auto", "stop", "warn"],
-        about(
-            "What a replica does whose ranks or answers disagree; auto stops it on CPUs, and warns on GPUs.",
-            cost="rollout",
-        ),
-    ] = "auto"
+        Literal["stop", "warn"], about("What a replica does whose ranks or answers disagree.", cost="rollout")
+    ] = "stop"

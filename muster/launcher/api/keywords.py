@@ -84,7 +84,7 @@ class LaunchKeywords(TypedDict, total=False):
     drain_timeout: float
     pending_timeout: float
     self_check_interval: float
-    wrong_answers: Literal["auto", "stop", "warn"]
+    wrong_answers: Literal["stop", "warn"]
     min_replicas: int | None
     max_replicas: int | None
     scale_down_delay: float

@@ -43,13 +43,13 @@ def test_a_flipped_bit_and_hidden_states_that_differ_each_stop_the_replica_and_n
     assert [rank.mapped for rank in status.ranks] == [True, False]
 
 
-@pytest.mark.parametrize("gpus", [0, 1])
-def test_a_changed_answer_to_the_fixed_prompt_stops_a_replica_on_a_cpu_and_only_warns_on_a_gpu(tmp_path, gpus):
+@pytest.mark.parametrize("options", [{}, {"wrong_answers": "warn"}], ids=["stop", "warn"])
+def test_a_changed_answer_to_the_fixed_prompt_stops_a_replica_unless_it_is_to_warn(tmp_path, options):
     before = sabotage.miscomputes_while(wrong := tmp_path / "wrong", rank=0)
-    with llama(logical_gpus=gpus, before=before, self_check_interval=0.1, heartbeat_timeout=2) as deployment:
+    with llama(logical_gpus=1, before=before, self_check_interval=0.1, heartbeat_timeout=2, **options) as deployment:
         wait_for(lambda: deployment.status().ranks[0].steps > 4, 60)
         wrong.touch()
-        if gpus:
+        if options:
             status = wait_for(lambda: (now := deployment.status()).incidents and now, 60)
             assert "Rank 0 on node0 may compute wrongly" in "".join(event.message for event in status.events)
             assert not (status.faults or status.unwell) and status.incidents[0].signal == "wrong_answer"

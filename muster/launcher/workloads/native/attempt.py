@@ -220,12 +220,12 @@ class NativeAttempt(Attempt):
         return self.places[index]
 
     def _distrust(self, ranks: list[RankWatch], detail: str) -> None:
-        """The first of the ranks is named. On a GPU, how far sound results may differ has not been measured."""
-        fault, choice = ranks[0].blame("crashed", detail), self._settings.health.wrong_answers
+        """The first of the ranks is named."""
+        fault = ranks[0].blame("crashed", detail)
         self._suspicions += [
             Suspicion(rank.place, "wrong_answer", "took part in a result that disagrees") for rank in ranks
         ]
-        if choice == "stop" or (choice == "auto" and self.setup.plan.device == "cpu"):
+        if self._settings.health.wrong_answers == "stop":
             self._wrong = fault
         else:
             self.setup.journal.note(f"Rank {fault.rank} on {fault.node} may compute wrongly: {detail}", "error")
