@@ -64,6 +64,7 @@ def main() -> None:
             if checkpoint and (warned.is_set() or done % arguments.save_every == 0 or done == arguments.steps):
                 warned.clear()
                 save(network, done, checkpoint)
+    dist.barrier()  # or a thread of Gloo may still be letting go of a tensor as Python exits, which aborts
     dist.destroy_process_group()
 
 
