@@ -99,7 +99,7 @@ def pauses(model: str, tokens: int, load: str, repeats: int, gib: float) -> None
         launch(model, host_cache_gib=0, max_total_tokens=room) as plain,
     ):
         time.sleep(CALM_S)
-        prompts = [prompt(tokens) for _ in range(1 + room // tokens)]
+        prompts = [prompt(tokens) for _ in range(2 + room // tokens)]  # the others push all of each one out
         for name, turns in (("new", prompts), ("evicted", prompts * repeats)):
             report(f"first token when {name}, s", [first_token_s(tiered, each) for each in turns])
 
@@ -120,8 +120,8 @@ def pauses(model: str, tokens: int, load: str, repeats: int, gib: float) -> None
 @main.command()
 @click.argument("file", type=click.Path(path_type=Path))
 @click.argument("urls", nargs=-1, required=True)
-@click.option("--sessions", default=24, help="The first so many conversations, which all go on at once.")
-@click.option("--turns", type=(int, int), default=(15, 20), help="The first and the last that are timed.")
+@click.option("--sessions", default=16, help="The first so many conversations, which all go on at once.")
+@click.option("--turns", type=(int, int), default=(15, 18), help="The first and the last that are timed.")
 @click.option("--seed", default=0)
 def trace(file: Path, urls: tuple[str, ...], sessions: int, turns: tuple[int, int], seed: int) -> None:
     """Each server first gets the turn before those, as one that has been serving would have."""

@@ -14,7 +14,7 @@ from tests.support.engines import ids, logprob_errors, median_error, random_requ
 from tests.support.long_requests import dirty
 from tests.support.tiers import Node
 
-SMALL = {"max_running_requests": 4, "chunked_prefill_size": 384}
+SMALL = {"max_running_requests": 8, "chunked_prefill_size": 384}  # snapshots need rows that no request uses
 REQUESTS = random_requests([620, 113, 3, 250], 256, max_tokens=40, logprobs=20)
 
 
