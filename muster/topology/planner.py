@@ -54,8 +54,6 @@ def make_plan(settings: Settings, inventory: Inventory, geometry: Geometry | Non
     if geometry is not None:
         if refusals := settings.model.refusals(geometry):
             raise PlanError(all_of(refusals))
-        if not is_relayed:
-            _check_kernels(settings, geometry, device)
         context = settings.model.context_length or geometry.max_positions
         asked = settings.engine.max_total_tokens or settings.model.context_length
         wanted_tokens = asked or context
@@ -180,14 +178,6 @@ def _precision(settings: Settings, geometry: Geometry, device: Device, nodes: In
         int4_experts=fast and bool((geometry.int4_group or geometry.fp4_experts) and geometry.experts),
         foreign_weights=geometry.foreign.name if geometry.foreign else None,
     )
-
-
-def _check_kernels(settings: Settings, geometry: Geometry, device: Device) -> None:
-    if device == "cuda" and geometry.model_type in ("deepseek_v4", "glm5_next"):
-        raise PlanError(
-            f"muster's own engine has no GPU kernels for {geometry.model_type}; "
-            "use --engine sglang or --engine vllm, or --device cpu for a small model"
-        )
 
 
 def _drafts_with_nextn(engine: EngineSettings, geometry: Geometry) -> bool:

@@ -156,21 +156,20 @@ def test_deepseek_v4_flash_takes_the_published_size_of_its_files():
 
 
 @pytest.mark.parametrize(
-    ("gpus", "keys", "options", "message"),
+    ("keys", "options", "message"),
     [
-        (1, {}, {}, "no GPU kernels for deepseek_v4; use --engine sglang"),
-        (0, {}, {"tp": 4}, "only 2 groups of attention heads"),
-        (0, {}, {"attention_backend": "triton"}, "triton attention backend cannot run"),
-        (0, {"dspark_block_size": 5}, {}, "dspark_target_layer_ids must name"),
-        (0, {"model_type": "deepseek_v41"}, {}, "'deepseek_v41' is not supported"),
-        (0, {"text_config": {"model_type": "deepseek_v41_text"}}, {}, "'deepseek_v41_text' is not supported"),
-        (0, {"kv_source_layer_ids": [2]}, {}, "kv_source_layer_ids"),
-        (0, {"compress_ratios": [0, 2, 2, 1]}, {}, "compress_ratios holds 1"),
+        ({}, {"tp": 4}, "only 2 groups of attention heads"),
+        ({}, {"attention_backend": "triton"}, "triton attention backend cannot run"),
+        ({"dspark_block_size": 5}, {}, "dspark_target_layer_ids must name"),
+        ({"model_type": "deepseek_v41"}, {}, "'deepseek_v41' is not supported"),
+        ({"text_config": {"model_type": "deepseek_v41_text"}}, {}, "'deepseek_v41_text' is not supported"),
+        ({"kv_source_layer_ids": [2]}, {}, "kv_source_layer_ids"),
+        ({"compress_ratios": [0, 2, 2, 1]}, {}, "compress_ratios holds 1"),
     ],
 )
-def test_what_deepseek_v4_cannot_do_is_refused_by_name(gpus, keys, options, message):
+def test_what_deepseek_v4_cannot_do_is_refused_by_name(keys, options, message):
     with pytest.raises((ModelError, PlanError), match=message):
-        plan(nodes(1, gpus), parse_geometry(deepseek_v4.CONFIG | keys, "tiny"), **options)
+        plan(nodes(1, 0), parse_geometry(deepseek_v4.CONFIG | keys, "tiny"), **options)
 
 
 @pytest.mark.parametrize("options", [{}, {"tp": 2, "pp": 2, "kv_cache_dtype": "fp8", "speculative_algorithm": "nextn"}])
