@@ -13,6 +13,7 @@ fi
 if grep -q '"deepseek_v4"' "$model/config.json"; then
   # Its default runner for experts fails on Hopper. Its default pool for windows holds too few long requests at once.
   set -- --moe-runner-backend marlin --swa-full-tokens-ratio 0.9 "$@"
+  export SGLANG_DSV4_MHC_PREWARM=0  # which compiles for every size of step
   export SGLANG_EXTERNAL_MODEL_PACKAGE=benchmarks.sglang_models PYTHONPATH=$(dirname "$0")/..${PYTHONPATH:+:$PYTHONPATH}
 fi
 export SGLANG_JIT_DEEPGEMM_PRECOMPILE=0 SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo

@@ -4,7 +4,7 @@ Windows and open entries are `rings`. An entry lies in the page of its last toke
 `table` is a rope's, as in `IndexerInput`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -88,8 +88,10 @@ class CompressedBackend:
             else:
                 compressor.entries.flatten(0, 1)[slots] = formats.packed_entries(pooled, self.shape)
 
-    def remember(self, ring: Tensor, own: Tensor) -> None:
-        rings.remember(self.batch, ring, own)
+    def remember(self, kept: Sequence[Tensor], owns: Sequence[Tensor]) -> None:
+        """Puts each of `owns` into its ring of those `kept`."""
+        for ring, own in zip(kept, owns, strict=True):
+            rings.remember(self.batch, ring, own)
 
     def prepare(self, query: Tensor, gates: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
         """The indexer's queries, [tokens, heads, head_dim], and its float32 gates, as `select` takes them."""

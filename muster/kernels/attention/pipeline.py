@@ -1,7 +1,7 @@
 """Latent and compressed attention on a GPU: which tokens go through which launches, whoever's kernels they are."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -161,7 +161,7 @@ class GpuPooled(GpuLatent):
     def prepare(self, cache: LayerCache, indexer: IndexerInput) -> tuple[Tensor, Tensor]:
         assert cache.index is not None and indexer.pools is not None
         pooled.store_pools(cache.index, indexer, self.batch)
-        compressed.remember(indexer.pools.open, indexer.key, self.batch)
+        compressed.remember([indexer.pools.open], [indexer.key], self.batch)
         return compressed.prepare(indexer.query, indexer.gates, self.batch.positions, indexer.rope_table)
 
     def mix(self, kv: Tensor, query: Tensor, chosen: Tensor) -> Tensor:
@@ -187,8 +187,8 @@ class GpuCompressed(CompressedBackend):
     def compress(self, compressor: Compressor, projected: Tensor, table: Tensor) -> None:
         compressed.compress(compressor, projected, table, self.batch, self.shape)
 
-    def remember(self, ring: Tensor, own: Tensor) -> None:
-        compressed.remember(ring, own, self.batch)
+    def remember(self, kept: Sequence[Tensor], owns: Sequence[Tensor]) -> None:
+        compressed.remember(kept, owns, self.batch)
 
     def prepare(self, query: Tensor, gates: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
         return compressed.prepare(query, gates, self.batch.positions, table)

@@ -165,6 +165,10 @@ INLINE u32 multiply_bf16(u32 a, u32 b) {
   asm("mul.bf16x2 %0, %1, %2;" : "=r"(out) : "r"(a), "r"(b));
   return out;
 }
+INLINE float fast_inverse(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -186,6 +190,12 @@ INLINE void sync_cluster() {
 template <class T> INLINE T* in_block(T* pointer, int rank) {
   asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
   return pointer;
+}
+// A store to that place, whose bytes count for the same arrival there. Unlike `sync_cluster` it needs no fence.
+INLINE void send_to_block(int rank, float* target, float value, u64* arrival) {
+  asm volatile("{.reg .b32 a, b; mapa.shared::cluster.u32 a, %0, %2; mapa.shared::cluster.u32 b, %1, %2; "
+               "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [a], %3, [b];}"
+               ::"r"(shared_address(target)), "r"(shared_address(arrival)), "r"(rank), "f"(value) : "memory");
 }
 
 // Warpgroup products. Shared memory that was filled by copies needs `publish_shared` before they read it.

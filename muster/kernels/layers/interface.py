@@ -93,7 +93,8 @@ class Residual(NamedTuple):
     """That of hyper-connections. A sublayer's update waits here, so that one pass merges it and weighs the result."""
 
     streams: Tensor  # [tokens, streams, hidden]
-    shares: Tensor | None = None  # float32 [tokens, 1 + streams, streams]: of the update and each stream, to a stream
+    # float32 [tokens, 1 + streams, streams], for the shares that the update and each stream have in each new stream
+    logits: Tensor | None = None
     update: Tensor | None = None
 
 
@@ -189,16 +190,16 @@ class LayerKernels(Protocol):
     ) -> Normed:
         """Adds `update` to `residual` in place, and returns the norm of the sum, ready to be multiplied by `reader`."""
 
-    def merge_streams(self, residual: Residual) -> Tensor:
-        """The streams with the update in them, if there is one."""
+    def merge_streams(self, residual: Residual, sizes: Streams) -> Tensor:
+        """The streams with the update in them, if there is one.
+
+        Sinkhorn's rounds bring the sums of the rows and columns of the streams' own shares near 1.
+        """
 
     def read_streams(
         self, residual: Residual, mixer: Mixer, sizes: Streams, gain: Tensor, eps: float, reader: Weight | None = None
     ) -> tuple[Normed, Residual]:
-        """The norm of the merged streams' weighted sum, ready for `reader`; and those streams, with their next shares.
-
-        Sinkhorn's rounds bring the sums of the rows and columns of the streams' own shares near 1.
-        """
+        """The norm of the merged streams' weighted sum, ready for `reader`; and those streams, with new logits."""
 
     def rope(self, query: Tensor, key: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
         """Turns `query` and `key` in place. Each is [tokens, heads, width].

@@ -25,7 +25,7 @@ class Compressed:
     def __init__(self, parts: Parts, weights: CompressedWeights, backend: CompressedBackend) -> None:
         self._kernels, self._backend, self._eps = parts.kernels, backend, parts.geometry.norm_eps
         self._sizes = sizes = weights.sizes
-        self._side = SideStream(parts.loader.device)
+        self._sides = SideStream(parts.loader.device), SideStream(parts.loader.device, 2)
         self._down = self.reader = parts.matrix(weights.down)
         self._up, self._out = parts.matrix(weights.up), parts.matrix(weights.out)
         self._query_norm, self._norm = parts.vector(weights.query_norm), parts.vector(weights.key_norm)
@@ -61,36 +61,33 @@ class Compressed:
     def remember(self, x: Tensor, flow: Flow) -> None:
         """Only caches the step's keys, in a layer without entries."""
         own = self._kernels.linear(x, self._down)[:, self._sizes.q_lora_rank :]
-        self._backend.remember(self._window, self._backend.own_keys(own, self._norm, flow.positions, flow.rope_table))
+        keys = self._backend.own_keys(own, self._norm, flow.positions, flow.rope_table)
+        self._backend.remember([self._window], [keys])
 
     def __call__(self, x: Normed, flow: Flow) -> Tensor:
-        kernels, backend, sizes, side = self._kernels, self._backend, self._sizes, self._side
+        kernels, backend, sizes, (side, second) = self._kernels, self._backend, self._sizes, self._sides
         table = flow.compressed_table if self._compressors else flow.rope_table
         assert table is not None
         projected: list[Tensor] = []
         if self._compressors:
-            with side.fork():
+            with side.fork():  # the last one's entries are wanted first, if they are the indexer's
                 projected += kernels.scores(x.values, self._plain).split(self._plain_widths, 1)
-                for compressor, values in zip(self._compressors, projected, strict=False):
-                    backend.compress(compressor, values, table)
+                backend.compress(self._compressors[-1], projected[len(self._compressors) - 1], table)
         narrow, unnormed = kernels.linear(x, self._down).split([sizes.q_lora_rank, sizes.head_dim], 1)
-        with side.fork():
+        with second.fork():
             own = backend.own_keys(unnormed, self._norm, flow.positions, table)
         query = kernels.normed_linear(narrow, self._query_norm, self._eps, self._up)
         query, index_query = query.tensor_split([len(self._sinks) * sizes.head_dim], 1)
         side.join()
+        second.join()
 
         given = self._window, own, query.unflatten(1, (-1, sizes.head_dim)), self._sinks, table
         if flow.block_rows is not None:
             return self._projected(backend.attend_block(*given, flow.block_rows, flow.positions))
         mixed = backend.attend(*given, self._far(flow, index_query, projected, table))
-        with side.fork():
-            backend.remember(self._window, own)
-            for compressor, values in zip(self._compressors, projected, strict=False):
-                backend.remember(compressor.open, values)
-        out = self._projected(mixed)
-        side.join()
-        return out
+        rings = [each.open for each in self._compressors]
+        backend.remember([self._window, *rings], [own, *projected[: len(rings)]])
+        return self._projected(mixed)
 
     def _far(self, flow: Flow, index_query: Tensor, projected: list[Tensor], table: Tensor) -> Far | None:
         if not self._compressors:
@@ -98,6 +95,8 @@ class Compressed:
         first, *indexer = self._compressors
         chosen = None
         if indexer:  # the scores are only ranked, so their positive scale is left out
+            with self._sides[0].fork():
+                self._backend.compress(first, projected[0], table)
             query, gates = self._backend.prepare(
                 index_query.unflatten(1, (-1, self._sizes.index_dim)), projected[2], table
             )
@@ -105,6 +104,7 @@ class Compressed:
             chosen = outside_graph(
                 select, query, gates, place=query.new_empty(len(query), self._sizes.topk, dtype=torch.int32)
             )
+            self._sides[0].join()
         return Far(first.entries, len(first.bias), chosen)
 
     def _projected(self, mixed: Tensor) -> Tensor:

@@ -15,8 +15,9 @@ class SideStream:
     Whatever the side's work reads must stay referenced until `join`, or the main stream could reuse its memory.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._stream = _stream_of(device) if device.type == "cuda" else None
+    def __init__(self, device: torch.device, lane: int = 0) -> None:
+        """The work of different lanes runs side by side too."""
+        self._stream = _stream_of(device, lane) if device.type == "cuda" else None
         self._forked = False
 
     @contextmanager
@@ -41,6 +42,6 @@ class SideStream:
 
 
 @functools.cache
-def _stream_of(device: torch.device) -> torch.cuda.Stream:
+def _stream_of(device: torch.device, lane: int) -> torch.cuda.Stream:
     """One for all layers, since cuBLAS keeps a workspace for each. At its own priority it is never the graph's."""
     return torch.cuda.Stream(device, priority=-1)

@@ -73,12 +73,12 @@ class StreamStage(Stage):
             streams, means = received[:, :count], list(received[:, count:].unbind(1))
         residual = self._through(slice(self._depth), streams, tokens, flow, means)
         if not self.is_last:
-            self._send(torch.cat([self.kernels.merge_streams(residual).flatten(1), *means], 1))
+            self._send(torch.cat([self.kernels.merge_streams(residual, self._sizes).flatten(1), *means], 1))
             return None
         if means:
             self._fill_dsparks_windows(torch.cat(means, 1), flow)
         if wanted is not None:
-            residual = Residual(self.kernels.merge_streams(residual)[wanted])
+            residual = Residual(self.kernels.merge_streams(residual, self._sizes)[wanted])
         return self._ended(residual, self._mixer, self._norm)
 
     def nextn(self, following: Tensor, hidden: Tensor, positions: Tensor) -> Tensor:
@@ -138,12 +138,14 @@ class StreamStage(Stage):
                 update = peers.scatter_groups(layer.mlp(Normed(peers.gather_groups(x.values)), positions, tokens))
             residual = residual._replace(update=peers.all_reduce(update))
             if index in self._targets:
-                residual = Residual(kernels.merge_streams(residual))
+                residual = Residual(kernels.merge_streams(residual, self._sizes))
                 means.append(residual.streams.mean(1))
         return residual
 
     def _ended(self, residual: Residual, mixer: Mixer | None, norm: Tensor) -> Tensor:
         if mixer is None:
-            return self.kernels.rms_norm(self.kernels.merge_streams(residual).mean(1), norm, self.geometry.norm_eps)
+            return self.kernels.rms_norm(
+                self.kernels.merge_streams(residual, self._sizes).mean(1), norm, self.geometry.norm_eps
+            )
         hidden, residual = self.kernels.read_streams(residual, mixer, self._sizes, norm, self.geometry.norm_eps)
         return torch.cat([hidden.values, residual.streams.flatten(1)], 1) if self._drafts_on_streams else hidden.values

@@ -231,7 +231,8 @@ def test_route_by_softplus(gpu, is_hashed):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "count", "hidden"), [(3, 4, 128), (1, 3, 72), *large((1, 4, 4096), (300, 4, 7168), (2100, 4, 4096))]
+    ("tokens", "count", "hidden"),
+    [(3, 4, 128), (1, 3, 72), (2, 4, 1024), *large((1, 4, 4096), (7, 4, 7168), (300, 4, 7168), (2100, 4, 4096))],
 )
 def test_streams(matmuls, tokens, count, hidden):
     dtype = torch.bfloat16 if count == 4 else torch.float32
@@ -243,13 +244,13 @@ def test_streams(matmuls, tokens, count, hidden):
     residual = Residual(noise(tokens, 1, hidden, dtype=dtype).expand(-1, count, -1))
     reader = weight(128, hidden, dtype=torch.float8_e4m3fn)
     for each in (mixer(count * (2 + count), 3), mixer(count * (2 + count), 3), mixer(count, 1)):
-        assert error(matmuls.merge_streams(residual), reference.merge_streams(residual)) < limit
+        assert error(matmuls.merge_streams(residual, sizes), reference.merge_streams(residual, sizes)) < limit
         x, got = matmuls.read_streams(residual, each, sizes, gain, 1e-6, reader)
         wanted_x, wanted = reference.read_streams(residual, each, sizes, gain, 1e-6)
         assert error(x.values, wanted_x.values) < limit and error(got.streams, wanted.streams) < limit
         rounded = x.rounded[0].float() * x.rounded[1].repeat_interleave(128, 1)[:, :hidden]
         assert error(rounded, wanted_x.values.float()) < FP8_ERROR
-        assert got.shares is wanted.shares is None or error(got.shares, wanted.shares) < limit
+        assert got.logits is wanted.logits is None or error(got.logits, wanted.logits) < limit
         residual = wanted._replace(update=noise(tokens, hidden, dtype=dtype))
 
 

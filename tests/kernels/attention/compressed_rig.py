@@ -109,14 +109,13 @@ class CompressedRig:
         made.own, lead = backend.own_keys(step.own, step.norm, step.batch.positions, self.table), lead or made
         for compressor, projected in zip(compressors, step.projected, strict=True):
             backend.compress(compressor, projected, self.table)
-            backend.remember(compressor.open, projected)
         if step.ratio == 4:
             prepared = backend.prepare(step.index_query, step.gates, self.table)
             made.chosen = backend.select(lead.compressors[1].entries, *prepared)
         far = Far(lead.compressors[0].entries, step.ratio, lead.chosen)
         given = step.ring, lead.own, step.query, step.sinks, self.table
         made.mixed = torch.stack([backend.attend(*given, far), backend.attend(*given, None)])
-        backend.remember(made.ring, lead.own)
+        backend.remember([made.ring, *(each.open for each in compressors)], [lead.own, *step.projected])
         return made
 
     def check(self, requests, padding=0, ratios=(4, 128)):
@@ -127,7 +126,7 @@ class CompressedRig:
             for ours, theirs in zip(*map(self._cached, (got, wanted)), strict=True):
                 assert torch.equal(ours.isnan(), theirs.isnan())
                 assert_near(ours.nan_to_num(), theirs.nan_to_num(), 0.03)  # a few channels may round the other way
-            assert_near(got.mixed, wanted.mixed, 0.04)
+            assert_near(got.mixed, wanted.mixed, 0.06)  # rounding the queries alone moves the worst by up to 0.04
             if ratio == 4:
                 assert torch.equal(got.chosen < 0, wanted.chosen < 0)
                 agreed = [torch.isin(*pair).float().mean() for pair in zip(got.chosen, wanted.chosen, strict=True)]

@@ -160,6 +160,7 @@ inline float __fdividef(float a, float b) { return a / b; }
 inline float __saturatef(float x) { return x > 0 ? min(x, 1.f) : 0.f; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_inverse(float x) { return 1 / x; }
 #define __log2f log2f
 #define __logf logf
 inline u32 __byte_perm(u32 a, u32 b, u32 picks) {
@@ -223,6 +224,9 @@ struct Arrival {
 inline void open_arrivals(u64* arrivals, int count, u8 expected) {
   if (shared_address(arrivals + count) > shared_bytes) abort();
   std::fill_n(reinterpret_cast<Arrival*>(arrivals), count, Arrival{0, expected});
+}
+inline void send_to_block(int rank, float* target, float value, u64* arrival) {
+  *in_block(target, rank) = value, Arrival::add(in_block(arrival, rank), 0, -4);
 }
 inline void expect_bytes(u64* arrival, u32 bytes) { Arrival::add(arrival, 1, bytes); }
 inline void arrive_with_copies(u64* arrival) { commit_copies(), wait_for_copies<0>(), Arrival::add(arrival, 1, 0); }

@@ -72,6 +72,7 @@ extern "C" __global__ void __launch_bounds__(128, RESIDENT) attend_latent(
   const u32 tiles = (length + KEYS - 1) / KEYS;
   const int begin = tiles * blockIdx.y / gridDim.y, count = tiles * (blockIdx.y + 1) / gridDim.y - begin;
   wait_for_previous_kernel();
+  if (gridDim.y > 1) let_next_kernel_start();
 
   // Eight lanes copy a key, a 128-byte line of it at a time, and a thread serves two keys of each tile.
   const int my_key = thread / 8;

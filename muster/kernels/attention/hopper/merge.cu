@@ -8,8 +8,8 @@ extern "C" __global__ void __launch_bounds__(64) merge_splits(
     const u16* parts, const float* part_lse, u16* out, float* lse, int splits, int sharers) {
   const int job = blockIdx.x % sharers * 64 + threadIdx.x, mine = job % sharers, channel = job / sharers * 8;
   const i64 row = blockIdx.x / sharers;
-  wait_for_previous_kernel();
   let_next_kernel_start();
+  wait_for_previous_kernel();
 
   float sums[8], peak = -1e30f;
   uint4 values[8];

@@ -1,6 +1,7 @@
 """Compressed attention in Triton: the keys of a window, the compressor, the indexer's queries, and attention itself."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,11 +18,11 @@ from muster.kernels.attention.portable.backend import TritonSelection
 from muster.kernels.attention.portable.fp8 import PAGE, quantize, widen
 from muster.kernels.attention.portable.indexer import hadamard, store_keys
 from muster.kernels.overlap import follow_previous, let_next_start, overlaps, wait_for_previous
-from muster.kernels.sizes import cdiv, next_power_of_2
+from muster.kernels.sizes import cdiv
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _POOLED_AT_ONCE = 16  # tokens
-_MANY_QUERIES = 1 << 14  # from which a program takes 64 of the indexer's heads, and not 16
+_MANY_QUERIES = 1 << 12  # from which a program takes 32 of the indexer's heads, and not 8
 
 
 class Keys(NamedTuple):
@@ -79,10 +80,10 @@ def compress(compressor: Compressor, projected: Tensor, table: Tensor, batch: Ba
     )  # fmt: skip
 
 
-def remember(ring: Tensor, own: Tensor, batch: Batch) -> None:
-    _remember[(len(own),)](
-        ring, own, own.stride(0), batch.positions, batch.rows, *ring.shape[1:], next_power_of_2(own.shape[1]),
-        launch_pdl=overlaps(),
+def remember(rings: Sequence[Tensor], owns: Sequence[Tensor], batch: Batch) -> None:
+    _remember[(len(batch.rows),)](
+        tuple(rings), tuple(owns), tuple(own.stride(0) for own in owns), batch.positions, batch.rows,
+        *(tuple(tl.constexpr(ring.shape[axis]) for ring in rings) for axis in (1, 2)), launch_pdl=overlaps(),
     )  # fmt: skip
 
 
@@ -90,7 +91,7 @@ def prepare(query: Tensor, gates: Tensor, positions: Tensor, table: Tensor) -> t
     """As `TritonKernels.prepare`."""
     tokens, heads, width = query.shape
     rounded, scaled = query.new_empty(query.shape, dtype=torch.uint8), gates.new_empty(gates.shape)
-    each = 16 if tokens * heads < _MANY_QUERIES else 64
+    each = 8 if tokens * heads < _MANY_QUERIES else 32
     _prepare[(cdiv(tokens * heads, each),)](
         query, query.stride(0), gates, gates.stride(0), positions, table, rounded, scaled, tokens, heads, width,
         table.shape[1], each, launch_pdl=overlaps(),
@@ -166,8 +167,9 @@ def _own_keys(
     eps: tl.tensor, WIDTH: tl.constexpr, ROPE: tl.constexpr, SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
+    let_next_start()
     gain = tl.load(norm + channel)
-    follow_previous()
+    wait_for_previous()
     values = _normed(tl.load(projected + token * stride + channel).to(tl.float32), eps) * gain
     _store_entry(out + token * SIZE, _turned(values, table, tl.load(positions + token), ROPE, 1), ROPE)
 
@@ -182,12 +184,12 @@ def _compress(
     """A program for each token, of which only those that end an entry work."""
     COUNT: tl.constexpr = RATIO * HEIGHT // WIDTH
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
+    position, fresh = tl.load(positions + token), fresh_tokens(positions, rows, token, COUNT)
+    ring += tl.load(rows + token).to(tl.int64) * (LENGTH * 2 * HEIGHT)
+    slot, gain = tl.load(slots + token).to(tl.int64) // (RATIO if RATIO < PAGE else PAGE), tl.load(norm + channel)
     follow_previous()
-    position = tl.load(positions + token)
     if (position < 0) | ((position + 1) % RATIO != 0):
         return
-    fresh = fresh_tokens(positions, rows, token, COUNT)
-    ring += tl.load(rows + token).to(tl.int64) * (LENGTH * 2 * HEIGHT)
     peak = tl.full((1, WIDTH), -1e30, tl.float32)
     total, pooled = tl.zeros_like(peak), tl.zeros_like(peak)
     for first in range(0, COUNT, AT_ONCE):
@@ -202,28 +204,34 @@ def _compress(
         pooled = pooled * fade + tl.sum(weights * tl.load(source, exists, 0.0), 0, keep_dims=True)
         total, peak = total * fade + tl.sum(weights, 0, keep_dims=True), new_peak
 
-    entry = _turned(_normed(pooled / total, eps) * tl.load(norm + channel), table, position + 1 - RATIO, ROPE, 1)
-    slot = tl.load(slots + token).to(tl.int64) // (RATIO if RATIO < PAGE else PAGE)
+    entry = _turned(_normed(pooled / total, eps) * gain, table, position + 1 - RATIO, ROPE, 1)
     if IS_INDEX:
-        raw, scale = quantize(hadamard(tl.broadcast_to(entry, 16, WIDTH)))
-        store_keys(entries, tl.where(tl.arange(0, 16) == 0, slot, -1), raw, scale, PAGE // RATIO)
+        raw, scale = quantize(hadamard(entry))
+        store_keys(entries, slot[None], raw, scale, PAGE // RATIO)
     else:
         _store_entry(entries + slot * SIZE, entry, ROPE)
 
 
 @triton.jit
 def _remember(
-    ring: tl.tensor, own: tl.tensor, stride: tl.tensor, positions: tl.tensor, rows: tl.tensor, LENGTH: tl.constexpr,
-    WIDTH: tl.constexpr, PADDED: tl.constexpr,
+    rings: tl.tuple, owns: tl.tuple, strides: tl.tuple, positions: tl.tensor, rows: tl.tensor, lengths: tl.tuple,
+    widths: tl.tuple,
 ) -> None:  # fmt: skip
-    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    later = tl.minimum(token + LENGTH, tl.num_programs(0) - 1)
-    follow_previous()
-    position, row = tl.load(positions + token), tl.load(rows + token)
-    is_replaced = (tl.load(rows + later) == row) & (tl.load(positions + later) == position + LENGTH)
-    if (position >= 0) & ~is_replaced:
-        values = tl.load(own + token * stride + channel, channel < WIDTH)
-        tl.store(ring + (row.to(tl.int64) * LENGTH + position % LENGTH) * WIDTH + channel, values, channel < WIDTH)
+    token = tl.program_id(0).to(tl.int64)
+    let_next_start()
+    position, row = tl.load(positions + token), tl.load(rows + token).to(tl.int64)
+    targets, values, masks = [], [], []
+    for each in tl.static_range(len(rings)):
+        channel = tl.arange(0, triton.next_power_of_2(widths[each]))
+        later = tl.minimum(token + lengths[each], tl.num_programs(0) - 1)
+        is_replaced = (tl.load(rows + later) == row) & (tl.load(positions + later) == position + lengths[each])
+        targets += [rings[each] + (row * lengths[each] + position % lengths[each]) * widths[each] + channel]
+        masks += [(channel < widths[each]) & (position >= 0) & ~is_replaced]
+    wait_for_previous()
+    for each in tl.static_range(len(rings)):
+        values += [tl.load(owns[each] + token * strides[each] + tl.arange(0, masks[each].shape[0]), masks[each])]
+    for each in tl.static_range(len(rings)):
+        tl.store(targets[each], values[each], masks[each])
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -72,15 +72,19 @@ def _rotate(
 
 @triton.jit
 def hadamard(values: tl.tensor) -> tl.tensor:
-    """Of 16 rows or more."""
+    """Of each row. Each turn replaces channels that are some power of two apart by their sum and difference."""
+    ROWS: tl.constexpr = values.shape[0]
     WIDTH: tl.constexpr = values.shape[1]
-    channel = tl.arange(0, WIDTH)
-    parity = channel[:, None] & channel[None, :]
-    parity ^= parity >> 4
-    signs = (1.0 - 2.0 * ((0x6996 >> (parity & 0xF)) & 1)).to(tl.bfloat16)  # 0x6996 lists the nibbles' parities
-    high = values.to(tl.bfloat16)  # two bfloat16 terms keep 16 bits, far more than FP8 will
-    low = (values - high.to(tl.float32)).to(tl.bfloat16)
-    return tl.dot(high, signs, tl.dot(low, signs)) * WIDTH**-0.5
+    is_first = tl.arange(0, 2)[None, :, None] == 0
+    for bit in tl.static_range(_bits(WIDTH)):
+        pairs = tl.reshape(values, ROWS * WIDTH >> (bit + 1), 2, 1 << bit)
+        values = tl.reshape(tl.sum(pairs, 1, keep_dims=True) - tl.where(is_first, 0.0, 2 * pairs), ROWS, WIDTH)
+    return values * WIDTH**-0.5
+
+
+@triton.constexpr_function
+def _bits(power: int) -> int:
+    return power.bit_length() - 1
 
 
 @triton.jit

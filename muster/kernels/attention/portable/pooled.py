@@ -57,9 +57,9 @@ def _store_pools(
     scores = tl.load(source + WIDTH + channel) + tl.load(bias + (SIZE - 1 - back) * WIDTH + channel)
     weights = tl.exp(scores - tl.max(scores, 0, keep_dims=True))
     key = tl.sum(keys * weights, 0, keep_dims=True) / tl.sum(weights, 0, keep_dims=True)
-    raw, scale = quantize(hadamard(tl.broadcast_to(key, 16, WIDTH)))
+    raw, scale = quantize(hadamard(key))
     slot = tl.load(slots + token).to(tl.int64) // SIZE
-    store_keys(index, tl.where(tl.arange(0, 16) == 0, slot, -1), raw, scale, PAGE // SIZE)
+    store_keys(index, slot[None], raw, scale, PAGE // SIZE)
 
 
 @triton.jit

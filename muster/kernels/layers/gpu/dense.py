@@ -29,7 +29,7 @@ def mlp(x: Normed, gate_up: Weight, down: Weight, limit: float | None = None) ->
 
 
 def scores(x: Tensor, weight: Tensor) -> Tensor:
-    return matmul(Operand(x), Weight(weight), torch.float32, most_parts=1)[0]
+    return prepare(matmul(Operand(x), Weight(weight), torch.float32), torch.float32).values
 
 
 def _linear(x: Operand, weight: Weight, dtype: torch.dtype) -> Tensor:
