@@ -159,8 +159,9 @@ class Fleet:
 
     def flush(self) -> None:
         """Blocks. What ends a deployment is often the last thing that it sees."""
-        with contextlib.suppress(MusterError):
-            self._hosting.remember(self._unsent)
+        if self._unsent and self._connection.is_up:
+            with contextlib.suppress(MusterError):
+                self._hosting.remember(self._unsent)
 
     def _alarms(self) -> Iterator[Incident]:
         if self._connection.is_joining:  # until then neither the history nor the names of the nodes are known
