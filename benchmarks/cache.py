@@ -68,6 +68,7 @@ def first_token_s(deployment: muster.Deployment, tokens: list[int]) -> float:
 
 def pause_s(deployment: muster.Deployment, tokens: list[int]) -> float:
     times, pid = [], deployment.status().ranks[0].pid
+    assert pid is not None
     for moment in arrivals(deployment, tokens, 400):
         times.append(moment)
         if len(times) == 100:

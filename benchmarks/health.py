@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import muster
 
@@ -56,6 +57,7 @@ def uneven_load(deployment: muster.Deployment, *, pauses: bool) -> Iterator[None
 
 def time_to_name(deployment: muster.Deployment) -> float | None:
     pid, began, is_named = deployment.status().ranks[1].pid, time.monotonic(), threading.Event()
+    assert pid is not None
 
     def stutter() -> None:
         while not is_named.wait(0.02):
@@ -75,7 +77,7 @@ def time_to_name(deployment: muster.Deployment) -> float | None:
         thread.join()
 
 
-def main(model: str, minutes: str = "10", dtype: str = "auto") -> int:
+def main(model: str, minutes: str = "10", dtype: Any = "auto") -> int:
     with muster.launch(model, tp=2, dp=2, device="cpu", dtype=dtype, port=0, self_check_interval=10) as deployment:
         known, worst = len(deployment.status().events), 0.0
         with busy_machine(), uneven_load(deployment, pauses=True):

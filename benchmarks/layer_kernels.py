@@ -55,7 +55,8 @@ def experts(rank: Rank, tokens: int, gate_up: Weight, down: Weight) -> tuple[flo
     visits = torch.rand(LAYERS, tokens, rank.experts).topk(rank.active).indices.int()
     routes = [Route(each, torch.ones(tokens, rank.active)) for each in visits]
     share = sum(len(each.unique()) for each in visits) / LAYERS / rank.experts
-    size = share * sum(part.nbytes for weight in (gate_up, down) for part in weight[:2]) + 2 * x.values.nbytes
+    held = sum(part.nbytes for part in (*gate_up, *down) if part is not None)
+    size = share * held + 2 * x.values.nbytes
     return replay_us(lambda layer: gpu.experts(x, routes[layer], gate_up, down, rank.limit)), size
 
 

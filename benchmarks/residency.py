@@ -29,6 +29,7 @@ FRESH_S = 2.5  # for a heartbeat with a new reading
 def stream(deployment: muster.Deployment, *, kill: bool = False) -> tuple[list[int], list[float]]:
     """Its tokens, and the seconds between its pieces."""
     tokens, times, pid = [], [], deployment.status().ranks[0].pid
+    assert pid is not None
     for piece in deployment.stream(PROMPT, max_tokens=TOKENS, temperature=0, ignore_eos=True):
         tokens += piece.token_ids
         times.append(time.monotonic())
@@ -41,6 +42,7 @@ def memory_gib(deployment: muster.Deployment, after_s: float) -> float:
     time.sleep(after_s)
     (rank,) = deployment.status().ranks
     if rank.gpu is None:
+        assert rank.memory_bytes is not None
         return rank.memory_bytes / 2**30
     pynvml.nvmlInit()
     reserved = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0), pynvml.nvmlMemory_v2).reserved
@@ -62,14 +64,13 @@ def weights_hidden(model: str) -> Iterator[None]:
 
 
 def main(model: str, kills: str = "10") -> None:
-    began, kills = time.monotonic(), int(kills)
-    options = {"max_total_tokens": 32768, "disable_prefix_cache": True, "max_restarts": kills}
-    with muster.launch(model, **options) as deployment:
+    began = time.monotonic()
+    with muster.launch(model, max_total_tokens=32768, disable_prefix_cache=True, max_restarts=int(kills)) as deployment:
         print(f"first start: {time.monotonic() - began:.1f} s")
         tokens = stream(deployment)[0]
         print(f"awake: {memory_gib(deployment, CALM_S):.2f} GiB, {step_ms(deployment):.2f} ms a token")
         with weights_hidden(model):
-            for _ in range(kills):
+            for _ in range(int(kills)):
                 pause_s, (rank,) = max(stream(deployment, kill=True)[1]), deployment.status().ranks
                 print(f"killed: paused {pause_s:.2f} s, {rank.mapped=}, then {memory_gib(deployment, CALM_S):.2f} GiB")
         print(f"on mapped weights: {step_ms(deployment):.2f} ms a token")

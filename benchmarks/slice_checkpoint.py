@@ -101,7 +101,7 @@ def write_checkpoint(config: Mapping[str, object], folder: Path) -> None:
         shards[f"model-{part}.safetensors"][name] = shape
 
     folder.mkdir(parents=True, exist_ok=True)
-    files = {}
+    files: dict[str, str] = {}
     for file, shapes in shards.items():
         tensors = {
             name: source.read(name, shape, range(shape[0]), range((*shape, 1)[1])).reshape(shape).contiguous().cpu()
@@ -118,6 +118,7 @@ def write_checkpoint(config: Mapping[str, object], folder: Path) -> None:
 
 def _as_v4_has_it(name: str, tensor: torch.Tensor, geometry: Geometry) -> tuple[str, torch.Tensor]:
     """muster reads some of its matrices as vectors."""
+    assert isinstance(geometry.attention, CompressedAttention) and geometry.streams and geometry.experts
     for pattern, published in V4_NAMES:
         name = re.sub(pattern, published, name)
     if name.endswith("_fn"):

@@ -127,7 +127,7 @@ def load_a_counter(_: WorkerSpec) -> None:
         fill(*arguments)
         make_counter(stages[-1])
 
-    Resident._lay_out, Loader.fill = lay_out_and_keep, fill_and_change
+    Resident._lay_out, Loader.fill = lay_out_and_keep, fill_and_change  # type: ignore[method-assign, assignment]
 
 
 def server(model: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from sglang.srt.models import deepseek_v4
 
 
-class DeepseekV4ForCausalLM(deepseek_v4.DeepseekV4ForCausalLM):
+class DeepseekV4ForCausalLM(deepseek_v4.DeepseekV4ForCausalLM):  # type: ignore[misc]
     def __init__(self, config: Any, quant_config: Any = None, prefix: str = "") -> None:
         super().__init__(config, quant_config, prefix)
         for layer in self.model.layers:
