@@ -102,7 +102,7 @@ class Copier:
             self._save_piece(visit, self._arrays[copy.kind], lacking[start : start + most])
             if time.monotonic() - began > _SAVE_S:
                 break
-        visit.locate(names)  # so that a prefix counts as later used than what follows it
+        visit.renew(names)  # so that a prefix counts as later used than what follows it
 
     def _save_piece(self, visit: Visit, arrays: list[torch.Tensor], piece: list[tuple[bytes, int]]) -> None:
         with self._saving.lock:

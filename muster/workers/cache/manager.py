@@ -140,7 +140,7 @@ class CacheManager:
         """Its first `full` pages are written by the steps that have been made, and will not change."""
         for place in range(lease.published, full):
             self.pages.publish(lease.pages[place], lease.keys[place])
-        self._want_saved("pages", lease.keys[lease.published : full])
+        self._want_saved("pages", lease.keys[max(lease.published, lease.reused) : full])  # the host has what it gave
         lease.published = full
 
     def release(self, lease: Lease, *, is_urgent: bool = False) -> None:

@@ -16,6 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+import msgspec
+
 from muster.protocol.blocks import Block, Channel, Check, Commit, Find, Read, Reserve, Share, tier_address
 from muster.protocol.wire import Endpoint
 from muster.workers.cache.copies import Tier
@@ -116,6 +118,10 @@ class Visit:
                         known[place] += [(peer, block) for block in blocks]
                         located[place] = self._covered(names[place], known[place])
         return located
+
+    def renew(self, names: list[bytes]) -> None:
+        """They then count as the latest used on its own node, the first most so."""
+        self._ask(Find(names), msgspec.Raw)
 
     def fetch(self, located: list[Located], patience_s: float) -> list[Located]:
         """Brings them to its own node, and returns those that are there, from the first on.
