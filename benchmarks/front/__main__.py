@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 from rich import box
+from rich.console import Group, RenderableType
 from rich.table import Table
 
 from muster.configs.wording import counted, in_units
@@ -28,13 +29,13 @@ _PAUSES_S = (0.001, 0.02)  # a core that has rested is slower at first
 @click.option("--relay", is_flag=True, help="Measure a front that relays to another engine instead.")
 @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
 def front(model: str, streams: int, tokens: int, only: str, relay: bool, as_json: bool) -> int:
-    """Measure a front's CPU time for a streamed token, and how long the hardest requests hold up others.
+    """Measure a front's CPU time for a token and for a long turn, and how long the hardest requests hold up others.
 
     A scripted lead stands in for the ranks, so MODEL gives only its tokenizer and chat template. Exits with 1 if a
     request gets the wrong status or a process is started again.
     """
     from benchmarks.front.cases import CASES
-    from benchmarks.front.load import measure_hold, measure_streaming
+    from benchmarks.front.load import measure_hold, measure_streaming, measure_turns
     from benchmarks.front.rig import scripted_front
 
     if relay:
@@ -44,10 +45,15 @@ def front(model: str, streams: int, tokens: int, only: str, relay: bool, as_json
     holds = []
     with stop_signals(), scripted_front(model) as subject:
         streaming = [measure_streaming("a lead", subject, streams, tokens)]
+        turns = measure_turns(subject)
         for case in cases:
             err.print(f"Sending {case.name}")
             holds.append(measure_hold(subject, case))
-    _report(streaming, {"holds": holds}, _holds_table(holds), as_json)
+    summary = (
+        f"A conversation of up to {turns.prompt_tokens:,} tokens: {turns.first_ms:g} ms of CPU for its first request, "
+        f"{turns.later_ms:g} ms for each later one"
+    )
+    _report(streaming, {"turns": turns, "holds": holds}, Group(_holds_table(holds), summary), as_json)
     wrong = [(case, hold) for case, hold in zip(cases, holds, strict=True) if hold.status != case.status]
     for case, hold in wrong:
         err.print(f"failed: {case.name} got a {hold.status}, not a {case.status}")
@@ -83,7 +89,7 @@ def _holds_table(holds: list["Hold"]) -> Table:
     return table
 
 
-def _report(streaming: list["Streaming"], results: dict[str, object], shown: Table | str, as_json: bool) -> None:
+def _report(streaming: list["Streaming"], results: dict[str, object], shown: RenderableType, as_json: bool) -> None:
     cpus, load = os.cpu_count() or 1, round(os.getloadavg()[0], 1)
     if as_json:
         click.echo(msgspec.json.encode({"schema": 1, "cpus": cpus, "load": load, "streaming": streaming} | results))

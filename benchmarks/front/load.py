@@ -5,10 +5,12 @@ import http.client
 import json
 import selectors
 import statistics
+import sysconfig
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -25,6 +27,7 @@ _SETTLE_S = 0.3  # for the front to free what it held
 _READ_BYTES = 1 << 20
 _HEAD_BYTES = 1024  # a reply's first event begins within these
 _FIRST_TOKENS = 300
+_EARLIER_TURNS, _LATER_TURNS, _TURN_CHARS = 130, 20, 2400
 
 
 class Subject(NamedTuple):
@@ -47,6 +50,14 @@ class FirstToken(msgspec.Struct, frozen=True, kw_only=True):
     pause_ms: float  # before each request
     direct_ms: float
     relayed_ms: float
+
+
+class Turns(msgspec.Struct, frozen=True, kw_only=True):
+    """The front's CPU time for a request of a long conversation."""
+
+    prompt_tokens: int  # of the last
+    first_ms: float
+    later_ms: float
 
 
 class Hold(msgspec.Struct, frozen=True, kw_only=True):
@@ -113,6 +124,32 @@ def measure_first_token(front: Subject, engine: Subject, pause_s: float) -> Firs
         pairs = [(seconds(direct), seconds(relayed)) for _ in range(_FIRST_TOKENS)]
     direct_ms, relayed_ms = (round(1000 * statistics.median(each), 2) for each in zip(*pairs, strict=True))
     return FirstToken(pause_ms=1000 * pause_s, direct_ms=direct_ms, relayed_ms=relayed_ms)
+
+
+def measure_turns(front: Subject) -> Turns:
+    """A coding agent reads Python's standard library, a piece each turn."""
+    source = "".join(file.read_text() for file in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-d]*.py")))
+    tool = {"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}
+    messages: list[dict[str, object]] = [{"role": "user", "content": "Read on."}]
+    marks = [cpu_s(front.process)]
+    for turn in range(_EARLIER_TURNS + _LATER_TURNS + 1):
+        call = {"id": f"call{turn}", "type": "function", "function": {"name": "read", "arguments": f'{{"at": {turn}}}'}}
+        piece = source[turn * _TURN_CHARS :][:_TURN_CHARS]
+        messages += [
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call["id"], "content": piece},
+        ]
+        if turn >= _EARLIER_TURNS:
+            with _posted(front, CHAT, _chat(1, messages=messages, tools=[tool], stream=False)) as connection:
+                answer = json.load(connection.getresponse())
+            if "error" in answer:
+                raise DeploymentError(f"a turn failed: {answer}")
+            marks.append(cpu_s(front.process))
+    return Turns(
+        prompt_tokens=answer["usage"]["prompt_tokens"],
+        first_ms=round(1000 * (marks[1] - marks[0])),
+        later_ms=round(1000 * (marks[-1] - marks[1]) / _LATER_TURNS),
+    )
 
 
 def measure_hold(front: Subject, case: Case) -> Hold:

@@ -14,6 +14,7 @@ from muster.errors import RequestError
 from muster.front.constraints.compiler import Compiler
 from muster.front.engine import Engine, TokenStream
 from muster.front.http.turns import Turn, aside
+from muster.front.keys.call import calling_key
 from muster.front.params import Params, check_choices, check_ids, check_kept
 from muster.front.scores import not_finite, scored_tokens
 from muster.front.text.language import Text
@@ -282,10 +283,10 @@ class Generator:
             self._check(one)
         check_choices(sum(one.n for one in each), param)
         check_kept(sum(one.sure_tokens * one.logprobs_a_token for one in each) if kept else 0)
-        limit = self.engine.max_request_tokens
+        limit, key = self.engine.max_request_tokens, calling_key().name
 
         def encode() -> list[list[int]]:
-            return [self._encode(prompt, one, limit, param) for prompt, one in zip(prompts, each, strict=True)]
+            return [self._encode(prompt, one, limit, param, key) for prompt, one in zip(prompts, each, strict=True)]
 
         encoded = await aside(encode, unless=sum(map(len, prompts)) <= _INLINE_SIZE)
         scored = ((ids, one) for ids, one in zip(encoded, each, strict=True) if one.prompt_logprobs is not None)
@@ -347,8 +348,8 @@ class Generator:
             self.vocabulary = Vocabulary(await asyncio.shield(self._spelling), hidden, sorted(self._eos_ids))
         return grammar
 
-    def _encode(self, prompt: Prompt, params: Params, limit: int, param: str) -> list[int]:
-        ids = self._tokenize(prompt, params, limit, param) if prompt and isinstance(prompt, str) else prompt
+    def _encode(self, prompt: Prompt, params: Params, limit: int, param: str, key: str) -> list[int]:
+        ids = self._tokenize(prompt, params, limit, param, key) if prompt and isinstance(prompt, str) else prompt
         if not ids or isinstance(ids, str):
             raise RequestError(f"{param} is empty", param=param)
         if len(ids) + (params.max_tokens or 1) > limit:
@@ -356,7 +357,7 @@ class Generator:
         check_ids(ids, self.vocab, param)
         return ids if isinstance(ids, list) else list(ids)
 
-    def _tokenize(self, prompt: str, params: Params, limit: int, param: str) -> list[int]:
+    def _tokenize(self, prompt: str, params: Params, limit: int, param: str, key: str) -> list[int]:
         tokenizer = self.text.tokenizer
         if tokenizer is None:
             message = f"this model {self.text.why_no_tokenizer}, so the prompt must be a list of token ids"
@@ -367,7 +368,7 @@ class Generator:
             raise RequestError(f"{param} has a lone surrogate at character {error.start}", param=param) from None
         if tokenizer.surely_exceeds(prompt, limit):
             raise too_long(f"over {limit} tokens", limit, param)
-        return tokenizer.encode(prompt, add_special_tokens=params.add_special_tokens)
+        return tokenizer.encode(prompt, add_special_tokens=params.add_special_tokens, owner=(key, params.cache_salt))
 
 
 class Served(NamedTuple):

@@ -15,6 +15,7 @@ def test_the_hardest_requests_get_their_status_and_restart_nothing(only, count):
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
     assert len(results["holds"]) == count and results["streaming"][0]["tokens_per_event"] >= 1
+    assert results["turns"]["prompt_tokens"] > 50_000
 
 
 @pytest.mark.thorough

@@ -46,6 +46,7 @@ class Encoder(Protocol):
     """Safe to use from several threads."""
 
     added: Mapping[int, Added]  # the tokens that are matched whole
+    cuts: re.Pattern[str] | None  # where one begins, the text before and the rest may be encoded apart
 
     def id_of(self, token: str) -> int | None: ...
 
@@ -64,6 +65,7 @@ class Tokenizers:
         _add_missing_tokens(backend, config)
         self._backend, added = backend, backend.get_added_tokens_decoder()
         self.added: Mapping[int, Added] = {index: Added(each.content, each.special) for index, each in added.items()}
+        self.cuts = _cuts(list(added.values()))
         self._byte_level = backend.decoder is not None and b"ByteLevel" in backend.decoder.__getstate__()
         self._anchor = backend.encode("a", add_special_tokens=False).ids
 
@@ -89,6 +91,8 @@ class Tokenizers:
 
 class KimiTiktoken:
     """`file` has a line for each token: its bytes in base64, and its id. `config` names the reserved ones."""
+
+    cuts: re.Pattern[str] | None = None  # its own cuts go by the place in the whole text
 
     def __init__(self, file: Path, config: dict[str, Any]) -> None:
         import tiktoken  # whose own reader would keep a copy of the file, and go on using that
@@ -124,6 +128,17 @@ def _parts(text: str) -> Iterator[str]:
         part = text[start : start + _PART_CHARS]
         cuts = (at for run in _LONG_RUN.finditer(part) for at in range(run.start() + _RUN_CHARS, run.end(), _RUN_CHARS))
         yield from (part[first:last] for first, last in itertools.pairwise([0, *cuts, len(part)]))
+
+
+def _cuts(added: list[tokenizers.AddedToken]) -> re.Pattern[str] | None:
+    """The library first splits a text at the tokens that it does not normalize, and encodes each piece for itself.
+
+    Of those, these begin with a bracket that no other can cover from the left, and none of them looks behind it.
+    """
+    raw = [each for each in added if not each.normalized]
+    unsure = {char for each in raw for char in (each.content if each.lstrip or each.single_word else each.content[1:])}
+    sure = [each.content for each in raw if each.content[0] in {"<", "["} - unsure]
+    return re.compile("|".join(map(re.escape, sure))) if sure else None
 
 
 def _add_missing_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:

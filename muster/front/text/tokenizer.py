@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import tokenizers
 
 from muster.errors import ModelError
 from muster.front.text.encoders import Encoder, KimiTiktoken, Tokenizers
+from muster.front.text.token_cache import TokenCache
 
 _UNSUPPORTED_FORMS = ("tiktoken.model", "*.tiktoken", "tekken.json", "tokenizer.model*", "vocab.json")
 _KIMI_CLASS = "TikTokenTokenizer"
@@ -22,6 +23,7 @@ class Tokenizer:
 
     def __init__(self, encoder: Encoder, config: dict[str, Any]) -> None:
         self._encoder, added = encoder, encoder.added
+        self._cache = TokenCache(encoder)
         self.config = config
         self.named_tokens = _named_tokens(config)  # such as {"eos_token": "<|im_end|>"}
         self._special = {index: token.text for index, token in added.items() if token.special}
@@ -33,7 +35,10 @@ class Tokenizer:
     def id_of(self, token: str) -> int | None:
         return self._encoder.id_of(token) if token else None
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = True, owner: Hashable = None) -> list[int]:
+        """With an `owner`, what that one has lately sent is not tokenized again."""
+        if owner is not None and not add_special_tokens:
+            return self._cache.encode(text, owner)
         ids = self._encoder.encode(text, add_special_tokens)
         if add_special_tokens and self._bos is not None and ids[:1] != [self._bos]:
             return [self._bos, *ids]
