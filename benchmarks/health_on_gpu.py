@@ -38,7 +38,10 @@ def decode_s(deployment: muster.Deployment) -> float:
 @main.command()
 @click.argument("model")
 def decode(model: str) -> None:
-    """Two deployments take turns, so that the GPU's clocks favour neither. One has no checks."""
+    """Two deployments take turns, so that the GPU's clocks favour neither. One has no checks.
+
+    Take a whole rank. The steps of a few layers wait for the host, whose noise hides what is measured.
+    """
     with deploy(model, **OPTIONS) as checked, deploy(model, before=sabotage.unchecked(), **OPTIONS) as bare:
         agents = [psutil.Process(each.status().agents[0].pid) for each in (checked, bare)]
         own_watch, other_watch = (wait_for(agent.children)[0] for agent in agents)
