@@ -10,7 +10,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from muster.configs.geometry import Geometry
+from muster.configs.geometry import CompressedAttention, Geometry
 from muster.configs.tensor_names import Publisher
 from muster.errors import ModelError
 
@@ -20,8 +20,20 @@ PACKED, PER_WORD = "_packed", 8  # after an INT4 matrix's name; its values in ea
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 # The formats that a weight may have.
 ITEM_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "I64": 8, "I32": 4, "I8": 1}
+TORCH_NAMES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
+    "I64": "int64",
+    "I32": "int32",
+    "I8": "int8",
+}
 EXPERT_IDS = ".tid2eid"  # ends the name of a hashed layer's table
 
+_FLOATS = ("F64", "F32", "F16", "BF16", "F8_E4M3", "F8_E8M0")
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _LFS_POINTER = b"version https://git-lfs"
 _LAYER = re.compile(r"(?:^|model\.)(?:layers|blocks)\.(\d+)\.")
@@ -63,7 +75,7 @@ class Stages(NamedTuple):
             return layer in self.layers
         if is_of_tower(tensor):
             return self.tower
-        if EMBEDDING in tensor or tensor == "embed.weight":
+        if EMBEDDING in tensor or tensor.removeprefix("model.") == "embed.weight":
             return self.embedding
         return self.head if HEAD in tensor else self.last
 
@@ -110,15 +122,27 @@ def folds_into(stored: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     return math.prod(stored) == math.prod(shape) and edges.issuperset(accumulate(shape, operator.mul))
 
 
-def is_quantized(geometry: Geometry, name: str, dtype_of: Callable[[str], str | None], fp8: str) -> bool:
-    """Of the matrix `name`, where `dtype_of` spells FP8 as `fp8` and gives None for a tensor that is not there."""
-    if dtype_of(name) == fp8 and not geometry.is_fp8:
+def dtypes_for(geometry: Geometry, tensor: str) -> tuple[str, ...]:
+    """Those that it may have."""
+    if tensor.endswith(PACKED):
+        return ("I32",)
+    if tensor.endswith(EXPERT_IDS):
+        return "I64", "I32"
+    return (*_FLOATS, "I8") if is_fp4(geometry, tensor) and tensor.endswith(".weight") else _FLOATS
+
+
+def is_quantized(geometry: Geometry, name: str, dtype_of: Callable[[str], str | None]) -> bool:
+    """Of the matrix `name`, where `dtype_of` gives None for a tensor that is not there."""
+    dtype = dtype_of(name)
+    if dtype == "F8_E4M3" and not geometry.is_fp8:
         raise ModelError(f"{name} is FP8, but config.json has no quantization_config for that")
     if is_fp4(geometry, name):
-        if dtype_of(name) == fp8:
+        if dtype == "F8_E4M3":
             raise ModelError(f"{name} is FP8, but config.json has expert_dtype 'fp4'")
-        return dtype_of(name) == "I8"
-    return dtype_of(name + PACKED) is not None if geometry.int4_group else dtype_of(name) == fp8
+        return dtype == "I8"
+    if dtype == "I8" and isinstance(geometry.attention, CompressedAttention) and ".experts." in name:
+        raise ModelError(f"{name} is MXFP4, for which config.json needs expert_dtype 'fp4' and an FP8 quant_method")
+    return dtype_of(name + PACKED) is not None if geometry.int4_group else dtype == "F8_E4M3"
 
 
 def layer_of(tensor: str) -> int | None:

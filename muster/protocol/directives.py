@@ -7,7 +7,9 @@ import msgspec
 from muster.protocol.requests import Message
 
 Place = Literal["device", "host", "none"]
-Dtype = Literal["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "int32"]
+Dtype = Literal[
+    "float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e8m0fnu", "int64", "int32", "int8"
+]
 FIRST_LABEL = "default"  # as in SGLang
 
 

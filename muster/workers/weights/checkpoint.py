@@ -13,15 +13,14 @@ from torch import Tensor
 
 from muster.configs.checkpoint_files import (
     EMBEDDING,
-    EXPERT_IDS,
     HEAD,
     ITEM_BYTES,
-    PACKED,
+    TORCH_NAMES,
     Stages,
     StoredTensor,
     as_published,
+    dtypes_for,
     folds_into,
-    is_fp4,
     is_needless,
     is_of_tower,
     is_quantized,
@@ -35,17 +34,6 @@ from muster.configs.wording import counted, listed
 from muster.errors import ModelError
 from muster.workers.weights.thirds import JoinsThirds
 
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E8M0": torch.float8_e8m0fnu,
-}
-_PACKED_DTYPES = {"I32": torch.int32}
-_ID_DTYPES = {"I64": torch.int64, "I32": torch.int32}
-_FP4_DTYPES = {"I8": torch.int8}
 _COMPARED_ROWS = 1024
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
 
@@ -72,7 +60,7 @@ class Checkpoint(JoinsThirds):
             self.token_modules = self._tied_modules()
 
     def is_quantized(self, name: str) -> bool:
-        return is_quantized(self._geometry, stored_name(self._geometry, name), self._dtype_of, "F8_E4M3")
+        return is_quantized(self._geometry, stored_name(self._geometry, name), self._dtype_of)
 
     def _has(self, name: str) -> bool:
         return name in self._tensors
@@ -86,7 +74,7 @@ class Checkpoint(JoinsThirds):
             raise ModelError(
                 f"{name} in {stored.path} has shape {list(stored.shape)}, but config.json calls for {list(shape)}"
             )
-        if stored.dtype not in (dtypes := self._dtypes(name)):
+        if stored.dtype not in (dtypes := dtypes_for(self._geometry, name)):
             raise ModelError(f"{name} in {stored.path} is {stored.dtype}; muster reads {', '.join(dtypes)}")
         self._wanted.add(name)
         return stored._replace(shape=shape)
@@ -103,7 +91,7 @@ class Checkpoint(JoinsThirds):
                 self._fill(part.numpy(), stored, rows, columns)
         except (OSError, ValueError) as error:
             raise ModelError(f"{stored.path} could not be read at {name}: {error}") from None
-        return part.view(self._dtypes(name)[stored.dtype])
+        return part.view(getattr(torch, TORCH_NAMES[stored.dtype]))
 
     def surplus(self) -> list[str]:
         """What was neither checked nor read. Right only on a stage's first rank, which alone has the biases of sums."""
@@ -119,14 +107,6 @@ class Checkpoint(JoinsThirds):
                 f"so the model may not be the one that was saved. Not read: {listed(unread, 8)}"
             )
         return self._warnings
-
-    def _dtypes(self, name: str) -> dict[str, torch.dtype]:
-        """That the tensor may have."""
-        if name.endswith(PACKED):
-            return _PACKED_DTYPES
-        if name.endswith(EXPERT_IDS):
-            return _ID_DTYPES
-        return _DTYPES | _FP4_DTYPES if is_fp4(self._geometry, name) and name.endswith(".weight") else _DTYPES
 
     def _dtype_of(self, name: str) -> str | None:
         return self._tensors[name].dtype if name in self._tensors else None

@@ -256,10 +256,11 @@ class Loader:
         return (1, FP4_GROUP) if self._is_fp4(name) else self._block
 
     def _stored(self, index: Index, read: Read) -> Read:
-        if self._is_fp4(read.name) and index.is_quantized(read.name):
+        if len(read.shape) == 1 or not index.is_quantized(read.name):
+            return read
+        if self._is_fp4(read.name):
             return _coarser(read, "", (1, 2))
-        is_packed = self._is_int4 and len(read.shape) == 2 and index.is_quantized(read.name)
-        return _coarser(read, PACKED, (1, PER_WORD)) if is_packed else read
+        return _coarser(read, PACKED, (1, PER_WORD)) if self._is_int4 else read
 
     def _dequantize(self, values: Tensor, scales: Tensor, read: Read) -> Tensor:
         height, width = block = self._block_of(read.name)

@@ -10,6 +10,8 @@ from muster.configs.checkpoint_files import (
     EMBEDDING,
     HEAD,
     PACKED,
+    TORCH_NAMES,
+    dtypes_for,
     folds_into,
     is_needless,
     is_quantized,
@@ -23,6 +25,8 @@ from muster.protocol.directives import SentTensor
 from muster.workers.weights.loader import Loader, Read
 from muster.workers.weights.memory import check_host_memory
 from muster.workers.weights.thirds import JoinsThirds
+
+_STORED_AS = {name: dtype for dtype, name in TORCH_NAMES.items()}
 
 
 class Sent(JoinsThirds):
@@ -40,7 +44,7 @@ class Sent(JoinsThirds):
         for tensor in tensors:
             self._pieces[tensor.name], shape = publisher.pieces(tensor.name, tensor.shape)
             self._tensors |= {name: SentTensor(name, tensor.dtype, shape) for name in self._pieces[tensor.name]}
-        self._dtypes = {name: tensor.dtype for name, tensor in self._tensors.items()}
+        self._dtypes = {name: _STORED_AS[tensor.dtype] for name, tensor in self._tensors.items()}
         sent = {name.removesuffix(PACKED) for name in self._tensors}
         self._names = [name for name in loader.names if self._stored(name) in sent or thirds_of(name, self._has)]
         self._reads: dict[str, list[Read]] = defaultdict(list)
@@ -85,7 +89,7 @@ class Sent(JoinsThirds):
         return tuple(name for name, pieces in self._pieces.items() if not any(map(has_a_use, pieces)))
 
     def is_quantized(self, name: str) -> bool:
-        return is_quantized(self._geometry, self._stored(name), self._dtypes.get, "float8_e4m3fn")
+        return is_quantized(self._geometry, self._stored(name), self._dtypes.get)
 
     def _has(self, name: str) -> bool:
         return name in self._tensors
@@ -93,8 +97,9 @@ class Sent(JoinsThirds):
     def _check_stored(self, name: str, shape: tuple[int, ...]) -> None:
         if (tensor := self._tensors.get(self._stored(name))) is None:
             raise ModelError(f"{name} must be sent in the same update as the tensor that it scales")
-        if (tensor.dtype == "int32") != name.endswith(PACKED):
-            raise ModelError(f"{name} is sent as {tensor.dtype}; packed INT4 weights are int32, and no others are")
+        if self._dtypes[tensor.name] not in (dtypes := dtypes_for(self._geometry, name)):
+            taken = ", ".join(TORCH_NAMES[each] for each in dtypes)
+            raise ModelError(f"{name} is sent as {tensor.dtype}; muster takes it as {taken}")
         if not folds_into(tensor.shape, shape):
             raise ModelError(f"{name} is sent with shape {list(tensor.shape)}, but the model has {list(shape)}")
 

@@ -163,7 +163,7 @@ def test_a_folder_that_one_stage_cannot_use_changes_nothing(sparse, tmp_path, ed
         ("/update_weights_from_disk", {"model_path": "/a", "load_format": "pt"}, 400, "load_format"),
         ("/update_weights_from_tensor", {"serialized_named_tensors": ["gASV"]}, 400, "pickles"),
         ("/update_weights_from_distributed", {"names": ["a"], "dtypes": [], "shapes": []}, 400, "equally long"),
-        ("/update_weights_from_distributed", {"names": ["a"], "dtypes": ["int8"], "shapes": [[1]]}, 400, "int8"),
+        ("/update_weights_from_distributed", {"names": ["a"], "dtypes": ["bool"], "shapes": [[1]]}, 400, "bool"),
         ("/update_weights_from_distributed", {"names": ["a"], "dtypes": ["float32"], "shapes": [[2**40]]}, 400, "more"),
         ("/update_weights_from_distributed", {"names": ["a"], "dtypes": ["float32"], "shapes": [[1]]}, 400, "no group"),
         (

@@ -13,7 +13,7 @@ from muster.kernels.layers import reference
 from muster.protocol.vitals import Vitals
 from muster.topology.mesh import Mesh
 from muster.workers.distributed.collectives import Communicator
-from muster.workers.models.stage import Stage
+from muster.workers.models.stream_stage import stage_type
 from muster.workers.weights.loader import Loader
 from tests.support.checkpoints import tiny_checkpoint
 
@@ -26,7 +26,7 @@ def load_stage(geometry, source, precision, device, *, tp=1, tp_rank=0, layers=N
     load = Loader(source, precision, geometry, device)
     peers = Communicator(Mesh(tp=tp), tp_rank, Vitals())
     options = {"limits": Limits(1, 1, 64), "engine": EngineSettings(attention_backend="torch"), "fp8_cache": False}
-    Stage(geometry, layers or range(geometry.layers), load, reference, peers, **options)
+    stage_type(geometry)(geometry, layers or range(geometry.layers), load, reference, peers, **options)
     load.fill(source)
     return load
 

@@ -2,6 +2,7 @@
 
 import shutil
 
+import msgspec
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -13,9 +14,10 @@ from muster.workers.weights import memory
 from muster.workers.weights.checkpoint import Checkpoint
 from muster.workers.weights.sent import Sent
 from muster.workers.weights.sources import Seeded
+from tests.support import deepseek_v4
 from tests.support.checkpoints import NAMES, QUANTIZED, exact_checkpoint, oracle, tiny_checkpoint
 from tests.support.retrained import tensors_in
-from tests.workers.weights.loading import CPU, EXACT, KEEPS_FP8, load_stage
+from tests.workers.weights.loading import CPU, EXACT, KEEPS_FP8, KEEPS_INT4, load_stage
 
 FAMILIES = [name for name in NAMES if name not in QUANTIZED or name == "kimi_k25"]
 
@@ -30,7 +32,7 @@ def same_weights(one, other):
 
 def send(loader, geometry, tensors):
     described = [SentTensor(name, str(each.dtype).removeprefix("torch."), each.shape) for name, each in tensors.items()]
-    sent = Sent(described, geometry, loader)
+    sent = Sent(msgspec.convert(msgspec.to_builtins(described), list[SentTensor]), geometry, loader)
     for name, tensor in tensors.items():
         sent.keep(name, tensor)
     loader.fill(sent, sent.names())
@@ -78,6 +80,19 @@ def test_packed_fp8_experts_keep_their_scales(tmp_path):
     right, read, sent = (load_stage(geometry, source, KEEPS_FP8, CPU, tp=2, tp_rank=1) for source in sources)
     send(sent, geometry, tensors)
     assert same_weights(read, right) and same_weights(sent, right)
+
+
+def test_a_trainer_sends_deepseek_v4_as_it_is_published(tmp_path):
+    tensors = deepseek_v4.Weights().stored
+    folder = deepseek_v4.write(tmp_path / "model", tensors, quantization_config=deepseek_v4.QUANTIZATION)
+    geometry = read_geometry(folder)
+    sources = Checkpoint(folder, geometry), Seeded(geometry, CPU)
+    right, sent = (load_stage(geometry, source, KEEPS_INT4, CPU, tp=2, tp_rank=1) for source in sources)
+    assert send(sent, geometry, tensors).unread() == ()
+    assert same_weights(sent, right)
+    for name, dtype in (("norm.weight", torch.int8), ("layers.0.ffn.gate.tid2eid", torch.bfloat16)):
+        with pytest.raises(ModelError, match=r"is sent as (int8|bfloat16); muster takes it as"):
+            send(sent, geometry, {name: tensors[name].to(dtype)})
 
 
 def test_packed_experts_of_another_model_are_refused_and_so_is_an_update_that_the_host_cannot_hold(monkeypatch):
