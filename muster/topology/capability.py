@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from muster.configs.backends import NAMES, Demand, IndexerSizes, refusal, suited
 from muster.configs.engine import EngineSettings
-from muster.configs.geometry import CompressedAttention, GroupedAttention
+from muster.configs.geometry import INDEXED_RATIO, CompressedAttention, GroupedAttention
 from muster.configs.gpus import FP8_CAPABILITY, Capability
 from muster.configs.wording import quoted
 from muster.errors import PlanError
@@ -64,7 +64,7 @@ def _demand(workload: Workload, heads: int, engine: EngineSettings, context: int
     sizes, indexer, precision = workload.geometry.attention, workload.geometry.indexer, workload.precision
     limits = engine.step_tokens, min(context, engine.max_total_tokens or context)
     if isinstance(sizes, CompressedAttention):
-        own = IndexerSizes(sizes.index_heads, sizes.index_dim, sizes.topk)
+        own = IndexerSizes(sizes.index_heads, sizes.index_dim, sizes.topk, INDEXED_RATIO)
         return Demand(precision.dtype, heads, sizes.head_dim, *limits, sizes.rope_dim, precision.fp8_cache, own, True)
     if isinstance(sizes, GroupedAttention):
         return Demand(precision.dtype, heads, sizes.head_dim, *limits)

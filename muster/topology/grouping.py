@@ -4,7 +4,7 @@ import contextlib
 
 from msgspec.structs import replace
 
-from muster.configs.geometry import LatentAttention
+from muster.configs.geometry import GroupedAttention
 from muster.errors import PlanError
 from muster.topology.drafts import Draft
 from muster.topology.fitting import Workload, fit
@@ -27,7 +27,7 @@ def best_grouping(plain: Draft, workload: Workload, group_tokens: int) -> Draft:
 
 def grouping_hint(plain: Draft, workload: Workload, group_tokens: int) -> str | None:
     """Only the tightest replica is fitted again, which keeps a large plan quick."""
-    if not (isinstance(workload.geometry.attention, LatentAttention) and plain.holdings and plain.kv_tokens()):
+    if isinstance(workload.geometry.attention, GroupedAttention) or not (plain.holdings and plain.kv_tokens()):
         return None
     one = replace(plain.mesh, dp=1)
     replicas = zip(runs_of(plain.seats, one.size), runs_of(plain.holdings, one.size), strict=True)

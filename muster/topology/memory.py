@@ -52,9 +52,8 @@ class Footprint:
         if geometry.vision and shard.sees:
             self._weights_before[0] -= self._weights(tower_weights(geometry.vision, geometry.hidden))
         if has_last_mixer(geometry):
-            self._weights_before[-1] += (2 if nextn and not geometry.dspark else 1) * self._weights(
-                last_mixer(geometry)
-            )
+            mixers = 2 if nextn and not geometry.dspark else 1  # a NextN layer has its own
+            self._weights_before[-1] += mixers * self._weights(last_mixer(geometry))
         if nextn:
             beside = dspark_of(geometry, geometry.dspark) if geometry.dspark else nextn_of(geometry)
             self._weights_before[-1] += self._weights((*draft_layers_of(geometry, shard), beside))

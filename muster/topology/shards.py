@@ -52,7 +52,8 @@ def shard(geometry: Geometry, mesh: Mesh, tp_rank: int) -> Shard:
             _need_heads(delta.heads, unit := _heads_per_cut(block, delta.head_dim), "linear heads", mesh.group_size)
             delta_heads = deal(delta.heads, mesh.group_size, place, unit)
     except PlanError as error:
-        raise PlanError(f"in each attention group, {error}") if mesh.attn_dp_size > 1 else error from None
+        where = "in each attention group, " if mesh.attn_dp_size > 1 else ""
+        raise PlanError(f"{where}{error}, or raise --attn-dp-size") from None
 
     if moe is None or not all(moe.moe_layers):
         _need(_units(geometry.mlp_width, block or 1), "FP8 blocks in its MLP" if block else "MLP channels", tp)

@@ -147,6 +147,8 @@ def test_a_sliding_window_that_no_layer_uses_is_fine():
         ("llama", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope type 'dynamic'"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "needs a factor"),
+        ("llama", {"rope_theta": 1, "rope_scaling": {"type": "yarn"}}, "rope_theta above 1"),
+        ("llama", {"rope_scaling": {"type": "yarn", "beta_slow": -1}}, "positive beta_fast"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "'awq'"),

@@ -16,7 +16,17 @@ from muster.kernels.attention.portable.compressed import TritonEntries
 from muster.kernels.card import Card
 from muster.kernels.layers import gpu
 from muster.kernels.layers.gpu import hopper, matmul
-from muster.kernels.layers.interface import DeltaInput, DeltaState, Mixer, Normed, Residual, Routing, Runs, Weight
+from muster.kernels.layers.interface import (
+    DeltaInput,
+    DeltaState,
+    Hashed,
+    Mixer,
+    Normed,
+    Residual,
+    Routing,
+    Runs,
+    Weight,
+)
 from tests.kernels.attention.compressed_rig import CompressedRig, compressed
 from tests.kernels.attention.pooled_rig import PooledRig, pooled
 from tests.kernels.attention.rig import Rig, grouped, latent
@@ -62,12 +72,13 @@ def launch_layers(card):
             gpu.add_rms_norm(x, x, torch.empty(4096), 1e-6, weight(128, 4096))
             routing = Routing(2, 2, 1, 1.0, True, range(2), False)
             gpu.route(x.float(), torch.empty(8, 4096), None, dataclasses.replace(routing, softmax=True))
+            hashed = Hashed(torch.empty(8, 2), torch.zeros(tokens, dtype=torch.int32))
+            gpu.route(x.float(), torch.empty(8, 4096), None, dataclasses.replace(routing, softplus=True), None, hashed)
             route = gpu.route(x.float(), torch.empty(8, 4096), torch.empty(8), routing)
             gpu.experts(Normed(x), route, weight(2, 512, 4096), weight(2, 4096, 256))
             gpu.experts(Normed(x), route, packed(2, 512, 4096), packed(2, 4096, 256))
-            if card.native_fp8:
-                mxfp4 = (packed(2, *shape, scales=torch.float8_e8m0fnu) for shape in ((512, 4096), (4096, 256)))
-                gpu.experts(Normed(x), route, *mxfp4, 10.0)
+            mxfp4 = (packed(2, *shape, scales=torch.float8_e8m0fnu) for shape in ((512, 4096), (4096, 256)))
+            gpu.experts(Normed(x), route, *mxfp4, 10.0)
 
 
 def launch_streams(card):
@@ -114,7 +125,7 @@ def compile_for(capability):
         for tokens in (1, 128):
             rig.backend.plan(rig.stage([(tokens, 2304)]))
             rig.run(*rig.inputs(tokens))
-    for shape in (compressed(16, True), compressed(64, False)):
+    for shape in (compressed(16, True), compressed(64, True), compressed(64, False)):
         rig = CompressedRig(GpuCompressed("triton", TritonEntries(shape, LIMITS, cpu, card)))
         for ratio in (4, 128):
             rig.run(rig.backend, rig.step([(1, 2304)], 0, ratio))

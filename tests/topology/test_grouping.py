@@ -18,6 +18,12 @@ def test_groups_hold_over_five_times_the_tokens_and_a_plain_plan_says_so():
     assert "--attn-dp-size 8" in plain.hint and f"{grouped.kv_tokens:,}" in plain.hint and not plain.warnings
 
 
+def test_deepseek_v4_is_pointed_to_groups_too():
+    assert "--attn-dp-size 8" in plan(nodes(1, 8, 80), "deepseek-v4-flash", tp=8).hint
+    with pytest.raises(PlanError, match=r"only 8 groups of attention heads.*--attn-dp-size"):
+        plan(nodes(2, 8, 80), "deepseek-v4-flash", tp=16)
+
+
 def test_auto_leaves_each_group_room_for_what_was_asked():
     result = muster.plan("deepseek-v3.2", attn_dp_size="auto", max_total_tokens=1_100_000, **TWO_NODES)
     assert result.attn_dp_size == 4 and result.kv_tokens >= 4 * 1_100_000

@@ -164,6 +164,7 @@ def test_deepseek_v4_flash_takes_the_published_size_of_its_files():
         ({"model_type": "deepseek_v41"}, {}, "'deepseek_v41' is not supported"),
         ({"text_config": {"model_type": "deepseek_v41_text"}}, {}, "'deepseek_v41_text' is not supported"),
         ({"kv_source_layer_ids": [2]}, {}, "kv_source_layer_ids"),
+        (FP8 | {"moe_intermediate_size": 47}, {}, "in multiples of 32"),
         ({"compress_ratios": [0, 2, 2, 1]}, {}, "compress_ratios holds 1"),
     ],
 )

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from muster.configs.families.base import Family
 from muster.configs.families.keys import Depth, Positive, Size, SizeOrZero, TokenIds, convert, per_layer
 from muster.configs.families.rope import RopeKeys
-from muster.configs.geometry import INDEXED_RATIO, CompressedAttention, DSpark, Experts, Geometry, Streams
+from muster.configs.geometry import FP4_GROUP, INDEXED_RATIO, CompressedAttention, DSpark, Experts, Geometry, Streams
 from muster.errors import ModelError
 
 _RATES = {"compressed_sparse_attention": INDEXED_RATIO, "heavily_compressed_attention": 128}
@@ -125,12 +125,15 @@ class DeepSeekV4(Family, kw_only=True):
         stored_as = quantization.get("expert_dtype", self.expert_dtype)
         if stored_as not in (None, "fp4", "fp8"):
             raise ModelError(f"expert_dtype={stored_as!r} is not supported; muster has 'fp4' and 'fp8'")
+        is_fp4 = stored_as == "fp4" and quantization.get("quant_method") == "fp8"
+        if is_fp4 and (self.hidden_size % FP4_GROUP or self.moe_intermediate_size % FP4_GROUP):
+            raise ModelError(f"MXFP4 experts need hidden_size and moe_intermediate_size in multiples of {FP4_GROUP}")
         return replace(
             super().geometry(),
             mlp_width=self.moe_intermediate_size,
             streams=Streams(count=self.hc_mult, rounds=self.hc_sinkhorn_iters, eps=self.hc_eps),
             dspark=self._dspark(),
-            fp4_experts=stored_as == "fp4" and quantization.get("quant_method") == "fp8",
+            fp4_experts=is_fp4,
         )
 
     def rope_keys(self) -> RopeKeys:

@@ -47,6 +47,8 @@ class RopeKeys(msgspec.Struct):
                 low_freq_factor=self.low_freq_factor,
                 high_freq_factor=self.high_freq_factor,
             )
+        if theta <= 1 or min(self.beta_fast or 0, self.beta_slow or 0) < 0:
+            raise ModelError("yarn needs a rope_theta above 1, and a positive beta_fast and beta_slow")
         return Rope(
             theta=theta,
             kind="yarn",

@@ -57,10 +57,8 @@ class CompressedBackend:
         return allocate((count, length, width), dtype)
 
     def new_index(self, pages: int, allocate: Allocate) -> Tensor:
-        width, keys = self.shape.indexer.head_dim, entries_in_a_page(self.shape.indexer.ratio)
-        if formats.fp8_index(self.shape):
-            return allocate((pages, keys * (width + 4)), torch.uint8)
-        return allocate((pages, keys, width), torch.float32)
+        size, dtype = formats.index_layout(self.shape)
+        return allocate((pages, *size), dtype)
 
     def plan(self, batch: Batch) -> None:
         self.batch = refresh(self.buffers, batch, self.limits)

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from muster.configs.engine import PAGE_TOKENS, fp8_entry_bytes
+from muster.configs.engine import PAGE_TOKENS, entries_in_a_page, fp8_entry_bytes
 from muster.kernels.attention.interface import CompressedShape, GroupedShape, LatentShape, LayerCache
 
 FP8 = torch.float8_e4m3fn
@@ -100,6 +100,14 @@ def read_latents(kv: Tensor, slots: Tensor, shape: LatentShape) -> Tensor:
     scales = _reinterpret(rows[..., width:rope_start], torch.float32).repeat_interleave(TILE, -1)[..., :width]
     latent = rows[..., :width].view(FP8).float() * scales
     return torch.cat([latent, _reinterpret(rows[..., rope_start:], torch.bfloat16).float()], -1)
+
+
+def index_layout(shape: LatentShape | CompressedShape) -> tuple[tuple[int, ...], torch.dtype]:
+    """Of one page of an indexer's keys."""
+    if shape.indexer is None:
+        raise ValueError("a model without an indexer has no index cache")
+    keys, width = entries_in_a_page(shape.indexer.ratio), shape.indexer.head_dim
+    return ((keys * (width + 4),), torch.uint8) if fp8_index(shape) else ((keys, width), torch.float32)
 
 
 def entry_layout(shape: CompressedShape) -> tuple[int, torch.dtype]:

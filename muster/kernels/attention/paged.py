@@ -4,7 +4,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from muster.configs.engine import PAGE_TOKENS, entries_in_a_page, fp8_grouped_bytes
+from muster.configs.engine import PAGE_TOKENS, fp8_grouped_bytes
 from muster.kernels.attention import formats
 from muster.kernels.attention.buffers import cut, new_buffers, refresh
 from muster.kernels.attention.interface import Allocate, Batch, GroupedShape, LatentShape, LayerCache, Limits
@@ -48,11 +48,4 @@ def _pages(shape: GroupedShape | LatentShape, indexed: bool) -> list[_Page]:
     kv: _Page = ((PAGE_TOKENS, shape.latent_dim + shape.rope_dim), shape.dtype)
     if shape.fp8_cache:
         kv = ((PAGE_TOKENS, formats.fp8_token_bytes(shape)), torch.uint8)
-    if not indexed:
-        return [kv]
-    if shape.indexer is None:
-        raise ValueError("a model without an indexer has no index cache")
-    keys = entries_in_a_page(shape.indexer.ratio)
-    if formats.fp8_index(shape):
-        return [kv, ((keys * (shape.indexer.head_dim + 4),), torch.uint8)]
-    return [kv, ((keys, shape.indexer.head_dim), torch.float32)]
+    return [kv, formats.index_layout(shape)] if indexed else [kv]

@@ -23,7 +23,7 @@ from muster.kernels.attention.interface import (
     Limits,
 )
 from muster.kernels.attention.registry import open_backend
-from muster.kernels.layers.interface import LayerKernels, Normed, Runs
+from muster.kernels.layers.interface import LayerKernels, Normed, Runs, Weight
 from muster.topology.caches import Kind, bytes_of, kept_by_layer, state_rows
 from muster.topology.layers import (
     CompressedWeights,
@@ -247,18 +247,22 @@ class Stage:
             update = peers.all_reduce(layer.attention(x, flow))
             if wanted is not None and layer is layers[-1]:
                 hidden, update, positions = hidden[wanted], update[wanted], positions[wanted]
-            update = self._mlp(layer, hidden, update, positions)
+            x = kernels.add_rms_norm(hidden, update, layer.mlp_norm, eps, self._mlp_reader(layer))
+            update = self._mlp(layer, x, positions)
         assert update is not None
         return hidden, update
 
-    def _mlp(self, layer: _Layer, hidden: Tensor, update: Tensor, positions: Tensor) -> Tensor:
+    def _mlp_reader(self, layer: _Layer) -> Weight | None:
+        """With attention groups, the MLP reads what they have gathered, not the norm's own output."""
+        return layer.mlp.reader if self.peers.groups == 1 else None
+
+    def _mlp(self, layer: _Layer, x: Normed, positions: Tensor, tokens: Tensor | None = None) -> Tensor:
         """An MLP is spread over the stage, so here alone do the groups' rows meet. An all-to-all would go here."""
         peers = self.peers
-        reader = layer.mlp.reader if peers.groups == 1 else None
-        x = self.kernels.add_rms_norm(hidden, update, layer.mlp_norm, self.geometry.norm_eps, reader)
         if peers.groups == 1:
-            return peers.all_reduce(layer.mlp(x, positions))
-        return peers.all_reduce(peers.scatter_groups(layer.mlp(Normed(peers.gather_groups(x.values)), positions)))
+            return peers.all_reduce(layer.mlp(x, positions, tokens))
+        gathered = Normed(peers.gather_groups(x.values))
+        return peers.all_reduce(peers.scatter_groups(layer.mlp(gathered, positions, tokens)))
 
     def _sharers(self) -> Communicator | None:
         is_long = 0 < _SHARED_FROM * self.geometry.selected_tokens < self._prompt_context

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from muster.configs.engine import EngineSettings
 from muster.configs.geometry import CompressedAttention, DSpark, Geometry
-from muster.kernels.layers.interface import Mixer, Normed, Residual, Weight
+from muster.kernels.layers.interface import Mixer, Residual, Weight
 from muster.topology.layers import dspark_of, has_last_mixer, last_mixer
 from muster.workers.models.compressed import Compressed
 from muster.workers.models.parts import Flow, Parts
@@ -130,13 +130,9 @@ class StreamStage(Stage):
             x, residual = kernels.read_streams(residual, layer.mixers[0], sizes, layer.attention_norm, eps, reader)
             residual = residual._replace(update=peers.all_reduce(layer.attention(x, flow)))
 
-            reader = layer.mlp.reader if peers.groups == 1 else None
+            reader = self._mlp_reader(layer)
             x, residual = kernels.read_streams(residual, layer.mixers[1], sizes, layer.mlp_norm, eps, reader)
-            if peers.groups == 1:
-                update = layer.mlp(x, positions, tokens)
-            else:
-                update = peers.scatter_groups(layer.mlp(Normed(peers.gather_groups(x.values)), positions, tokens))
-            residual = residual._replace(update=peers.all_reduce(update))
+            residual = residual._replace(update=self._mlp(layer, x, positions, tokens))
             if index in self._targets:
                 residual = Residual(kernels.merge_streams(residual, self._sizes))
                 means.append(residual.streams.mean(1))

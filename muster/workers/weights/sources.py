@@ -82,10 +82,11 @@ class Seeded:
         if name.endswith("fn"):  # the projection of a mixer of streams
             return noise / math.sqrt(self._geometry.hidden)
         gain = 0.5 if "o_proj" in name or "down_proj" in name else 1.0
-        if name.endswith(self.scale_suffix) and is_fp4(self._geometry, name):
+        is_scale = name.endswith(f".weight{self.scale_suffix}")
+        if is_scale and is_fp4(self._geometry, name):
             usual = math.log2(gain / self._FP4_SPREAD / math.sqrt(shape[1] * FP4_GROUP))
             return (127 + usual + 0.5 * noise).round_().to(torch.uint8).view(torch.float8_e8m0fnu)
-        if name.endswith(self.scale_suffix):
+        if is_scale:
             side = (group := self._geometry.int4_group) or self._geometry.fp8_block
             depth = shape[1] * side if side else self._geometry.hidden  # a channel's is not known
             return (1 + 0.1 * noise) * (gain / (self._INT4_SPREAD if group else self._FP8_SPREAD) / math.sqrt(depth))

@@ -13,6 +13,7 @@ from muster.errors import ModelError
 from muster.protocol.requests import Sampling, Submit
 from tests.support import deepseek_v4 as tiny
 from tests.support import long_requests
+from tests.support.checkpoints import CHANNELS
 from tests.support.commands import Background
 from tests.support.deployments import wait_for
 from tests.support.engines import LocalEngine, ids, take_drafts_in_turn
@@ -129,8 +130,9 @@ def test_an_fp8_cache_stays_near(published, oracle):
     long_requests.with_an_fp8_cache(published, oracle)
 
 
-def test_random_weights_run_in_bfloat16():
-    geometry = parse_geometry(tiny.CONFIG | {"quantization_config": tiny.QUANTIZATION}, "tiny")
+@pytest.mark.parametrize("quantization", [tiny.QUANTIZATION, CHANNELS])
+def test_random_weights_run_in_bfloat16(quantization):
+    geometry = parse_geometry(tiny.CONFIG | {"quantization_config": quantization}, "tiny")
     (reply,) = LocalEngine(geometry, dtype="bfloat16", **FEW).run([Submit(0, LONG[:130], Sampling(max_tokens=3))])
     assert [token.finish for token in reply] == [None, None, "length"]
 

@@ -236,8 +236,9 @@ class HopperEntries(HopperStages[CompressedShape], TritonEntries):
     """Attention to a bfloat16 cache stays with Triton."""
 
     def _variants(self) -> Variants:
+        """DSpark's blocks may have more tokens together than a step has."""
         variants = super()._variants()
-        for block_heads in {self._block_heads(1), self._block_heads(self.limits.max_tokens)}:
+        for block_heads in {self._block_heads(1), self._block_heads(_32_HEADS_FROM)}:
             sizes = self._attend_sizes(block_heads) | {"DENSE": False, "WINDOW": self.shape.window}
             if self.shape.fp8_cache:
                 variants[f"attend {block_heads}"] = "attend.cu", "attend_latent", sizes
