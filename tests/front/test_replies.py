@@ -72,6 +72,16 @@ def test_calls_as_models_write_them(form):
     assert read(form, reply, reasons=True) == (f"I could use {written}", "Let me see.\n\nDone.\n", TWO_CALLS)
 
 
+@pytest.mark.parametrize("form", [name for name, form in FORMS.items() if not form.head])
+def test_reasoning_that_is_never_closed_may_end_in_calls(form):
+    written, options = AS_MODELS_WRITE[form], {"reasons": True, "begun": "<think>"}
+    assert read(form, f"Hm.\n\n{written}\n", **options) == ("Hm.", "", TWO_CALLS)
+    assert read(form, f"Hm. {written}", cut_off=True, **options) == (f"Hm. {written}", "", [])
+    for thoughts in (f"Hm. {written} Or not.", f"Hm. {written.replace('get-weather', 'other')}", FORMS[form].opener):
+        assert read(form, thoughts, **options) == (thoughts, "", [])
+    assert read(form, " no.</think>Yes", reasons=True, begun=f"<think>{written}") == (" no.", "Yes", [])
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_values_may_hold_brackets_quotes_and_the_closer(form):
     city = f"a ]) }} [g(x=1)] \" ' ''' \\ \\\" \n 🦀 {FORMS[form].closer} \\"

@@ -65,9 +65,15 @@ class _Spacing:
 
 
 class _ReasoningReader:
-    """Reasoning counts only at the start of a reply, where the prompt or the model opens it."""
+    """Reasoning counts only at the start of a reply, where the prompt or the model opens it.
 
-    def __init__(self) -> None:
+    Models do go on to their calls without closing it. So from the opener of a block on, it is held until it ends.
+    """
+
+    def __init__(self, form: ToolForm, schemas: Schemas) -> None:
+        self._form, self._schemas = form, schemas
+        self._openers = (form.opener,) if schemas and not form.head else ()
+        self._held: list[str] = []
         self._inside = False
         self._undecided = True  # whether the reply begins with the opening tag
         self._trimming = False  # the white space after the closing tag
@@ -76,9 +82,10 @@ class _ReasoningReader:
 
     def end_prompt(self, begun: str) -> None:
         self._undecided |= begun.strip() == _THINK  # models do repeat the tag
+        self._spacing.add(self._released())
         self._spacing.end_prompt(self._pending)
 
-    def read(self, text: str, final: bool) -> tuple[str, str]:
+    def read(self, text: str, final: bool, cut_off: bool) -> tuple[str, str]:
         """Its reasoning, and the rest."""
         text, self._pending = self._pending + text, ""
         if self._undecided:
@@ -96,16 +103,41 @@ class _ReasoningReader:
             text = words
         reasoning = ""
         if self._inside:
-            at, tag = markers_of(_END_THINK).next(text, 0, final)
-            reasoning = self._spacing.add(text[:at])
-            if not tag:
-                self._pending = text[at:]
+            thoughts, text, is_closed = self._up_to_the_end(text, final)
+            reasoning = self._spacing.add(thoughts)
+            if not (is_closed or final):
+                self._pending = text
                 return reasoning, ""
-            self._inside, self._trimming, text = False, True, text[at + len(tag) :]
+            held = self._released()
+            if held and not (is_closed or cut_off) and self._is_calls(held):
+                return reasoning, held
+            reasoning += self._spacing.add(held)
+            self._inside, self._trimming = False, True
         if self._trimming:
             text = text.lstrip()
             self._trimming = not text
         return reasoning, text
+
+    def _up_to_the_end(self, text: str, final: bool) -> tuple[str, str, bool]:
+        """The reasoning that is not held; what follows the closing tag or may begin a marker; and whether it closed."""
+        thoughts = ""
+        if not self._held:
+            at, tag = markers_of(_END_THINK, *self._openers).next(text, 0, final)
+            thoughts, text = text[:at], text[at + len(tag) :]
+            if tag not in self._openers:
+                return thoughts, text, bool(tag)
+            self._held.append(tag)
+        at, tag = markers_of(_END_THINK).next(text, 0, final)
+        self._held.append(text[:at])
+        return thoughts, text[at + len(tag) :], bool(tag)
+
+    def _released(self) -> str:
+        held, self._held = self._held, []
+        return "".join(held)
+
+    def _is_calls(self, text: str) -> bool:
+        content, calls = _CallReader(self._form, self._schemas).read(text, final=True, cut_off=False, streamed=False)
+        return not content and all(call.name in self._schemas for call in calls)
 
 
 class _CallReader:
@@ -221,7 +253,7 @@ class ReplyReader:
 
     def __init__(self, form: ToolForm, schemas: Schemas, *, reasons: bool = False, begun: str = "") -> None:
         self._shared = form, schemas
-        self._reasoning = _ReasoningReader() if reasons else None
+        self._reasoning = _ReasoningReader(form, schemas) if reasons else None
         self._calls = _CallReader(form, schemas) if schemas else None
         self.read(begun)
         if self._reasoning:
@@ -242,7 +274,7 @@ class ReplyReader:
         """What `text` adds to the reply. `final` marks its last piece, and `cut_off` that it ran out of tokens."""
         parts = Parts(content=text)
         if self._reasoning:
-            parts.reasoning, parts.content = self._reasoning.read(text, final)
+            parts.reasoning, parts.content = self._reasoning.read(text, final, cut_off)
         if self._calls:
             parts.content, parts.calls = self._calls.read(parts.content, final, cut_off, streamed)
         return parts
