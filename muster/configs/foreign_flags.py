@@ -99,8 +99,8 @@ def _speculative_config(value: object) -> Values:
         raise Lacks('it is a JSON object, such as {"method": "mtp", "num_speculative_tokens": 3}')
     keys = {dashed(str(key)): one for key, one in given.items()}
     method = str(keys.pop("method", ""))
-    if method != "ngram" and not method.endswith("mtp"):
-        raise Lacks(f"its method must be mtp or ngram; {_DRAFT_MODEL}")
+    if method not in ("ngram", "dspark") and not method.endswith("mtp"):
+        raise Lacks(f"its method must be mtp, dspark or ngram; {_DRAFT_MODEL}")
     if others := [quoted(key) for key in keys if key not in _SPECULATIVE_KEYS]:
         raise Lacks(f"{listed(others)} is not supported; muster reads method, {', '.join(_SPECULATIVE_KEYS)}")
     algorithm = "ngram" if method == "ngram" else "nextn"
@@ -128,7 +128,7 @@ _SPECULATIVE_KEYS = {
     "prompt-lookup-min": "speculative_ngram_min",
     "prompt-lookup-max": "speculative_ngram_max",
 }
-_BACKENDS = {"auto": "nsa dsa"}  # SGLang's names for sparse attention, which the model decides
+_BACKENDS = {"auto": "nsa dsa dsv4"}  # SGLang's names for sparse attention, which the model decides
 _TOOL_FORMS = {
     "qwen": "hermes qwen25",
     "qwen3_coder": "qwen3_coder qwen3_xml",
@@ -201,7 +201,7 @@ RULES: dict[str, Rule] = {
     ),
     "enable-torch-compile": _switch(_TUNING, {}),
     "enable-hierarchical-cache": _switch("muster's own host tier is --host-cache-gib", {}),
-    **_each("compilation-config cuda-graph-max-bs model-loader-extra-config", _only(reason=_TUNING)),
+    **_each("compilation-config cuda-graph-max-bs model-loader-extra-config moe-runner-backend", _only(reason=_TUNING)),
     **_each("nsa-prefill-backend nsa-decode-backend", _only(reason="muster's kernels go by --attention-backend")),
     "enable-lora": _switch("LoRA adapters are not supported", {}),
     **_each("master-addr master-port", _only(reason=_NODES)),

@@ -93,6 +93,8 @@ def test_a_list_of_layers_also_sets_pp(value):
         ("enable-prefix-caching: false\ndisable-radix-cache: true", {"disable_prefix_cache": True}),
         ("speculative-algorithm: EAGLE\nspeculative-num-draft-tokens: 3\nspeculative-eagle-topk: 1", NEXTN),
         ("speculative-algo: NEXTN\nspeculative-num-steps: 2\nspeculative-num-draft-tokens: 3", NEXTN),
+        ("""speculative-config: '{"method": "dspark", "num_speculative_tokens": 2}'""", NEXTN),
+        ("attention-backend: dsv4", {"attention_backend": "auto"}),
         ("""speculative-config: '{"method": "deepseek_mtp", "num_speculative_tokens": 2}'""", NEXTN),
         ("speculative-config.method: mtp\nspeculative-config.num_speculative_tokens: 2", NEXTN),
         (
