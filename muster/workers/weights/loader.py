@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from muster.configs.checkpoint_files import PACKED, PER_WORD, is_fp4
+from muster.configs.checkpoint_files import EXPERT_IDS, PACKED, PER_WORD, is_fp4
 from muster.configs.geometry import FP4_GROUP, WHOLE_ROW, Geometry
 from muster.configs.model import Precision
 from muster.errors import ModelError
@@ -71,6 +71,7 @@ class Loader:
         self.unquantized: set[str] = set()  # of the matrices that could have stayed quantised
         self._index, self._is_fp4 = index, partial(is_fp4, geometry)
         self._precision, self._is_int4 = precision, bool(geometry.int4_group)
+        self._experts = geometry.experts.routed if geometry.experts else 0
         self._block = geometry.scale_block or (1, WHOLE_ROW)
         self._allocate = allocate or (lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device))
         self._stacks: list[_Stack] = []
@@ -125,7 +126,7 @@ class Loader:
         self, source: Source, names: Iterable[str] | None = None, on_copy: Callable[[int], None] = lambda size: None
     ) -> None:
         """Writes only final values, so that processes that share the memory may do so side by side."""
-        for piece, (values, *scales) in self._finite_parts(source, self.names if names is None else names):
+        for piece, (values, *scales) in self._checked_parts(source, self.names if names is None else names):
             stack = piece.stack
             if stack.scale is not None:
                 on_copy(_write_quantized(piece, values, scales[0]))
@@ -136,12 +137,16 @@ class Loader:
             on_copy(stack.values[piece.matrix, piece.top :][: len(values)].copy_(values).nbytes)
 
     def check_values(self, source: Source) -> Iterator[int]:
-        """Reads all that `fill` would, and writes nothing. Yields the bytes of each part that is finite."""
-        return (parts[0].nbytes for _, parts in self._finite_parts(source, self.names))
+        """Reads all that `fill` would, and writes nothing. Yields the bytes of each part that is sound."""
+        return (parts[0].nbytes for _, parts in self._checked_parts(source, self.names))
 
-    def check_finite(self, name: str, values: Tensor) -> None:
-        """Raises ModelError for NaN, an infinity, or a number that the model's dtype cannot hold."""
-        if not (values.is_floating_point() and values.numel()) or values.is_meta:
+    def check_numbers(self, name: str, values: Tensor) -> None:
+        """Raises ModelError for NaN, an infinity, a number past the model's dtype, or the id of no expert."""
+        if not values.numel() or values.is_meta:
+            return
+        if name.endswith(EXPERT_IDS) and not 0 <= values.min() <= values.max() < self._experts:
+            raise ModelError(f"{name} names experts outside 0 to {self._experts - 1}")
+        if not values.is_floating_point():
             return
         if values.dtype == torch.float8_e8m0fnu:
             values = values.float()
@@ -152,12 +157,12 @@ class Loader:
         if not is_finite:
             raise ModelError(f"{name} holds NaN, or numbers that are infinite in {self._precision.dtype}")
 
-    def _finite_parts(self, source: Source, names: Iterable[str]) -> Iterator[tuple[_Piece, list[Tensor]]]:
+    def _checked_parts(self, source: Source, names: Iterable[str]) -> Iterator[tuple[_Piece, list[Tensor]]]:
         """On the device, which checks them far sooner than the host would."""
         for piece, stored in self._read_ahead(source, (piece for name in names for piece in self._pieces[name])):
             parts = [part.to(self.device) for part in stored]
             for part, suffix in zip(parts, ("", source.scale_suffix), strict=False):
-                self.check_finite(piece.read.name + suffix, part)
+                self.check_numbers(piece.read.name + suffix, part)
             held = piece.stack.scale
             is_narrowed = held is not None and held.dtype == torch.float8_e8m0fnu != parts[1].dtype
             if is_narrowed and not parts[1].is_meta and (parts[1].float().frexp().mantissa != 0.5).any():

@@ -37,7 +37,7 @@ class Sent(JoinsThirds):
     def __init__(self, tensors: Sequence[SentTensor], geometry: Geometry, loader: Loader) -> None:
         self._geometry, self._stored = geometry, partial(stored_name, geometry)
         self.token_modules, self.scale_suffix = loader.token_modules, scale_suffix(geometry)
-        self._check_finite = loader.check_finite
+        self._check_numbers = loader.check_numbers
         publisher = Publisher(geometry)
         self._pieces: dict[str, list[str]] = {}  # the published names in each tensor as it is sent
         self._tensors: dict[str, SentTensor] = {}  # by those
@@ -64,7 +64,7 @@ class Sent(JoinsThirds):
             for piece, values in zip(self._pieces[name], tensor.view(len(self._pieces[name]), -1), strict=True):
                 for read in self._reads.get(piece, ()):
                     rows = values.view(read.shape[0], -1)[read.rows.start : read.rows.stop]
-                    self._check_finite(name, part := rows[:, read.columns.start : read.columns.stop])
+                    self._check_numbers(name, part := rows[:, read.columns.start : read.columns.stop])
                     check_host_memory(part.nbytes)
                     self._parts[read] = part.to("cpu", copy=True)
         except ModelError as error:

@@ -142,3 +142,11 @@ def test_experts_in_another_format_than_is_stated_are_refused(weights, tmp_path,
     folder = tiny.write(tmp_path / "model", weights.stored, quantization_config=tiny.QUANTIZATION, expert_dtype=stated)
     with pytest.raises(ModelError, match=message):
         LocalEngine(folder, **FEW)
+
+
+@pytest.mark.parametrize("expert", [-1, tiny.EXPERTS])
+def test_a_hashed_layer_that_names_no_expert_is_refused(weights, tmp_path, expert):
+    (table := weights.stored[name := "layers.0.ffn.gate.tid2eid"].clone())[7, 1] = expert
+    folder = tiny.write(tmp_path / "model", weights.stored | {name: table}, quantization_config=tiny.QUANTIZATION)
+    with pytest.raises(ModelError, match="tid2eid names experts outside 0 to 5"):
+        LocalEngine(folder, **FEW)
