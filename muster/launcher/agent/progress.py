@@ -1,6 +1,7 @@
 """Whether a program makes progress, as far as that can be told from outside it."""
 
 import contextlib
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from muster.system.processes import ProcessId
 _LOOKS, _LONGEST_PAUSE_S = 10, 10
 _BUSY, _HELPERS_BUSY = 0.25, 0.1  # of a core. Threads and workers that only poll use less.
 _IDLE_BYTES_A_S = 4096
+# Where PyTorch waits by waking again and again: for the other ranks to join, and for a DataLoader's worker.
+_POLLING_FRAME = re.compile(r"/torch/distributed/rendezvous\.py|/torch/utils/data/dataloader\.py.*_try_get_data")
 
 
 class _Usage(NamedTuple):
@@ -49,10 +52,18 @@ class Progress:
         seconds = (last.seconds if last else 0) + min(elapsed_s, 2 * self._pause_s)  # the whole job may be suspended
         if not (spins or now.switches != before.switches or main.status() == psutil.STATUS_RUNNING):
             self.standstill = Standstill(seconds, (last and last.stack) or stack_of(main.pid))
-        elif self._gpus_are_idle() and (stack := stack_of(main.pid)):  # a rank that waits for NCCL keeps its core busy
+        elif stack := self._waiting_stack(main.pid, is_quiet=not spins and now.io_bytes == before.io_bytes):
             self.standstill = Standstill(seconds if last and last.stack == stack else 0, stack, spins)
         else:
             self.standstill = None
+
+    def _waiting_stack(self, pid: int, *, is_quiet: bool) -> str | None:
+        """That of a main thread that runs, if it may only be waiting all the same."""
+        if self._gpus_are_idle():  # a rank that waits for NCCL keeps its core busy
+            return stack_of(pid)
+        if is_quiet and (stack := stack_of(pid)) and _POLLING_FRAME.search(stack):
+            return stack
+        return None
 
     def _keep_looking(self) -> None:
         while self._process.find():

@@ -16,6 +16,7 @@ from tests.support import sleeper
 from tests.support.deployments import wait_for
 
 SLEEPER = f"exec {sys.executable} {sleeper.__file__}"
+POLLING = "exec(compile('def _try_get_data():\\n while 1: time.sleep(0.01)\\n_try_get_data()', {!r}, 'exec'))"
 IN_A_COLLECTIVE = '  File "/x/torch/distributed/distributed_c10d.py", line 1, in all_reduce'
 
 
@@ -49,11 +50,13 @@ def test_without_the_flag_status_says_stuck_until_it_goes_on(run):  # noqa: F811
     [
         ("time.sleep(600)", False, True),
         ("while 1: time.sleep(0.01)", False, False),
+        (POLLING.format("/torch/distributed/rendezvous.py"), False, True),
+        (POLLING.format("/torch/utils/data/dataloader.py"), False, True),
         ("while 1: pass", False, False),
         ("while 1: pass", True, True),
         ("while 1: open('/dev/null', 'wb').write(bytes(1 << 20))", True, False),
     ],
-    ids=["asleep", "light work", "computing", "spinning beside an idle GPU", "writing"],
+    ids=["asleep", "light work", "joining", "loading", "computing", "spinning beside an idle GPU", "writing"],
 )
 def test_what_counts_as_progress(code, gpu_is_idle, stands_still):
     command = ["sh", "-c", '"$@"; true', "-", sys.executable, "-S", "-uc", f"import time; print()\n{code}"]
