@@ -11,10 +11,10 @@ from muster.diagnostics.check import TIMEOUT_S, Target, build_report, gather
 from muster.diagnostics.reach import Reach, ask
 from muster.diagnostics.stacks import stacks_of
 from muster.errors import DeploymentError, MusterError
-from muster.launcher.registry.client import Client
-from muster.protocol.commands import AskAccess, AskProgress
+from muster.launcher.registry.client import Client, NoController
+from muster.protocol.commands import A, Ask, AskAccess, AskProgress, AskStatus
 from muster.protocol.migrations import spec_of
-from muster.protocol.records import LogLine
+from muster.protocol.records import LogLine, Registry
 from muster.protocol.status import Status
 from muster.system.masking import Masker
 
@@ -25,8 +25,12 @@ _LEFT_OUT = "(left out; --with-output adds it)"
 class BugReport:
     """What another engine or a program prints, and its arguments, may hold anything. So they need `with_output`."""
 
-    def __init__(self, client: Client, reach: Reach, nodes: Mapping[str, Target], *, with_output: bool) -> None:
-        self._client, self._reach, self._nodes, self._with_output = client, reach, nodes, with_output
+    def __init__(
+        self, registry: Registry, client: Client, reach: Reach, nodes: Mapping[str, Target], *, with_output: bool
+    ) -> None:
+        self._registry, self._client, self._reach, self._nodes = registry, client, reach, nodes
+        self._with_output = with_output
+        self._silence: NoController | None = None
         self._masker = Masker()
         self._status: Status | None = None
 
@@ -61,20 +65,37 @@ class BugReport:
             return self._masker.text(content).encode()
         return msgspec.json.format(msgspec.json.encode(self._masker.value(msgspec.to_builtins(content))))
 
+    def _ask(self, question: Ask[A]) -> A | None:
+        """None also if the controller does not answer, which is waited for only once."""
+        if self._silence is None:
+            try:
+                return self._client.ask(question)
+            except NoController as silence:
+                self._silence = silence
+        return None
+
     def _read_status(self) -> Status:
-        self._status = status = self._client.status()
+        answer = self._ask(AskStatus())
+        if self._silence is not None:
+            status = self._client.last_status(self._silence)
+        else:
+            status = self._client.status() if answer is None else answer.status
+        self._status = status
         if self._shows_output:
             return status
         return replace(status, faults=tuple(replace(fault, log=()) for fault in status.faults))
 
     def _stacks(self) -> str:
-        if (status := self._status) is None or not self._client.running:
+        if not self._client.running:
             raise DeploymentError("it does not run")
-        named = [("the controller", status.controller), *(("a front", each) for each in status.fronts)]
         processes: dict[str, dict[int, str]] = defaultdict(dict)
-        for name, each in (*named, *((f"rank {rank.rank}", rank) for rank in status.ranks)):
-            if each is not None and each.pid is not None:
-                processes[each.node].setdefault(each.pid, name)
+        if (status := self._status) is None:
+            processes[self._client.record.host][self._client.record.pid] = "the controller"
+        else:
+            named = [("the controller", status.controller), *(("a front", each) for each in status.fronts)]
+            for name, each in (*named, *((f"rank {rank.rank}", rank) for rank in status.ranks)):
+                if each is not None and each.pid is not None:
+                    processes[each.node].setdefault(each.pid, name)
         calls = {node: partial(stacks_of, list(pids)) for node, pids in processes.items() if node in self._nodes}
         answers, parts = ask(self._reach, calls, _STACKS_S), []
         for node, names in processes.items():
@@ -86,7 +107,7 @@ class BugReport:
 
     def _settings(self) -> list[dict[str, object]]:
         """Of each revision. Its content is left out, as a chat template may hold a system prompt."""
-        progress = self._client.ask(AskProgress())
+        progress = self._ask(AskProgress())
         if progress is None and not self._client.record.detached:
             raise DeploymentError("an attached deployment does not store them")
         revisions = []
@@ -100,13 +121,14 @@ class BugReport:
         return revisions
 
     def _plan(self) -> object:
-        if (access := self._client.ask(AskAccess())) is None:
-            raise DeploymentError("it has ended; status.json has where its ranks were")
+        if (access := self._ask(AskAccess())) is None:
+            raise self._silence or DeploymentError("it has ended; status.json has where its ranks were")
         return access.plan
 
     def _log(self) -> str:
         """Without the request log."""
-        lines = [line for lines in self._client.lines(follow=False) for line in lines if not line.request]
+        pages = [self._registry.kept_lines(self._client.record)] if self._silence else self._client.lines(follow=False)
+        lines = [line for lines in pages for line in lines if not line.request]
         return "".join(line.shown() for line in lines if self._shows_output or _is_ours(line))
 
 

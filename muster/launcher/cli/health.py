@@ -38,6 +38,8 @@ def health(address: str | None, tested: str | None, cleared: str | None, as_json
     """Show each node's and GPU's state, and what has happened to them."""
     if tested and cleared:
         raise ConfigError("--retest clears what passes, and --clear needs no test; keep one")
+    if "" in (tested, cleared):
+        raise ConfigError("--retest and --clear take NODE or NODE:GPU, and this one is empty")
     if jobs_url(address):
         raise ConfigError("muster health needs the Ray cluster's own address, such as HOST:6379, on one of its nodes")
     with open_nodes(ClusterSettings(address=address)) as (reach, targets, _):

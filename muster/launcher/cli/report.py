@@ -40,13 +40,21 @@ def report(name: str | None, output: Path, address: str | None, with_output: boo
         client = closers.enter_context(contextlib.closing(Client(registry, choose(registry, name, or_last=True))))
         reach, nodes, _ = closers.enter_context(open_nodes(ClusterSettings(address=address)))
         with err.status("gathering"):
-            gathered = BugReport(client, reach, nodes, with_output=with_output)
+            gathered = BugReport(registry, client, reach, nodes, with_output=with_output)
             files = gathered.files({"health.json": lambda: look(reach, nodes)})
     try:
-        write_private(output, _archive(client.record.name, files))
+        _write(output, _archive(client.record.name, files))
     except OSError as error:
         raise ConfigError(f"cannot write {output}: {error.strerror}") from None
     err.print(plain_text(f"Wrote {output}, with {listed(list(files), len(files))}."))
+
+
+def _write(path: Path, data: bytes) -> None:
+    """A link, a pipe or a device such as /dev/stdout is written to, and stays what it is."""
+    if path.exists() and not path.is_file():
+        path.write_bytes(data)
+    else:
+        write_private(path.resolve(), data)
 
 
 def _archive(folder: str, files: Mapping[str, bytes]) -> bytes:

@@ -84,13 +84,17 @@ class Client:
         try:
             answer = self.ask(AskStatus())
         except NoController as silence:
-            if (latest := self.record.latest) is None:
-                raise
-            state = "degraded" if latest.state == "serving" else latest.state
-            return replace(latest, state=state, detail=f"{silence}. This is how things last stood")
+            return self.last_status(silence)
         if (status := self.record.final if answer is None else answer.status) is None:
             raise self.killed()
         return status
+
+    def last_status(self, silence: NoController) -> Status:
+        """As its record has it. Raises `silence` if that has none."""
+        if (latest := self.record.latest) is None:
+            raise silence
+        state = "degraded" if latest.state == "serving" else latest.state
+        return replace(latest, state=state, detail=f"{silence}. This is how things last stood")
 
     def killed(self) -> DeploymentError:
         record = self.record

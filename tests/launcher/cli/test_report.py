@@ -1,6 +1,7 @@
 """`muster report`."""
 
 import json
+import os
 import sys
 import tarfile
 
@@ -10,7 +11,13 @@ from click.testing import CliRunner
 from muster.diagnostics.examine import glance
 from muster.errors import ConfigError
 from muster.launcher.api import report
+from muster.launcher.cli import report as report_command
 from muster.launcher.cli.main import cli
+from muster.launcher.registry.client import Client, NoController
+from muster.launcher.registry.local import LocalRegistry
+from muster.protocol.records import Entry, LogLine, Record
+from muster.protocol.wire import Endpoint
+from muster.topology.probe import local_node
 from tests.launcher.workloads.test_running import run  # noqa: F401
 from tests.support.keys import add_key
 from tests.support.llama import llama
@@ -61,6 +68,34 @@ def test_it_has_all_of_a_deployment_but_its_secrets_and_prompts_also_after_its_e
     )
     with pytest.raises(ConfigError, match="there is no folder"):
         CliRunner().invoke(cli, ["report", "reported", "--output", "/no/such/r.tar.gz"], catch_exceptions=False)
+
+
+def test_a_controller_that_hangs_is_waited_for_once_and_leaves_its_stack_and_its_log(files_of, monkeypatch):
+    line = LogLine(1, 0.0, None, "its last words")
+    record = Record(
+        name="hung", model="m", url="", host=local_node().name, pid=os.getpid(), started=1, control=Endpoint("", b"")
+    )
+    asked = []
+
+    def ask(client, question):
+        asked.append(question)
+        raise NoController("it has not answered")
+
+    monkeypatch.setattr(report_command, "choose", lambda *_, **__: Entry(record, running=True))
+    monkeypatch.setattr(Client, "ask", ask)
+    monkeypatch.setattr(LocalRegistry, "kept_lines", lambda *_: [line])
+    files = files_of("hung")
+    assert len(asked) == 1 and "status.json: it has not answered" in files["missing.txt"]
+    assert "its last words" in files["log.txt"] and f"the controller, pid {os.getpid()}" in files["stacks.txt"]
+
+
+def test_a_pipe_and_a_link_stay_what_they_are(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (link := tmp_path / "link").symlink_to(tmp_path / "target")
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        for path in (pipe, link):
+            report_command._write(path, b"data")
+        assert reader.read() == link.read_bytes() == b"data" and pipe.is_fifo() and link.is_symlink()
 
 
 def test_what_a_program_printed_is_there_only_when_asked_for(files_of, run):  # noqa: F811
