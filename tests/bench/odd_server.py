@@ -18,6 +18,7 @@ class OddServer:
     tokens_a_word: int = 1
     ends_after: int | None = None  # tokens, unless ignore_eos is set
     refuses: tuple[str, ...] = ()  # any body that has one of these words
+    most_words: int = 1 << 30  # of a prompt
     models: tuple[str, ...] | None = ("mock",)
     routes: tuple[str, ...] = ("/v1/completions", "/v1/chat/completions")
     key: str | None = None
@@ -77,6 +78,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(404, {"detail": "Not Found"})
         if any(f'"{word}"' in json.dumps(body) for word in odd.refuses) or isinstance(body.get("prompt"), list):
             return self.answer(422, {"detail": "No."})
+        if len(body.get("prompt", "").split()) > odd.most_words:
+            return self.answer(400, {"detail": "Too long."})
         limit, place = body.get("max_tokens") or body["max_completion_tokens"], -1
         with odd.lock:
             if limit > 2:

@@ -42,6 +42,12 @@ def test_with_a_concurrency_times_are_ignored_and_a_sessions_turns_wait_for_each
     assert len({body["prompt"][:100] for body in server.bodies[1:]}) == 2
 
 
+def test_a_request_that_is_too_long_for_the_server_is_told_to_scale(tmp_path):
+    (path := tmp_path / "trace.jsonl").write_text(TEXT)
+    with OddServer(most_words=1000) as server:
+        assert "--scale shrinks them" in error_of(server.url, **ONLY | {"trace": path})
+
+
 @pytest.mark.parametrize(
     ("content", "options", "said"),
     [
@@ -49,6 +55,7 @@ def test_with_a_concurrency_times_are_ignored_and_a_sessions_turns_wait_for_each
         (TEXT + '{"timestamp": 1}', {}, "line 4, is no request in Mooncake's form: Object missing required field"),
         (TEXT.replace("1100", "48"), {}, "line 1, has 3 hash_ids for 48 tokens"),
         (TEXT, {"scale": "nan"}, "--scale takes a number from 0.01 to 16"),
+        (TEXT, {"concurrency": 4}, "3 requests of the trace cannot keep 4 open"),
         (TEXT, {"turns": 2}, "--turns and --trace exclude each other"),
         (TEXT, {"speed": 2, "concurrency": 1}, "--speed and --concurrency exclude each other"),
         (TEXT, {"trace": "missing.xz"}, "missing.xz cannot be read as a trace"),

@@ -12,6 +12,7 @@ from click.core import ParameterSource
 from muster.bench.reporting import Outputs, output_options
 from muster.bench.serve.report import MOST_OPEN, Pace, plot, print_tables
 from muster.bench.serve.trace import Trace, read_entries
+from muster.configs.wording import counted
 from muster.errors import ConfigError, DeploymentError
 
 _MAX_RATE = 10_000
@@ -143,6 +144,7 @@ def serve(
         prefixes=prefixes or 1,
         turns=turns,
         as_ids=token_ids,
+        if_too_long=" (that is the trace's largest request; --scale shrinks them all)" if trace else "",
     )
     load = Load(paces=levels, shape=shape, seed=seed, trace=trace)
     report = asyncio.run(measure(target, api_key.strip(), model, load, timeout))
@@ -173,7 +175,12 @@ def _trace_paces(trace: Trace, concurrencies: tuple[str, ...]) -> dict[Pace, int
     """At its own times, its one level has its mean rate."""
     count, span_ms = len(trace.entries), trace.entries[-1].timestamp - trace.entries[0].timestamp
     if concurrencies:
-        return _paces(concurrencies, (), count, 1)
+        levels = _levels(concurrencies)
+        if count < levels[-1]:
+            raise ConfigError(
+                f"{counted(count, 'request')} of the trace cannot keep {levels[-1]} open at once; lower --concurrency"
+            )
+        return {Pace(level): count for level in levels}
     if not span_ms:
         return {Pace(min(count, MOST_OPEN)): count}
     return {Pace(rate=float(f"{1000 * count * trace.speed / span_ms:.3g}")): count}
@@ -186,13 +193,15 @@ def _paces(concurrencies: tuple[str, ...], rates: tuple[str, ...], requests: int
     if rates:
         paces = _numbers("--request-rate", rates, r"[0-9]{0,9}\.?[0-9]{1,9}", 0.01, _MAX_RATE, "0.5,2,8")
         return {Pace(rate=rate): requests or turns * max(16, round(_RATE_S * rate)) for rate in paces}
-    levels = list(
-        map(int, _numbers("--concurrency", concurrencies or ("1,8,32",), "[0-9]{1,9}", 1, MOST_OPEN, "1,8,32"))
-    )
+    levels = _levels(concurrencies or ("1,8,32",))
     if requests is not None and math.ceil(requests / turns) < levels[-1]:
         within = f" in {turns} turns" if turns > 1 else ""
         raise ConfigError(f"--requests {requests}{within} cannot keep {levels[-1]} open at once; lower --concurrency")
     return {Pace(level): requests or turns * max(16, 4 * level) for level in levels}
+
+
+def _levels(concurrencies: tuple[str, ...]) -> list[int]:
+    return list(map(int, _numbers("--concurrency", concurrencies, "[0-9]{1,9}", 1, MOST_OPEN, "1,8,32")))
 
 
 def _numbers(flag: str, given: tuple[str, ...], pattern: str, least: float, most: int, example: str) -> list[float]:

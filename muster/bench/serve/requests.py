@@ -47,6 +47,7 @@ class Shape:
     prefixes: int = 1  # that the conversations share among them
     turns: int = 1
     as_ids: bool = False  # also for a server that takes text
+    if_too_long: str = ""  # the advice to add when the server refuses that size
 
     @property
     def longest_prompt(self) -> int:
@@ -108,7 +109,7 @@ def conversations(form: Form, shape: Shape, requests: int, dice: random.Random) 
 
 async def agree_on_form(client: Client, model: str | None, shape: Shape, seed: int) -> Form:
     """Ends with one request of the full size, which warms the server up and shows that the size is allowed."""
-    dice = random.Random(f"{seed} probes")
+    dice, url = random.Random(f"{seed} probes"), client.target.base_url + client.target.route
 
     async def send(form: Form) -> Reply:
         return await client.stream(form.body([form.draw(dice, form.length)]), form.new_tokens)
@@ -144,10 +145,13 @@ async def agree_on_form(client: Client, model: str | None, shape: Shape, seed: i
                 words_a_token = more / (long - short)
                 length = max(1, 1 + round((length - short) * words_a_token))
         form = replace(form, length=length, words_a_token=words_a_token, new_tokens=shape.new_tokens)
-        await send(replace(form, length=length + round((shape.longest_prompt - shape.prompt_tokens) * words_a_token)))
     except RequestFailed as failure:
         hint = "" if failure.status not in (404, 405) or plain.chat else " (for a server with only chat, add --chat)"
-        raise _fatal(client.target.base_url + client.target.route, failure, hint) from None
+        raise _fatal(url, failure, hint) from None
+    try:
+        await send(replace(form, length=length + round((shape.longest_prompt - shape.prompt_tokens) * words_a_token)))
+    except RequestFailed as failure:
+        raise _fatal(url, failure, shape.if_too_long if failure.status in (400, 413, 422) else "") from None
     return form
 
 
