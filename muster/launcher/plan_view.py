@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from muster.configs.wording import counted, in_units
+from muster.topology.host_cache import tier_limits
 from muster.topology.plan import Plan, RankPlan
 
 STAGE_COLOURS = ("cyan", "yellow", "green", "magenta", "blue", "red")
@@ -56,6 +57,19 @@ def render_plan(plan: Plan, *, started: bool = False) -> RenderableType:
 
     Names and warnings go in as Text, never as markup. Our own marks are ASCII, which every terminal can show.
     """
+    parts, ranks = _pool(plan, started), plan.ranks
+    if plan.prefill is not None:
+        parts += [Text("\nPrefill replicas", "bold"), *_pool(plan.prefill, started), Text()]
+        ranks += plan.prefill.ranks
+    if sizes := tier_limits(ranks).values():  # a node has one tier for both pools
+        span = " to ".join(dict.fromkeys(in_units(size) for size in (min(sizes), max(sizes))))
+        parts.append(Text(f"Each node keeps up to {span} of the cache in host memory."))
+    if not started:
+        parts += [Text.assemble("\n", ("warning: ", "bold yellow"), warning) for warning in plan.warnings]
+    return Group(*parts)
+
+
+def _pool(plan: Plan, started: bool) -> list[RenderableType]:
     nodes: dict[str, list[RankPlan]] = defaultdict(list)
     for rank in plan.ranks:
         nodes[rank.node].append(rank)
@@ -66,11 +80,7 @@ def render_plan(plan: Plan, *, started: bool = False) -> RenderableType:
     if plan.precision is not None:
         parts += [Text(), _stage_table(plan, started), Text(), _formats(plan)]
         parts += [] if started else [_forecast(plan)]
-    if plan.prefill is not None:
-        parts += [Text("\nPrefill replicas", "bold"), render_plan(plan.prefill, started=started)]
-    if not started:
-        parts += [Text.assemble("\n", ("warning: ", "bold yellow"), warning) for warning in plan.warnings]
-    return Group(*parts)
+    return parts
 
 
 def _heading(plan: Plan, nodes: int) -> Text:
@@ -87,11 +97,7 @@ def _formats(plan: Plan) -> Text:
     if plan.precision.int4_experts:
         weights += " with 4-bit experts"
     cache = "FP8" if plan.precision.fp8_cache else plan.precision.dtype
-    formats = Text(f"Weights in {weights}, cache in {cache}, context of {plan.context_length:,} tokens.")
-    if sizes := {rank.host_cache_bytes for rank in plan.ranks if rank.host_cache_bytes}:
-        span = " to ".join(dict.fromkeys(in_units(size) for size in (min(sizes), max(sizes))))
-        formats.append(f"\nEach node keeps up to {span} of the cache in host memory.")
-    return formats
+    return Text(f"Weights in {weights}, cache in {cache}, context of {plan.context_length:,} tokens.")
 
 
 def _forecast(plan: Plan) -> Text:

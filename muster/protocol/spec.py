@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from muster.configs.settings import Settings
 from muster.configs.source import ModelSource
+from muster.configs.wording import counted
 from muster.protocol.directives import Directive, Mode, WeightOp, WeightSet
 from muster.protocol.status import StoredError
 from muster.version import __version__
@@ -98,6 +99,11 @@ class Target(msgspec.Struct, frozen=True):
     @property
     def all_replicas(self) -> int:
         return self.replicas + self.prefill_replicas
+
+    def describe(self) -> str:
+        """Its counts."""
+        prefill = f" and {counted(self.prefill_replicas, 'prefill replica')}" if self.prefill_replicas else ""
+        return counted(self.replicas, "replica") + prefill
 
     def resized(self, size: int | None, role: str = MAIN) -> "Target":
         """A pool that has had replicas stays, if only to retire them."""

@@ -2,6 +2,9 @@
 
 import asyncio
 
+from msgspec.structs import replace
+
+from muster.launcher.controller.changes import edited
 from muster.launcher.controller.host_caches import LINGER_S
 from muster.launcher.controller.revisions import successor
 from muster.protocol.edits import Drain, Rollback, Scale
@@ -46,12 +49,21 @@ async def test_a_prefill_pool_that_does_not_fit_or_start_is_undone(it):
 
 
 @scene(nodes=2)
+async def test_a_rollback_that_changes_no_setting_still_tells_what_it_changes(it):
+    await it.start()
+    first = it.spec.wanted
+    spec = replace(it.spec, revisions=(first, replace(first, number=2)), previous=2)
+    assert edited(spec, Rollback(id="back"), on_gpus=False).changes[-1].details == ("revision: 1 -> 2",)
+
+
+@scene(nodes=2)
 async def test_the_first_prefill_replica_rolls_the_others_out_only_if_they_have_no_tier(it):
     await it.start()
     before = it.spec.wanted
     assert (await it.outcome(it.update(prefill_replicas=1)))[0] is None
     assert pools(it) == [("main", 1), ("prefill", 1)] and len(tiers(it)) == 2
     assert successor(before, it.spec.wanted.settings, before.content, 2, on_gpus=False).number == 2
+    assert it.controller.journal.events[-1].message == "Revision 1 serves with 1 replica and 1 prefill replica"
 
 
 @scene(nodes=3)

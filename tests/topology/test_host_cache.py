@@ -1,3 +1,6 @@
+import re
+from functools import partial
+
 import pytest
 from rich.console import Console
 
@@ -8,6 +11,7 @@ from muster.launcher.planning import plan_from
 from muster.topology.host_cache import tier_limits
 from muster.topology.inventory import Gpu, Node
 from muster.topology.planner import make_plan
+from muster.topology.pools import with_prefill
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.engines import worker_spec
 
@@ -45,12 +49,14 @@ def test_on_gpus_it_is_on_unless_it_is_turned_off_and_leaves_room_for_sleeping_w
 def test_auto_takes_only_the_part_of_its_own_gpus_and_grows_with_the_replicas():
     gpus = tuple(Gpu(id=number, device=str(number)) for number in range(4))
     node = Node(name="shared", gpus=gpus, taken_gpus=4, memory_bytes=160 * GIB)
+    geometry = worker_spec("llama").geometry
     two, one, given = (
-        make_plan(settings(**options), (node,), worker_spec("llama").geometry).ranks
-        for options in ({"dp": 2}, {}, {"host_cache_gib": 7})
+        make_plan(settings(**options), (node,), geometry).ranks for options in ({"dp": 2}, {}, {"host_cache_gib": 7})
     )
     assert [rank.host_cache_bytes for rank in two] == [20 * GIB] * 2
     assert [tier_limits(ranks)["shared"] // GIB for ranks in (one, two + one, given * 2, two + given)] == [10, 30, 7, 7]
+    pools = with_prefill(settings(dp=2, prefill_replicas=1), (node,), partial(make_plan, geometry=geometry))
+    assert re.findall("keeps up to (.*) of the cache", shown(pools)) == ["30.0 GiB"]
 
 
 def test_a_size_that_a_node_lacks_is_warned_of():

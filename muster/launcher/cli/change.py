@@ -8,7 +8,6 @@ import click
 
 from muster.configs.cluster import InventorySettings
 from muster.configs.options import SECTIONS, names_of
-from muster.configs.wording import counted
 from muster.launcher.cli.manage import force_option, jobs_url
 from muster.launcher.cli.options import setting_options
 from muster.launcher.cli.peer_flags import SettingsCommand
@@ -162,5 +161,5 @@ def _change(
             err.print(f"The change goes on; `muster status {name}` shows how far it is.")
             raise
     verb = "serves" if change.details else "already serves"
-    done = done or f"{verb} revision {target.revision} with {counted(target.replicas, 'replica')}"
+    done = done or f"{verb} revision {target.revision} with {target.describe()}"
     return err.print(f"{name} {done}.")

@@ -44,6 +44,8 @@ def edited(spec: Spec, edit: Scale | Update | Rollback | Upgrade, *, on_gpus: bo
     else:
         summary = "changing its settings" if asked is None else f"scaling to {counted(replicas, 'replica')}"
     details = differences(current, revision)
+    if is_new and not details:  # it differed only in what a rollback leaves as it is
+        details.append(f"revision: {current.number} -> {revision.number}")
     if replicas != before:
         details.append(f"replicas: {before} -> {replicas}")
     named = None if isinstance(edit, Scale) else revision.number

@@ -127,7 +127,7 @@ class SpecEditor:
         before, self._spec = self._spec, settled(self._spec)
         if any(each.details for each in before.open_changes):
             target = self._spec.target
-            self._journal.note(f"Revision {target.revision} serves with {counted(target.replicas, 'replica')}")
+            self._journal.note(f"Revision {target.revision} serves with {target.describe()}")
 
     def revert(self, error: MusterError, *, for_lack_of_room: bool) -> None:
         self._journal.note(f"{capitalized(self._spec.open_changes[-1].summary)} failed: {error}", "error")
