@@ -16,8 +16,9 @@ from muster.system.processes import ProcessId
 _LOOKS, _LONGEST_PAUSE_S = 10, 10
 _BUSY, _HELPERS_BUSY = 0.25, 0.1  # of a core. Threads and workers that only poll use less.
 _IDLE_BYTES_A_S = 4096
-# Where PyTorch waits by waking again and again: for the other ranks to join, and for a DataLoader's worker.
-_POLLING_FRAME = re.compile(r"/torch/distributed/rendezvous\.py|/torch/utils/data/dataloader\.py.*_try_get_data")
+# PyTorch polls in two places: for a DataLoader's worker, and for the other ranks to join, which moves 5 KiB a second.
+_LOADING, _JOINING = re.compile(r"/torch/utils/data/.*_try_get_data"), re.compile(r"/torch/distributed/rendezvous\.py")
+_JOINING_BYTES_A_S = 1 << 16
 
 
 class _Usage(NamedTuple):
@@ -45,25 +46,27 @@ class Progress:
         main, before, last = main_process(self._process.pid), self._usage, self.standstill
         has_printed, self.has_printed = self.has_printed, False
         self._usage = now = _usage(psutil.Process(self._process.pid), main)
-        if before is None or has_printed or _works_apart(before, now, elapsed_s):
+        if before is None or has_printed or abs(now.helpers_cpu_s - before.helpers_cpu_s) > _HELPERS_BUSY * elapsed_s:
             self.standstill = None
             return
         spins = now.cpu_s - before.cpu_s > _BUSY * elapsed_s
+        runs = spins or now.switches != before.switches or main.status() == psutil.STATUS_RUNNING
+        bytes_a_s = abs(now.io_bytes - before.io_bytes) / elapsed_s
         seconds = (last.seconds if last else 0) + min(elapsed_s, 2 * self._pause_s)  # the whole job may be suspended
-        if not (spins or now.switches != before.switches or main.status() == psutil.STATUS_RUNNING):
+        if not runs and bytes_a_s <= _IDLE_BYTES_A_S:
             self.standstill = Standstill(seconds, (last and last.stack) or stack_of(main.pid))
-        elif stack := self._waiting_stack(main.pid, is_quiet=not spins and now.io_bytes == before.io_bytes):
+        elif stack := self._waiting_stack(main.pid, bytes_a_s, spins=spins):
             self.standstill = Standstill(seconds if last and last.stack == stack else 0, stack, spins)
         else:
             self.standstill = None
 
-    def _waiting_stack(self, pid: int, *, is_quiet: bool) -> str | None:
-        """That of a main thread that runs, if it may only be waiting all the same."""
-        if self._gpus_are_idle():  # a rank that waits for NCCL keeps its core busy
+    def _waiting_stack(self, pid: int, bytes_a_s: float, *, spins: bool) -> str | None:
+        """That of a process which does something, if it may only be waiting all the same."""
+        if bytes_a_s <= _IDLE_BYTES_A_S and self._gpus_are_idle():  # a rank that waits for NCCL keeps its core busy
             return stack_of(pid)
-        if is_quiet and (stack := stack_of(pid)) and _POLLING_FRAME.search(stack):
-            return stack
-        return None
+        if spins or bytes_a_s > _JOINING_BYTES_A_S or not (stack := stack_of(pid)):
+            return None
+        return stack if _JOINING.search(stack) or (_LOADING.search(stack) and not bytes_a_s) else None
 
     def _keep_looking(self) -> None:
         while self._process.find():
@@ -84,9 +87,3 @@ def _usage(root: psutil.Process, main: psutil.Process) -> _Usage:
             with contextlib.suppress(AttributeError):  # a kernel that does not count them
                 io_bytes += (counters := process.io_counters()).read_chars + counters.write_chars
     return _Usage(cpu_s, sum(main.num_ctx_switches()), helpers_cpu_s, io_bytes)
-
-
-def _works_apart(before: _Usage, now: _Usage, elapsed_s: float) -> bool:
-    """From its main process's computing."""
-    has_helpers = abs(now.helpers_cpu_s - before.helpers_cpu_s) > _HELPERS_BUSY * elapsed_s
-    return has_helpers or abs(now.io_bytes - before.io_bytes) > _IDLE_BYTES_A_S * elapsed_s

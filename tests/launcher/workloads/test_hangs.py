@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,7 +17,7 @@ from tests.support import sleeper
 from tests.support.deployments import wait_for
 
 SLEEPER = f"exec {sys.executable} {sleeper.__file__}"
-POLLING = "exec(compile('def _try_get_data():\\n while 1: time.sleep(0.01)\\n_try_get_data()', {!r}, 'exec'))"
+POLLING = "exec(compile('def _try_get_data():\\n while 1: time.sleep(0.01); {}\\n_try_get_data()', {!r}, 'exec'))"
 IN_A_COLLECTIVE = '  File "/x/torch/distributed/distributed_c10d.py", line 1, in all_reduce'
 
 
@@ -50,24 +51,36 @@ def test_without_the_flag_status_says_stuck_until_it_goes_on(run):  # noqa: F811
     [
         ("time.sleep(600)", False, True),
         ("while 1: time.sleep(0.01)", False, False),
-        (POLLING.format("/torch/distributed/rendezvous.py"), False, True),
-        (POLLING.format("/torch/utils/data/dataloader.py"), False, True),
+        (POLLING.format("os.read(0, 100)", "/torch/distributed/rendezvous.py"), False, True),
+        (POLLING.format("pass", "/torch/utils/data/dataloader.py"), False, True),
+        (POLLING.format("os.read(0, 1)", "/torch/utils/data/dataloader.py"), False, False),
         ("while 1: pass", False, False),
         ("while 1: pass", True, True),
         ("while 1: open('/dev/null', 'wb').write(bytes(1 << 20))", True, False),
     ],
-    ids=["asleep", "light work", "joining", "loading", "computing", "spinning beside an idle GPU", "writing"],
+    ids=[
+        "asleep",
+        "light work",
+        "joining",
+        "a loader that hangs",
+        "a slow loader",
+        "computing",
+        "spinning beside an idle GPU",
+        "writing",
+    ],
 )
 def test_what_counts_as_progress(code, gpu_is_idle, stands_still):
-    command = ["sh", "-c", '"$@"; true', "-", sys.executable, "-S", "-uc", f"import time; print()\n{code}"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as wrapper:
+    command = ["sh", "-c", '"$@"; true', "-", sys.executable, "-S", "-uc", f"import os, time; print()\n{code}"]
+    with Path("/dev/zero").open() as zeros, subprocess.Popen(command, stdin=zeros, stdout=subprocess.PIPE) as wrapper:
         identity = ProcessId.of(wrapper.pid)
         try:
             wrapper.stdout.readline()
             progress, (program,) = Progress(identity, 100, lambda: gpu_is_idle), psutil.Process(wrapper.pid).children()
 
             def usage():
-                return program.io_counters().write_chars if "write" in code else program.num_ctx_switches()
+                if "write" in code or "read" in code:
+                    return program.io_counters()
+                return program.num_ctx_switches()
 
             def look():
                 progress.look(0.1)
