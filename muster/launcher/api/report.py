@@ -75,11 +75,10 @@ class BugReport:
         return None
 
     def _read_status(self) -> Status:
-        answer = self._ask(AskStatus())
-        if self._silence is not None:
-            status = self._client.last_status(self._silence)
-        else:
-            status = self._client.status() if answer is None else answer.status
+        answer, client = self._ask(AskStatus()), self._client
+        status = answer.status if answer else client.record.final
+        if status is None:
+            status = client.last_status(self._silence or client.killed())
         self._status = status
         if self._shows_output:
             return status

@@ -89,7 +89,7 @@ class Client:
             raise self.killed()
         return status
 
-    def last_status(self, silence: NoController) -> Status:
+    def last_status(self, silence: DeploymentError) -> Status:
         """As its record has it. Raises `silence` if that has none."""
         if (latest := self.record.latest) is None:
             raise silence
