@@ -59,6 +59,7 @@ class Route(msgspec.Struct, frozen=True, kw_only=True):
     nodes: tuple[str, ...] = ()  # if they keep a host tier for it
     prefills: bool = False  # it is of the prefill pool
     slowdown: float = 1.0  # of its slowest rank, if that is a straggler
+    epoch: str = ""  # as in `WeightSet`
 
 
 class Model(msgspec.Struct, frozen=True, kw_only=True):

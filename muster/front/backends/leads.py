@@ -32,7 +32,7 @@ class Leads:
             self._disconnect(start, crashes.get(start))
         for start, route in routes.items():
             if start in self._sessions:
-                router.links[start].route = route
+                router.renew(route)
             else:
                 self._connect(route)
         router.route()

@@ -69,6 +69,10 @@ class PrefixPolicy:
         """Of another front."""
         self._remember(placed, self._prefixes.held(placed.keys))
 
+    def forget(self) -> None:
+        """When all caches have been emptied."""
+        self._prefixes = Prefixes()
+
     def take_news(self) -> list[Placed]:
         """For the other fronts to learn."""
         news, self._news = self._news, []

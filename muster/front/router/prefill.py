@@ -29,9 +29,8 @@ def prefilling(work: Work, links: Sequence[Link], held: Held, holders: Holders) 
     ]
     if not able or work.made or work.suspect or all(link.route.prefills for link in links):
         return []
-    blocks = max(
-        (held[each] for each in held if holders.has_tiers(each) and not holders.routes[each].prefills), default=0
-    )
+    routes = [holders.routes[start] for start in held if holders.has_tiers(start)]
+    blocks = max((held[each.start] for each in routes if each.model == work.model and not each.prefills), default=0)
     # Blocks grow with a prompt, so most of the first that differs may well be cached.
     uncached = work.prompt.size - (next(islice(block_ends(), blocks, None)) if blocks else 0)
     least = min(_LONG_TOKENS, _LONG_SHARE * able[0].route.max_request_tokens)

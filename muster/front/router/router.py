@@ -150,6 +150,13 @@ class Router:
         self.prefixes.holders.meet(route)
         return link
 
+    def renew(self, route: Route) -> None:
+        """Of a start that it has already."""
+        link = self.links[route.start]
+        if route.epoch != link.route.epoch:
+            self.prefixes.forget()
+        link.route = route
+
     def remove(self, link: Link, crash: str | None = None) -> None:
         del self.links[link.route.start]
         self._set_limit(link.route.model)

@@ -18,9 +18,10 @@ def routing_table(status: StatusBuilder, tiers: dict[str, Endpoint]) -> RoutingT
     routes: dict[ReplicaPhase, list[Route]] = {ReplicaPhase.SERVING: [], ReplicaPhase.STARTING: []}
     for replica in status.replicas:
         if (service := replica.state.service) is not None and replica.state.phase in routes:
+            revision = spec.revision(replica.state.revision)
             route = Route(
                 start=replica.current_start,
-                model=spec.revision(replica.state.revision).compatibility_id,
+                model=revision.compatibility_id,
                 backend=service.backend,
                 inbox=service.inbox,
                 max_request_tokens=service.max_request_tokens,
@@ -29,6 +30,7 @@ def routing_table(status: StatusBuilder, tiers: dict[str, Endpoint]) -> RoutingT
                 nodes=tuple(replica.nodes) if replica.places[0].host_cache_bytes else (),
                 prefills=replica.state.pool == PREFILL,
                 slowdown=replica.attempt.slowdown if replica.attempt else 1.0,
+                epoch=spec.weights_of(revision).epoch,
             )
             routes[replica.state.phase].append(route)
     is_changing = spec.stop_by is not None or spec.maintenance is not None

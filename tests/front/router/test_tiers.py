@@ -4,7 +4,8 @@ import random
 
 from msgspec.structs import replace
 
-from muster.protocol.fronts import Start
+from muster.front.router.prefixes import block_keys
+from muster.protocol.fronts import Placed, Start
 from muster.protocol.wire import Endpoint
 from tests.front.router.simulation import VOCAB, Lead, World, expected, received
 
@@ -82,6 +83,20 @@ def test_only_a_long_prompt_that_is_mostly_new_goes_to_a_prefill_replica():
     world.settle()
     assert sent(world, text(100_000) + text(5000, 2))[0] == 0
     assert sent(world, text(3000) + text(9000, 3)) == (1, ["a"])
+
+
+def test_a_prompt_is_new_again_after_a_flush_or_with_another_model():
+    world = world_of("a", "b", prefills=[1])
+    router = world.routers[0]
+    main = router.links[Start(0, 0)].route
+    for change in (
+        lambda: router.renew(replace(main, epoch="flushed")),
+        lambda: router.prefixes.holders.meet(replace(main, model=main.model + 1)),
+    ):
+        router.prefixes.learn(Placed(main.start, block_keys(text(3000))))
+        assert sent(world, text(3000))[0] == 0
+        change()
+        assert sent(world, text(3000))[0] == 1
 
 
 def test_either_pool_does_both_without_the_other():

@@ -92,13 +92,15 @@ def test_a_prefill_replica_computes_long_new_prompts_and_the_others_do_without_i
     def steps():
         return [rank.steps for rank in served.status().ranks]
 
-    with llama(prefill_replicas=1, prefill_pp=2, max_restarts=0) as served:
+    with llama(prefill_replicas=1, prefill_pp=2, max_restarts=0, enable_trainer_routes=True) as served:
         assert [each.role for each in served.status().replicas] == ["main", "prefill"]
         assert (served.plan.pp, served.plan.prefill.pp) == (1, 2)
         assert sources(served, prompt(100, 1)) == ((0, 0, 0, 100), 0)
         assert sources(served, prompt(460)) == ((0, 448, 0, 460 + 13), 0)
         assert sources(served, prompt(460) + prompt(40, 2)) == ((448, 0, 0, 52), 448)
         wait_for(lambda: steps()[1:] == [1, 1])
+        assert post(served, "/flush_cache").json()["success"]
+        assert sources(served, prompt(460)) == ((0, 448, 0, 460 + 13), 0)
 
         os.kill(served.status().ranks[2].pid, signal.SIGKILL)
         wait_for(lambda: served.status().replicas[1].state == "failed", 120)
