@@ -27,7 +27,12 @@ class Prompt:
 
     @cached_property
     def keys(self) -> list[int]:
-        return block_keys(self._numbers, self._salt)
+        if not self._images:
+            return block_keys(self._numbers, self._salt)
+        numbers = list(self._numbers)
+        for image in self._images:  # all have the same tokens
+            numbers[image.start] = int.from_bytes(image.digest)
+        return block_keys(numbers, self._salt)
 
     @cached_property
     def fingerprint(self) -> bytes:

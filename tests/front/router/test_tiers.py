@@ -5,7 +5,9 @@ import random
 from msgspec.structs import replace
 
 from muster.front.router.prefixes import block_keys
+from muster.front.router.work import Prompt
 from muster.protocol.fronts import Placed, Start
+from muster.protocol.requests import Image
 from muster.protocol.wire import Endpoint
 from tests.front.router.simulation import VOCAB, Lead, World, expected, received
 
@@ -97,6 +99,11 @@ def test_a_prompt_is_new_again_after_a_flush_or_with_another_model():
         assert sent(world, text(3000))[0] == 0
         change()
         assert sent(world, text(3000))[0] == 1
+
+
+def test_a_prompt_is_new_from_its_first_other_image_on():
+    one, same, other = (Prompt(text(256), [Image(130, 100, digest, 1, b"")]).keys for digest in (b"a", b"a", b"b"))
+    assert one == same and [key in other for key in one] == [True, True, False, False]
 
 
 def test_either_pool_does_both_without_the_other():
