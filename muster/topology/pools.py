@@ -54,6 +54,7 @@ def with_prefill(settings: Settings, nodes: Inventory, plan: Callable[[Settings,
     try:
         prefill = plan(replace(settings, layout=layout), tuple(sorted(left, key=lambda node: node.own_ranks)))
     except PlanError as error:
-        raise PlanError(f"--prefill-replicas {count} do not fit beside the others: {error}") from None
+        cause = f"--prefill-replicas {count} do not fit beside the others: {error}"
+        raise PlanError(f"{cause}\nFor these replicas, tp and pp are --prefill-tp and --prefill-pp.") from None
     warnings = main.warnings[:-1] if main.is_mostly_idle else main.warnings  # the last is about the GPUs that it leaves
     return replace(main, prefill=replace(prefill, warnings=()), idle_gpus=prefill.idle_gpus, warnings=warnings)

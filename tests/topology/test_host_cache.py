@@ -72,7 +72,7 @@ def test_prefill_replicas_are_planned_on_what_the_others_leave():
     assert (plan_json(plan)["prefill"]["tp"], plan.idle_gpus) == (2, 0) and "Prefill replicas" in shown(plan)
     apart = plan_from(settings(nnodes=2, device="cpu", prefill_replicas=1))
     assert apart.ranks[0].node != apart.prefill.ranks[0].node
-    with pytest.raises(PlanError, match="--prefill-replicas 2 do not fit beside the others"):
+    with pytest.raises(PlanError, match=r"--prefill-replicas 2 do not fit beside the others.*\n.*--prefill-tp"):
         plan_from(settings(**pools | {"prefill_replicas": 2}))
 
 
