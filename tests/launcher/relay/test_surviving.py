@@ -127,6 +127,10 @@ def test_a_dying_engine_s_errors_are_kept_from_the_client_and_a_sound_one_s_are_
     status = deployment.status()
     for rank in status.ranks:
         fakes.tell(rank.pid, "sick")
-    reply = http.post("/v1/completions", json={"prompt": "Hi"})
-    assert reply.json()["choices"][0]["token_ids"] == following("Hi", 16)
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(http.post, "/v1/completions", json={"prompt": "Hi"})
+        wait_for(lambda: len(fakes.notes("request")) >= asked + 4 or reply.done(), 60, "a third try")
+        for rank in status.ranks:  # so that their end finds it there, which is no further loss
+            fakes.tell(rank.pid, "hang")
+    assert reply.result().json()["choices"][0]["token_ids"] == following("Hi", 16)
     recovered(deployment, status.restarts + 2)

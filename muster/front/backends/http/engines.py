@@ -33,6 +33,8 @@ class Engines:
             link = self._links.pop(start)
             for work in link.requests.values():
                 self.stop(work)
+            counted = [work for work in link.requests.values() if start in work.crashes]  # they have met this failure
+            self.router.take_back(link, counted)
             self.router.remove(link, FAILED)
             del self.advances[start.replica]
         for start, route in routes.items():

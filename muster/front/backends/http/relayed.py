@@ -97,14 +97,15 @@ class _Relay:
         """Returns what is left to send: a whole reply, or the end of one that has begun."""
         request, refusals = self._request, 0
         while True:
-            cause = FAILED
+            cause, unwell = FAILED, set(self._unwell)  # before this try
             try:
                 async with request.on_a_replica() as link:
                     return await self._try(link)
             except TimeoutError:
                 pass
             except Broken as error:
-                is_refused, cause = isinstance(error, Unreachable), f"the connection to its replica broke ({error})"
+                is_refused = isinstance(error, Unreachable) or link in unwell
+                cause = f"the connection to its replica broke ({error})"
                 self._engines.shun(request, link, None if is_refused else cause)
                 if is_refused:
                     refusals += 1
@@ -198,9 +199,8 @@ class _Relay:
                 async with self._client.ask(link.route.inbox.url, Message("GET", self._health_path, [], b"")) as reply:
                     await reply.whole()
             if reply.status != 200:
-                kind = Unreachable if link in self._unwell else Broken
                 self._unwell.add(link)
-                raise kind(f"{self._health_path} gives status {reply.status}")
+                raise Broken(f"{self._health_path} gives status {reply.status}")
 
     def _advance(self, link: Link) -> None:
         if self._is_work:
