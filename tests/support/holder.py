@@ -4,6 +4,7 @@ The namespace was made for this process, so all that is in it was started by the
 """
 
 import contextlib
+import itertools
 import os
 import signal
 import sys
@@ -25,9 +26,10 @@ def evict(pid, spare=()):
     for _ in range(500):
         if not (others := set(residents(pid)) - set(spare)):
             return
-        for other in others:
+        # As in a real crash, none lives to tell of another's end.
+        for number, other in itertools.product((signal.SIGSTOP, signal.SIGKILL), others):
             with contextlib.suppress(ProcessLookupError):
-                os.kill(other, signal.SIGKILL)
+                os.kill(other, number)
         time.sleep(0.02)
 
 
