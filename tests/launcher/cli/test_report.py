@@ -89,6 +89,17 @@ def test_a_controller_that_hangs_is_waited_for_once_and_leaves_its_stack_and_its
     assert "its last words" in files["log.txt"] and f"the controller, pid {os.getpid()}" in files["stacks.txt"]
 
 
+def test_one_that_was_killed_has_its_last_status(files_of, monkeypatch):
+    with llama() as deployment:
+        latest = deployment.status()
+    record = Record(
+        name="killed", model="m", url="", host="", pid=1, started=1, control=Endpoint("", b""), latest=latest
+    )
+    monkeypatch.setattr(report_command, "choose", lambda *_, **__: Entry(record, running=False))
+    status = json.loads(files_of("killed")["status.json"])
+    assert status["ranks"][0]["pid"] == latest.ranks[0].pid and "how things last stood" in status["detail"]
+
+
 def test_a_pipe_and_a_link_stay_what_they_are(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     (link := tmp_path / "link").symlink_to(tmp_path / "target")
