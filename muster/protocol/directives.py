@@ -91,6 +91,10 @@ class Directive(Message, frozen=True):
     def goal(self) -> Held:
         return Held(self.id, self.is_prepare, self.mode, self.weights.version)
 
+    def is_due(self, held: Held) -> bool:
+        """Versions of weights only rise. So one with a lower version has come late, and would undo an update."""
+        return self.goal != held and self.weights.version >= held.version
+
 
 class DirectiveAck(msgspec.Struct, frozen=True):
     held: Held = Held()

@@ -86,7 +86,7 @@ class Rank(Process):
 
     def hear(self, payload):
         directive = _to_rank(payload)
-        if isinstance(directive, Directive) and self.held not in (None, directive.goal):
+        if isinstance(directive, Directive) and self.held is not None and directive.is_due(self.held):
             self._obey(directive)
 
     def _start(self):

@@ -23,6 +23,10 @@ def test_the_rules_hold(first):
         run(seed)
 
 
+def test_a_directive_that_comes_late_does_not_undo_new_weights():
+    run(206237)
+
+
 def test_a_seed_replays_exactly_in_any_process():
     code = "from tests.simulation.test_schedules import digest; print(digest())"
     for hash_seed in "12":

@@ -40,7 +40,7 @@ class DirectiveHandler:
     def due(self) -> Directive | None:
         """On a lead."""
         directive = self._heart.directive
-        return directive if directive.goal != self._heart.acked.held else None
+        return directive if directive.is_due(self._heart.acked.held) else None
 
     def obey(self, directive: Directive) -> None:
         """Raises if it cannot be carried out, as the rank is then of no use, unless it is only to be prepared."""
