@@ -25,7 +25,7 @@ class Compressed:
     def __init__(self, parts: Parts, weights: CompressedWeights, backend: CompressedBackend) -> None:
         self._kernels, self._backend, self._eps = parts.kernels, backend, parts.geometry.norm_eps
         self._sizes = sizes = weights.sizes
-        self._sides = SideStream(parts.loader.device), SideStream(parts.loader.device, 2)
+        self._entries_side, self._keys_side = SideStream(parts.loader.device), SideStream(parts.loader.device, lane=1)
         self._down = self.reader = parts.matrix(weights.down)
         self._up, self._out = parts.matrix(weights.up), parts.matrix(weights.out)
         self._query_norm, self._norm = parts.vector(weights.query_norm), parts.vector(weights.key_norm)
@@ -65,21 +65,21 @@ class Compressed:
         self._backend.remember([self._window], [keys])
 
     def __call__(self, x: Normed, flow: Flow) -> Tensor:
-        kernels, backend, sizes, (side, second) = self._kernels, self._backend, self._sizes, self._sides
+        kernels, backend, sizes = self._kernels, self._backend, self._sizes
         table = flow.compressed_table if self._compressors else flow.rope_table
         assert table is not None
         projected: list[Tensor] = []
         if self._compressors:
-            with side.fork():  # the last one's entries are wanted first, if they are the indexer's
+            with self._entries_side.fork():  # the last one's entries are wanted first, if they are the indexer's
                 projected += kernels.scores(x.values, self._plain).split(self._plain_widths, 1)
                 backend.compress(self._compressors[-1], projected[len(self._compressors) - 1], table)
         narrow, unnormed = kernels.linear(x, self._down).split([sizes.q_lora_rank, sizes.head_dim], 1)
-        with second.fork():
+        with self._keys_side.fork():
             own = backend.own_keys(unnormed, self._norm, flow.positions, table)
         query = kernels.normed_linear(narrow, self._query_norm, self._eps, self._up)
         query, index_query = query.tensor_split([len(self._sinks) * sizes.head_dim], 1)
-        side.join()
-        second.join()
+        self._entries_side.join()
+        self._keys_side.join()
 
         given = self._window, own, query.unflatten(1, (-1, sizes.head_dim)), self._sinks, table
         if flow.block_rows is not None:
@@ -95,7 +95,7 @@ class Compressed:
         first, *indexer = self._compressors
         chosen = None
         if indexer:  # the scores are only ranked, so their positive scale is left out
-            with self._sides[0].fork():
+            with self._entries_side.fork():
                 self._backend.compress(first, projected[0], table)
             query, gates = self._backend.prepare(
                 index_query.unflatten(1, (-1, self._sizes.index_dim)), projected[2], table
@@ -104,7 +104,7 @@ class Compressed:
             chosen = outside_graph(
                 select, query, gates, place=query.new_empty(len(query), self._sizes.topk, dtype=torch.int32)
             )
-            self._sides[0].join()
+            self._entries_side.join()
         return Far(first.entries, len(first.bias), chosen)
 
     def _projected(self, mixed: Tensor) -> Tensor:

@@ -83,8 +83,8 @@ class Request:
         for start in range(len(self.keys) * PAGE_TOKENS, pages * PAGE_TOKENS, PAGE_TOKENS):
             tokens = self.tokens[start : start + PAGE_TOKENS + lookahead]
             images = b""
-            for each in self.images_in(start, len(tokens)) if self.images else ():
-                images += b"%d:%b" % (each.start, each.digest)
+            if self.images:
+                images = b"".join(b"%d:%b" % (each.start, each.digest) for each in self.images_in(start, len(tokens)))
             self.keys.append(page_key(self.keys[-1] if self.keys else self.sampling.cache_salt, tokens, images))
         return self.keys
 

@@ -137,7 +137,10 @@ def test_random_weights_run_in_bfloat16(quantization):
     assert [token.finish for token in reply] == [None, None, "length"]
 
 
-@pytest.mark.parametrize(("stated", "message"), [(None, "needs expert_dtype 'fp4'"), ("int4", "expert_dtype='int4'")])
+@pytest.mark.parametrize(
+    ("stated", "message"),
+    [(None, "needs expert_dtype 'fp4'"), ("fp8", "needs expert_dtype 'fp4'"), ("int4", "expert_dtype='int4'")],
+)
 def test_experts_in_another_format_than_is_stated_are_refused(weights, tmp_path, stated, message):
     folder = tiny.write(tmp_path / "model", weights.stored, quantization_config=tiny.QUANTIZATION, expert_dtype=stated)
     with pytest.raises(ModelError, match=message):

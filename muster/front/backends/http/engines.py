@@ -38,9 +38,10 @@ class Engines:
             self.router.remove(link, FAILED)
             del self.advances[start.replica]
         for start, route in routes.items():
-            if start not in self._links:
+            if start in self._links:
+                self.router.renew(route)
+            else:
                 self._links[start] = self.router.add(route, self)
-            self._links[start].route = route
 
     def start(self, work: Work) -> None:
         work.wake()
