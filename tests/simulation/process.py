@@ -144,7 +144,7 @@ class ControllerProcess:
         if (own is None and self.private) or (own and own.final):
             return DEPLOYMENT_IS_OVER
         try:
-            record, state = await elect(self.agent.key, world.id, own, self, self)
+            record, state = await elect(self.agent.key, self.agent.address.endpoint.key, world.id, own, self, self)
             journal = Journal(aloud=False, clock=self.clock)
             journal.on_lines = functools.partial(world.note_lines, self)
             workload = world.workload or (lambda revision, _: Weights(world, revision))

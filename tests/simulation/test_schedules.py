@@ -27,6 +27,10 @@ def test_a_directive_that_comes_late_does_not_undo_new_weights():
     run(206237)
 
 
+def test_of_two_agents_on_a_node_only_one_starts_the_controller_of_a_term():
+    run(213058)
+
+
 def test_a_seed_replays_exactly_in_any_process():
     code = "from tests.simulation.test_schedules import digest; print(digest())"
     for hash_seed in "12":

@@ -66,6 +66,7 @@ class World:
     def _launch(self, spec, kind="launch"):
         agent = Agent(self, LAUNCHER, HOME, first=True)
         state = State(agents={HOME: AgentState(address=agent.address, hostname=LAUNCHER)})
+        state.controller_under = agent.address.endpoint.key
         raw = {"spec": spec, "state": state}
         raw = {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in raw.items()}
         place = {"url": "", "host": LAUNCHER, "pid": 0, "started": self.clock.time(), "control": Endpoint("", b"")}

@@ -32,6 +32,7 @@ class ControllerSpec(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     id: str
     agent: str = HOME  # that starts this controller
+    agent_key: bytes = b""  # its public one
     settings: Settings
     url: str
     token: str
@@ -46,13 +47,14 @@ def standby_orders(
     plain = agent_orders(spec.settings, environment)
 
     def orders(key: str) -> Orders:
+        own = plain(key)
         controller = Process(
             name=CONTROLLER,
             module=_CONTROLLER_MODULE,
             environment=as_variables(spec.variables),
-            spec=msgspec.msgpack.encode(replace(spec, agent=key)),
+            spec=msgspec.msgpack.encode(replace(spec, agent=key, agent_key=own.keys.public)),
         )
-        return replace(plain(key), controller=controller if everywhere or key == HOME else None)
+        return replace(own, controller=controller if everywhere or key == HOME else None)
 
     return orders
 

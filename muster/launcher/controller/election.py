@@ -32,16 +32,18 @@ class Over(Exception):
     """The deployment has ended. Its argument is the cluster's record under that name."""
 
 
-async def elect(agent: str, id: str, own: Record | None, machine: Machine, others: Electorate) -> tuple[Record, State]:
+async def elect(
+    agent: str, agent_key: bytes, id: str, own: Record | None, machine: Machine, others: Electorate
+) -> tuple[Record, State]:
     """`own` is this node's copy of the record of the deployment `id`. Raises Replaced or Over."""
-    if own is not None and (state := state_of(own)).controller_at == agent:
+    if own is not None and (state := state_of(own)).controller_at == agent and state.controller_under == agent_key:
         return own, state
     try:
         record, term = await _take_over(id, own, machine, others)
     except MusterError as error:
         raise Replaced(f"{machine.hostname} cannot take over: {error}") from None
     state = state_of(record)
-    state.term, state.controller_at = term, agent
+    state.term, state.controller_at, state.controller_under = term, agent, agent_key
     return record, state
 
 

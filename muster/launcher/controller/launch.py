@@ -103,6 +103,7 @@ class Launch:
         ports = {HTTP_PORT: self.listener} if self.listener else {}
         address = start_agent(orders, ports=ports, held=held, detached=self.record.detached, start=daemonize)
         self.state.agents[HOME] = AgentState(address=address, hostname=self.record.host)
+        self.state.controller_under = orders.keys.public
 
     def close(self) -> None:
         if self.listener is not None:

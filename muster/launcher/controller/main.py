@@ -89,7 +89,7 @@ async def main(spec: ControllerSpec) -> int:
     if (own is None and not has_cluster) or (own is not None and (own.final is not None or not own.agents)):
         return DEPLOYMENT_IS_OVER
     try:
-        record, state = await elect(spec.agent, spec.id, own, machine, _Cluster(spec, own))
+        record, state = await elect(spec.agent, spec.agent_key, spec.id, own, machine, _Cluster(spec, own))
         if record is own:
             remove_socket(record)
         await _control(spec, record, state, machine)

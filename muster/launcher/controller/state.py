@@ -87,6 +87,7 @@ class FrontState(msgspec.Struct, kw_only=True):
 class State(msgspec.Struct, kw_only=True):
     term: Term = 0
     controller_at: str = HOME  # the agent that runs the controller
+    controller_under: bytes = b""  # its public key: a node may also have an agent that no record names
     phase: DeploymentPhase = DeploymentPhase.STARTING
     has_served: bool = False
     error: StoredError | None = None  # why it has failed
