@@ -184,11 +184,14 @@ def _compress(
     """A program for each token, of which only those that end an entry work."""
     COUNT: tl.constexpr = RATIO * HEIGHT // WIDTH
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
-    position, fresh = tl.load(positions + token), fresh_tokens(positions, rows, token, COUNT)
+    position, fresh = tl.load(positions + token), 0
+    ends_entry = (position >= 0) & ((position + 1) % RATIO == 0)
+    if ends_entry:
+        fresh = fresh_tokens(positions, rows, token, COUNT)
     ring += tl.load(rows + token).to(tl.int64) * (LENGTH * 2 * HEIGHT)
     slot, gain = tl.load(slots + token).to(tl.int64) // (RATIO if RATIO < PAGE else PAGE), tl.load(norm + channel)
     follow_previous()
-    if (position < 0) | ((position + 1) % RATIO != 0):
+    if not ends_entry:
         return
     peak = tl.full((1, WIDTH), -1e30, tl.float32)
     total, pooled = tl.zeros_like(peak), tl.zeros_like(peak)
