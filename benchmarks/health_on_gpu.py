@@ -21,7 +21,7 @@ from tests.support.streams import Load, Stream
 
 OPTIONS = {"device": "cuda", "load_format": "dummy", "max_total_tokens": 65536, "host_cache_gib": 0}
 PROMPT = random.Random(0).choices(range(10, 200), k=8000)
-TURNS, NEW_TOKENS, LOAD_S = 9, 1500, 15
+TURNS, NEW_TOKENS, LOAD_S = 5, 1500, 15
 
 
 @click.group(help=__doc__)

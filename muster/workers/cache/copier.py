@@ -1,6 +1,8 @@
 """Carries out a lead's copies on one rank, on threads of their own. One that fails only leaves more to be computed."""
 
+import contextlib
 import hashlib
+import itertools
 import logging
 import time
 from collections.abc import Callable
@@ -35,7 +37,8 @@ class Copier:
         for kind, arrays in self._arrays.items():
             assert sum(array[0].nbytes for array in arrays) == self._layouts[kind].size
         self._piece_bytes = -(-max(_PIECE_BYTES, *(layout.size for layout in self._layouts.values())) // 8) * 8
-        self._loading, self._saving = (Staging(stage.device, self._piece_bytes) for _ in range(2))
+        self._saving, *self._loading = (Staging(stage.device, self._piece_bytes) for _ in range(3))
+        self._scatterer = ThreadPoolExecutor(1, "cache scatterer")
         self._loaders, self._saver = ThreadPoolExecutor(_LOADERS, "cache loader"), ThreadPoolExecutor(1, "cache saver")
         self._tiers = Tiers(agent_key)
         self.running: list[Future[Copied]] = []
@@ -65,7 +68,9 @@ class Copier:
                 elif copy.verb == "load":
                     self._load(copy, visit, names, await_steps, tiers)
                 else:
-                    self._save(copy, visit, names, await_steps)
+                    tiers[:] = [Tier.HOST] * len(names)  # what fails is not to be tried again
+                    for place in self._save(copy, visit, names, await_steps):
+                        tiers[place] = Tier.NONE
         except (OSError, torch.OutOfMemoryError) as error:
             if time.monotonic() > self._told_at + _QUIET_S:
                 self._told_at = time.monotonic()
@@ -75,34 +80,43 @@ class Copier:
     def _load(
         self, copy: Copy, visit: Visit, names: list[bytes], await_steps: Callable[[], None], tiers: bytearray
     ) -> None:
-        """Enters each block in `tiers` once it is on the device."""
+        """Enters each block in `tiers` once it is on the device. A piece goes there while the next is read."""
         if not (located := leading(visit.locate(names, copy.peers))):
             return
-        await_steps()
-        began, most = time.monotonic(), self._piece_bytes // self._layouts[copy.kind].size
-        for start in range(0, len(located), most):
-            piece = located[start : start + most]
-            if not (here := visit.fetch(piece, len(piece) * copy.worth_s)):
-                return
-            stop = start + len(here)
-            with self._loading.lock:
-                visit.read(here, self._loading.buffer)
-                self._loading.scatter(self._arrays[copy.kind], copy.slots[start:stop])
-            tiers[start:stop] = (each.tier for each in located[start:stop])
-            if len(here) < len(piece) or time.monotonic() - began > _GRACE_S + stop * copy.worth_s:
-                return
 
-    def _save(self, copy: Copy, visit: Visit, names: list[bytes], await_steps: Callable[[], None]) -> None:
-        located = zip(visit.locate(names), copy.slots, strict=True)
-        if not (lacking := [(each.name, slot) for each, slot in located if not each.blocks]):
-            return
+        def scatter(staging: Staging, held: contextlib.ExitStack, part: slice) -> None:
+            with held:
+                staging.scatter(self._arrays[copy.kind], copy.slots[part])
+            tiers[part] = (each.tier for each in located[part])
+
         await_steps()
         began, most = time.monotonic(), self._piece_bytes // self._layouts[copy.kind].size
-        for start in range(0, len(lacking), most):
-            self._save_piece(visit, self._arrays[copy.kind], lacking[start : start + most])
+        with contextlib.ExitStack() as scatters:
+            for start, staging in zip(range(0, len(located), most), itertools.cycle(self._loading)):
+                piece = located[start : start + most]
+                if not (here := visit.fetch(piece, len(piece) * copy.worth_s)):
+                    return
+                part = slice(start, start + len(here))
+                with contextlib.ExitStack() as held:
+                    held.enter_context(staging.lock)
+                    visit.read(here, staging.buffer)
+                    scatters.callback(self._scatterer.submit(scatter, staging, held.pop_all(), part).result)
+                if len(here) < len(piece) or time.monotonic() - began > _GRACE_S + part.stop * copy.worth_s:
+                    return
+
+    def _save(self, copy: Copy, visit: Visit, names: list[bytes], await_steps: Callable[[], None]) -> list[int]:
+        """Returns the places that it has had no time for."""
+        if not (lacking := [place for place, each in enumerate(visit.locate(names)) if not each.blocks]):
+            return []
+        await_steps()
+        began, most = time.monotonic(), self._piece_bytes // self._layouts[copy.kind].size
+        while lacking:
+            piece, lacking = [(names[place], copy.slots[place]) for place in lacking[:most]], lacking[most:]
+            self._save_piece(visit, self._arrays[copy.kind], piece)
             if time.monotonic() - began > _SAVE_S:
                 break
         visit.renew(names)  # so that a prefix counts as later used than what follows it
+        return lacking
 
     def _save_piece(self, visit: Visit, arrays: list[torch.Tensor], piece: list[tuple[bytes, int]]) -> None:
         with self._saving.lock:

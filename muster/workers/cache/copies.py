@@ -20,6 +20,7 @@ class Copy(Message, frozen=True):
     """For the ranks of one attention group. The lead keeps its slots from other use until all have answered.
 
     `find` moves nothing. `load` takes the keys in order, until one is missing or it has become too slow.
+    `save` answers NONE for the keys that it has had no time for.
     """
 
     group: int

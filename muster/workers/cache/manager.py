@@ -216,7 +216,10 @@ class CacheManager:
         self.publish(lease, lease.reused)
 
     def _saved(self) -> _Task:
-        """The most lately used go first, as a slow rank leaves the rest out."""
+        """The most lately used go first, as a slow rank leaves the rest out.
+
+        Of those, a running request's are offered again: a gap would make all its later pages useless.
+        """
         self._is_saving, self._is_urgent = True, False
         pools: dict[Kind, Pool] = {"state": self.rows, "pages": self.pages}
         saves, calls, self._awaiting_save = [], self._awaiting_save, []
@@ -227,8 +230,10 @@ class CacheManager:
                 pool.share(slots.values())
                 saves.append(Copy(self._group, next(self._numbers), "save", kind, list(slots), list(slots.values())))
         for save in saves:
-            yield save
-            pools[save.kind].release(save.slots)
+            tiers, pool = (yield save), pools[save.kind]
+            pool.release(save.slots)
+            saved = zip(save.keys, save.slots, tiers, strict=True)
+            self._want_saved(save.kind, [key for key, slot, tier in saved if not (tier or pool.unheld([slot]))])
         self._is_saving = False
         for call in calls:
             call()

@@ -179,6 +179,17 @@ def test_nothing_is_asked_for_where_computing_is_as_quick():
     assert replica.verbs["load"] == 1
 
 
+def test_saves_that_run_out_of_time_leave_no_gap_in_a_running_request():
+    replica = Copying({}, failing=1.0, kv_tokens=8192, step_tokens=1024)
+    replica.submit(0, text(40 * PAGE_TOKENS), 1000)
+    while len(replica.outputs[0]) < 500:
+        replica.turn()
+    successor = Copying(replica.host, kv_tokens=8192)
+    successor.submit(0, text(40 * PAGE_TOKENS) + replica.outputs[0], 1)
+    successor.drain()
+    assert successor.sources["host"] >= 40 * PAGE_TOKENS
+
+
 def test_decodes_cause_few_saves():
     replica = Copying({}, kv_tokens=16384, requests=16, step_tokens=512)
     for number in range(16):
