@@ -45,6 +45,14 @@ class Block(NamedTuple):
     size: int
 
 
+class Enter(Message, frozen=True):
+    """Begins a rank's visit to its own node's tier. Answered with the descriptor of the tier's file."""
+
+
+class Leave(Message, frozen=True):
+    """Ends it, unanswered. The connection may serve another."""
+
+
 class Find(Message, frozen=True):
     """Answered with the blocks of each name, which now count as the latest used, the first most so."""
 

@@ -132,6 +132,8 @@ def compile_for(capability):
     launch_layers(card)
     launch_streams(card)
     launch_delta_rule()
+    words = torch.empty(2, 8, dtype=torch.int64)
+    gpu.block_mover([words])(words, words[0], True)
     triton.JITFunction.run = run
     return list(compiled.values())
 

@@ -179,6 +179,9 @@ class DeltaState(NamedTuple):
     tails: Tensor  # [rows, taps - 1, 3 * heads * width]: the latest `qkv`, each at its position modulo that count
 
 
+MoveBlocks = Callable[[Tensor, Tensor, bool], None]  # flat blocks, their slots, and whether the blocks are the target
+
+
 class LayerKernels(Protocol):
     """The last dimension of every input is contiguous; the others may be strided."""
 
@@ -285,6 +288,9 @@ class LayerKernels(Protocol):
 
         The longest match within `lengths` wins, and then the latest. What runs into the end goes on as a repetition.
         """
+
+    def block_mover(self, arrays: list[Tensor]) -> MoveBlocks:
+        """For arrays of one type, each [slots, ...]. A block is one slot of them all, flattened, in their order."""
 
 
 def unpack(packed: Tensor) -> Tensor:

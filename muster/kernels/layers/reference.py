@@ -17,6 +17,7 @@ from muster.kernels.layers.interface import (
     DeltaState,
     Entries,
     Hashed,
+    MoveBlocks,
     Normed,
     Route,
     Routing,
@@ -250,3 +251,17 @@ def look_up(text: Tensor, rows: Tensor, ends: Tensor, lengths: range, count: int
                 followed = line[int(matches[-1]) + 1 :]
                 guesses.copy_(followed[torch.arange(count, device=text.device) % len(followed)])
     return drafts
+
+
+def block_mover(arrays: list[Tensor]) -> MoveBlocks:
+    widths = [array[0].numel() for array in arrays]
+
+    def move(blocks: Tensor, slots: Tensor, gathers: bool) -> None:
+        for array, flat in zip(arrays, blocks.view(len(slots), -1).split(widths, 1), strict=True):
+            part = flat.unflatten(1, array.shape[1:])
+            if gathers:
+                part.copy_(array[slots])
+            else:
+                array[slots] = part
+
+    return move

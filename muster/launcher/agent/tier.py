@@ -14,8 +14,10 @@ from muster.protocol.blocks import (
     Channel,
     Check,
     Commit,
+    Enter,
     Find,
     HostCache,
+    Leave,
     Read,
     Reserve,
     ToTier,
@@ -75,7 +77,7 @@ class HostTier:
         if wanted is None or port is None:
             self._others = None
         elif self._others is None or self._others.socket is not port:
-            self._others = Door(port, self._serve)
+            self._others = Door(port, self._serve_node)
         if wanted is None:
             return
         if not self._held:
@@ -88,23 +90,44 @@ class HostTier:
         self._open[1].limit_bytes = wanted.limit_bytes
         if self._own is None:
             with contextlib.suppress(OSError):  # the next assignment tries again
-                self._own = Door(socket.create_server(tier_address(self._key), family=socket.AF_UNIX), self._serve)
+                listener = socket.create_server(tier_address(self._key), family=socket.AF_UNIX)
+                self._own = Door(listener, self._serve_rank)
 
-    def _serve(self, channel: Channel) -> None:
+    def _serve_rank(self, channel: Channel) -> None:
+        """Between visits a connection holds nothing, so an emptied tier's memory is free at once."""
+        channel.greet(self._key, serves=True)
+        while True:
+            channel.allow(_REQUEST_S)
+            channel.receive(Enter)
+            self._admit_rank(channel)
+
+    def _admit_rank(self, channel: Channel) -> None:
+        blocks = self._opened()[1]
+        socket.send_fds(channel.timed(), [b"."], [blocks.file.fileno()])
+        _visit(channel, blocks, ToTier | Leave)
+
+    def _serve_node(self, channel: Channel) -> None:
+        generation, blocks = self._opened()
+        channel.greet(peer_key(self._key, generation), serves=True)
+        _visit(channel, blocks, Find | Read | Check)
+
+    def _opened(self) -> tuple[int, Blocks]:
         if (opened := self._open) is None:
-            return
-        (generation, blocks), is_own = opened, channel.socket.family == socket.AF_UNIX
-        channel.greet(self._key if is_own else peer_key(self._key, generation), serves=True)
-        if is_own:
-            socket.send_fds(channel.timed(), [b"."], [blocks.file.fileno()])
-        blocks.recover()
-        reserved: Reserved = {}
-        try:
-            while True:
-                channel.allow(_REQUEST_S)
-                _answer(channel, channel.receive(ToTier if is_own else Find | Read | Check), blocks, reserved)
-        finally:
-            blocks.commit((), reserved)
+            raise ConnectionRefusedError
+        return opened
+
+
+def _visit(channel: Channel, blocks: Blocks, accepts: object) -> None:
+    blocks.recover()
+    reserved: Reserved = {}
+    try:
+        while True:
+            channel.allow(_REQUEST_S)
+            if isinstance(request := channel.receive(accepts), Leave):
+                return
+            _answer(channel, request, blocks, reserved)
+    finally:
+        blocks.commit((), reserved)
 
 
 def _answer(channel: Channel, request: ToTier, blocks: Blocks, reserved: Reserved) -> None:

@@ -4,7 +4,9 @@ import contextlib
 import hashlib
 import itertools
 import logging
+import os
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import get_args
@@ -15,7 +17,7 @@ from muster.protocol.blocks import NAME_BYTES
 from muster.topology.caches import Kind
 from muster.workers.cache.copies import Copied, Copy, Tier
 from muster.workers.cache.layout import Layout
-from muster.workers.cache.staging import Staging, after_queued_work, in_words
+from muster.workers.cache.staging import Arrays, Staging, after_queued_work
 from muster.workers.cache.tiers import Tiers, Visit, leading
 from muster.workers.models.stage import Stage
 
@@ -33,16 +35,19 @@ class Copier:
         """`identity` names all but the tokens that the cache's content depends on."""
         self._device, self._group, self._identity = stage.device, stage.peers.group, identity
         self._layouts = {kind: Layout(kind, stage.declared_cache, stage.held_layers) for kind in get_args(Kind)}
-        self._arrays = {kind: in_words(stage.kept(kind)) for kind in self._layouts}
-        for kind, arrays in self._arrays.items():
-            assert sum(array[0].nbytes for array in arrays) == self._layouts[kind].size
+        self._arrays = {kind: Arrays(kept, stage.kernels) for kind in self._layouts if (kept := stage.kept(kind))}
+        assert all(arrays.size == self._layouts[kind].size for kind, arrays in self._arrays.items())
         self._piece_bytes = -(-max(_PIECE_BYTES, *(layout.size for layout in self._layouts.values())) // 8) * 8
         self._saving, *self._loading = (Staging(stage.device, self._piece_bytes) for _ in range(3))
         self._scatterer = ThreadPoolExecutor(1, "cache scatterer")
         self._loaders, self._saver = ThreadPoolExecutor(_LOADERS, "cache loader"), ThreadPoolExecutor(1, "cache saver")
         self._tiers = Tiers(agent_key)
         self.running: list[Future[Copied]] = []
+        self.news = os.eventfd(0, os.EFD_NONBLOCK)  # readable when `done` may have more
+        weakref.finalize(self, os.close, self.news)
         self._told_at = -_QUIET_S
+        for arrays in self._arrays.values():
+            self._saving.gather(arrays, [0])  # compiles the kernel, which no request should wait for
 
     def start(self, copy: Copy) -> None:
         """Call it between steps. It touches the cache only once the steps so far have finished."""
@@ -50,6 +55,7 @@ class Copier:
             space = hashlib.blake2b(self._identity() + copy.kind.encode(), digest_size=NAME_BYTES - len(copy.keys[0]))
             threads = self._saver if copy.verb == "save" else self._loaders
             self.running.append(threads.submit(self._run, copy, space.digest(), after_queued_work(self._device)))
+            self.running[-1].add_done_callback(lambda _: os.eventfd_write(self.news, 1))
 
     def done(self) -> list[Copied]:
         """Raises what a copy's GPU has raised."""
@@ -118,7 +124,7 @@ class Copier:
         visit.renew(names)  # so that a prefix counts as later used than what follows it
         return lacking
 
-    def _save_piece(self, visit: Visit, arrays: list[torch.Tensor], piece: list[tuple[bytes, int]]) -> None:
+    def _save_piece(self, visit: Visit, arrays: Arrays, piece: list[tuple[bytes, int]]) -> None:
         with self._saving.lock:
             names = [name for name, _ in piece]
             visit.write(names, lambda places: self._saving.gather(arrays, [piece[place][1] for place in places]))

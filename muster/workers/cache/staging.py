@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from muster.kernels.layers.interface import LayerKernels
+
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -20,6 +22,16 @@ def after_queued_work(device: torch.device) -> Callable[[], None]:
     return event.synchronize
 
 
+class Arrays:
+    """All of one kind, in the widest type that suits them, since a copy moves one element at a time."""
+
+    def __init__(self, arrays: list[Tensor], kernels: LayerKernels) -> None:
+        """They are given as uint8."""
+        sizes = (size for each in arrays for size in (each.shape[-1], each.storage_offset(), *each.stride()[:-1]))
+        self.word, self.size = _WORDS[math.gcd(max(_WORDS), *sizes)], sum(array[0].nbytes for array in arrays)
+        self.move = kernels.block_mover([array.view(self.word) for array in arrays])
+
+
 class Staging:
     """Hold `lock` to use it. Each call returns when its copy has ended."""
 
@@ -30,22 +42,20 @@ class Staging:
         self._host = torch.empty(size, dtype=torch.uint8, pin_memory=on_gpu)
         self.buffer, self.lock = self._host.numpy().data, threading.Lock()
 
-    def gather(self, arrays: list[Tensor], slots: list[int]) -> memoryview:
+    def gather(self, arrays: Arrays, slots: list[int]) -> memoryview:
         """The blocks of these slots, one after the other."""
         with self._on_stream():
-            index, host = torch.tensor(slots, device=self._device), self._blocks(arrays, len(slots))
+            host = self._blocks(arrays, len(slots))
             staged = torch.empty_like(host, device=self._device) if self._stream else host
-            for array, part in _parts(arrays, staged):
-                part.copy_(array[index])
+            arrays.move(staged, torch.tensor(slots, device=self._device), True)
             host.copy_(staged, non_blocking=True)
         return self.buffer
 
-    def scatter(self, arrays: list[Tensor], slots: list[int]) -> None:
+    def scatter(self, arrays: Arrays, slots: list[int]) -> None:
         """The reverse."""
         with self._on_stream():
             index = torch.tensor(slots, device=self._device)
-            for array, part in _parts(arrays, self._blocks(arrays, len(slots)).to(self._device, non_blocking=True)):
-                array[index] = part
+            arrays.move(self._blocks(arrays, len(slots)).to(self._device, non_blocking=True), index, False)
 
     @contextlib.contextmanager
     def _on_stream(self) -> Iterator[None]:
@@ -56,22 +66,5 @@ class Staging:
             yield
             after_queued_work(self._device)()
 
-    def _blocks(self, arrays: list[Tensor], count: int) -> Tensor:
-        width = sum(map(_width, arrays))
-        return self._host.view(arrays[0].dtype)[: count * width].view(count, width)
-
-
-def in_words(arrays: list[Tensor]) -> list[Tensor]:
-    """Views of uint8 arrays in the widest type that suits all, since a copy kernel moves one element at a time."""
-    sizes = (size for array in arrays for size in (array.shape[-1], array.storage_offset(), *array.stride()[:-1]))
-    word = _WORDS[math.gcd(max(_WORDS), *sizes)]
-    return [array.view(word) for array in arrays]
-
-
-def _width(array: Tensor) -> int:
-    return math.prod(array.shape[1:])
-
-
-def _parts(arrays: list[Tensor], blocks: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    for array, part in zip(arrays, blocks.split(list(map(_width, arrays)), 1), strict=True):
-        yield array, part.unflatten(1, array.shape[1:])
+    def _blocks(self, arrays: Arrays, count: int) -> Tensor:
+        return self._host[: count * arrays.size].view(arrays.word)

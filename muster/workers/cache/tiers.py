@@ -7,18 +7,20 @@ import concurrent.futures
 import contextlib
 import itertools
 import logging
+import mmap
 import os
 import socket
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import msgspec
 
-from muster.protocol.blocks import Block, Channel, Check, Commit, Find, Read, Reserve, Share, tier_address
+from muster.protocol.blocks import Block, Channel, Check, Commit, Enter, Find, Leave, Read, Reserve, Share, tier_address
 from muster.protocol.wire import Endpoint
 from muster.workers.cache.copies import Tier
 from muster.workers.cache.layout import Layout
@@ -28,6 +30,8 @@ log = logging.getLogger(__name__)
 _OWN_S, _PEER_S = 10, 3  # for an answer
 _SHUN_S = 30  # after a peer has failed, so that no other request waits for it
 _READERS, _READER_BYTES = 8, 1 << 20  # one thread copies at a fraction of what a GPU's link carries
+_MOST_PARTS = 1000  # of one read; the kernel takes 1,024
+_SKIPPED = memoryview(bytearray(2 * mmap.PAGESIZE))  # takes the padding and the header between two blocks
 
 
 class Peer:
@@ -75,19 +79,51 @@ class Tiers:
         self._key = agent_key
         self._readers = ThreadPoolExecutor(_READERS, "cache reader")
         self._shunned: dict[Endpoint, float] = {}  # until when
+        self._idle: deque[Channel] = deque()  # since a new request waits for a visit, and connecting takes a while
+        weakref.finalize(self, _close_all, self._idle)
 
     @contextlib.contextmanager
     def visit(self, layout: Layout) -> Iterator["Visit"]:
-        """One copy's connections. What it has not committed is given up when they close, also if the rank dies."""
-        with contextlib.ExitStack() as closers:
-            channel = Channel(closers.enter_context(socket.socket(socket.AF_UNIX)), _OWN_S)
+        """For one copy. What it has not committed is given up when it ends, also if the rank dies."""
+        try:
+            channel, file = _enter(self._idle.pop())
+        except (IndexError, OSError):  # the agent has closed that one, or is a new agent
+            channel, file = _enter(self._connect())
+        with _closed_on_error(channel), contextlib.ExitStack() as closers:
+            closers.callback(os.close, file)
+            yield Visit(channel, file, layout, closers, self._readers, self._shunned)
+            channel.allow(_OWN_S)
+            channel.send(Leave())
+        self._idle.append(channel)
+
+    def _connect(self) -> Channel:
+        with _closed_on_error(channel := Channel(socket.socket(socket.AF_UNIX), _OWN_S)):
             channel.timed().connect(tier_address(self._key))
             channel.greet(self._key, serves=False)
-            if not (descriptors := socket.recv_fds(channel.timed(), 1, 1)[1]):
-                raise ConnectionResetError("the agent has gone")
-            closers.callback(os.close, descriptors[0])
-            os.set_inheritable(descriptors[0], False)
-            yield Visit(channel, descriptors[0], layout, closers, self._readers, self._shunned)
+        return channel
+
+
+def _enter(channel: Channel) -> tuple[Channel, int]:
+    with _closed_on_error(channel):
+        channel.allow(_OWN_S)
+        channel.send(Enter())
+        if not (descriptors := socket.recv_fds(channel.timed(), 1, 1)[1]):
+            raise ConnectionResetError("the agent has gone")
+    os.set_inheritable(descriptors[0], False)
+    return channel, descriptors[0]
+
+
+@contextlib.contextmanager
+def _closed_on_error(channel: Channel) -> Iterator[None]:
+    with contextlib.ExitStack() as closers:
+        closers.enter_context(channel.socket)
+        yield
+        closers.pop_all()
+
+
+def _close_all(channels: Iterable[Channel]) -> None:
+    for channel in channels:
+        channel.socket.close()
 
 
 class Visit:
@@ -143,17 +179,12 @@ class Visit:
 
     def read(self, located: list[Located], target: memoryview) -> None:
         """Fills in the rank's share of each, one after the other. They are on its own node."""
-        layout = self._layout
-
-        def read_some(places: range) -> None:
-            for place in places:
-                for _, block in located[place].blocks:  # in turn, since two may hold the same head
-                    for span in layout.spans(block.share):
-                        start = place * layout.size + span.target
-                        os.preadv(self._file, [target[start : start + span.size]], block.offset + span.source)
-
-        readers = min(_READERS, 1 + len(located) * layout.size // _READER_BYTES)
-        reads = [self._readers.submit(read_some, range(first, len(located), readers)) for first in range(readers)]
+        readers = min(_READERS, 1 + len(located) * self._layout.size // _READER_BYTES)
+        each, size = -(-len(located) // readers) or 1, self._layout.size
+        reads = [
+            self._readers.submit(self._read, located[first : first + each], target[first * size :])
+            for first in range(0, len(located), each)
+        ]
         for done in concurrent.futures.wait(reads).done:
             done.result()
         if not self._ask(Check([block.offset for each in located for _, block in each.blocks]), bool):
@@ -189,6 +220,22 @@ class Visit:
     def _covered(self, name: bytes, known: list[tuple[Peer | None, Block]]) -> Located:
         places = self._layout.cover(tuple(block.share for _, block in known))
         return Located(name, [known[place] for place in places or ()])
+
+    def _read(self, located: list[Located], target: memoryview) -> None:
+        """What lies close together takes one call, since each call takes the interpreter lock from the steps again."""
+        layout, parts, start, end = self._layout, list[memoryview](), 0, 0
+        for place, (_, blocks) in enumerate(located):
+            for _, block in blocks:  # in turn, since two may hold the same head
+                for span in layout.spans(block.share):
+                    gap = block.offset + span.source - end
+                    if parts and 0 <= gap <= len(_SKIPPED) and len(parts) < _MOST_PARTS:
+                        parts.append(_SKIPPED[:gap])
+                    else:
+                        os.preadv(self._file, parts, start)
+                        parts, start = [], end + gap
+                    parts.append(target[place * layout.size + span.target :][: span.size])
+                    end += gap + span.size
+        os.preadv(self._file, parts, start)
 
     def _write(self, content: bytearray | memoryview, offset: int) -> None:
         if os.pwrite(self._file, content, offset) < len(content):

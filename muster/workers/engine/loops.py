@@ -30,7 +30,7 @@ ToFollower = Step | Copy | Directive | Capture | Vocabulary | Compile
 FromFollower = Joined | Outcome | Copied | Compiled | Allowance
 
 IDLE_S = 60.0  # one wait on a socket while there is no work
-_BACKGROUND_S = 0.001  # the same while a grammar compiles, a mask is made, a copy runs, or graphs are left to capture
+_BACKGROUND_S = 0.001  # the same while a grammar compiles, a mask is made, or graphs are left to capture
 _NAP_S = 5e-5  # between looks at a busy GPU. Blocking on it would leave new steps and requests unseen.
 
 
@@ -65,8 +65,8 @@ class InFlightSteps:
     @property
     def idle_s(self) -> float:
         is_due = self._runner.uncaptured and self.vitals.phase == "serving"
-        masks, is_copying = self._runner.masks, self.copier and self.copier.running
-        return _BACKGROUND_S if self.grammars.busy or (masks and masks.busy) or is_copying or is_due else IDLE_S
+        masks = self._runner.masks
+        return _BACKGROUND_S if self.grammars.busy or (masks and masks.busy) or is_due else IDLE_S
 
     def copied(self) -> list[Copied]:
         return self.copier.done() if self.copier and self.copier.running else []
@@ -122,9 +122,7 @@ def lead(
     followers: Sequence[bytes],
     directives: DirectiveHandler,
 ) -> NoReturn:
-    vitals, poller = flight.vitals, zmq.Poller()
-    for source in (inbox.socket, steps.socket, directives.news):
-        poller.register(source, zmq.POLLIN)
+    vitals, wait = flight.vitals, _waiter(flight, inbox.socket, steps.socket, directives.news)
 
     def tell_followers(message: ToFollower) -> None:
         for follower in followers:
@@ -133,10 +131,6 @@ def lead(
     def tell_all(message: Vocabulary | Compile) -> None:
         flight.grammars.take(message)
         tell_followers(message)
-
-    def wait(seconds: float) -> None:
-        if directives.news in dict(poller.poll(round(seconds * 1000))):
-            os.eventfd_read(directives.news)
 
     def start_copies(copier: Copier) -> None:
         for copy in scheduler.next_copies():
@@ -200,10 +194,13 @@ def lead(
 
 def follow(flight: InFlightSteps, leader: Connection[ToFollower], directives: DirectiveHandler) -> NoReturn:
     queued: deque[Step | Copy | Directive | Capture] = deque()
+    wait = _waiter(flight, leader.socket)
     while True:
         for answer in (*flight.allowances(), *flight.land(), *flight.copied(), *flight.grammars.done()):
             leader.send(answer)
-        for message in leader.receive(0 if flight or queued else flight.idle_s):
+        if not (flight or queued):
+            wait(flight.idle_s)
+        for message in leader.receive():
             if isinstance(message, Vocabulary | Compile):
                 flight.grammars.take(message)
             else:
@@ -220,6 +217,22 @@ def follow(flight: InFlightSteps, leader: Connection[ToFollower], directives: Di
                     flight.capture()
                 case Directive():
                     directives.obey(work)
+
+
+def _waiter(flight: InFlightSteps, *sources: zmq.Socket[bytes] | int) -> Callable[[float], None]:
+    """Waits so many seconds, or until a copy has ended or a socket or an eventfd has something."""
+    poller = zmq.Poller()
+    for source in sources:
+        poller.register(source, zmq.POLLIN)
+    if flight.copier:
+        poller.register(flight.copier.news, zmq.POLLIN)
+
+    def wait(seconds: float) -> None:
+        for source, _ in poller.poll(round(seconds * 1000)):
+            if isinstance(source, int):
+                os.eventfd_read(source)
+
+    return wait
 
 
 def _count(scheduler: Scheduler, vitals: Vitals) -> None:

@@ -473,3 +473,23 @@ def test_ngram_drafts_are_those_of_the_reference(gpu):
     for lengths, count in ((range(1, 3), 16), (range(3, 9), 3)):
         wanted = reference.look_up(text, rows, ends, lengths, count)
         assert torch.equal(gpu.look_up(text, rows, ends, lengths, count), wanted) and wanted.min() < 0 < wanted.max()
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64])
+def test_blocks_move_as_in_the_reference(gpu, dtype):
+    def arrays(seed):
+        torch.manual_seed(seed)
+        shapes = (9, 64, 82), (9, 5, 2, 3, 7), (9, 4, 40), (9, 3)
+        wholes = [torch.randint(200, shape, dtype=dtype, device=DEVICE) for shape in shapes]
+        sliced = wholes[2][..., 4:28].unflatten(2, (2, 3, 4))
+        return wholes, [wholes[0][:, None], wholes[1].movedim(3, 1), sliced.movedim(3, 1), wholes[3]]
+
+    results = []
+    for kernels in (gpu, reference):
+        (_, sources), (wholes, targets) = arrays(0), arrays(1)
+        blocks = torch.zeros(3 * sum(each[0].numel() for each in sources), dtype=dtype, device=DEVICE)
+        kernels.block_mover(sources)(blocks, torch.tensor([8, 0, 3], device=DEVICE), True)
+        kernels.block_mover(targets)(blocks, torch.tensor([1, 8, 2], device=DEVICE), False)
+        assert all(torch.equal(target[8], source[0]) for target, source in zip(targets, sources, strict=True))
+        results.append([blocks, *wholes])
+    assert all(map(torch.equal, *results))

@@ -5,6 +5,7 @@ import os
 import random
 import socket
 import threading
+import weakref
 
 import pytest
 
@@ -140,6 +141,28 @@ def test_a_new_generation_empties_it_and_shuts_out_who_has_not_heard_of_that():
         save(node, NAMES[:2])
         assert load(other, NAMES, peers=[old]) == []
         assert load(other, NAMES, peers=[node.endpoint]) == [Tier.REMOTE] * 2
+
+
+def test_a_rank_keeps_its_connection_but_nothing_of_a_tier_that_is_emptied():
+    with Node() as node:
+        save(node, NAMES[:2])
+        own = Tiers(node.keys.public)
+        assert load(node, NAMES, own=own) == [Tier.HOST] * 2
+        (channel,), old = own._idle, weakref.ref(node._tier._open[1])
+        node.keep(HostCache(1 << 20, generation=1))
+        wait_for(lambda: old() is None)
+        assert load(node, NAMES, own=own) == [] and list(own._idle) == [channel]
+        save(node, NAMES[:3])
+        node.restart_agent()
+        assert load(node, NAMES, own=own) == [Tier.HOST] * 3
+
+
+def test_blocks_are_read_whole_in_whatever_order_they_lie(monkeypatch):
+    monkeypatch.setattr(tiers, "_MOST_PARTS", 6)
+    monkeypatch.setattr(tiers, "_READER_BYTES", 100_000)
+    with Node() as node:
+        save(node, NAMES[20:30] + NAMES[10:20][::-1] + NAMES[:10:2] + NAMES[1:10:2])
+        assert len(load(node, NAMES)) == len(load(node, NAMES, range(2, 4), range(1, 3))) == 30
 
 
 def test_a_stranger_gets_nothing_and_another_node_cannot_write():

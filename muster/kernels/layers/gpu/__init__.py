@@ -1,5 +1,6 @@
 """The layer kernels for a GPU. They are in Triton, but for the products that matmul.py sends elsewhere."""
 
+from muster.kernels.layers.gpu.blocks import block_mover
 from muster.kernels.layers.gpu.delta import delta_rule
 from muster.kernels.layers.gpu.dense import linear, mlp, normed_linear, per_head_linear, scores
 from muster.kernels.layers.gpu.matmul import arranger, per_head
@@ -14,6 +15,7 @@ from muster.kernels.layers.gpu.tokens import lay_out, look_up
 __all__ = [
     "add_rms_norm",
     "arranger",
+    "block_mover",
     "delta_rule",
     "experts",
     "lay_out",
