@@ -14,7 +14,7 @@ at_home() {
   mkdir -p "$home"
   printf 'env HOME=%q XDG_CACHE_HOME=%q TRITON_CACHE_DIR=%q TORCHINDUCTOR_CACHE_DIR=%q' "$home" "$home"/{.cache,triton,inductor}
 }
-alike="--port 30000 --max-total-tokens 330000 ${SERVER_FLAGS:-}"
+alike="--port 30000 --max-running-requests 128 --max-total-tokens 330000 ${SERVER_FLAGS:-}"
 [[ -e $model/model.safetensors.index.json ]] || alike+=" --load-format dummy"
 
 if ! (($#)); then
@@ -26,5 +26,5 @@ fi
 model=$(printf %q "$model")
 
 python -m muster bench compare "$@" \
-  "muster=$(at_home muster) python -m muster launch $model $alike --max-running-requests 128" \
+  "muster=$(at_home muster) python -m muster launch $model $alike" \
   "sglang=$(at_home sglang) $(printf %q "$(dirname "$0")/sglang.sh") $model $alike"

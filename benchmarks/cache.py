@@ -121,8 +121,8 @@ def pauses(model: str, tokens: int, load: str, repeats: int, gib: float) -> None
 @main.command()
 @click.argument("file", type=click.Path(path_type=Path))
 @click.argument("urls", nargs=-1, required=True)
-@click.option("--sessions", default=16, help="The first so many conversations, which all go on at once.")
-@click.option("--turns", type=(int, int), default=(15, 18), help="The first and the last that are timed.")
+@click.option("--sessions", default=32, help="The first so many conversations, which all go on at once.")
+@click.option("--turns", type=(int, int), default=(15, 16), help="The first and the last that are timed.")
 @click.option("--seed", default=0)
 def trace(file: Path, urls: tuple[str, ...], sessions: int, turns: tuple[int, int], seed: int) -> None:
     """Each server first gets the turn before those, as one that has been serving would have."""
