@@ -62,7 +62,7 @@ def launch_layers(card):
         return Weight(torch.empty(*shape[:-1], shape[-1] // 2, dtype=torch.uint8), scale)
 
     with (
-        mock.patch.object(matmul, "_card", lambda device: card),
+        mock.patch.object(matmul, "card_of", lambda device: card),
         mock.patch.object(hopper, "runs_on", lambda card: False),
     ):
         for tokens in (1, 32, 1024):

@@ -76,7 +76,7 @@ def matmuls(gpu, monkeypatch, request):
         monkeypatch.setattr(hopper, "Kernel", EmulatedKernel)
         monkeypatch.setattr(hopper, "tensor_map", lambda *fields: fields)
         monkeypatch.setattr(
-            matmul, "_card", lambda device: Card((9, 0), 4, 80_000)
+            matmul, "card_of", lambda device: Card((9, 0), 4, 80_000)
         )  # so small cases fill and refill it
     elif request.param == "hopper" and (INTERPRETED or torch.cuda.get_device_capability() != (9, 0)):
         pytest.skip("needs a Hopper GPU, or g++ to emulate one")

@@ -75,7 +75,7 @@ def _grouped_tile(groups: Groups, columns: int, steps: int, most_parts: int, car
 
 
 @functools.cache
-def _kernel(source: str, name: str, device: torch.device, **defines: int) -> Kernel:
+def kernel(source: str, name: str, device: torch.device, **defines: int) -> Kernel:
     return Kernel(Path(__file__).with_name(source), name, defines, device)
 
 
@@ -114,7 +114,7 @@ def matmul(
     stages = min(max(2, room // stage_bytes), cdiv(steps // tile.unroll, tile.shares) * tile.sweep, _MOST_STAGES)
     grid = tile.shares * cdiv(columns, _COLUMNS * tile.sweep), cdiv(rows, tile.rows) if tiles is None else len(tiles)
     defines = _defines(tile.rows, tile.unroll, fp8=item == 1, by_channel=weight.is_by_channel)
-    _kernel("matmul.cu", "matmul", values.device, **defines)(
+    kernel("matmul.cu", "matmul", values.device, **defines)(
         grid, _THREADS, x.values, x.values.stride(0) * item, x.values.stride(1) * item, x.scale, weight.scale,
         tiles, counts, members, groups.capacity if groups else 0, rows // len(x.values), out,
         out.dtype == torch.float32, rows, columns, height, pitch, steps, tile.shares, tile.sweep, stages,
@@ -150,7 +150,7 @@ def tall_matmul(
     row_tiles = cdiv(rows, TALL_ROWS) if tiles is None else len(tiles)
     width, dtype = (columns // 2, values.dtype) if gated else (columns, torch.bfloat16)
     out = Operand.empty(rows, width, dtype, values.device)
-    _kernel("tall.cu", "tall_matmul", values.device, GATED=gated, CLAMPED=limit is not None)(
+    kernel("tall.cu", "tall_matmul", values.device, GATED=gated, CLAMPED=limit is not None)(
         (min(card.multiprocessors, row_tiles * cdiv(columns, 2 * _TALL_HALF)), 1), _TALL_THREADS, x.values,
         x.values.stride(0), x.scale, weight.scale, tiles, counts, members, groups.capacity if groups else 0,
         rows // len(x.values), *out, rows, row_tiles, columns, depth // _STEP, float(limit or 0),

@@ -16,12 +16,12 @@ _TALL_FROM = 24  # twice an expert's mean number of rows
 
 
 @functools.cache
-def _card(device: torch.device) -> Card:
+def card_of(device: torch.device) -> Card:
     return Card.of(device) if device.type == "cuda" else _INTERPRETER
 
 
 def arranger(height: int, depth: int, device: torch.device) -> Arrange | None:
-    return packed.arrange if hopper.runs_on(_card(device)) and packed.suits(height, depth) else None
+    return packed.arrange if hopper.runs_on(card_of(device)) and packed.suits(height, depth) else None
 
 
 def needs_groups(tokens: int, visits: int, gate_up: Weight, down: Weight) -> bool:
@@ -32,7 +32,7 @@ def expert_tile_rows(tokens: int, mean_rows: float, gate_up: Weight, down: Weigh
     if gate_up.is_arranged and down.is_arranged:
         return packed.tile_rows(tokens, mean_rows)
     wanted = min(tokens, 2 * mean_rows)  # so that most experts need a single tile
-    is_tall = hopper.runs_on(_card(down.values.device)) and all(hopper.suits_tall(w, dtype) for w in (gate_up, down))
+    is_tall = hopper.runs_on(card_of(down.values.device)) and all(hopper.suits_tall(w, dtype) for w in (gate_up, down))
     if is_tall and wanted > _TALL_FROM:
         return hopper.TALL_ROWS
     return 8 if wanted <= 4 else 16 if wanted <= 16 else 32 if wanted <= 64 else 64
@@ -53,7 +53,7 @@ def gated_matmul(
     groups: Groups | None = None,
 ) -> Operand:
     """silu(gate x) * up x, in the format that the next matrix `takes`."""
-    card = _card(x.values.device)
+    card = card_of(x.values.device)
     if groups and weight.is_arranged:
         return prepare(packed.matmul(x.values, weight, groups, card, gated=True, limit=limit)[None], takes)
     if takes == x.values.dtype and _is_tall(x, weight, dtype, groups, card) and hopper.gates_tall(weight):
@@ -65,7 +65,7 @@ def matmul(
     x: Operand, weight: Weight, dtype: torch.dtype, groups: Groups | None = None, most_parts: int = MOST_PARTS
 ) -> Tensor:
     """[parts, rows, columns], whose sum is the product without its bias. One part is in `dtype`, more in float32."""
-    card = _card(x.values.device)
+    card = card_of(x.values.device)
     if groups and weight.is_arranged:
         return packed.matmul(x.values, weight, groups, card)[None]
     if _is_tall(x, weight, dtype, groups, card):
@@ -85,7 +85,7 @@ def per_head(x: Tensor, matrices: Tensor) -> Tensor:
 
 def per_head_parts(x: Tensor, matrices: Tensor, most_parts: int = MOST_PARTS) -> Tensor:
     """In parts, as `matmul` gives them."""
-    card = _card(x.device)
+    card = card_of(x.device)
     if hopper.runs_on(card) and hopper.suits(x, matrices, False):
         return hopper.matmul(Operand(x), Weight(matrices), x.dtype, None, most_parts, card)
     joined = x.new_empty(len(x), *matrices.shape[:2])

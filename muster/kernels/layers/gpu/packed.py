@@ -38,7 +38,7 @@ def arrange(part: Weight, matrix: Weight, top: int, gated: bool) -> None:
     rows, depth = len(values), 2 * values.shape[1]
     if values.data_ptr() % 16:
         values = values.clone()
-    hopper._kernel("arrange.cu", "arrange", values.device, **_format(matrix, gated))(
+    hopper.kernel("arrange.cu", "arrange", values.device, **_format(matrix, gated))(
         (cdiv(rows * depth // 32, _ARRANGING_THREADS), 1), _ARRANGING_THREADS, values, scale, matrix.values,
         matrix.scale, top, rows, len(matrix.values), depth,
     )  # fmt: skip
@@ -78,7 +78,7 @@ def matmul(
     tile = _tile(groups.tile_rows, steps)
     out = x.new_empty(groups.rows, height // 2 if gated else height)
     sizes = {name.upper(): size for name, size in tile._asdict().items()} | {"GROUPED": groups.members is not None}
-    hopper._kernel("packed.cu", "packed_matmul", x.device, **_format(weight, gated), **sizes)(
+    hopper.kernel("packed.cu", "packed_matmul", x.device, **_format(weight, gated), **sizes)(
         (min(tile.resident * card.multiprocessors, row_tiles * cdiv(units, tile.units)), 1), tile.threads,
         x, x.stride(0) * x.element_size(), weight.values, weight.scale, groups.tiles, groups.counts, groups.members,
         groups.capacity, groups.rows // len(x), out, float(limit or torch.inf), row_tiles, units, steps, groups.are_new,

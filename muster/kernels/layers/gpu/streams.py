@@ -46,7 +46,7 @@ def read_streams(
 
     if tokens <= _FEW_TOKENS and _suits_hopper(streams, _CLUSTER * FP8_BLOCK):
         warps, (streams, merging) = hidden // (_CLUSTER * FP8_BLOCK), _merging(residual, residual.logits)
-        hopper._kernel("read.cu", "read_streams", streams.device, CLUSTER=_CLUSTER, WARPS=warps)(
+        hopper.kernel("read.cu", "read_streams", streams.device, CLUSTER=_CLUSTER, WARPS=warps)(
             (_CLUSTER * len(mixer.base) // count, tokens), 32 * warps, *merging, mixer.projection, *given, sizes.rounds
         )
     else:
@@ -63,7 +63,7 @@ def _suits_hopper(streams: Tensor, channels: int) -> bool:
     _, count, hidden = streams.shape
     is_aligned = not any(each % 8 for each in (streams.storage_offset(), *streams.stride()[:2]))
     has_form = (streams.dtype, count, hidden % channels) == (torch.bfloat16, 4, 0)
-    return hopper.runs_on(matmul._card(streams.device)) and has_form and is_aligned
+    return hopper.runs_on(matmul.card_of(streams.device)) and has_form and is_aligned
 
 
 def _merging(residual: Residual, shares: Tensor | None) -> tuple[Tensor, tuple[Tensor | int | None, ...]]:
@@ -76,7 +76,7 @@ def _merging(residual: Residual, shares: Tensor | None) -> tuple[Tensor, tuple[T
 def _merged(residual: Residual, mixer: Mixer | None, sizes: Streams) -> tuple[Tensor, Tensor]:
     """Also [tokens, parts, columns]: the terms of the mixer's products, and then of the squares."""
     streams, logits, update = residual
-    (tokens, count, hidden), card, shares = streams.shape, matmul._card(streams.device), None
+    (tokens, count, hidden), card, shares = streams.shape, matmul.card_of(streams.device), None
     if logits is not None and update is not None:
         _shares[(cdiv(tokens, _BALANCED_TOKENS),)](
             logits, shares := torch.empty_like(logits), tokens, sizes.eps, count, next_power_of_2(count), sizes.rounds,
@@ -89,7 +89,7 @@ def _merged(residual: Residual, mixer: Mixer | None, sizes: Streams) -> tuple[Te
         parts = hidden // _HOPPER_CHANNELS
         sums = streams.new_empty(tokens, parts, _HOPPER_COLUMNS, dtype=torch.float32)
         grid = parts, min(cdiv(tokens, _TOKENS), max(1, 2 * card.multiprocessors // parts))
-        hopper._kernel("streams.cu", "merge_streams", streams.device)(
+        hopper.kernel("streams.cu", "merge_streams", streams.device)(
             grid, _HOPPER_THREADS, *given, sums, tokens, hidden, products
         )
         return out, sums
