@@ -67,6 +67,8 @@ class Copier:
         names, layout, tiers = [space + key for key in copy.keys], self._layouts[copy.kind], bytearray(len(copy.keys))
         if not layout.size:  # its stage has no such layer
             return Copied(copy.group, copy.number, bytes([Tier.HOST]) * len(names))
+        if copy.verb == "save":
+            tiers[:] = [Tier.HOST] * len(names)  # what fails is not to be tried again
         try:
             with self._tiers.visit(layout) as visit:
                 if copy.verb == "find":
@@ -74,7 +76,6 @@ class Copier:
                 elif copy.verb == "load":
                     self._load(copy, visit, names, await_steps, tiers)
                 else:
-                    tiers[:] = [Tier.HOST] * len(names)  # what fails is not to be tried again
                     for place in self._save(copy, visit, names, await_steps):
                         tiers[place] = Tier.NONE
         except (OSError, torch.OutOfMemoryError) as error:

@@ -216,15 +216,16 @@ class CacheManager:
         self.publish(lease, lease.reused)
 
     def _saved(self) -> _Task:
-        """The most lately used go first, as a slow rank leaves the rest out.
+        """A slow rank leaves the last out. So the most lately used go first, and those of running requests last.
 
-        Of those, a running request's are offered again: a gap would make all its later pages useless.
+        These are offered again, since a gap would make all of a request's later pages useless.
         """
         self._is_saving, self._is_urgent = True, False
         pools: dict[Kind, Pool] = {"state": self.rows, "pages": self.pages}
         saves, calls, self._awaiting_save = [], self._awaiting_save, []
         for kind, pool in pools.items():
-            slots = {key: slot for key in reversed(self._unsaved[kind]) if (slot := pool.get(key)) is not None}
+            found = ((key, slot) for key in reversed(self._unsaved[kind]) if (slot := pool.get(key)) is not None)
+            slots = dict(sorted(found, key=lambda each: pool.is_held(each[1])))
             self._unsaved[kind].clear()
             if slots:
                 pool.share(slots.values())
@@ -233,7 +234,7 @@ class CacheManager:
             tiers, pool = (yield save), pools[save.kind]
             pool.release(save.slots)
             saved = zip(save.keys, save.slots, tiers, strict=True)
-            self._want_saved(save.kind, [key for key, slot, tier in saved if not (tier or pool.unheld([slot]))])
+            self._want_saved(save.kind, [key for key, slot, tier in saved if not tier and pool.is_held(slot)])
         self._is_saving = False
         for call in calls:
             call()

@@ -58,6 +58,10 @@ class Pool:
             found.append(self._pages[key])
         return found
 
+    def is_held(self, page: int) -> bool:
+        """Of one that can be found."""
+        return page not in self._cached
+
     def unheld(self, pages: Iterable[int]) -> int:
         """How many of these count as free."""
         return sum(page in self._cached for page in pages)

@@ -63,6 +63,15 @@ def test_each_format_comes_back_from_the_host_bit_for_bit(model, options, monkey
         assert ask(second, prompt(200), cache_salt=b"another")[1] == (0, 0)
 
 
+def test_a_save_that_cannot_reach_the_tier_is_not_tried_at_every_step(monkeypatch):
+    with Node() as node:
+        engine, verbs = LocalEngine("llama", node, max_total_tokens=4096, context_length=4096), []
+    start = engine.copier.start
+    monkeypatch.setattr(engine.copier, "start", lambda copy: verbs.append(copy.verb) or start(copy))
+    engine.run([Submit(0, prompt(2560), Sampling(max_tokens=100))])
+    assert 0 < verbs.count("save") < 10
+
+
 def test_another_model_or_format_finds_nothing():
     with Node() as node:
         ask(LocalEngine("llama", node), prompt(200))

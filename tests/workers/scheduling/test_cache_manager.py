@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from muster.configs.engine import PAGE_TOKENS
 from muster.protocol.requests import Sampling, Submit
 from muster.workers.cache.copies import Copied, Tier
+from muster.workers.cache.manager import CacheManager
 from muster.workers.scheduling import scheduler
 from tests.workers.scheduling.test_scheduler import Replica, expected, text
 
@@ -188,6 +189,22 @@ def test_saves_that_run_out_of_time_leave_no_gap_in_a_running_request():
     successor.submit(0, text(40 * PAGE_TOKENS) + replica.outputs[0], 1)
     successor.drain()
     assert successor.sources["host"] >= 40 * PAGE_TOKENS
+
+
+def test_pages_that_are_offered_again_do_not_push_out_those_of_an_ended_request():
+    cache = CacheManager(0, 1000, 4, has_state=False, copiers=1)
+
+    def computed(name, pages):
+        lease = cache.lease([b"%b %d" % (name, page) for page in range(pages)], cache.match([]), pages, 0)
+        cache.publish(lease, pages)
+        return lease
+
+    running = computed(b"running", 300)
+    (first,) = cache.copies(1, is_idle=False)
+    cache.release(ended := computed(b"ended", 10))
+    cache.hear(Copied(0, first.number, bytes([Tier.HOST] * 50 + [Tier.NONE] * 250)))
+    (second,) = cache.copies(2, is_idle=False)
+    assert second.keys == ended.keys + running.keys[50:]
 
 
 def test_decodes_cause_few_saves():
