@@ -122,6 +122,9 @@ def symmetric_memory_on_one_gpu(spec):
 
 @hook
 def wrong_after_a_restart(spec):
+    """A fault round also wants a start to miss a very short limit, which a fork may meet between two looks."""
+    if spec.health.load_timeout < 1:
+        time.sleep(600)
     if spec.attempt:
         logits = Stage.logits
         Stage.logits = lambda self, hidden: -logits(self, hidden)

@@ -4,6 +4,7 @@ import functools
 import os
 import random
 import signal
+import threading
 
 import pytest
 from msgspec.structs import replace
@@ -102,7 +103,7 @@ def doomed(rank, point, calls, spec):
 
     def mortal(*arguments, **keywords):
         result = work(*arguments, **keywords)
-        if not next(left, 0):
+        if threading.current_thread().name.startswith("cache") and not next(left, 0):  # a start gathers too
             os.kill(os.getpid(), signal.SIGKILL)
         return result
 
