@@ -179,8 +179,9 @@ class Visit:
 
     def read(self, located: list[Located], target: memoryview) -> None:
         """Fills in the rank's share of each, one after the other. They are on its own node."""
-        readers = min(_READERS, 1 + len(located) * self._layout.size // _READER_BYTES)
-        each, size = -(-len(located) // readers) or 1, self._layout.size
+        size = self._layout.size
+        readers = min(_READERS, 1 + len(located) * size // _READER_BYTES)
+        each = -(-len(located) // readers) or 1
         reads = [
             self._readers.submit(self._read, located[first : first + each], target[first * size :])
             for first in range(0, len(located), each)
@@ -223,19 +224,18 @@ class Visit:
 
     def _read(self, located: list[Located], target: memoryview) -> None:
         """What lies close together takes one call, since each call takes the interpreter lock from the steps again."""
-        layout, parts, start, end = self._layout, list[memoryview](), 0, 0
+        layout, reads, end = self._layout, list[tuple[int, list[memoryview]]](), 0
         for place, (_, blocks) in enumerate(located):
             for _, block in blocks:  # in turn, since two may hold the same head
                 for span in layout.spans(block.share):
-                    gap = block.offset + span.source - end
-                    if parts and 0 <= gap <= len(_SKIPPED) and len(parts) < _MOST_PARTS:
-                        parts.append(_SKIPPED[:gap])
+                    start, part = block.offset + span.source, target[place * layout.size + span.target :][: span.size]
+                    if reads and 0 <= start - end <= len(_SKIPPED) and len(parts := reads[-1][1]) < _MOST_PARTS:
+                        parts += _SKIPPED[: start - end], part
                     else:
-                        os.preadv(self._file, parts, start)
-                        parts, start = [], end + gap
-                    parts.append(target[place * layout.size + span.target :][: span.size])
-                    end += gap + span.size
-        os.preadv(self._file, parts, start)
+                        reads.append((start, [part]))
+                    end = start + span.size
+        for start, parts in reads:
+            os.preadv(self._file, parts, start)
 
     def _write(self, content: bytearray | memoryview, offset: int) -> None:
         if os.pwrite(self._file, content, offset) < len(content):
