@@ -29,14 +29,19 @@ class Replay(Round):
         super().__init__(client, form, (), dice, advance)
         self._trace, self._salt = trace, dice.random()
         self._block = functools.lru_cache(_KEPT_BLOCKS)(self._draw)
+        sessions: dict[object, deque[int]] = defaultdict(deque)
+        for place, entry in enumerate(trace.entries):
+            sessions[(place,) if entry.session is None else entry.session].append(place)
+        self._ready = [(turns.popleft(), turns) for turns in sessions.values()]  # a heap
+
+    async def run(self, pace: Pace) -> None:
+        """The first prompts are drawn before the clock starts, since the server would idle meanwhile."""
+        for place, _ in self._ready[: pace.concurrency or 1]:
+            self._prompt(place)
+        await super().run(pace)
 
     async def _load(self, pace: Pace) -> None:
-        entries, began = self._trace.entries, time.perf_counter()
-        sessions: dict[object, deque[int]] = defaultdict(deque)
-        for place, entry in enumerate(entries):
-            sessions[(place,) if entry.session is None else entry.session].append(place)
-        ready = [(turns.popleft(), turns) for turns in sessions.values()]  # a heap
-        ended = asyncio.Event()
+        entries, ready, began, ended = self._trace.entries, self._ready, time.perf_counter(), asyncio.Event()
 
         async def send(place: int, later: deque[int]) -> None:
             new_tokens = self._trace.scaled(entries[place].output_length)
