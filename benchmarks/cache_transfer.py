@@ -80,9 +80,9 @@ def main(mib: str = "512") -> None:
             def load() -> None:
                 with tiers.visit(LAYOUT) as visit:
                     for names in pieces(count):
-                        here = visit.fetch(visit.locate(names, [endpoint]), 60)
-                        assert len(here) == PIECE and all(each.blocks for each in here)
-                        visit.read(here, buffer)
+                        (located,) = visit.locate(names, [endpoint])
+                        read = visit.read(visit.fetch(located, 60), buffer)
+                        assert read == PIECE
 
             print(f"from a rank's buffer into its node's tier: {saving}")
             print(f"a plain socket between the nodes: {rate(receive, count)}")

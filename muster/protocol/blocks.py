@@ -39,10 +39,19 @@ class Share(NamedTuple):
     heads: tuple[int, int]
 
 
-class Block(NamedTuple):
+class Series(NamedTuple):
+    """The blocks with one share, for each of some names."""
+
     share: Share
-    offset: int  # in its tier's file. No other block ever has the same.
-    size: int
+    size: int  # of each
+    offsets: list[int]  # in their tier's file. No other block ever has the same.
+
+
+class Found(NamedTuple):
+    """Consecutive names that have the same shares. So a rank, whose steps wait meanwhile, need not look at each."""
+
+    length: int
+    series: list[Series]
 
 
 class Enter(Message, frozen=True):
@@ -54,7 +63,7 @@ class Leave(Message, frozen=True):
 
 
 class Find(Message, frozen=True):
-    """Answered with the blocks of each name, which now count as the latest used, the first most so."""
+    """Answered with a list of `Found`. The names now count as the latest used, the first most so."""
 
     names: list[bytes]
     waits: bool = False  # for those that are being written
@@ -77,7 +86,8 @@ class Commit(Message, frozen=True):
 class Read(Message, frozen=True):
     """Answered with their bytes alone."""
 
-    blocks: list[Block]
+    offsets: list[int]
+    size: int  # of each
 
 
 class Check(Message, frozen=True):

@@ -4,7 +4,9 @@ Each block goes past the file's end, and eviction punches a hole. So an offset i
 comes late spoils nothing. A block gets its header last, and the headers are all that a new agent needs.
 """
 
+import bisect
 import errno
+import itertools
 import mmap
 import os
 import struct
@@ -12,14 +14,21 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Collection
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
-from muster.protocol.blocks import NAME_BYTES, PENDING_S, Block, Share
+from muster.protocol.blocks import NAME_BYTES, PENDING_S, Found, Series, Share
 from muster.topology.probe import available_memory
 
 _HEADER = struct.Struct(f"<16s{NAME_BYTES}s4HQ")  # the mark, the name, the share and the size
 _SPARED_SHARE, _MOST_SPARED_BYTES = 0.25, 16 << 30  # of its limit: the node's memory that it leaves free
 _LOOK_S = 1.0
+
+
+class Block(NamedTuple):
+    share: Share
+    offset: int
+    size: int
+
 
 Reserved = dict[int, tuple[bytes, Block]]  # one connection's, by offset
 
@@ -54,14 +63,15 @@ class Blocks:
                     self._punch(start, mmap.PAGESIZE)
                     end = start + mmap.PAGESIZE
 
-    def find(self, names: list[bytes], *, waits: bool) -> list[list[Block]]:
+    def find(self, names: list[bytes], *, waits: bool) -> list[Found]:
         with self._changed:
             if waits:
                 self._changed.wait_for(lambda: self._pending.keys().isdisjoint(names), PENDING_S)
             for name in reversed(names):
                 if name in self._blocks:
                     self._blocks.move_to_end(name)
-            return [list(self._blocks.get(name, ())) for name in names]
+            by_name = (self._blocks.get(name, []) for name in names)
+            return [_found(list(alike)) for _, alike in itertools.groupby(by_name, _shares)]
 
     def has(self, offsets: list[int]) -> bool:
         with self._changed:
@@ -72,7 +82,7 @@ class Blocks:
             assert self._end is not None
             offsets, extent, room = [], _extent(size), self._allowed_bytes()
             for name in names:
-                shares = {*self._pending.get(name, ()), *(block.share for block in self._blocks.get(name, ()))}
+                shares = {*self._pending.get(name, ()), *_shares(self._blocks.get(name, []))}
                 if share in shares or extent > room or not self._evict_down_to(room - extent):
                     offsets.append(0)
                     continue
@@ -115,7 +125,7 @@ class Blocks:
         return self.used_bytes <= most_bytes
 
     def _add(self, name: bytes, block: Block) -> None:
-        self._blocks.setdefault(name, []).append(block)
+        bisect.insort(self._blocks.setdefault(name, []), block)  # ranks commit in any order
         self._blocks.move_to_end(name)
         self._offsets.add(block.offset)
 
@@ -126,6 +136,15 @@ class Blocks:
     def _punch(self, start: int, size: int) -> None:
         with mmap.mmap(self.file.fileno(), size, offset=start) as mapped:
             mapped.madvise(mmap.MADV_REMOVE)
+
+
+def _shares(blocks: list[Block]) -> list[Share]:
+    return [block.share for block in blocks]
+
+
+def _found(by_name: list[list[Block]]) -> Found:
+    by_share = zip(*by_name, strict=True)
+    return Found(len(by_name), [Series(own[0].share, own[0].size, [each.offset for each in own]) for own in by_share])
 
 
 def _extent(size: int) -> int:

@@ -142,5 +142,5 @@ def _answer(channel: Channel, request: ToTier, blocks: Blocks, reserved: Reserve
         case Check():
             channel.send(blocks.has(request.offsets))
         case Read():
-            for block in request.blocks:
-                channel.timed().sendfile(blocks.file, block.offset, block.size)
+            for offset in request.offsets:
+                channel.timed().sendfile(blocks.file, offset, request.size)

@@ -18,7 +18,7 @@ from muster.topology.caches import Kind
 from muster.workers.cache.copies import Copied, Copy, Tier
 from muster.workers.cache.layout import Layout
 from muster.workers.cache.staging import Arrays, Staging, after_queued_work
-from muster.workers.cache.tiers import Tiers, Visit, leading
+from muster.workers.cache.tiers import Tiers, Visit, leading, pieces, tiers_of
 from muster.workers.models.stage import Stage
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class Copier:
         try:
             with self._tiers.visit(layout) as visit:
                 if copy.verb == "find":
-                    tiers[:] = (each.tier for each in visit.locate(names, copy.peers))
+                    tiers[:] = tiers_of(visit.locate(names, copy.peers))
                 elif copy.verb == "load":
                     self._load(copy, visit, names, await_steps, tiers)
                 else:
@@ -91,29 +91,30 @@ class Copier:
         if not (located := leading(visit.locate(names, copy.peers))):
             return
 
+        sources = tiers_of(located)
+
         def scatter(staging: Staging, held: contextlib.ExitStack, part: slice) -> None:
             with held:
                 staging.scatter(self._arrays[copy.kind], copy.slots[part])
-            tiers[part] = (each.tier for each in located[part])
+            tiers[part] = sources[part]
 
         await_steps()
         began, most = time.monotonic(), self._piece_bytes // self._layouts[copy.kind].size
         with contextlib.ExitStack() as scatters:
-            for start, staging in zip(range(0, len(located), most), itertools.cycle(self._loading)):
-                piece = located[start : start + most]
-                if not (here := visit.fetch(piece, len(piece) * copy.worth_s)):
+            for (start, piece), staging in zip(pieces(located, most), itertools.cycle(self._loading)):
+                if not (here := visit.fetch(piece, len(piece.names) * copy.worth_s)):
                     return
-                part = slice(start, start + len(here))
                 with contextlib.ExitStack() as held:
                     held.enter_context(staging.lock)
-                    visit.read(here, staging.buffer)
+                    part = slice(start, start + visit.read(here, staging.buffer))
                     scatters.callback(self._scatterer.submit(scatter, staging, held.pop_all(), part).result)
-                if len(here) < len(piece) or time.monotonic() - began > _GRACE_S + part.stop * copy.worth_s:
+                is_late = time.monotonic() - began > _GRACE_S + part.stop * copy.worth_s
+                if is_late or part.stop - start < len(piece.names):
                     return
 
     def _save(self, copy: Copy, visit: Visit, names: list[bytes], await_steps: Callable[[], None]) -> list[int]:
         """Returns the places that it has had no time for."""
-        if not (lacking := [place for place, each in enumerate(visit.locate(names)) if not each.blocks]):
+        if not (lacking := [place for place, tier in enumerate(tiers_of(visit.locate(names))) if not tier]):
             return []
         await_steps()
         began, most = time.monotonic(), self._piece_bytes // self._layouts[copy.kind].size

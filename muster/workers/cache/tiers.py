@@ -12,7 +12,7 @@ import os
 import socket
 import time
 import weakref
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -20,7 +20,20 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from muster.protocol.blocks import Block, Channel, Check, Commit, Enter, Find, Leave, Read, Reserve, Share, tier_address
+from muster.protocol.blocks import (
+    Channel,
+    Check,
+    Commit,
+    Enter,
+    Find,
+    Found,
+    Leave,
+    Read,
+    Reserve,
+    Series,
+    Share,
+    tier_address,
+)
 from muster.protocol.wire import Endpoint
 from muster.workers.cache.copies import Tier
 from muster.workers.cache.layout import Layout
@@ -43,35 +56,47 @@ class Peer:
         self._channel = Channel(connected, _PEER_S)
         self._channel.greet(endpoint.key, serves=False)
 
-    def find(self, names: list[bytes]) -> list[list[Block]]:
+    def find(self, names: list[bytes]) -> list[Found]:
         self._channel.allow(_PEER_S)
         self._channel.send(Find(names))
-        return self._channel.receive(list[list[Block]])
+        return self._channel.receive(list[Found])
 
-    def read(self, blocks: list[Block], patience_s: float) -> Iterator[bytearray]:
-        """Yields the bytes of each, which are of one size. They are sound only if it ends without an error."""
-        channel, buffer = self._channel, bytearray(blocks[0].size)
+    def read(self, offsets: list[int], size: int, patience_s: float) -> Iterator[bytearray]:
+        """Yields the bytes of each block. They are sound only if it ends without an error."""
+        channel, buffer = self._channel, bytearray(size)
         channel.allow(_PEER_S + patience_s)
-        channel.send(Read(blocks))
-        for _ in blocks:
+        channel.send(Read(offsets, size))
+        for _ in offsets:
             channel.fill(buffer)
             yield buffer
-        channel.send(Check([block.offset for block in blocks]))
+        channel.send(Check(offsets))
         if not channel.receive(bool):
             raise FileNotFoundError("it has evicted a block meanwhile")
 
 
 class Located(NamedTuple):
-    """Blocks that cover a rank's share of one name."""
+    """Consecutive names whose blocks have the same shares, on the same nodes."""
 
-    name: bytes
-    blocks: list[tuple[Peer | None, Block]]  # None is the rank's own node
+    names: list[bytes]
+    series: list[tuple[Peer | None, Series]]  # None is the rank's own node
 
     @property
     def tier(self) -> Tier:
-        if not self.blocks:
+        if not self.series:
             return Tier.NONE
-        return Tier.REMOTE if any(peer for peer, _ in self.blocks) else Tier.HOST
+        return Tier.REMOTE if any(peer for peer, _ in self.series) else Tier.HOST
+
+    def cut(self, start: int, length: int) -> "Located":
+        part = slice(start, start + length)
+        series = [(peer, each._replace(offsets=each.offsets[part])) for peer, each in self.series]
+        return Located(self.names[part], series)
+
+    def adding(self, peer: Peer | None, answer: list[Found]) -> Iterator["Located"]:
+        start = 0
+        for length, more in answer:
+            names, series = self.cut(start, length)
+            yield Located(names, series + [(peer, each) for each in more])
+            start += length
 
 
 class Tiers:
@@ -140,56 +165,49 @@ class Visit:
         self._closers, self._readers, self._shunned = closers, readers, shunned
 
     def locate(self, names: list[bytes], peers: Sequence[Endpoint] = (), *, waits: bool = False) -> list[Located]:
-        """Asks one peer after the other, for as long as a name is lacking."""
-        known: list[list[tuple[Peer | None, Block]]] = [
-            [(None, block) for block in blocks] for blocks in self._ask(Find(names, waits), list[list[Block]])
-        ]
-        located = list(map(self._covered, names, known))
+        """Blocks that cover the rank's share, or none. Asks one peer after the other, while any are lacking."""
+        known = list(Located(names, []).adding(None, self._ask(Find(names, waits), list[Found])))
         for endpoint in peers:
-            lacking = [place for place, each in enumerate(located) if not each.blocks]
-            if lacking and time.monotonic() >= self._shunned.get(endpoint, 0):
+            is_lacking = not all(self._covered(each).series for each in known)
+            if is_lacking and time.monotonic() >= self._shunned.get(endpoint, 0):
                 with contextlib.suppress(OSError), self._minding(endpoint):
-                    peer = Peer(endpoint, self._closers)
-                    for place, blocks in zip(lacking, peer.find([names[place] for place in lacking]), strict=True):
-                        known[place] += [(peer, block) for block in blocks]
-                        located[place] = self._covered(names[place], known[place])
-        return located
+                    peer, more = Peer(endpoint, self._closers), list[Located]()
+                    for each in known:
+                        more += [each] if self._covered(each).series else each.adding(peer, peer.find(each.names))
+                    known = more
+        return list(map(self._covered, known))
 
     def renew(self, names: list[bytes]) -> None:
         """They then count as the latest used on its own node, the first most so."""
         self._ask(Find(names), msgspec.Raw)
 
-    def fetch(self, located: list[Located], patience_s: float) -> list[Located]:
+    def fetch(self, located: Located, patience_s: float) -> list[Located]:
         """Brings them to its own node, and returns those that are there, from the first on.
 
         What another rank there is already fetching is waited for, so it crosses the network once.
         """
-        wanted: dict[tuple[Peer, Share], dict[bytes, Block]] = defaultdict(dict)
-        for name, blocks in located:
-            for peer, block in blocks:
-                if peer is not None:
-                    wanted[peer, block.share][name] = block
-        for (peer, share), by_name in wanted.items():
-            names, size = list(by_name), next(iter(by_name.values())).size
-            with self._reserving(names, share, size) as offsets, self._minding(peer.endpoint):
-                if lacking := [by_name[names[place]] for place in offsets]:
-                    for offset, content in zip(offsets.values(), peer.read(lacking, patience_s), strict=True):
-                        self._write(content, offset)
-        return leading(self.locate([each.name for each in located], waits=True)) if wanted else located
+        for peer, (share, size, sources) in located.series:
+            if peer is not None:
+                with self._reserving(located.names, share, size) as offsets, self._minding(peer.endpoint):
+                    if lacking := [sources[place] for place in offsets]:
+                        for offset, content in zip(offsets.values(), peer.read(lacking, size, patience_s), strict=True):
+                            self._write(content, offset)
+        return leading(self.locate(located.names, waits=True) if located.tier == Tier.REMOTE else [located])
 
-    def read(self, located: list[Located], target: memoryview) -> None:
-        """Fills in the rank's share of each, one after the other. They are on its own node."""
-        size = self._layout.size
-        readers = min(_READERS, 1 + len(located) * size // _READER_BYTES)
-        each = -(-len(located) // readers) or 1
+    def read(self, located: list[Located], target: memoryview) -> int:
+        """Fills in the rank's share of each name, and counts them. They are on its own node."""
+        size, count = self._layout.size, sum(len(each.names) for each in located)
+        readers = min(_READERS, 1 + count * size // _READER_BYTES)
         reads = [
-            self._readers.submit(self._read, located[first : first + each], target[first * size :])
-            for first in range(0, len(located), each)
+            self._readers.submit(self._read, piece, target[first * size :])
+            for first, piece in pieces(located, -(-count // readers))
         ]
         for done in concurrent.futures.wait(reads).done:
             done.result()
-        if not self._ask(Check([block.offset for each in located for _, block in each.blocks]), bool):
+        offsets = [offset for each in located for _, series in each.series for offset in series.offsets]
+        if not self._ask(Check(offsets), bool):
             raise FileNotFoundError("a block was evicted while it was read")
+        return count
 
     def write(self, names: list[bytes], content: Callable[[list[int]], memoryview]) -> None:
         """Those that no other rank writes. `content` gives the rank's share of the names at some places."""
@@ -218,22 +236,21 @@ class Visit:
             log.warning("The host cache at %s is not asked for %d s: %s", endpoint.url, _SHUN_S, error)
             raise
 
-    def _covered(self, name: bytes, known: list[tuple[Peer | None, Block]]) -> Located:
-        places = self._layout.cover(tuple(block.share for _, block in known))
-        return Located(name, [known[place] for place in places or ()])
+    def _covered(self, known: Located) -> Located:
+        places = self._layout.cover(tuple(series.share for _, series in known.series))
+        return Located(known.names, [known.series[place] for place in places or ()])
 
-    def _read(self, located: list[Located], target: memoryview) -> None:
+    def _read(self, located: Located, target: memoryview) -> None:
         """What lies close together takes one call, since each call takes the interpreter lock from the steps again."""
         layout, reads, end = self._layout, list[tuple[int, list[memoryview]]](), 0
-        for place, (_, blocks) in enumerate(located):
-            for _, block in blocks:  # in turn, since two may hold the same head
-                for span in layout.spans(block.share):
-                    start, part = block.offset + span.source, target[place * layout.size + span.target :][: span.size]
-                    if reads and 0 <= start - end <= len(_SKIPPED) and len(parts := reads[-1][1]) < _MOST_PARTS:
-                        parts += _SKIPPED[: start - end], part
-                    else:
-                        reads.append((start, [part]))
-                    end = start + span.size
+        for _, series in located.series:  # in turn, since two may hold the same head
+            for (place, offset), span in itertools.product(enumerate(series.offsets), layout.spans(series.share)):
+                start, part = offset + span.source, target[place * layout.size + span.target :][: span.size]
+                if reads and 0 <= start - end <= len(_SKIPPED) and len(parts := reads[-1][1]) < _MOST_PARTS:
+                    parts += _SKIPPED[: start - end], part
+                else:
+                    reads.append((start, [part]))
+                end = start + span.size
         for start, parts in reads:
             os.preadv(self._file, parts, start)
 
@@ -249,4 +266,18 @@ class Visit:
 
 def leading(located: list[Located]) -> list[Located]:
     """Up to the first that is nowhere."""
-    return list(itertools.takewhile(lambda each: each.blocks, located))
+    return list(itertools.takewhile(lambda each: each.series, located))
+
+
+def pieces(located: list[Located], most: int) -> Iterator[tuple[int, Located]]:
+    """Of at most so many names, each with the place of its first."""
+    first = 0
+    for each in located:
+        for start in range(0, len(each.names), most):
+            yield first + start, each.cut(start, most)
+        first += len(each.names)
+
+
+def tiers_of(located: list[Located]) -> bytes:
+    """A `Tier` for each name."""
+    return b"".join(bytes([each.tier]) * len(each.names) for each in located)

@@ -16,7 +16,7 @@ from muster.topology.caches import Kept
 from muster.workers.cache import tiers
 from muster.workers.cache.copies import Tier
 from muster.workers.cache.layout import Layout
-from muster.workers.cache.tiers import Tiers, leading
+from muster.workers.cache.tiers import Tiers, leading, tiers_of
 from tests.support.deployments import wait_for
 from tests.support.tiers import Node
 
@@ -50,10 +50,10 @@ def load(node, names, *share, peers=(), own=None):
     """The tiers of the first few, whose content has been checked."""
     with (own or Tiers(node.keys.public)).visit(layout(*share)) as visit:
         located = leading(visit.locate(names, peers))
-        here, target = visit.fetch(located, 60), bytearray(len(located) * layout(*share).size)
-        visit.read(here, memoryview(target))
-    assert target == b"".join(content(name, *share) for name in names[: len(located)])
-    return [each.tier for each in located]
+        here = [each for piece in located for each in visit.fetch(piece, 60)]
+        count = visit.read(here, memoryview(target := bytearray(len(tiers_of(located)) * layout(*share).size)))
+    assert target == b"".join(content(name, *share) for name in names[:count])
+    return list(tiers_of(located))
 
 
 def test_any_share_is_put_together_from_the_shares_of_another_layout_on_other_nodes():
@@ -65,6 +65,28 @@ def test_any_share_is_put_together_from_the_shares_of_another_layout_on_other_no
         wanted, both = (range(4), range(2, 4)), [first.endpoint, second.endpoint]
         assert load(own, NAMES, *wanted, peers=both) == [Tier.REMOTE] * 4
         assert load(own, NAMES, *wanted) == load(own, NAMES, range(3, 4), range(1)) == [Tier.HOST] * 4
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_shares_that_are_scattered_over_nodes_are_found_up_to_the_first_gap(seed):
+    dice, halves = random.Random(seed), [(range(4), range(2)), (range(4), range(2, 4))]
+    with Node() as own, Node() as first, Node() as second:
+        gap, holders = dice.randrange(20, 40), {}
+        for share in halves:
+            holders[share] = dice.choices([own, first, second], [6, 1, 1], k=len(NAMES))
+            holders[halves[0]][gap] = None
+            for node in (own, first, second):
+                save(node, [name for name, at in zip(NAMES, holders[share], strict=True) if at is node], *share)
+        wanted = [Tier.HOST if each == (own, own) else Tier.REMOTE for each in zip(*holders.values(), strict=True)]
+        assert load(own, NAMES, peers=[first.endpoint, second.endpoint]) == wanted[:gap]
+
+
+def test_names_with_the_same_shares_are_located_together_whichever_rank_wrote_first():
+    with Node() as node:
+        for names, heads in [(NAMES[:3], range(2)), (NAMES[:6], range(2, 4)), (NAMES[3:6], range(2))]:
+            save(node, names, range(4), heads)
+        with Tiers(node.keys.public).visit(layout()) as visit:
+            assert [each.names for each in visit.locate(NAMES)] == [NAMES[:6], NAMES[6:]]
 
 
 def test_what_ranks_hold_alike_is_written_once():
@@ -126,7 +148,7 @@ def test_a_block_that_is_evicted_while_it_is_read_is_not_used(is_remote):
         save(holder, NAMES[:2])
         node = other if is_remote else holder
         with Tiers(node.keys.public).visit(layout()) as visit, pytest.raises(FileNotFoundError):
-            located = visit.locate(NAMES[:2], [holder.endpoint])
+            (located,) = visit.locate(NAMES[:2], [holder.endpoint])
             save(holder, NAMES[2:3])
             visit.read(visit.fetch(located, 60), memoryview(bytearray(2 * layout().size)))
         assert load(other, NAMES) == []
@@ -194,7 +216,7 @@ def test_a_silent_peer_is_given_up_and_not_asked_again(monkeypatch):
 
 def test_ranks_of_one_node_fetch_a_block_once(monkeypatch):
     reads, read, results = [], tiers.Peer.read, []
-    monkeypatch.setattr(tiers.Peer, "read", lambda peer, some, s: reads.extend(some) or read(peer, some, s))
+    monkeypatch.setattr(tiers.Peer, "read", lambda peer, some, *rest: reads.extend(some) or read(peer, some, *rest))
     monkeypatch.setattr(blocks, "PENDING_S", 9)
     with Node() as holder, Node() as node:
         save(holder, NAMES)
