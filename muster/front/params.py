@@ -10,7 +10,7 @@ import msgspec
 
 from muster.errors import RequestError
 from muster.front.constraints.constraint import Constraint
-from muster.protocol.requests import Distribution, Image, Sampling
+from muster.protocol.requests import Distribution, Image, Sampling, stray_place
 
 CALL_PATH = "/muster/call"
 DEPLOYMENT_QUERY = "deployment"  # picks one of those that share a port
@@ -172,8 +172,8 @@ def check_kept(logprobs: int) -> None:
 
 
 def check_ids(ids: Sequence[int], vocab: int, param: str) -> None:
-    if ids and (set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= vocab):
-        wrong = next(index for index in ids if type(index) is not int or not 0 <= index < vocab)
+    if (place := stray_place(ids, vocab)) is not None:
+        wrong = ids[place]
         shown = "an object" if isinstance(wrong, dict) else reprlib.repr(wrong)
         raise RequestError(f"{param} holds {shown}, but this model's token ids are 0 to {vocab - 1}", param=param)
 

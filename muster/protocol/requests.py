@@ -1,6 +1,7 @@
 """Requests and their tokens, as they cross between a front and a lead rank. Loads without torch."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -136,3 +137,12 @@ class Refused(Message, frozen=True):
 
     request: int
     reason: str
+
+
+def stray_place(ids: Sequence[object], vocab: int) -> int | None:
+    """Of the first that is no token's id. A long prompt passes in one call, since other requests wait meanwhile."""
+    try:
+        msgspec.convert(list(ids), list[Annotated[int, msgspec.Meta(ge=0, lt=vocab)]])
+    except msgspec.ValidationError:
+        return next(place for place, each in enumerate(ids) if type(each) is not int or not 0 <= each < vocab)
+    return None

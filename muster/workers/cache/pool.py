@@ -1,14 +1,17 @@
 """Who holds each of a device's pages or rows, and which can be found again by their content."""
 
 import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+
+import msgspec
+
+_pack = msgspec.msgpack.Encoder().encode
 
 
 def page_key(previous: bytes, tokens: Sequence[int], images: bytes = b"") -> bytes:
     """Names a full page by its tokens, its images and all before. A collision would hand one user another's context."""
-    return hashlib.blake2b(previous + array("i", tokens).tobytes() + images, digest_size=16).digest()
+    return hashlib.blake2b(previous + _pack(tokens) + images, digest_size=16).digest()
 
 
 class Pool:

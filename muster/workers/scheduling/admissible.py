@@ -2,11 +2,11 @@
 
 import math
 
-from muster.protocol.requests import Sampling, Submit
+from muster.protocol.requests import Sampling, Submit, stray_place
 
 
 def objection(submit: Submit, *, context: int, kv_tokens: int, vocab: int) -> str | None:
-    sampling, tokens = submit.sampling, submit.prompt + submit.generated
+    sampling = submit.sampling
     if not submit.prompt:
         return "the prompt is empty"
     if sampling.max_tokens <= len(submit.generated):
@@ -18,9 +18,9 @@ def objection(submit: Submit, *, context: int, kv_tokens: int, vocab: int) -> st
                 f"exceed {what} of {limit} tokens"
             )
     suppressed = sampling.stop_ids if sampling.min_tokens else ()
-    for token in (min(tokens), max(tokens), *suppressed, *dict(sampling.logit_bias)):
-        if not 0 <= token < vocab:
-            return f"token id {token} is outside the vocabulary of {vocab}"
+    for ids in (submit.prompt, submit.generated, suppressed, list(dict(sampling.logit_bias))):
+        if (place := stray_place(ids, vocab)) is not None:
+            return f"token id {ids[place]} is outside the vocabulary of {vocab}"
     return _sampling_objection(sampling)
 
 
