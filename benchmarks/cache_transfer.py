@@ -24,7 +24,7 @@ from tests.support.namespaces import Host, Network
 from tests.support.tiers import Node
 
 LAYOUT = Layout("pages", [(Kept("pages", range(1), 64 * 788),)] * 30, range(30))
-PIECE = (64 << 20) // LAYOUT.size  # blocks, as a rank takes them
+PIECE = (64 << 20) // LAYOUT.size  # blocks, as a rank saves them
 REPEATS = 5
 
 

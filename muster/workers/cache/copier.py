@@ -17,13 +17,13 @@ from muster.protocol.blocks import NAME_BYTES
 from muster.topology.caches import Kind
 from muster.workers.cache.copies import Copied, Copy, Tier
 from muster.workers.cache.layout import Layout
-from muster.workers.cache.staging import Arrays, Staging, after_queued_work
+from muster.workers.cache.staging import Arrays, Staging, after_queued_work, stagings
 from muster.workers.cache.tiers import Tiers, Visit, leading, pieces, tiers_of
 from muster.workers.models.stage import Stage
 
 log = logging.getLogger(__name__)
 
-_PIECE_BYTES = 64 << 20
+_SAVE_BYTES, _LOAD_BYTES = 64 << 20, 256 << 20  # at once. Each piece takes the interpreter lock dozens of times.
 _LOADERS = 4  # so that a slow fetch holds up no other request
 _GRACE_S = 0.5  # by which a load may be slower than computing
 _SAVE_S = 1.0  # for which a save may keep pages from other use
@@ -37,8 +37,9 @@ class Copier:
         self._layouts = {kind: Layout(kind, stage.declared_cache, stage.held_layers) for kind in get_args(Kind)}
         self._arrays = {kind: Arrays(kept, stage.kernels) for kind in self._layouts if (kept := stage.kept(kind))}
         assert all(arrays.size == self._layouts[kind].size for kind, arrays in self._arrays.items())
-        self._piece_bytes = -(-max(_PIECE_BYTES, *(layout.size for layout in self._layouts.values())) // 8) * 8
-        self._saving, *self._loading = (Staging(stage.device, self._piece_bytes) for _ in range(3))
+        largest = max(layout.size for layout in self._layouts.values())
+        (self._saving,) = stagings(stage.device, max(_SAVE_BYTES, largest), 1)
+        self._loading = stagings(stage.device, max(_LOAD_BYTES, largest), 2)
         self._scatterer = ThreadPoolExecutor(1, "cache scatterer")
         self._loaders, self._saver = ThreadPoolExecutor(_LOADERS, "cache loader"), ThreadPoolExecutor(1, "cache saver")
         self._tiers = Tiers(agent_key)
@@ -99,7 +100,7 @@ class Copier:
             tiers[part] = sources[part]
 
         await_steps()
-        began, most = time.monotonic(), self._piece_bytes // self._layouts[copy.kind].size
+        began, most = time.monotonic(), len(self._loading[0].buffer) // self._layouts[copy.kind].size
         with contextlib.ExitStack() as scatters:
             for (start, piece), staging in zip(pieces(located, most), itertools.cycle(self._loading)):
                 if not (here := visit.fetch(piece, len(piece.names) * copy.worth_s)):
@@ -117,7 +118,7 @@ class Copier:
         if not (lacking := [place for place, tier in enumerate(tiers_of(visit.locate(names))) if not tier]):
             return []
         await_steps()
-        began, most = time.monotonic(), self._piece_bytes // self._layouts[copy.kind].size
+        began, most = time.monotonic(), len(self._saving.buffer) // self._layouts[copy.kind].size
         while lacking:
             piece, lacking = [(names[place], copy.slots[place]) for place in lacking[:most]], lacking[most:]
             self._save_piece(visit, self._arrays[copy.kind], piece)

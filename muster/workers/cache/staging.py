@@ -35,11 +35,9 @@ class Arrays:
 class Staging:
     """Hold `lock` to use it. Each call returns when its copy has ended."""
 
-    def __init__(self, device: torch.device, size: int) -> None:
-        self._device, on_gpu = device, device.type == "cuda"
-        # The model and the graphs take streams of the default priority, which torch hands out more than once.
-        self._stream = torch.cuda.Stream(device, priority=-1) if on_gpu else None
-        self._host = torch.empty(size, dtype=torch.uint8, pin_memory=on_gpu)
+    def __init__(self, device: torch.device, size: int, stream: torch.cuda.Stream | None) -> None:
+        self._device, self._stream = device, stream
+        self._host = torch.empty(size, dtype=torch.uint8, pin_memory=stream is not None)
         self.buffer, self.lock = self._host.numpy().data, threading.Lock()
 
     def gather(self, arrays: Arrays, slots: list[int]) -> memoryview:
@@ -68,3 +66,10 @@ class Staging:
 
     def _blocks(self, arrays: Arrays, count: int) -> Tensor:
         return self._host[: count * arrays.size].view(arrays.word)
+
+
+def stagings(device: torch.device, size: int, count: int) -> list[Staging]:
+    """They share a stream, and with it the device's memory that a copy passes through."""
+    # The model and the graphs take streams of the default priority, which torch hands out more than once.
+    stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+    return [Staging(device, size, stream) for _ in range(count)]

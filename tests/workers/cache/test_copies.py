@@ -52,7 +52,8 @@ def ask(engine, tokens, **sampling):
     ],
 )
 def test_each_format_comes_back_from_the_host_bit_for_bit(model, options, monkeypatch):
-    monkeypatch.setattr(copier, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(copier, "_SAVE_BYTES", 1)
+    monkeypatch.setattr(copier, "_LOAD_BYTES", 1)
     monkeypatch.setattr(copier, "_GRACE_S", 600)
     monkeypatch.setattr(copier, "_SAVE_S", 600)
     with Node() as node:
@@ -83,7 +84,7 @@ def test_another_model_or_format_finds_nothing():
 def test_a_load_that_is_slower_than_computing_is_cut_short(monkeypatch):
     with Node() as node:
         expected = [token for token, _ in ask(LocalEngine("llama", node), prompt(200))[0]]
-        monkeypatch.setattr(copier, "_PIECE_BYTES", 1)
+        monkeypatch.setattr(copier, "_LOAD_BYTES", 1)
         monkeypatch.setattr(copier, "_GRACE_S", -1)
         reply, sources = ask(LocalEngine("llama", node), prompt(200))
     assert ([token for token, _ in reply], sources) == (expected, (64, 64))
@@ -97,7 +98,7 @@ def test_without_its_agent_a_rank_computes():
 
 def doomed(rank, point, calls, spec):
     """Copies go block by block, and replies leave snapshots soon."""
-    copier._PIECE_BYTES, scheduler._SNAPSHOT_TOKENS = 1, 64
+    copier._SAVE_BYTES, copier._LOAD_BYTES, scheduler._SNAPSHOT_TOKENS = 1, 1, 64
     owner, name = POINTS[point]
     work, left = getattr(owner, name), iter(range(calls, -1, -1))
 
