@@ -26,6 +26,8 @@ def new_buffers(limits: Limits, device: torch.device) -> Batch:
 
 
 def cut(batch: Batch, tokens: slice, spans: tuple[Span, ...] | None = None) -> Batch:
+    if tokens == slice(0, batch.positions.numel()):  # each view costs a step a turn at the interpreter lock
+        return Batch(batch.positions, batch.slots, batch.rows, batch.page_table, spans)
     return Batch(batch.positions[tokens], batch.slots[tokens], batch.rows[tokens], batch.page_table, spans)
 
 
@@ -40,20 +42,19 @@ def refresh(buffers: Batch, batch: Batch, limits: Limits) -> Batch:
     _check_spans(batch.spans, tokens, limits)
     if batch.lengths is not None and len(batch.lengths) != tokens:
         raise ValueError(f"there are {len(batch.lengths)} lengths for {tokens} tokens")
-    planned = dataclasses.replace(cut(buffers, slice(tokens), batch.spans), lengths=batch.lengths)
-    copies = []
+    targets = {}
     for name in _FIELDS:
-        source, target = getattr(batch, name), getattr(planned, name)
-        _check_like(name, source, target)
-        if source.data_ptr() == target.data_ptr():
+        source, buffer = getattr(batch, name), getattr(buffers, name)
+        _check_like(name, source, buffer, buffer.shape if name == "page_table" else (tokens,))
+        if source.data_ptr() == buffer.data_ptr():
             continue
         for other in _FIELDS:
             if _overlap(source, getattr(buffers, other)):
                 raise ValueError(f"{name} overlaps the {other} buffer without being the front of its own")
-        copies.append((target, source))
-    for target, source in copies:
-        target.copy_(source, non_blocking=True)
-    return planned
+        targets[name] = buffer[: len(source)]
+    for name, target in targets.items():
+        target.copy_(getattr(batch, name), non_blocking=True)
+    return dataclasses.replace(batch, **targets)
 
 
 def _check_spans(spans: tuple[Span, ...] | None, tokens: int, limits: Limits) -> None:
@@ -72,13 +73,13 @@ def _check_spans(spans: tuple[Span, ...] | None, tokens: int, limits: Limits) ->
         raise ValueError("two spans name the same row")
 
 
-def _check_like(name: str, source: Tensor, target: Tensor) -> None:
+def _check_like(name: str, source: Tensor, target: Tensor, shape: tuple[int, ...]) -> None:
     if source.dtype != target.dtype:
         raise ValueError(f"{name} must be {target.dtype}, not {source.dtype}")
     if source.device != target.device:
         raise ValueError(f"{name} must be on {target.device}, not {source.device}")
-    if source.shape != target.shape:
-        raise ValueError(f"{name} must have shape {tuple(target.shape)}, not {tuple(source.shape)}")
+    if source.shape != shape:
+        raise ValueError(f"{name} must have shape {tuple(shape)}, not {tuple(source.shape)}")
     if not source.is_contiguous():
         raise ValueError(f"{name} must be contiguous")
 

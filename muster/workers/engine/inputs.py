@@ -1,6 +1,7 @@
 """A step's tokens on the device, in tensors that keep their addresses, so that graphs can read them."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import torch
@@ -8,12 +9,13 @@ from torch import Tensor
 
 from muster.configs.engine import PAGE_TOKENS
 from muster.kernels.attention.buffers import cut
-from muster.kernels.attention.interface import Span
+from muster.kernels.attention.interface import Batch, Span
 from muster.kernels.layers.interface import Entries
 from muster.workers.models.stage import Stage
 from muster.workers.scheduling.steps import Part
 
 _FIELDS = len(Entries._fields)
+_KEPT_SIZES = 256
 
 
 def upload(values: np.ndarray, target: Tensor) -> Tensor:
@@ -54,6 +56,7 @@ class Inputs:
         self.sample_places = samples[1:]  # [1 + drafts, samples], among the step's tokens
         self.entries = Entries(*self._staging[self._sample_words :].view(-1, _FIELDS).unbind(1))
         self.entries.tokens[self._spare_place] = -1
+        self._fronts = functools.lru_cache(_KEPT_SIZES)(self._cut)
 
     def map_pages(self, entries: list[tuple[int, int, int]]) -> None:
         for row, index, _ in entries:
@@ -87,18 +90,19 @@ class Inputs:
             if chunk.following is None:
                 samples[:2, count] = chunk.row, end - 1
                 count += 1
-        upload(host, self._staging[: len(host)])
+        staging, entries, batch = self._fronts(size)
+        upload(host, staging)
 
-        entries = Entries(*(field[:size] for field in self.entries))
         if by_token:
-            self._lay_out(entries, None, tuple(lengths.tolist()))
+            self._lay_out(entries, dataclasses.replace(batch, lengths=tuple(lengths.tolist())))
         else:
             spans = [
                 Span(row, 1, length)
                 for row, length in zip(rows[:decoded].tolist(), lengths[:decoded].tolist(), strict=True)
             ]
             spans += [Span(chunk.row, len(chunk.tokens), chunk.end) for chunk in part.chunks]
-            self._lay_out(entries, tuple(spans or [Span(0, 1, 1)]), None)  # an idle group's span is padding
+            spans = spans or [Span(0, 1, 1)]  # an idle group's is padding
+            self._lay_out(entries, dataclasses.replace(batch, spans=tuple(spans)))
 
     def plan_draft(self, samples: int, depth: int) -> None:
         """Plans one token for each sampled row: its draft number `depth`, cached a position before its own."""
@@ -106,9 +110,14 @@ class Inputs:
         entries.rows.copy_(self.sample_rows[:samples])
         entries.columns.fill_(depth)
         entries.positions.fill_(depth - 1)
-        self._lay_out(entries, None, None)
+        self._lay_out(entries, cut(self._stage.backend.buffers, slice(samples)))
 
-    def _lay_out(self, entries: Entries, spans: tuple[Span, ...] | None, lengths: tuple[int, ...] | None) -> None:
-        batch = cut(self._stage.backend.buffers, slice(len(entries.rows)), spans)
+    def _cut(self, size: int) -> tuple[Tensor, Entries, Batch]:
+        """The views for a step of so many tokens. Making them anew would be most of its calls into torch."""
+        staging = self._staging[: self._sample_words + size * _FIELDS]
+        entries = Entries(*(field[:size] for field in self.entries))
+        return staging, entries, cut(self._stage.backend.buffers, slice(size))
+
+    def _lay_out(self, entries: Entries, batch: Batch) -> None:
         self._stage.kernels.lay_out(entries, self.cursors, self._room, self.tokens, batch)
-        self._stage.plan(dataclasses.replace(batch, lengths=lengths))
+        self._stage.plan(batch)

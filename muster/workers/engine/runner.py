@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 
@@ -113,6 +113,7 @@ class Runner:
             self._sampler = Sampler(inputs.spare_row + 1, geometry.vocab, stage.kernels, device, self.grammars)
             self._logits = torch.empty((1 + self._drafts) * limits.max_requests, geometry.vocab, device=device)
             self._report = inputs.tokens.new_zeros(limits.max_requests, 2 + self._drafts)
+            self._results = lru_cache(self._cut_results)
         self.masks = self._sampler.processors.masks if self._sampler else None
 
     def launch(self, step: Step) -> Launched:
@@ -161,8 +162,7 @@ class Runner:
         elif self.stage.is_last and samples:
             self._run(self._sample, samples, width)
         if self._sampler and rows:
-            logits = self._logits[: width * samples].unflatten(0, (width, samples)).transpose(0, 1)[: len(rows)]
-            launched.sampled = self._sampler.report(self._report[: len(rows)], logits, rows)
+            launched.sampled = self._sampler.report(*self._results(len(rows), samples, width), rows)
         if isinstance(self._drafter, NextNDrafter):
             self._run(self._drafter.extend, launched.size, eager=not launched.replayed)
         if self._drafter and samples and step.drafts:
@@ -278,6 +278,11 @@ class Runner:
         if self._drafter:
             inputs.cursors[:, 2:].index_fill_(0, rows, -1)
             self._drafter.accept(runs)
+
+    def _cut_results(self, rows: int, samples: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Views of what `_sample` leaves: the report, and the logits by row."""
+        logits = self._logits[: width * samples].unflatten(0, (width, samples)).transpose(0, 1)
+        return self._report[:rows], logits[:rows]
 
     def _score(self, part: Part, width: int) -> Iterator[list[torch.Tensor]]:
         end = len(part.decodes) * width
