@@ -3,6 +3,7 @@ import lzma
 
 import pytest
 
+from muster.bench.serve.replay import Replay
 from tests.bench.odd_server import OddServer
 from tests.bench.test_serve import SMALL, error_of, report_of
 
@@ -40,6 +41,16 @@ def test_with_a_concurrency_times_are_ignored_and_a_sessions_turns_wait_for_each
     limits = [body["max_tokens"] for body in server.bodies[1:]]
     assert limits[:3] == [3, 4, 5] and limits.index(3, 3) < limits.index(4, 3)
     assert len({body["prompt"][:100] for body in server.bodies[1:]}) == 2
+
+
+def test_the_first_prompts_are_made_before_the_clock_starts(tmp_path, monkeypatch):
+    events, prompt, load = [], Replay._prompt, Replay._load
+    monkeypatch.setattr(Replay, "_prompt", lambda replay, place: events.append(place) or prompt(replay, place))
+    monkeypatch.setattr(Replay, "_load", lambda replay, pace: events.append("timed") or load(replay, pace))
+    (path := tmp_path / "trace.jsonl").write_text(TEXT)
+    with OddServer() as server:
+        report_of(server.url, **ONLY | {"concurrency": 2}, trace=path, scale=1 / 16)
+    assert events == [0, 2, "timed", 1]
 
 
 def test_a_request_that_is_too_long_for_the_server_is_told_to_scale(tmp_path):

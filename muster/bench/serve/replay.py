@@ -33,11 +33,11 @@ class Replay(Round):
         for place, entry in enumerate(trace.entries):
             sessions[(place,) if entry.session is None else entry.session].append(place)
         self._ready = [(turns.popleft(), turns) for turns in sessions.values()]  # a heap
+        self._drawn: dict[int, Text] = {}
 
     async def run(self, pace: Pace) -> None:
         """The first prompts are drawn before the clock starts, since the server would idle meanwhile."""
-        for place, _ in self._ready[: pace.concurrency or 1]:
-            self._prompt(place)
+        self._drawn = {place: self._prompt(place) for place, _ in self._ready[: pace.concurrency or 1]}
         await super().run(pace)
 
     async def _load(self, pace: Pace) -> None:
@@ -45,7 +45,8 @@ class Replay(Round):
 
         async def send(place: int, later: deque[int]) -> None:
             new_tokens = self._trace.scaled(entries[place].output_length)
-            await self._send(replace(self._form, new_tokens=new_tokens), [self._prompt(place)])
+            prompt = self._drawn.pop(place, None) or self._prompt(place)
+            await self._send(replace(self._form, new_tokens=new_tokens), [prompt])
             if later:
                 heapq.heappush(ready, (later.popleft(), later))
             self._open -= 1
