@@ -56,7 +56,8 @@ class Inputs:
         self.sample_places = samples[1:]  # [1 + drafts, samples], among the step's tokens
         self.entries = Entries(*self._staging[self._sample_words :].view(-1, _FIELDS).unbind(1))
         self.entries.tokens[self._spare_place] = -1
-        self._fronts = functools.lru_cache(_KEPT_SIZES)(self._cut)
+        whole = self._staging, self._sample_words, self.entries, stage.backend.buffers
+        self._fronts = functools.lru_cache(_KEPT_SIZES)(functools.partial(_fronts, *whole))
 
     def map_pages(self, entries: list[tuple[int, int, int]]) -> None:
         for row, index, _ in entries:
@@ -112,12 +113,11 @@ class Inputs:
         entries.positions.fill_(depth - 1)
         self._lay_out(entries, cut(self._stage.backend.buffers, slice(samples)))
 
-    def _cut(self, size: int) -> tuple[Tensor, Entries, Batch]:
-        """The views for a step of so many tokens. Making them anew would be most of its calls into torch."""
-        staging = self._staging[: self._sample_words + size * _FIELDS]
-        entries = Entries(*(field[:size] for field in self.entries))
-        return staging, entries, cut(self._stage.backend.buffers, slice(size))
-
     def _lay_out(self, entries: Entries, batch: Batch) -> None:
         self._stage.kernels.lay_out(entries, self.cursors, self._room, self.tokens, batch)
         self._stage.plan(batch)
+
+
+def _fronts(staging: Tensor, first: int, entries: Entries, buffers: Batch, size: int) -> tuple[Tensor, Entries, Batch]:
+    """The views for a step of so many tokens. Making them anew would be most of its calls into torch."""
+    return staging[: first + size * _FIELDS], Entries(*(field[:size] for field in entries)), cut(buffers, slice(size))

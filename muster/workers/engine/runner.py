@@ -113,7 +113,7 @@ class Runner:
             self._sampler = Sampler(inputs.spare_row + 1, geometry.vocab, stage.kernels, device, self.grammars)
             self._logits = torch.empty((1 + self._drafts) * limits.max_requests, geometry.vocab, device=device)
             self._report = inputs.tokens.new_zeros(limits.max_requests, 2 + self._drafts)
-            self._results = lru_cache(self._cut_results)
+            self._results = lru_cache(partial(_results, self._report, self._logits))
         self.masks = self._sampler.processors.masks if self._sampler else None
 
     def launch(self, step: Step) -> Launched:
@@ -279,11 +279,6 @@ class Runner:
             inputs.cursors[:, 2:].index_fill_(0, rows, -1)
             self._drafter.accept(runs)
 
-    def _cut_results(self, rows: int, samples: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Views of what `_sample` leaves: the report, and the logits by row."""
-        logits = self._logits[: width * samples].unflatten(0, (width, samples)).transpose(0, 1)
-        return self._report[:rows], logits[:rows]
-
     def _score(self, part: Part, width: int) -> Iterator[list[torch.Tensor]]:
         end = len(part.decodes) * width
         for chunk in part.chunks if self.stage.is_last else ():
@@ -296,6 +291,13 @@ class Runner:
                     alternatives = self._sampler.wanted[chunk.row].prompt_logprobs or 0
                     pieces.append(score(logits, self._inputs.entries.following[places], alternatives))
             yield pieces
+
+
+def _results(
+    report: torch.Tensor, logits: torch.Tensor, rows: int, samples: int, width: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views of what sampling leaves: the report, and the logits by row."""
+    return report[:rows], logits[: width * samples].unflatten(0, (width, samples)).transpose(0, 1)[:rows]
 
 
 def _spin(finished: Callable[[], bool]) -> None:
