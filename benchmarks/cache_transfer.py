@@ -19,12 +19,13 @@ from multiprocessing.connection import Connection
 from muster.protocol.blocks import HostCache
 from muster.topology.caches import Kept
 from muster.workers.cache.layout import Layout
+from muster.workers.cache.located import names_of
 from muster.workers.cache.tiers import Tiers
 from tests.support.namespaces import Host, Network
 from tests.support.tiers import Node
 
 LAYOUT = Layout("pages", [(Kept("pages", range(1), 64 * 788),)] * 30, range(30))
-PIECE = (64 << 20) // LAYOUT.size  # blocks, as a rank saves them
+PIECE = (64 << 20) // LAYOUT.size  # blocks, as a rank saves or fetches them
 REPEATS = 5
 
 
@@ -80,9 +81,9 @@ def main(mib: str = "512") -> None:
             def load() -> None:
                 with tiers.visit(LAYOUT) as visit:
                     for names in pieces(count):
-                        (located,) = visit.locate(names, [endpoint])
-                        read = visit.read(visit.fetch(located, 60), buffer)
-                        assert read == PIECE
+                        here = visit.fetch(visit.locate(names, [endpoint]), 60)
+                        assert names_of(here) == names
+                        visit.read(here, buffer)
 
             print(f"from a rank's buffer into its node's tier: {saving}")
             print(f"a plain socket between the nodes: {rate(receive, count)}")

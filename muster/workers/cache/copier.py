@@ -17,13 +17,15 @@ from muster.protocol.blocks import NAME_BYTES
 from muster.topology.caches import Kind
 from muster.workers.cache.copies import Copied, Copy, Tier
 from muster.workers.cache.layout import Layout
+from muster.workers.cache.located import leading, names_of, split, tiers_of
 from muster.workers.cache.staging import Arrays, Staging, after_queued_work, stagings
-from muster.workers.cache.tiers import Tiers, Visit, leading, pieces, tiers_of
+from muster.workers.cache.tiers import Tiers, Visit
 from muster.workers.models.stage import Stage
 
 log = logging.getLogger(__name__)
 
-_SAVE_BYTES, _LOAD_BYTES = 64 << 20, 256 << 20  # at once. Each piece takes the interpreter lock dozens of times.
+_PIECE_BYTES = 64 << 20  # that are saved or fetched before a look at the time
+_READ_BYTES = 256 << 20  # from its own node at once. Each piece takes the interpreter lock dozens of times.
 _LOADERS = 4  # so that a slow fetch holds up no other request
 _GRACE_S = 0.5  # by which a load may be slower than computing
 _SAVE_S = 1.0  # for which a save may keep pages from other use
@@ -38,8 +40,8 @@ class Copier:
         self._arrays = {kind: Arrays(kept, stage.kernels) for kind in self._layouts if (kept := stage.kept(kind))}
         assert all(arrays.size == self._layouts[kind].size for kind, arrays in self._arrays.items())
         largest = max(layout.size for layout in self._layouts.values())
-        (self._saving,) = stagings(stage.device, max(_SAVE_BYTES, largest), 1)
-        self._loading = stagings(stage.device, max(_LOAD_BYTES, largest), 2)
+        (self._saving,) = stagings(stage.device, max(_PIECE_BYTES, largest), 1)
+        self._loading = stagings(stage.device, max(_READ_BYTES, largest), 2)
         self._scatterer = ThreadPoolExecutor(1, "cache scatterer")
         self._loaders, self._saver = ThreadPoolExecutor(_LOADERS, "cache loader"), ThreadPoolExecutor(1, "cache saver")
         self._tiers = Tiers(agent_key)
@@ -100,17 +102,20 @@ class Copier:
             tiers[part] = sources[part]
 
         await_steps()
-        began, most = time.monotonic(), len(self._loading[0].buffer) // self._layouts[copy.kind].size
+        most = self._most(copy.kind, _PIECE_BYTES if Tier.REMOTE in sources else _READ_BYTES)
+        began, buffers = time.monotonic(), itertools.cycle(self._loading)
         with contextlib.ExitStack() as scatters:
-            for (start, piece), staging in zip(pieces(located, most), itertools.cycle(self._loading)):
-                if not (here := visit.fetch(piece, len(piece.names) * copy.worth_s)):
+            for place, piece in enumerate(split(located, itertools.repeat(most))):
+                count = len(names_of(piece))
+                if not (here := visit.fetch(piece, count * copy.worth_s)):
                     return
+                start, stop, staging = place * most, place * most + len(names_of(here)), next(buffers)
                 with contextlib.ExitStack() as held:
                     held.enter_context(staging.lock)
-                    part = slice(start, start + visit.read(here, staging.buffer))
-                    scatters.callback(self._scatterer.submit(scatter, staging, held.pop_all(), part).result)
-                is_late = time.monotonic() - began > _GRACE_S + part.stop * copy.worth_s
-                if is_late or part.stop - start < len(piece.names):
+                    visit.read(here, staging.buffer)
+                    scattered = self._scatterer.submit(scatter, staging, held.pop_all(), slice(start, stop))
+                scatters.callback(scattered.result)
+                if stop < start + count or time.monotonic() - began > _GRACE_S + stop * copy.worth_s:
                     return
 
     def _save(self, copy: Copy, visit: Visit, names: list[bytes], await_steps: Callable[[], None]) -> list[int]:
@@ -118,7 +123,7 @@ class Copier:
         if not (lacking := [place for place, tier in enumerate(tiers_of(visit.locate(names))) if not tier]):
             return []
         await_steps()
-        began, most = time.monotonic(), len(self._saving.buffer) // self._layouts[copy.kind].size
+        began, most = time.monotonic(), self._most(copy.kind, _PIECE_BYTES)
         while lacking:
             piece, lacking = [(names[place], copy.slots[place]) for place in lacking[:most]], lacking[most:]
             self._save_piece(visit, self._arrays[copy.kind], piece)
@@ -126,6 +131,9 @@ class Copier:
                 break
         visit.renew(names)  # so that a prefix counts as later used than what follows it
         return lacking
+
+    def _most(self, kind: Kind, piece_bytes: int) -> int:
+        return max(1, piece_bytes // self._layouts[kind].size)
 
     def _save_piece(self, visit: Visit, arrays: Arrays, piece: list[tuple[bytes, int]]) -> None:
         with self._saving.lock:

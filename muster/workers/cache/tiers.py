@@ -12,10 +12,10 @@ import os
 import socket
 import time
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -30,13 +30,12 @@ from muster.protocol.blocks import (
     Leave,
     Read,
     Reserve,
-    Series,
     Share,
     tier_address,
 )
 from muster.protocol.wire import Endpoint
-from muster.workers.cache.copies import Tier
 from muster.workers.cache.layout import Layout
+from muster.workers.cache.located import Located, adding, leading, names_of, split
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +50,7 @@ class Peer:
     """Another node's tier. Another transport, such as RDMA, would take the place of `read`."""
 
     def __init__(self, endpoint: Endpoint, closers: contextlib.ExitStack) -> None:
-        self.endpoint, address = endpoint, urlsplit(endpoint.url)
+        address = urlsplit(endpoint.url)
         connected = closers.enter_context(socket.create_connection((address.hostname, address.port or 0), _PEER_S))
         self._channel = Channel(connected, _PEER_S)
         self._channel.greet(endpoint.key, serves=False)
@@ -72,31 +71,6 @@ class Peer:
         channel.send(Check(offsets))
         if not channel.receive(bool):
             raise FileNotFoundError("it has evicted a block meanwhile")
-
-
-class Located(NamedTuple):
-    """Consecutive names whose blocks have the same shares, on the same nodes."""
-
-    names: list[bytes]
-    series: list[tuple[Peer | None, Series]]  # None is the rank's own node
-
-    @property
-    def tier(self) -> Tier:
-        if not self.series:
-            return Tier.NONE
-        return Tier.REMOTE if any(peer for peer, _ in self.series) else Tier.HOST
-
-    def cut(self, start: int, length: int) -> "Located":
-        part = slice(start, start + length)
-        series = [(peer, each._replace(offsets=each.offsets[part])) for peer, each in self.series]
-        return Located(self.names[part], series)
-
-    def adding(self, peer: Peer | None, answer: list[Found]) -> Iterator["Located"]:
-        start = 0
-        for length, more in answer:
-            names, series = self.cut(start, length)
-            yield Located(names, series + [(peer, each) for each in more])
-            start += length
 
 
 class Tiers:
@@ -163,51 +137,56 @@ class Visit:
     ) -> None:
         self._channel, self._file, self._layout = channel, file, layout
         self._closers, self._readers, self._shunned = closers, readers, shunned
+        self._peers: dict[Endpoint, Peer] = {}
 
     def locate(self, names: list[bytes], peers: Sequence[Endpoint] = (), *, waits: bool = False) -> list[Located]:
         """Blocks that cover the rank's share, or none. Asks one peer after the other, while any are lacking."""
-        known = list(Located(names, []).adding(None, self._ask(Find(names, waits), list[Found])))
+        known = adding([Located(names, [])], None, self._ask(Find(names, waits), list[Found]))
         for endpoint in peers:
-            is_lacking = not all(self._covered(each).series for each in known)
-            if is_lacking and time.monotonic() >= self._shunned.get(endpoint, 0):
+            lacking = [each for each in known if not self._covered(each).series]
+            if lacking and time.monotonic() >= self._shunned.get(endpoint, 0):
                 with contextlib.suppress(OSError), self._minding(endpoint):
-                    peer, more = Peer(endpoint, self._closers), list[Located]()
-                    for each in known:
-                        more += [each] if self._covered(each).series else each.adding(peer, peer.find(each.names))
-                    known = more
+                    self._peers[endpoint] = peer = Peer(endpoint, self._closers)
+                    more = adding(lacking, endpoint, peer.find(names_of(lacking)))
+                    parts = split(more, (len(each.names) for each in lacking))
+                    known = [run for each in known for run in ([each] if self._covered(each).series else next(parts))]
         return list(map(self._covered, known))
 
     def renew(self, names: list[bytes]) -> None:
         """They then count as the latest used on its own node, the first most so."""
         self._ask(Find(names), msgspec.Raw)
 
-    def fetch(self, located: Located, patience_s: float) -> list[Located]:
+    def fetch(self, located: list[Located], patience_s: float) -> list[Located]:
         """Brings them to its own node, and returns those that are there, from the first on.
 
         What another rank there is already fetching is waited for, so it crosses the network once.
         """
-        for peer, (share, size, sources) in located.series:
-            if peer is not None:
-                with self._reserving(located.names, share, size) as offsets, self._minding(peer.endpoint):
-                    if lacking := [sources[place] for place in offsets]:
-                        for offset, content in zip(offsets.values(), peer.read(lacking, size, patience_s), strict=True):
-                            self._write(content, offset)
-        return leading(self.locate(located.names, waits=True) if located.tier == Tier.REMOTE else [located])
+        wanted: dict[tuple[Endpoint, Share, int], dict[bytes, int]] = defaultdict(dict)
+        for names, series in located:
+            for node, (share, size, sources) in series:
+                if node is not None:
+                    wanted[node, share, size].update(zip(names, sources, strict=True))
+        for (node, share, size), by_name in wanted.items():
+            with self._reserving(names := list(by_name), share, size) as offsets, self._minding(node):
+                if lacking := [by_name[names[place]] for place in offsets]:
+                    contents = self._peers[node].read(lacking, size, patience_s)
+                    for offset, content in zip(offsets.values(), contents, strict=True):
+                        self._write(content, offset)
+        return leading(self.locate(names_of(located), waits=True)) if wanted else located
 
-    def read(self, located: list[Located], target: memoryview) -> int:
-        """Fills in the rank's share of each name, and counts them. They are on its own node."""
-        size, count = self._layout.size, sum(len(each.names) for each in located)
-        readers = min(_READERS, 1 + count * size // _READER_BYTES)
+    def read(self, located: list[Located], target: memoryview) -> None:
+        """Fills in the rank's share of each name, one after the other. They are on its own node."""
+        size, count = self._layout.size, len(names_of(located))
+        each = -(-count // min(_READERS, 1 + count * size // _READER_BYTES))
         reads = [
-            self._readers.submit(self._read, piece, target[first * size :])
-            for first, piece in pieces(located, -(-count // readers))
+            self._readers.submit(self._read, piece, target[place * each * size :])
+            for place, piece in enumerate(split(located, itertools.repeat(each)))
         ]
         for done in concurrent.futures.wait(reads).done:
             done.result()
-        offsets = [offset for each in located for _, series in each.series for offset in series.offsets]
+        offsets = [offset for run in located for _, series in run.series for offset in series.offsets]
         if not self._ask(Check(offsets), bool):
             raise FileNotFoundError("a block was evicted while it was read")
-        return count
 
     def write(self, names: list[bytes], content: Callable[[list[int]], memoryview]) -> None:
         """Those that no other rank writes. `content` gives the rank's share of the names at some places."""
@@ -240,17 +219,19 @@ class Visit:
         places = self._layout.cover(tuple(series.share for _, series in known.series))
         return Located(known.names, [known.series[place] for place in places or ()])
 
-    def _read(self, located: Located, target: memoryview) -> None:
+    def _read(self, located: list[Located], target: memoryview) -> None:
         """What lies close together takes one call, since each call takes the interpreter lock from the steps again."""
         layout, reads, end = self._layout, list[tuple[int, list[memoryview]]](), 0
-        for _, series in located.series:  # in turn, since two may hold the same head
-            for (place, offset), span in itertools.product(enumerate(series.offsets), layout.spans(series.share)):
-                start, part = offset + span.source, target[place * layout.size + span.target :][: span.size]
-                if reads and 0 <= start - end <= len(_SKIPPED) and len(parts := reads[-1][1]) < _MOST_PARTS:
-                    parts += _SKIPPED[: start - end], part
-                else:
-                    reads.append((start, [part]))
-                end = start + span.size
+        for run in located:
+            for _, series in run.series:  # in turn, since two may hold the same head
+                for (place, offset), span in itertools.product(enumerate(series.offsets), layout.spans(series.share)):
+                    start, part = offset + span.source, target[place * layout.size + span.target :][: span.size]
+                    if reads and 0 <= start - end <= len(_SKIPPED) and len(parts := reads[-1][1]) < _MOST_PARTS:
+                        parts += _SKIPPED[: start - end], part
+                    else:
+                        reads.append((start, [part]))
+                    end = start + span.size
+            target = target[len(run.names) * layout.size :]
         for start, parts in reads:
             os.preadv(self._file, parts, start)
 
@@ -262,22 +243,3 @@ class Visit:
         self._channel.allow(_OWN_S)
         self._channel.send(request)
         return self._channel.receive(answer)
-
-
-def leading(located: list[Located]) -> list[Located]:
-    """Up to the first that is nowhere."""
-    return list(itertools.takewhile(lambda each: each.series, located))
-
-
-def pieces(located: list[Located], most: int) -> Iterator[tuple[int, Located]]:
-    """Of at most so many names, each with the place of its first."""
-    first = 0
-    for each in located:
-        for start in range(0, len(each.names), most):
-            yield first + start, each.cut(start, most)
-        first += len(each.names)
-
-
-def tiers_of(located: list[Located]) -> bytes:
-    """A `Tier` for each name."""
-    return b"".join(bytes([each.tier]) * len(each.names) for each in located)

@@ -33,9 +33,9 @@ def prompt(length, seed=0):
     return random.Random(seed).choices(range(VOCAB), k=length)
 
 
-def ask(engine, tokens, **sampling):
+def ask(engine, tokens, peers=(), **sampling):
     """The reply, and where its prompt came from."""
-    (reply,) = engine.run([Submit(0, tokens, Sampling(max_tokens=4, logprobs=0, **sampling))])
+    (reply,) = engine.run([Submit(0, tokens, Sampling(max_tokens=4, logprobs=0, **sampling), peers=peers)])
     admitted = engine.scheduler.admitted.pop()
     return [(token.id, token.logprob) for token in reply], (admitted.cached, admitted.from_host)
 
@@ -52,8 +52,8 @@ def ask(engine, tokens, **sampling):
     ],
 )
 def test_each_format_comes_back_from_the_host_bit_for_bit(model, options, monkeypatch):
-    monkeypatch.setattr(copier, "_SAVE_BYTES", 1)
-    monkeypatch.setattr(copier, "_LOAD_BYTES", 1)
+    monkeypatch.setattr(copier, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(copier, "_READ_BYTES", 1)
     monkeypatch.setattr(copier, "_GRACE_S", 600)
     monkeypatch.setattr(copier, "_SAVE_S", 600)
     with Node() as node:
@@ -81,13 +81,14 @@ def test_another_model_or_format_finds_nothing():
         assert ask(LocalEngine("qwen3_moe", node), prompt(200))[1] == (0, 0)
 
 
-def test_a_load_that_is_slower_than_computing_is_cut_short(monkeypatch):
-    with Node() as node:
-        expected = [token for token, _ in ask(LocalEngine("llama", node), prompt(200))[0]]
-        monkeypatch.setattr(copier, "_LOAD_BYTES", 1)
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_load_that_is_slower_than_computing_is_cut_short(is_remote, monkeypatch):
+    with Node() as holder, Node() as other:
+        expected = [token for token, _ in ask(LocalEngine("llama", holder), prompt(200))[0]]
+        monkeypatch.setattr(copier, "_PIECE_BYTES" if is_remote else "_READ_BYTES", 1)
         monkeypatch.setattr(copier, "_GRACE_S", -1)
-        reply, sources = ask(LocalEngine("llama", node), prompt(200))
-    assert ([token for token, _ in reply], sources) == (expected, (64, 64))
+        reply, sources = ask(LocalEngine("llama", other if is_remote else holder), prompt(200), (holder.endpoint,))
+    assert ([token for token, _ in reply], sources) == (expected, (64, 0 if is_remote else 64))
 
 
 def test_without_its_agent_a_rank_computes():
@@ -98,7 +99,7 @@ def test_without_its_agent_a_rank_computes():
 
 def doomed(rank, point, calls, spec):
     """Copies go block by block, and replies leave snapshots soon."""
-    copier._SAVE_BYTES, copier._LOAD_BYTES, scheduler._SNAPSHOT_TOKENS = 1, 1, 64
+    copier._PIECE_BYTES, copier._READ_BYTES, scheduler._SNAPSHOT_TOKENS = 1, 1, 64
     owner, name = POINTS[point]
     work, left = getattr(owner, name), iter(range(calls, -1, -1))
 

@@ -16,7 +16,8 @@ from muster.topology.caches import Kept
 from muster.workers.cache import tiers
 from muster.workers.cache.copies import Tier
 from muster.workers.cache.layout import Layout
-from muster.workers.cache.tiers import Tiers, leading, tiers_of
+from muster.workers.cache.located import leading, tiers_of
+from muster.workers.cache.tiers import Tiers
 from tests.support.deployments import wait_for
 from tests.support.tiers import Node
 
@@ -50,10 +51,10 @@ def load(node, names, *share, peers=(), own=None):
     """The tiers of the first few, whose content has been checked."""
     with (own or Tiers(node.keys.public)).visit(layout(*share)) as visit:
         located = leading(visit.locate(names, peers))
-        here = [each for piece in located for each in visit.fetch(piece, 60)]
-        count = visit.read(here, memoryview(target := bytearray(len(tiers_of(located)) * layout(*share).size)))
-    assert target == b"".join(content(name, *share) for name in names[:count])
-    return list(tiers_of(located))
+        sources = list(tiers_of(located))
+        visit.read(visit.fetch(located, 60), memoryview(target := bytearray(len(sources) * layout(*share).size)))
+    assert target == b"".join(content(name, *share) for name in names[: len(sources)])
+    return sources
 
 
 def test_any_share_is_put_together_from_the_shares_of_another_layout_on_other_nodes():
@@ -79,6 +80,19 @@ def test_shares_that_are_scattered_over_nodes_are_found_up_to_the_first_gap(seed
                 save(node, [name for name, at in zip(NAMES, holders[share], strict=True) if at is node], *share)
         wanted = [Tier.HOST if each == (own, own) else Tier.REMOTE for each in zip(*holders.values(), strict=True)]
         assert load(own, NAMES, peers=[first.endpoint, second.endpoint]) == wanted[:gap]
+
+
+def test_a_peer_is_asked_once_and_read_once_for_all_gaps(monkeypatch):
+    calls, find, read = [], tiers.Peer.find, tiers.Peer.read
+    monkeypatch.setattr(tiers.Peer, "find", lambda peer, names: calls.append(names) or find(peer, names))
+    monkeypatch.setattr(
+        tiers.Peer, "read", lambda peer, some, *rest: calls.append(len(some)) or read(peer, some, *rest)
+    )
+    with Node() as own, Node() as holder:
+        save(holder, NAMES)
+        save(own, NAMES[::2])
+        assert load(own, NAMES, peers=[holder.endpoint]) == [Tier.HOST, Tier.REMOTE] * 20
+    assert calls == [NAMES[1::2], 20]
 
 
 def test_names_with_the_same_shares_are_located_together_whichever_rank_wrote_first():
@@ -148,7 +162,7 @@ def test_a_block_that_is_evicted_while_it_is_read_is_not_used(is_remote):
         save(holder, NAMES[:2])
         node = other if is_remote else holder
         with Tiers(node.keys.public).visit(layout()) as visit, pytest.raises(FileNotFoundError):
-            (located,) = visit.locate(NAMES[:2], [holder.endpoint])
+            located = visit.locate(NAMES[:2], [holder.endpoint])
             save(holder, NAMES[2:3])
             visit.read(visit.fetch(located, 60), memoryview(bytearray(2 * layout().size)))
         assert load(other, NAMES) == []
