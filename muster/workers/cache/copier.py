@@ -125,8 +125,8 @@ class Copier:
         await_steps()
         began, most = time.monotonic(), self._most(copy.kind, _PIECE_BYTES)
         while lacking:
-            piece, lacking = [(names[place], copy.slots[place]) for place in lacking[:most]], lacking[most:]
-            self._save_piece(visit, self._arrays[copy.kind], piece)
+            piece, lacking = lacking[:most], lacking[most:]
+            self._save_piece(visit, copy.kind, [names[at] for at in piece], [copy.slots[at] for at in piece])
             if time.monotonic() - began > _SAVE_S:
                 break
         visit.renew(names)  # so that a prefix counts as later used than what follows it
@@ -135,7 +135,7 @@ class Copier:
     def _most(self, kind: Kind, piece_bytes: int) -> int:
         return max(1, piece_bytes // self._layouts[kind].size)
 
-    def _save_piece(self, visit: Visit, arrays: Arrays, piece: list[tuple[bytes, int]]) -> None:
+    def _save_piece(self, visit: Visit, kind: Kind, names: list[bytes], slots: list[int]) -> None:
+        arrays = self._arrays[kind]
         with self._saving.lock:
-            names = [name for name, _ in piece]
-            visit.write(names, lambda places: self._saving.gather(arrays, [piece[place][1] for place in places]))
+            visit.write(names, lambda places: self._saving.gather(arrays, [slots[place] for place in places]))

@@ -20,6 +20,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from muster.kernels.sizes import cdiv
 from muster.protocol.blocks import (
     Channel,
     Check,
@@ -177,7 +178,7 @@ class Visit:
     def read(self, located: list[Located], target: memoryview) -> None:
         """Fills in the rank's share of each name, one after the other. They are on its own node."""
         size, count = self._layout.size, len(names_of(located))
-        each = -(-count // min(_READERS, 1 + count * size // _READER_BYTES))
+        each = cdiv(count, min(_READERS, 1 + count * size // _READER_BYTES))
         reads = [
             self._readers.submit(self._read, piece, target[place * each * size :])
             for place, piece in enumerate(split(located, itertools.repeat(each)))
@@ -221,19 +222,24 @@ class Visit:
 
     def _read(self, located: list[Located], target: memoryview) -> None:
         """What lies close together takes one call, since each call takes the interpreter lock from the steps again."""
-        layout, reads, end = self._layout, list[tuple[int, list[memoryview]]](), 0
+        reads, end = list[tuple[int, list[memoryview]]](), 0
+        for start, part in self._parts(located, target):
+            if reads and 0 <= start - end <= len(_SKIPPED) and len(parts := reads[-1][1]) < _MOST_PARTS:
+                parts += _SKIPPED[: start - end], part
+            else:
+                reads.append((start, [part]))
+            end = start + len(part)
+        for start, parts in reads:
+            os.preadv(self._file, parts, start)
+
+    def _parts(self, located: list[Located], target: memoryview) -> Iterator[tuple[int, memoryview]]:
+        """Offsets in the tier's file, each with the part of `target` that is read from there."""
+        layout = self._layout
         for run in located:
             for _, series in run.series:  # in turn, since two may hold the same head
                 for (place, offset), span in itertools.product(enumerate(series.offsets), layout.spans(series.share)):
-                    start, part = offset + span.source, target[place * layout.size + span.target :][: span.size]
-                    if reads and 0 <= start - end <= len(_SKIPPED) and len(parts := reads[-1][1]) < _MOST_PARTS:
-                        parts += _SKIPPED[: start - end], part
-                    else:
-                        reads.append((start, [part]))
-                    end = start + span.size
+                    yield offset + span.source, target[place * layout.size + span.target :][: span.size]
             target = target[len(run.names) * layout.size :]
-        for start, parts in reads:
-            os.preadv(self._file, parts, start)
 
     def _write(self, content: bytearray | memoryview, offset: int) -> None:
         if os.pwrite(self._file, content, offset) < len(content):
