@@ -1,7 +1,7 @@
 """Cuts a step into runs of consecutive tokens that one launch can serve."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from muster.kernels.attention.buffers import cut
 from muster.kernels.attention.interface import Batch, Span
+from muster.kernels.transfer import uploaded
 
 Kind = TypeVar("Kind", bound=Hashable)
 
@@ -50,14 +51,7 @@ def blocks_of(spans: tuple[Span, ...], size: int, device: torch.device) -> Tenso
     for span in spans:
         blocks += [(start + first, min(size, span.tokens - first)) for first in range(0, span.tokens, size)]
         start += span.tokens
-    return upload(blocks[::-1], device)
-
-
-def upload(values: Sequence[int] | Sequence[tuple[int, ...]] | np.ndarray, device: torch.device) -> Tensor:
-    """An int32 copy on the device, made without waiting for the work that is queued there."""
-    host = torch.empty(np.shape(values), dtype=torch.int32, pin_memory=device.type == "cuda")
-    host.numpy()[...] = values
-    return host.to(device, non_blocking=True)
+    return uploaded(np.array(blocks[::-1], np.int32), device)
 
 
 def join(parts: list[Tensor]) -> Tensor:

@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from muster.workers.engine.inputs import uploaded
+from muster.kernels.transfer import uploaded
 from muster.workers.models.stage import Stage
 from muster.workers.scheduling.steps import Part
 

@@ -11,29 +11,12 @@ from muster.configs.engine import PAGE_TOKENS
 from muster.kernels.attention.buffers import cut
 from muster.kernels.attention.interface import Batch, Span
 from muster.kernels.layers.interface import Entries
+from muster.kernels.transfer import upload
 from muster.workers.models.stage import Stage
 from muster.workers.scheduling.steps import Part
 
 _FIELDS = len(Entries._fields)
 _KEPT_SIZES = 256
-
-
-def upload(values: np.ndarray, target: Tensor) -> Tensor:
-    """Copies to `target` without waiting for the device's earlier work, as a copy from pageable memory may."""
-    source = torch.from_numpy(values)
-    if target.is_cuda:
-        source = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
-        source.numpy()[...] = values  # `pin_memory()` would wake torch's threads for a large one, which takes ms
-    return target.copy_(source, non_blocking=True)
-
-
-def uploaded(values: np.ndarray, device: torch.device) -> Tensor:
-    return upload(values, torch.empty_like(torch.from_numpy(values), device=device))
-
-
-def download(values: Tensor) -> Tensor:
-    """Read the result once the device has finished the step."""
-    return values.to("cpu", non_blocking=True, copy=True)
 
 
 class Inputs:

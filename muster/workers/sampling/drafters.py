@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from muster.workers.engine.inputs import Inputs, upload
+from muster.kernels.transfer import upload
+from muster.workers.engine.inputs import Inputs
 from muster.workers.models.stage import Stage
 from muster.workers.models.stream_stage import StreamStage
 from muster.workers.scheduling.steps import Admission

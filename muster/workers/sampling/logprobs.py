@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from muster.kernels.layers.interface import GREEDY_BELOW, LOGIT_LIMIT
+from muster.kernels.transfer import download, uploaded
 from muster.protocol.requests import Sampling
-from muster.workers.engine.inputs import download, uploaded
 from muster.workers.scheduling.steps import Logprobs
 
 _SORTED_ROWS = 32  # at once, since finding a nucleus takes ten times the memory of its logits

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from muster.workers.engine.inputs import download, uploaded
+from muster.kernels.transfer import download, uploaded
 from muster.workers.sampling.grammars import Build, Grammars
 from muster.workers.scheduling.steps import Admission, Allowance
 

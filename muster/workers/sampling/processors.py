@@ -12,7 +12,7 @@ from torch import Tensor
 
 from muster.kernels.layers.interface import GREEDY_BELOW, SamplerState
 from muster.kernels.layers.reference import penalize
-from muster.workers.engine.inputs import uploaded
+from muster.kernels.transfer import uploaded
 from muster.workers.sampling.grammars import Grammars
 from muster.workers.sampling.masks import Masks, Wait
 from muster.workers.scheduling.steps import Admission, has_processor

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from muster.kernels.layers.interface import LayerKernels, SamplerState
+from muster.kernels.transfer import download, upload
 from muster.protocol.requests import NOT_FINITE, Sampling
-from muster.workers.engine.inputs import download, upload
 from muster.workers.sampling.grammars import Grammars
 from muster.workers.sampling.logprobs import StepLogprobs
 from muster.workers.sampling.processors import Process, Processors

@@ -12,10 +12,10 @@ from torch import Tensor
 from muster.configs.engine import PAGE_TOKENS, pages_for
 from muster.kernels.attention.interface import Batch, GroupedShape, LatentShape, Span
 from muster.kernels.attention.portable.cache import dequantize_pages, gather_pairs
-from muster.kernels.attention.runs import upload
 from muster.kernels.card import Card
 from muster.kernels.cuda.driver import Kernel, tensor_map
 from muster.kernels.sizes import cdiv
+from muster.kernels.transfer import uploaded
 
 _THREADS, _TOKENS, _KEYS, _BOX_ROWS = 384, 128, 128, 64  # as in flash.cu
 _MASK_THREADS, _MASK_KEYS = 256, 1 << 18  # as in mask.cu
@@ -47,8 +47,9 @@ class Contexts:
             count = min(_TOKENS, len(batch.positions) - first)
             stretches.append((first, count, -count, 0))
         device = batch.positions.device
-        self.stretches = upload(sorted(stretches, key=lambda each: -each[2]), device)  # so a launch ends on short ones
-        rows, self._places, self.fills = upload(np.concatenate(pages, 1), device)
+        stretches.sort(key=lambda each: -each[2])  # so a launch ends on short ones
+        self.stretches = uploaded(np.array(stretches, np.int32), device)
+        rows, self._places, self.fills = uploaded(np.concatenate(pages, 1, dtype=np.int32), device)
         self.pages = batch.page_table[rows, self._places]
         self.longest = max(span.context for span in batch.spans)
         self._place_of: Tensor | None = None

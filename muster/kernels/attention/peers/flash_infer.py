@@ -3,6 +3,7 @@
 Sparse attention is given to it as pages of one token. It schedules on the host, from the lengths.
 """
 
+import numpy as np
 import torch
 from flashinfer.mla import BatchMLAPagedAttentionWrapper
 from torch import Tensor
@@ -10,8 +11,8 @@ from torch import Tensor
 from muster.configs.engine import PAGE_TOKENS, pages_for
 from muster.kernels.attention.interface import Batch, LatentShape, Limits
 from muster.kernels.attention.portable.backend import TritonKernels
-from muster.kernels.attention.runs import upload
 from muster.kernels.card import Card
+from muster.kernels.transfer import uploaded
 
 _WORKSPACE_BYTES = 128 << 20
 
@@ -77,7 +78,7 @@ class FlashInferKernels(TritonKernels):
         self._planner.plan(counts, lengths, self._stride)
         if indexer is None:
             rows = [span.row for span in batch.spans or ()] + [0] * padding
-            picked = upload(rows, self.device) if batch.spans else batch.rows
+            picked = uploaded(np.array(rows, np.int32), self.device) if batch.spans else batch.rows
             torch.index_select(batch.page_table, 0, picked, out=self._indices[: len(counts)])
 
     def attend_chosen(self, kv: Tensor, query: Tensor, chosen: Tensor, batch: Batch) -> Tensor:
