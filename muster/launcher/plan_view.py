@@ -57,11 +57,10 @@ def render_plan(plan: Plan, *, started: bool = False) -> RenderableType:
 
     Names and warnings go in as Text, never as markup. Our own marks are ASCII, which every terminal can show.
     """
-    parts, ranks = _pool(plan, started), plan.ranks
+    parts = _pool(plan, started)
     if plan.prefill is not None:
         parts += [Text("\nPrefill replicas", "bold"), *_pool(plan.prefill, started), Text()]
-        ranks += plan.prefill.ranks
-    if sizes := tier_limits(ranks).values():  # a node has one tier for both pools
+    if sizes := tier_limits(plan.all_ranks).values():
         span = " to ".join(dict.fromkeys(in_units(size) for size in (min(sizes), max(sizes))))
         parts.append(Text(f"Each node keeps up to {span} of the cache in host memory."))
     if not started:

@@ -25,13 +25,17 @@ def with_host_cache(
         sizes = tier_limits(ranks)
     else:
         sizes = {rank.node: round(asked * 2**30) for rank in ranks}
-    sized = tuple(replace(rank, host_cache_bytes=sizes.get(rank.node) or None) for rank in ranks)
+    sized = with_limits(ranks, sizes)
     free = {name: by_name[name].memory_bytes for name in sizes}
     if short := [
         f"{node} ({in_units(room)})" for node, room in free.items() if room is not None and room < sizes[node]
     ]:
         return sized, [f"--host-cache-gib is more than the free memory of {listed(short)}, so the cache stays smaller"]
     return sized, []
+
+
+def with_limits(ranks: Iterable[RankPlan], by_node: dict[str, int]) -> tuple[RankPlan, ...]:
+    return tuple(replace(rank, host_cache_bytes=by_node.get(rank.node) or None) for rank in ranks)
 
 
 def tier_limits(ranks: Iterable[RankPlan]) -> dict[str, int]:

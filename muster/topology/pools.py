@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from muster.configs.layout import Layout
 from muster.configs.settings import Settings
 from muster.errors import PlanError
+from muster.topology.host_cache import tier_limits, with_limits
 from muster.topology.inventory import Inventory
 from muster.topology.plan import Plan
 
@@ -56,5 +57,7 @@ def with_prefill(settings: Settings, nodes: Inventory, plan: Callable[[Settings,
     except PlanError as error:
         cause = f"--prefill-replicas {count} do not fit beside the others: {error}"
         raise PlanError(f"{cause}\nFor these replicas, tp and pp are --prefill-tp and --prefill-pp.") from None
+    limits = tier_limits(main.ranks + prefill.ranks)  # a node has one tier for both pools
+    main, prefill = (replace(pool, ranks=with_limits(pool.ranks, limits)) for pool in (main, prefill))
     warnings = main.warnings[:-1] if main.is_mostly_idle else main.warnings  # the last is about the GPUs that it leaves
     return replace(main, prefill=replace(prefill, warnings=()), idle_gpus=prefill.idle_gpus, warnings=warnings)

@@ -57,6 +57,7 @@ def test_auto_takes_only_the_part_of_its_own_gpus_and_grows_with_the_replicas():
     assert [tier_limits(ranks)["shared"] // GIB for ranks in (one, two + one, given * 2, two + given)] == [10, 30, 7, 7]
     pools = with_prefill(settings(dp=2, prefill_replicas=1), (node,), partial(make_plan, geometry=geometry))
     assert re.findall("keeps up to (.*) of the cache", shown(pools)) == ["30.0 GiB"]
+    assert [rank.host_cache_bytes for rank in pools.all_ranks] == [30 * GIB] * 3
 
 
 def test_a_size_that_a_node_lacks_is_warned_of():
