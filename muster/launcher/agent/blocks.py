@@ -109,6 +109,11 @@ class Blocks:
                     self._free(block)
             self._changed.notify_all()
 
+    def shrink(self) -> None:
+        """To a limit that was lowered. That takes seconds for a large tier."""
+        with self._changed:
+            self._evict_down_to(self.limit_bytes)
+
     def _allowed_bytes(self) -> int:
         """Less than its limit while the node is short of memory, for which the kernel would kill a rank."""
         if (now := time.monotonic()) > self._looked_at + _LOOK_S:

@@ -87,7 +87,10 @@ class HostTier:
             file = os.fdopen(os.dup(self._held[wanted.generation]), "r+b", buffering=0)
             self._open = wanted.generation, Blocks(file, hmac.digest(self._key, b"mark", "sha256"), wanted.limit_bytes)
             weakref.finalize(self._open[1], file.close)  # once its last connection has ended
-        self._open[1].limit_bytes = wanted.limit_bytes
+        blocks = self._open[1]
+        blocks.limit_bytes = wanted.limit_bytes
+        if blocks.used_bytes > blocks.limit_bytes:
+            threading.Thread(target=blocks.shrink, name="cache", daemon=True).start()
         if self._own is None:
             with contextlib.suppress(OSError):  # the next assignment tries again
                 listener = socket.create_server(tier_address(self._key), family=socket.AF_UNIX)

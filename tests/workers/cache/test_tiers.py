@@ -121,6 +121,14 @@ def test_it_stays_within_its_limit_and_forgets_the_end_of_the_longest_unused_pre
         assert node.used_bytes == 10 * 12288
 
 
+def test_it_shrinks_to_a_lower_limit_with_no_save():
+    with Node(limit_bytes=10 * 12288) as node:
+        save(node, NAMES[:10])
+        node.keep(HostCache(3 * 12288))
+        wait_for(lambda: node.used_bytes == 3 * 12288)
+        assert len(load(node, NAMES[:10])) == 3
+
+
 def test_it_shrinks_when_its_node_is_short_of_memory(monkeypatch):
     monkeypatch.setattr(blocks, "_LOOK_S", -1)
     with Node(limit_bytes=40 * 12288) as node:
