@@ -1,5 +1,6 @@
 """How much of each node's memory the host tier may take."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
@@ -14,9 +15,9 @@ _CPU_RANKS = 8  # that a node is taken to have room for
 
 
 def with_host_cache(
-    ranks: Sequence[RankPlan], nodes: Inventory, settings: Settings
+    ranks: Sequence[RankPlan], nodes: Inventory, settings: Settings, longest_tokens: int
 ) -> tuple[tuple[RankPlan, ...], list[str]]:
-    """Also returns warnings."""
+    """Also returns warnings. `longest_tokens` are the most that a request may have."""
     if not (asked := settings.host_cache_gib(on_gpus=ranks[0].gpu_id is not None)):
         return tuple(ranks), []
     by_name = {node.name: node for node in nodes}
@@ -26,12 +27,19 @@ def with_host_cache(
     else:
         sizes = {rank.node: round(asked * 2**30) for rank in ranks}
     sized = with_limits(ranks, sizes)
-    free = {name: by_name[name].memory_bytes for name in sizes}
+    free, warnings = {name: by_name[name].memory_bytes for name in sizes}, []
     if short := [
         f"{node} ({in_units(room)})" for node, room in free.items() if room is not None and room < sizes[node]
     ]:
-        return sized, [f"--host-cache-gib is more than the free memory of {listed(short)}, so the cache stays smaller"]
-    return sized, []
+        warnings.append(f"--host-cache-gib is more than the free memory of {listed(short)}, so the cache stays smaller")
+    if settings.scaling.prefill_replicas and asked != "auto":
+        tokens = min(sizes.values()) // max(rank.kv_bytes_per_token or 1 for rank in ranks)
+        if tokens < longest_tokens:
+            warnings.append(
+                f"--host-cache-gib holds at most {tokens:,} tokens, so a prompt that a prefill replica hands over is "
+                "computed twice past that"
+            )
+    return sized, warnings
 
 
 def with_limits(ranks: Iterable[RankPlan], by_node: dict[str, int]) -> tuple[RankPlan, ...]:
@@ -41,10 +49,12 @@ def with_limits(ranks: Iterable[RankPlan], by_node: dict[str, int]) -> tuple[Ran
 def tier_limits(ranks: Iterable[RankPlan]) -> dict[str, int]:
     """By node, for the ranks of any number of plans. Parts add up; otherwise the last rank's limit holds."""
     limits: dict[str, int] = {}
-    parts: dict[str, int] = {}
+    parts: dict[str, list[int]] = defaultdict(list)
     for rank in ranks:
         if rank.host_cache_part_bytes:
-            limits[rank.node] = parts[rank.node] = parts.get(rank.node, 0) + rank.host_cache_part_bytes
+            if rank.gpu_id is not None or len(parts[rank.node]) < _CPU_RANKS:
+                parts[rank.node].append(rank.host_cache_part_bytes)
+            limits[rank.node] = sum(parts[rank.node])
         elif rank.host_cache_bytes:
             limits[rank.node] = rank.host_cache_bytes
     return limits

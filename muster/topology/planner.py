@@ -97,8 +97,8 @@ def make_plan(settings: Settings, inventory: Inventory, geometry: Geometry | Non
             f"the model's context of {context:,}; longer requests will be refused"
         )
     ranks = _rank_plans(chosen, backends)
-    if workload and not is_relayed:
-        ranks, short = with_host_cache(ranks, inventory, settings)
+    if context and not is_relayed:
+        ranks, short = with_host_cache(ranks, inventory, settings, min(wanted_tokens, context))
         warnings += short
     plan = Plan(
         mesh=chosen.mesh,

@@ -39,9 +39,16 @@ def for_prefill(layout: Layout, settings: Settings) -> Layout:
 
 def with_prefill(settings: Settings, nodes: Inventory, plan: Callable[[Settings, Inventory], Plan]) -> Plan:
     """As at a launch, the prefill replicas get what the others leave."""
-    main = plan(replace(settings, layout=for_main(settings)), nodes)
     if not (count := settings.scaling.prefill_replicas):
-        return main
+        return plan(settings, nodes)
+    layout = for_main(settings)
+    try:
+        main = plan(replace(settings, layout=layout), nodes)
+    except PlanError as error:
+        if layout.nnodes == settings.layout.nnodes:
+            raise
+        cause = f"--nnodes {settings.layout.nnodes} counts the prefill replicas' nodes too"
+        raise PlanError(f"{cause}, so the others are planned with --nnodes {layout.nnodes}: {error}") from None
     taken = {(rank.node, rank.gpu_id) for rank in main.ranks}
     left = []
     for node in nodes:

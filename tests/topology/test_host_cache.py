@@ -60,6 +60,21 @@ def test_auto_takes_only_the_part_of_its_own_gpus_and_grows_with_the_replicas():
     assert [rank.host_cache_bytes for rank in pools.all_ranks] == [30 * GIB] * 3
 
 
+@pytest.mark.parametrize(("dp", "gib"), [(2, 2), (8, 8), (20, 8)])
+def test_auto_takes_at_most_half_of_the_memory_for_any_number_of_cpu_ranks(dp, gib):
+    node, wanted = Node(name="cpus", gpus=(), memory_bytes=16 * GIB), settings(dp=dp, host_cache_gib="auto")
+    plan = make_plan(wanted, (node,), worker_spec("llama").geometry)
+    assert {rank.host_cache_bytes for rank in plan.ranks} == {gib * GIB}
+
+
+def test_a_tier_that_is_too_small_for_a_hand_over_is_warned_of():
+    gib = 100 * plan_from(settings()).ranks[0].kv_bytes_per_token / GIB
+    (warning,) = plan_from(settings(host_cache_gib=gib, prefill_replicas=1)).warnings
+    assert "holds at most 100 tokens" in warning
+    assert not plan_from(settings(host_cache_gib=gib)).warnings
+    assert not plan_from(settings(host_cache_gib=gib, prefill_replicas=1, context_length=100)).warnings
+
+
 def test_a_size_that_a_node_lacks_is_warned_of():
     plan = planned(host_cache_gib=20)
     assert [rank["host_cache_bytes"] for rank in plan_json(plan)["ranks"]] == [20 * GIB] * 2
@@ -75,6 +90,8 @@ def test_prefill_replicas_are_planned_on_what_the_others_leave():
     assert apart.ranks[0].node != apart.prefill.ranks[0].node
     with pytest.raises(PlanError, match=r"--prefill-replicas 2 do not fit beside the others.*\n.*--prefill-tp"):
         plan_from(settings(**pools | {"prefill_replicas": 2}))
+    with pytest.raises(PlanError, match=r"--nnodes 2 counts the prefill replicas' nodes too.* with --nnodes 1: "):
+        plan_from(settings(tp=2, pp=2, nnodes=2, gpus_per_node=2, prefill_replicas=1))
 
 
 @pytest.mark.parametrize(
