@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # DDP would import it later, and its default arguments would then keep the group alive
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -64,7 +65,7 @@ def main() -> None:
             if checkpoint and (warned.is_set() or done % arguments.save_every == 0 or done == arguments.steps):
                 warned.clear()
                 save(network, done, checkpoint)
-    dist.barrier()  # or a thread of Gloo may still be letting go of a tensor as Python exits, which aborts
+    del model  # it holds the group, whose threads must end before Python does, or they may abort it
     dist.destroy_process_group()
 
 
